@@ -1,0 +1,1 @@
+"""Programs, and everything that builds their kernels and runs them. Nothing here imports SymPy."""

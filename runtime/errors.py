@@ -1,0 +1,17 @@
+"""The three kinds of failure: the user's mistake, something we do not support, and our own bug."""
+
+
+class FuserError(Exception):
+    """The base of every error that fuser raises on its own account."""
+
+
+class UsageError(FuserError, ValueError):
+    """A wrong option or input. The message says what was found and what was expected."""
+
+
+class UnsupportedError(FuserError):
+    """A valid request that this machine or this version cannot serve. The message says what to do instead."""
+
+
+class CompilerError(FuserError):
+    """A bug in fuser."""
