@@ -1,0 +1,54 @@
+"""Real architectures with random weights and no dropout, each with a batch of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+Built = tuple[nn.Module, Tensor]
+SEQUENCE = 128
+
+
+def gpt2(layers: int | None, batch: int) -> Built:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=layers or 12, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    return GPT2LMHeadModel(config), torch.randint(config.vocab_size, (batch, SEQUENCE))
+
+
+def llama(layers: int | None, batch: int) -> Built:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_hidden_layers=layers or 30,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config), torch.randint(config.vocab_size, (batch, SEQUENCE))
+
+
+def bert(layers: int | None, batch: int) -> Built:
+    from transformers import BertConfig, BertForMaskedLM
+
+    config = BertConfig(num_hidden_layers=layers or 12, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    return BertForMaskedLM(config), torch.randint(config.vocab_size, (batch, SEQUENCE))
+
+
+def resnet50(layers: int | None, batch: int) -> Built:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    depths = [min(depth, layers or depth) for depth in (3, 4, 6, 3)]
+    model = ResNetForImageClassification(ResNetConfig(depths=depths, num_labels=1000))
+    return model, torch.randn(batch, 3, 224, 224)
+
+
+MODELS: dict[str, Callable[[int | None, int], Built]] = {
+    build.__name__: build for build in (gpt2, llama, bert, resnet50)
+}
