@@ -1,0 +1,102 @@
+"""The disk cache. A file appears whole or not at all, and is checked when read, so processes need no lock.
+
+binaries/KEY             the SHA-256 of the rest, a line of JSON with the fields of a `Binary`, and its image
+files/NAME.DIGEST.EXT    sources and shared libraries, for the tools that need a path
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+from runtime.toolchain.binary import Binary
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_NAME_LIMIT = 150  # with the digest and extension, under the 255 bytes that file systems allow
+
+_stand_ins: dict[Path, Path] = {}  # a temporary folder for each cache folder that cannot be written
+_stand_ins_lock = threading.Lock()
+
+
+class DiskCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def get(self, key: str) -> Binary | None:
+        """None if the entry is missing or damaged."""
+        entry = _read(self.folder / "binaries" / key)
+        checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        if checksum != _checksum(key, body):
+            return None
+        fields, _, image = body.partition(b"\n")
+        return Binary(image=image, **json.loads(fields))
+
+    def put(self, key: str, binary: Binary) -> None:
+        fields = asdict(binary)
+        image = fields.pop("image")
+        body = json.dumps(fields).encode() + b"\n" + image
+        self._write(Path("binaries", key), _checksum(key, body) + body)
+
+    def file(self, name: str, extension: str, content: bytes) -> Path:
+        """The path of a file that holds `content` and outlives the process."""
+        relative = Path("files", f"{name[:_NAME_LIMIT]}.{hashlib.sha256(content).hexdigest()[:16]}{extension}")
+        if _read(self.folder / relative) == content:
+            return self.folder / relative
+        return self._write(relative, content)
+
+    def _write(self, relative: Path, content: bytes) -> Path:
+        try:
+            return _write_atomically(self.folder / relative, content)
+        except OSError as error:
+            return _write_atomically(self._stand_in(error) / relative, content)
+
+    def _stand_in(self, error: OSError) -> Path:
+        with _stand_ins_lock:
+            if self.folder not in _stand_ins:
+                _stand_ins[self.folder] = Path(tempfile.mkdtemp(prefix="fuser-"))
+                warnings.warn(
+                    f"fuser cannot write to its cache folder {self.folder} ({error.strerror}), so the next process "
+                    "will compile these kernels again. Set FUSER_CACHE_DIR to a folder that can be written.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            return _stand_ins[self.folder]
+
+
+def program_identity(program: str) -> tuple[str, int, int] | None:
+    """What changes when a program or a file is replaced, found without running or reading it."""
+    path = os.path.realpath(shutil.which(program) or program)
+    if not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return path, status.st_size, status.st_mtime_ns
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _write_atomically(path: Path, content: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")  # tempfile's mode 0600 would shut out a cache's other users
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,125 @@
+"""The "cpu" target: C, built as a shared library for this very processor and called through ctypes.
+
+A library links no OpenMP runtime. It is handed PyTorch's, since two thread pools would fight over the cores.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from runtime.code import Code
+from runtime.errors import UnsupportedError
+from runtime.toolchain.binary import Binary, BuildError
+from runtime.toolchain.cache import DiskCache, program_identity
+
+EXTENSION = ".c"
+
+_COMMON_FLAGS = (
+    "-O2",
+    "-fPIC",
+    "-fopenmp-simd",
+    "-fno-math-errno",  # with the next, lets sqrt and selects vectorise, and changes no value
+    "-fno-trapping-math",
+    "-ffp-contract=off",  # a multiply and an add round twice, as in eager
+    "-fwrapv",  # integer tensors wrap
+    "-fno-strict-aliasing",
+    "-Werror=implicit-function-declaration",  # otherwise found only when the library is loaded
+)
+_GCC_FLAGS = ("-ftree-vectorize", "-fvect-cost-model=dynamic")  # at -O2, gcc skips any loop that needs a remainder
+_CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
+_SCALARS = {
+    "i32": ctypes.c_int32,
+    "u32": ctypes.c_uint32,
+    "i64": ctypes.c_int64,
+    "u64": ctypes.c_uint64,
+    "fp32": ctypes.c_float,
+    "fp64": ctypes.c_double,
+}
+_OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's runtime has them too
+
+
+def c_compiler() -> tuple[str, ...]:
+    """The command, which may be several words, as in CC="ccache gcc"."""
+    chosen = os.environ.get("CC", "").strip()
+    for command in [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if program := shutil.which(command[0]):
+            return (program, *command[1:])
+    missing = f"CC is {chosen!r}, which was not found" if chosen else "none of cc, gcc and clang is on the PATH"
+    raise UnsupportedError(
+        f"kernels for the CPU need a C compiler, but {missing}. "
+        'Install gcc or clang, or name one in CC, or pass target="interpreter", which is slow but needs none.'
+    )
+
+
+def c_flags() -> list[str]:
+    """How `c_compiler()` compiles a kernel. Linking adds `-shared` and `-lm`."""
+    return [*_COMMON_FLAGS, *(_CLANG_FLAGS if _is_clang(c_compiler()) else _GCC_FLAGS), *_isa_flags()]
+
+
+def fingerprint(code: Code) -> object:
+    compiler = [program_identity(word) or word for word in c_compiler()]
+    return compiler, _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(), _processor(), platform.libc_ver()
+
+
+def build(code: Code, path: Path) -> Binary:
+    with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
+        library = Path(folder, "kernel.so")
+        command = [*c_compiler(), *c_flags(), "-shared", str(path), "-o", str(library), "-lm"]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
+        return Binary(code.name, code.target, library.read_bytes())
+
+
+def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
+    library = ctypes.CDLL(str(cache.file(code.name, ".so", binary.image)))
+    if openmp := _torch_openmp():
+        library.fuser_use_openmp.restype = None
+        library.fuser_use_openmp(*openmp)
+    types = [ctypes.c_void_p if each.type.startswith("*") else _SCALARS[each.type] for each in code.parameters]
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *types)((code.name, library))
+
+
+@functools.cache
+def _is_clang(compiler: tuple[str, ...]) -> bool:
+    """The name does not tell: on macOS, gcc is clang."""
+    return b"clang" in subprocess.run([*compiler, "--version"], capture_output=True).stdout
+
+
+def _isa_flags() -> list[str]:
+    machine = platform.machine()
+    if machine == "x86_64":
+        return ["-march=native"]
+    # Apple's compiler already assumes its own processors ("arm64"), and older ones refuse `native`.
+    return ["-mcpu=native"] if machine == "aarch64" else []
+
+
+@functools.cache
+def _processor() -> list[str]:
+    """What `native` stands for, since machines of several kinds can share a home folder."""
+    if sys.platform == "darwin":
+        return [subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)]
+    fields = r"^(?:vendor_id|cpu family|model|flags|Features|CPU implementer|CPU part)\s*:.*"
+    return sorted(set(re.findall(fields, Path("/proc/cpuinfo").read_text(), re.MULTILINE)))
+
+
+@functools.cache
+def _torch_openmp() -> tuple[ctypes.c_void_p, ...]:
+    """A search of PyTorch's extension module covers the libraries that it links, whatever they are called."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if not all(hasattr(library, name) for name in _OPENMP_FUNCTIONS):
+        return ()
+    return tuple(ctypes.cast(library[name], ctypes.c_void_p) for name in _OPENMP_FUNCTIONS)

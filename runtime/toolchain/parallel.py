@@ -1,0 +1,44 @@
+"""Runs jobs side by side, and returns only when none is running.
+
+Threads are enough, since the time goes to LLVM and to subprocesses, outside the GIL. Unlike processes, they need no
+`__main__` guard and work in a daemon process.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+_BAR_DELAY_SECONDS = 2.0
+_REDRAW_SECONDS = 0.2
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
+
+
+_Bar.set_lock(threading.RLock())  # the default is a multiprocessing lock, which can start a tracker process
+
+
+def run_parallel(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> list[T]:
+    """The results in job order, or the first failure in job order."""
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="fuser")
+    try:
+        futures = [pool.submit(job) for job in jobs]
+        pending = set(futures)
+        with _Bar(desc=label, total=len(jobs), delay=_BAR_DELAY_SECONDS, miniters=0, leave=False, disable=None) as bar:
+            while pending:
+                done, pending = wait(pending, _REDRAW_SECONDS, FIRST_EXCEPTION)
+                if any(future.exception() is not None for future in done):
+                    break
+                bar.update(len(done))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    # Jobs start in order, so every cancelled one comes after the failure.
+    return [future.result() for future in futures]

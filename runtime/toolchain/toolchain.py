@@ -1,0 +1,101 @@
+"""Finds a kernel in memory or on disk, or has its target compile it. A process compiles each kernel at most once."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import platformdirs
+
+from runtime.code import Code
+from runtime.errors import UsageError
+from runtime.toolchain import gpu, interpreter, native
+from runtime.toolchain.binary import Binary
+from runtime.toolchain.cache import DiskCache
+from runtime.toolchain.counting import counters
+
+_FORMAT = 1  # raise it when the cache's entries or the meaning of a `Binary` change
+
+
+class Target(Protocol):
+    """One module per kind of target."""
+
+    EXTENSION: str
+
+    def fingerprint(self, code: Code) -> object:
+        """All that changes the binary besides `code`, as a value with a stable repr. It runs no compiler."""
+
+    def build(self, code: Code, path: Path) -> Binary:
+        """`path` holds the source."""
+
+    def load(self, code: Code, binary: Binary, cache: DiskCache) -> Callable[..., Any]: ...
+
+
+@dataclass
+class _Kernel:
+    key: str
+    binary: Binary | None = None
+    launcher: Callable[..., Any] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+# By folder too, so that a folder holds every kernel that was built with it.
+_kernels: dict[tuple[Path, str], _Kernel] = {}
+
+
+class Toolchain:
+    def __init__(self, cache_dir: Path | None = None) -> None:
+        folder = cache_dir or os.environ.get("FUSER_CACHE_DIR") or platformdirs.user_cache_dir("fuser")
+        self._cache = DiskCache(Path(folder).expanduser().absolute())
+
+    def build(self, code: Code) -> Binary:
+        """Counts as one compilation or one cache hit. Needs no GPU."""
+        kernel = self._kernel(code)
+        with kernel.lock:
+            return self._build(code, kernel)
+
+    def load(self, code: Code) -> Callable[..., Any]:
+        """The launcher, which is not counted if the kernel has been built.
+
+        For Triton it is `launch(grid_x, grid_y, *args)`, with tensors for pointers.
+        For C it is `launch(threads, *args)`, with addresses for pointers, and returns the function's status.
+        """
+        kernel = self._kernel(code)
+        with kernel.lock:
+            if kernel.launcher is None:
+                kernel.launcher = _target(code).load(code, kernel.binary or self._build(code, kernel), self._cache)
+            return kernel.launcher
+
+    def source_path(self, code: Code) -> Path:
+        """Where to read the source, or to set a breakpoint in it."""
+        return self._cache.file(code.name, _target(code).EXTENSION, code.source.encode())
+
+    def _kernel(self, code: Code) -> _Kernel:
+        key = hashlib.sha256(repr((_FORMAT, code, _target(code).fingerprint(code))).encode()).hexdigest()
+        return _kernels.setdefault((self._cache.folder, key), _Kernel(key))
+
+    def _build(self, code: Code, kernel: _Kernel) -> Binary:
+        kernel.binary = kernel.binary or self._cache.get(kernel.key)
+        if kernel.binary is None:
+            kernel.binary = _target(code).build(code, self.source_path(code))
+            counters.count_compilation()
+            self._cache.put(kernel.key, kernel.binary)
+        else:
+            counters.count_hit()
+        return kernel.binary
+
+
+def _target(code: Code) -> Target:
+    if code.target == "cpu":
+        return native
+    if code.target == "interpreter":
+        return interpreter
+    if re.fullmatch(r"sm_\d+", code.target):
+        return gpu
+    raise UsageError(f'cannot build for target {code.target!r}: expected "cpu", "interpreter" or a GPU such as "sm_90"')
