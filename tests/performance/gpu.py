@@ -130,6 +130,9 @@ def main() -> int:
     parser.add_argument("--tests", type=lambda text: Path(text).resolve(), default=TESTS, metavar="PATH")
     parser.add_argument("-k", default="", metavar="SUBSTR", help="only workloads with this in their name")
     opts = parser.parse_args()
+    # A shell's background job ignores SIGINT, and the stages would inherit that. On SIGTERM, stop them too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     card = "none: a rehearsal on the CPU" if opts.rehearse else card_name()
     if card is None:
         print("PyTorch finds no GPU. To try this script on the CPU, pass --rehearse.", file=sys.stderr)

@@ -285,7 +285,10 @@ def tile_ops(x, out, sums, tops):
     tl.store(tops + r, tl.max(tile, 1))
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32, torch.int32, torch.int64], ids=str)
+SLOW_TO_SORT = [pytest.param(t, marks=pytest.mark.slow) for t in (torch.int8, torch.float16, torch.int32, torch.int64)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *SLOW_TO_SORT], ids=str)
 def test_transpose_scan_sort_reduce(gpu, dtype):
     x = torch.randint(-9, 10, (32, 64)).to(dtype)
     out, sums, tops = x.new_empty(4, 32, 64), x.new_empty(64), x.new_empty(32)
