@@ -17,6 +17,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ _COMMON_FLAGS = (
 )
 _GCC_FLAGS = ("-ftree-vectorize", "-fvect-cost-model=dynamic")  # at -O2, gcc skips any loop that needs a remainder
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
-_SCALARS = {
+_SCALARS: dict[str, Any] = {
     "i32": ctypes.c_int32,
     "u32": ctypes.c_uint32,
     "i64": ctypes.c_int64,

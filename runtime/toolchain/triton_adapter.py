@@ -100,7 +100,8 @@ def compile_kernel(code: Code) -> Binary:
     for name, stage in stages.items():
         module = stage(module, metadata)
         if name in ("ttgir", "ptx"):
-            texts[name] = str(module)  # now, since the next stage changes the module in place
+            # Printed now, since the next stage changes the module in place. Locations name Triton's own files.
+            texts[name] = str(module).replace(f'"{Path(triton.__file__).parent}', '"triton')
     fields = {name: metadata[name] for name in _LAUNCH_FIELDS}
     return Binary(metadata["name"], code.target, module, texts["ptx"], texts["ttgir"], fields)
 
@@ -109,7 +110,7 @@ def assembler_report(binary: Binary) -> str:
     """What `ptxas -v` says, given the options that shaped the cubin. Triton throws its own copy away."""
     capability = _capability(binary.target)
     options = ["-v", "--fmad=false", f"--gpu-name=sm_{capability}{'a' if capability >= 90 else ''}"]
-    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) >= (3, 7):
+    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) >= (3, 8):
         options.append("--regAllocOptLevel=2")
     with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
         Path(folder, "kernel.ptx").write_text(binary.ptx)

@@ -1,0 +1,95 @@
+"""C kernels build for this processor, and run on PyTorch's threads outside the GIL."""
+
+import subprocess
+import threading
+import time
+
+import pytest
+import torch
+
+from runtime.errors import UnsupportedError
+from runtime.toolchain import BuildError, c_compiler, c_flags
+
+
+def test_arguments_keep_their_types_and_the_status_comes_back(toolchain, codes):
+    body = "out[0] = a, out[1] = b, out[2] = c, out[3] = d, out[4] = e, out[5] = tgamma(threads); return -7;"
+    launch = toolchain.load(codes.c(body, out="*fp64", a="i32", b="u32", c="i64", d="fp32", e="fp64"))
+    out = torch.zeros(6, dtype=torch.float64)
+    assert launch(4, out.data_ptr(), -1, 2**32 - 1, 2**40, 0.1, 0.1) == -7
+    assert out.tolist() == [-1, 2**32 - 1, 2**40, torch.tensor(0.1).item(), 0.1, 6]
+
+
+def test_floats_round_twice_and_integers_wrap(toolchain, codes):
+    body = "for (int j = 0; j < 1000; j++) x[j] = x[j] * x[j] - 0.7f; return n + 1 > n;"
+    x = torch.randn(1000)
+    expected = x * x - 0.7
+    assert toolchain.load(codes.c(body, x="*fp32", n="i32"))(1, x.data_ptr(), 2**31 - 1) == 0
+    assert torch.equal(x, expected)
+
+
+def test_the_flags_vectorise_a_loop_of_unknown_length(toolchain, codes):
+    code = codes.c("for (int64_t j = 0; j < n; j++) x[j] = sqrtf(x[j]); return 0;", x="*fp32", n="i64")
+    assembly = subprocess.check_output([*c_compiler(), *c_flags(), "-S", "-o-", toolchain.source_path(code)], text=True)
+    assert any(packed in assembly for packed in ("sqrtps", "fsqrt\tv", "fsqrt\tz", "fsqrt.4s"))
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP runtime")
+def test_threads_come_from_pytorchs_runtime(toolchain, codes):
+    code = codes.c("parallel(sign_in, slots, threads, 0); return 0;", slots="*i32")
+    slots, previous = torch.zeros(4, dtype=torch.int32), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        toolchain.load(code)(0, slots.data_ptr())  # 0 asks for the runtime's own count
+    finally:
+        torch.set_num_threads(previous)
+    assert slots.tolist() == [3, 3, 3, 0]
+    assert b"libgomp" not in toolchain.build(code).image
+
+
+def test_a_call_releases_the_gil(toolchain, codes):
+    body = "volatile int32_t *f = flag; *f = 1; for (int64_t j = 0; *f == 1 && j < 1e10; j++); f[1] = *f; return 0;"
+    flag = torch.zeros(2, dtype=torch.int32)
+    thread = threading.Thread(target=toolchain.load(codes.c(body, flag="*i32")), args=(1, flag.data_ptr()))
+    thread.start()
+    while not flag[0]:
+        time.sleep(0.001)
+    flag[0] = 2
+    thread.join()
+    assert flag[1] == 2
+
+
+def test_a_failure_gives_the_source_and_the_reason(toolchain, codes):
+    code = codes.c("return no_such_function();")
+    with pytest.raises(BuildError, match="no_such_function") as failure:
+        toolchain.load(code)
+    assert failure.value.path.read_text() == code.source
+
+
+@pytest.mark.parametrize(
+    ("chosen", "reason"), [("", "none of cc, gcc and clang"), ("no-cc -m64", "CC is 'no-cc -m64'")]
+)
+def test_with_no_compiler_the_error_names_the_interpreter(toolchain, codes, monkeypatch, tmp_path, chosen, reason):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", chosen)
+    with pytest.raises(UnsupportedError, match=f'need a C compiler, but {reason}.*target="interpreter"'):
+        toolchain.build(codes.c())
+
+
+def test_works_with_triton_absent(codes, python):
+    script = f"""
+        import dataclasses, sys
+        sys.modules["triton"] = None
+        from runtime.errors import UnsupportedError
+        from runtime.toolchain import Toolchain, active_gpu
+
+        code = {codes.c()!r}
+        print(Toolchain().load(code)(2), active_gpu())
+        for target in ("sm_90", "interpreter"):
+            try:
+                Toolchain().build(dataclasses.replace(code, target=target))
+            except UnsupportedError as error:
+                print(error)
+    """
+    answer, *errors = python(script).splitlines()
+    assert answer == "3 None"
+    assert ["needs Triton, which is not installed" in error for error in errors] == [True, True]
