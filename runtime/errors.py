@@ -9,6 +9,10 @@ class UsageError(FuserError, ValueError):
     """A wrong option or input. The message says what was found and what was expected."""
 
 
+class SizeError(UsageError, RuntimeError):
+    """Sizes that contradict what a program knows. It is a RuntimeError too, as eager's would be."""
+
+
 class UnsupportedError(FuserError):
     """A valid request that this machine or this version cannot serve. The message says what to do instead."""
 

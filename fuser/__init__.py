@@ -1,0 +1,46 @@
+"""A fusion compiler for PyTorch.
+
+Names are imported when first used, so that `import fuser` loads neither the compiler nor SymPy.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+
+def _check_not_hidden(package: str) -> None:
+    ours = Path(__file__).resolve().parent.with_name(package)
+    found = importlib.util.find_spec(package)
+    if found and found.origin and Path(found.origin).resolve().parent != ours:
+        raise ImportError(
+            f"{found.origin} hides fuser's own package {package!r}, which is in {ours}. Rename it, or run from a folder "
+            "that does not hold it."
+        )
+
+
+_check_not_hidden("runtime")
+_check_not_hidden("symbolic")
+
+from runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError  # noqa: E402
+
+if TYPE_CHECKING:
+    from fuser.frontend.compile import compile
+    from fuser.report import explain
+    from fuser.statistics import stats
+
+_HOMES = {"compile": "fuser.frontend.compile", "explain": "fuser.report", "stats": "fuser.statistics"}
+
+__all__ = ["CompilerError", "FuserError", "UnsupportedError", "UsageError", "compile", "explain", "stats"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fuser' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

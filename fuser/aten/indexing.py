@@ -1,0 +1,82 @@
+"""Reads at positions that tensors hold. A bad position fails with eager's exception."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuser.aten.registry import Unfusible, axis_of, lowers
+from fuser.graph.emitter import Emitter, replaced
+from fuser.graph.ir import Value
+from runtime.errors import UsageError
+from runtime.program import Failure
+
+
+def _check_indices(x: Value, *indices: Value) -> None:
+    for index in indices:
+        if index.dtype not in (torch.int32, torch.int64):
+            raise UsageError(f"indices must be int32 or int64, not {index.dtype}")
+        if index.device != x.device:
+            raise Unfusible("its indices are on another device")
+
+
+def _at_least_1d(b: Emitter, x: Value) -> Value:
+    return x if x.rank else b.reshape(x, [1])
+
+
+def _take_rows(b: Emitter, x: Value, axis: int, indices: Sequence[Value], failure: Failure) -> Value:
+    """The dimensions from `axis` on, one for each of `indices`, give way to the shape that those share."""
+    block = b.common_shape(*(index.shape for index in indices))
+    after = x.shape[axis + len(indices) :]
+    placed = [b.reshape(index, (*index.shape, *[1] * len(after))) for index in indices]
+    followed = [*range(axis), *placed, *range(axis + len(block), axis + len(block) + len(after))]
+    return b.gather(x, followed, (*x.shape[:axis], *block, *after), failure)  # type: ignore[arg-type]
+
+
+@lowers("embedding")
+def embedding(b: Emitter, weight: Value, indices: Value, *for_backward: Any) -> Value:
+    _check_indices(weight, indices)
+    return _take_rows(b, weight, 0, [indices], Failure("IndexError", "index out of range in self"))
+
+
+@lowers("index_select")
+def index_select(b: Emitter, x: Value, dim: int, index: Value) -> Value:
+    _check_indices(x, index)
+    axis = axis_of(dim, x.rank)
+    # Eager's exception depends on which of its loops meets the index.
+    failure = Failure("IndexError" if axis != 1 else "RuntimeError", "index out of range in self")
+    taken = _take_rows(b, _at_least_1d(b, x), axis, [_at_least_1d(b, index)], failure)
+    return taken if x.rank else b.reshape(taken, ())
+
+
+@lowers("gather")
+def gather(b: Emitter, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    if 0 in index.shape:
+        return b.full(index.shape, 0, x.dtype, x.device)
+    _check_indices(x, index)
+    axis, source, places = axis_of(dim, x.rank), _at_least_1d(b, x), _at_least_1d(b, index)
+    if source.rank != places.rank:
+        raise UsageError(f"the index has {index.rank} dimensions, but the tensor has {x.rank}")
+    for wanted, size in zip(replaced(places.shape, axis, 0), source.shape):
+        b.require_at_most(wanted, size, "the index has size {} where the tensor has only {}")
+    followed = [places if each == axis else each for each in range(source.rank)]
+    failure = Failure("RuntimeError", f"index is out of bounds for dimension {axis}")
+    return b.reshape(b.gather(source, followed, places.shape, failure), index.shape)  # type: ignore[arg-type]
+
+
+@lowers("index.Tensor", "_unsafe_index")
+def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    if any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
+        raise Unfusible("the size of its result depends on a mask")
+    _check_indices(x, *given.values())
+    wrapped = []
+    for axis, each in given.items():
+        each = b.cast(each, torch.int64)
+        wrapped.append(b.where(b.lt(each, 0), b.add(each, x.shape[axis]), each))
+    first = min(given)
+    if max(given) - first >= len(given):  # Indexed dimensions that are not neighbours go to the front.
+        x, first = b.permute(x, [*given, *(axis for axis in range(x.rank) if axis not in given)]), 0
+    return _take_rows(b, x, first, wrapped, Failure("IndexError", "index is out of bounds for its dimension"))

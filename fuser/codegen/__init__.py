@@ -1,0 +1,1 @@
+"""Schedules and printers, one pair for each target."""

@@ -1,0 +1,59 @@
+"""Choose how a CPU walks a kernel.
+
+The work is a list of tasks, of which each thread takes a run. A task is one point of the parallel axes, except that it
+takes a whole block of those in `blocks`. How a sum is divided depends on sizes alone, never on the number of threads,
+so results repeat exactly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fuser.codegen.buckets import Questions
+from fuser.kernel import passes
+from fuser.kernel.ir import Kernel
+from fuser.kernel.loops import crossing_axis
+from symbolic import sizes
+from symbolic.index import Axis
+from symbolic.sizes import Size, ceildiv
+
+SEGMENT = 4096  # Elements of a row that are summed in float32 before they join the row's float64 total.
+ENOUGH_TASKS = 64
+
+
+@dataclass(frozen=True)
+class Schedule:
+    label: str
+    kernel: Kernel
+    blocks: Mapping[Axis, int]
+    share: Size | None = None  # how many steps of the reduction one task takes, if several share it
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether vectors run along a reduced axis."""
+        return bool(self.kernel.reduced) and self.kernel.axes[-1] in self.kernel.reduced
+
+    def counts(self, reduced: bool) -> dict[Axis, Size]:
+        """How many steps each parallel, or each reduced, axis takes."""
+        axes = (axis for axis in self.kernel.axes if (axis in self.kernel.reduced) == reduced)
+        return {axis: ceildiv(axis.extent, self.blocks.get(axis, 1)) for axis in axes}
+
+
+def choose_schedule(kernel: Kernel, ask: Questions) -> Schedule:
+    if not kernel.reduced:
+        if across := crossing_axis(kernel):
+            return Schedule("transposing", kernel, {across: 32, kernel.axes[-1]: 32})
+        return Schedule("pointwise", kernel, dict.fromkeys(kernel.axes[-1:], 4096))
+
+    one_pass = len(passes.passes_of(kernel)) == 1
+    if kernel.axes[-1] in kernel.reduced:
+        schedule, least = Schedule("rows", kernel, {kernel.axes[-1]: SEGMENT}), 4
+    else:  # Wide blocks stream best, but a second pass should find its block in the cache.
+        schedule, least = Schedule("columns", kernel, {kernel.axes[-1]: 1024 if one_pass else 64}), 128
+    tasks, steps = (sizes.product(schedule.counts(reduced).values()) for reduced in (False, True))
+    few = ENOUGH_TASKS // 2 if one_pass else 7  # Splitting several passes costs a trip to memory for each.
+    if not passes.can_split(kernel) or ask.at_most(steps, 2 * least) or not ask.at_most(tasks, few):
+        return schedule
+    share = sizes.maximum(ceildiv(steps, ceildiv(ENOUGH_TASKS, sizes.maximum(tasks, 1))), least)
+    return Schedule(f"split_{schedule.label}", kernel, schedule.blocks, share)

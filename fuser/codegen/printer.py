@@ -1,0 +1,143 @@
+"""What printing a kernel takes on any target: lines, scopes, parameters, indices and the order of ops."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import ChainMap
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fuser.formulas import to_formula
+from fuser.kernel.ir import Below, Buffer, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref, Store
+from fuser.kernel.passes import Pass, in_loop
+from fuser.ops.dtypes import SPELLINGS
+from runtime.code import Parameter
+from runtime.errors import CompilerError
+from runtime.formula import Formula
+from runtime.program import Failure
+from symbolic import sizes
+from symbolic.index import Atom, Axis, Index, Indirect, Quotient
+from symbolic.sizes import Size
+
+NAME = "KERNEL_NAME"  # stands in until the source is whole, since the name ends in its digest
+
+
+def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
+    return tuple(dict.fromkeys(op.failure for op in kernel.body if isinstance(op, Check)))
+
+
+def unique_name(kernel: Kernel, variant: str, *content: object) -> str:
+    return f"{kernel.name}_{variant}_{hashlib.sha256(repr(content).encode()).hexdigest()[:4]}"
+
+
+class Printer:
+    """A function takes only the parameters that it uses; each remembers the formula that supplies it."""
+
+    index_type: str
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.lines: list[str] = []
+        self.depth = 1
+        self.names: ChainMap[Hashable, str] = ChainMap()  # of ops by ref, and of atoms
+        self.parameters: dict[Hashable, tuple[Parameter, Formula]] = {}
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def scope(self, opening: str, closing: str = "") -> Iterator[None]:
+        self.line(opening)
+        self.depth, self.names = self.depth + 1, self.names.new_child()
+        yield
+        self.depth, self.names = self.depth - 1, self.names.parents
+        if closing:
+            self.line(closing)
+
+    def signature(self) -> tuple[tuple[Parameter, ...], tuple[Formula, ...]]:
+        ordered = sorted(self.parameters.values(), key=lambda each: (each[0].type[0] != "*", each[0].name))
+        return tuple(each for each, _ in ordered), tuple(formula for _, formula in ordered)
+
+    def scalar(self, formula: Formula, type_: str) -> str:
+        name = f"n{sum(each.type[0] != '*' for each, _ in self.parameters.values())}"
+        return self.parameters.setdefault((formula, type_), (Parameter(name, type_), formula))[0].name
+
+    def pointer(self, buffer: Buffer, formula: Formula, aligned: bool = False) -> str:
+        self.parameters[buffer.name] = Parameter(buffer.name, f"*{SPELLINGS[buffer.dtype].signature}", aligned), formula
+        return buffer.name
+
+    def size(self, size: Size) -> str:
+        """A constant factor stays in the source, where the target's compiler can see the divisibility."""
+        if isinstance(size, int):
+            return str(size) if abs(size) < 1 << 31 else self.scalar(size, self.index_type)
+        factor = sizes.constant_factor(size)
+        name = self.scalar(to_formula(sizes.floordiv(size, factor)), self.index_type)
+        return name if factor == 1 else f"({name} * {self.size(factor)})"
+
+    def atom(self, atom: Atom) -> str:
+        if atom not in self.names:
+            assert not isinstance(atom, Axis)
+            self.names[atom] = self.indirect(atom) if isinstance(atom, Indirect) else self.quotient(atom)
+        return self.names[atom]
+
+    def index(self, index: Index) -> str:
+        terms = [self.atom(atom) + ("" if step == 1 else f" * {self.size(step)}") for atom, step in index.terms]
+        return " + ".join([*terms, self.size(index.constant)] if index.constant != 0 or not terms else terms)
+
+    def emit(self, roots: Iterable[Ref]) -> None:
+        """Print the values among `roots`, and all that they or the effects among them need."""
+        for ref in self.kernel.needed_for(roots, self.names.__contains__):
+            if not isinstance(op := self.kernel.body[ref], Store | Check):
+                self.define(ref, self.expression(op))
+
+    def invariants(self, each: Pass) -> list[Ref]:
+        """What a pass needs that is the same at all of its elements, and so is printed before its loop."""
+        needed = self.kernel.needed_for(each.roots, self.names.__contains__)
+        return [ref for ref in needed if not in_loop(self.kernel, ref) and ref not in each.reductions]
+
+    def expression(self, op: Op) -> str:
+        args = [self.names[ref] for ref in op.args]
+        match op:
+            case Constant() if sizes.is_symbolic(op.value):
+                return self.scalar(to_formula(op.value), SPELLINGS[op.dtype].signature)
+            case Constant():
+                return self.literal(op.value, op.dtype)
+            case Position():
+                return self.position(op.index)
+            case Below():
+                return f"{self.index(op.index)} < {self.size(op.limit)}"
+            case Load():
+                return self.load(op)
+            case Cast():
+                return self.cast(args[0], self.kernel.body[op.args[0]].dtype, op.dtype)
+            case Compute():
+                return self.compute(op.name, args, self.kernel.body[op.args[-1]].dtype, op.rough)
+        raise CompilerError(f"{self.kernel.name} uses {op} before its pass")
+
+    # What each target spells in its own way
+
+    def define(self, ref: Ref, expression: str) -> None:
+        raise NotImplementedError
+
+    def indirect(self, atom: Indirect) -> str:
+        raise NotImplementedError
+
+    def quotient(self, atom: Quotient) -> str:
+        raise NotImplementedError
+
+    def literal(self, value: float, dtype: torch.dtype) -> str:
+        raise NotImplementedError
+
+    def position(self, index: Index) -> str:
+        raise NotImplementedError
+
+    def load(self, op: Load) -> str:
+        raise NotImplementedError
+
+    def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
+        raise NotImplementedError
+
+    def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
+        raise NotImplementedError

@@ -1,0 +1,191 @@
+"""Choose how a GPU walks a kernel.
+
+A program holds one tile. Its last dimension, the lanes, is the 16 bytes that a thread moves at once; each of the others
+is some axes flattened into one.
+
+    pointwise    [x, lanes]
+    transposing  [y, x], with the remaining axes in the grid
+    rows         [x, r, lanes]   r is reduced, and so are the lanes
+    columns      [r, x, lanes]   r is reduced
+
+The constants come from instruction, register and sector counts for an H100. They are not measured on a GPU.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fuser.codegen.buckets import Questions, greatest
+from fuser.kernel import passes, tiling
+from fuser.kernel.ir import Buffer, Kernel
+from fuser.kernel.loops import crossing_axis
+from fuser.kernel.online import fold_dependent_reductions
+from symbolic import sizes
+from symbolic.index import Axis
+from symbolic.sizes import Size, ceildiv
+
+NARROW = 2**31 - 2**20  # leaves room for the last tile to overhang
+ROW_REGISTERS = 64  # of a thread's 128, in a program of 16 warps, for the values that are kept between passes
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    axis: Axis
+    block: int
+    reduced: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    label: str
+    kernel: Kernel  # with one axis for each dimension
+    dimensions: tuple[Dimension, ...]
+    warps: int
+    aligned: frozenset[Buffer]
+    wide: bool = False  # 64-bit indices
+    looped: bool = False
+    share: Size | None = None  # how much of r one program takes, if several share it
+    most_shares: int = 1
+
+
+def power_of_two(size: Size, most: int) -> int:
+    """The least that covers `size`, up to `most`."""
+    return min(1 << max(size - 1, 0).bit_length(), most) if isinstance(size, int) else most
+
+
+def _extent(axes: Sequence[Axis]) -> Size:
+    return sizes.product(axis.extent for axis in axes)
+
+
+class Scheduler:
+    def __init__(self, kernel: Kernel, multiprocessors: int) -> None:
+        self.kernel, self.multiprocessors = kernel, multiprocessors
+        self.reach = greatest(kernel.reach, kernel.facts)
+        self.prepared = functools.cache(self._prepare)
+
+    def __call__(self, ask: Questions) -> Schedule | None:
+        """None if there is nothing to do."""
+        kernel = self.kernel
+        if ask.at_most(_extent([axis for axis in kernel.axes if axis not in kernel.reduced]), 0):
+            return None
+        wide = not ask.at_most(self.reach, NARROW)
+        if kernel.reduced:
+            choose = self.rows if kernel.axes[-1] in kernel.reduced else self.columns
+        else:
+            choose = self.transposing if crossing_axis(kernel) else self.pointwise
+        return replace(choose(ask), wide=wide)
+
+    def vector(self, ask: Questions, axes: Sequence[Axis]) -> tuple[int, frozenset[Buffer]]:
+        """How many elements along `axes` a thread moves at once, and the buffers that must be aligned for it."""
+        buffers = frozenset(op.buffer for op in tiling.vector_accesses(self.kernel, axes))
+        if buffers:
+            widths = {buffer.dtype.itemsize for buffer in buffers}
+            longest = 16 // min(widths - {1} or widths)  # A mask's bytes do not set the pace.
+            for length in (n for n in (16, 8, 4, 2) if n <= longest):
+                if ask.divisible(tiling.sizes_to_divide(self.kernel, axes), length):
+                    return (length, buffers) if ask.aligned(buffers) else (1, frozenset())
+        return 1, frozenset()
+
+    def _prepare(self, lanes: int, looped: bool) -> tuple[Kernel, Axis, Axis, Axis]:
+        """The kernel over the axes x, r and lane, any of which may have extent 1."""
+        kernel = fold_dependent_reductions(self.kernel) if looped else self.kernel
+        if lanes > 1:
+            kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, kernel.axes[-1:]), lanes)
+            kernel = tiling.split_lanes(kernel, lanes)
+        outer, lane = (kernel.axes[:-1], kernel.axes[-1:]) if lanes > 1 else (kernel.axes, ())
+        runs = [[axis for axis in outer if (axis in kernel.reduced) == reduced] for reduced in (False, True)]
+        kernel, (x, r, last) = tiling.flatten_axes(kernel, [*runs, lane])
+        return kernel, x, r, last
+
+    def pointwise(self, ask: Questions) -> Schedule:
+        lanes, aligned = self.vector(ask, self.kernel.axes[-1:])
+        kernel, x, _, lane = self.prepared(lanes, False)
+        # Enough bytes in flight to hide latency, and no more values than the registers hold.
+        per_thread = max((16 if len(kernel.accesses) <= 4 else 8 if len(kernel.accesses) <= 16 else 4) // lanes, 1)
+        block = power_of_two(x.extent, 128 * min(per_thread, 4))
+        dimensions = Dimension("x", x, block, False), Dimension("lane", lane, lanes, False)
+        return Schedule(f"pointwise{lanes}", kernel, dimensions, min(max(block // 32, 1), 4), aligned)
+
+    def transposing(self, ask: Questions) -> Schedule:
+        kernel, across = self.kernel, crossing_axis(self.kernel)
+        assert across is not None
+        pair = across, kernel.axes[-1]
+        lanes, aligned = self.vector(ask, pair)
+        kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, pair), lanes)
+        across = kernel.axes[self.kernel.axes.index(across)]
+        rest = [axis for axis in kernel.axes[:-1] if axis != across]
+        kernel, (z, y, x) = tiling.flatten_axes(kernel, [rest, [across], kernel.axes[-1:]])
+        area = 4096 if len(kernel.accesses) <= 4 and lanes > 1 else 1024
+        width = power_of_two(x.extent, area // power_of_two(y.extent, 64 if area > 1024 else 32))
+        height = power_of_two(y.extent, area // width)
+        dimensions = Dimension("z", z, 1, False), Dimension("y", y, height, False), Dimension("x", x, width, False)
+        return Schedule(f"transposing{lanes}", kernel, dimensions, 8 if area > 1024 else 4, aligned)
+
+    def rows(self, ask: Questions) -> Schedule:
+        lanes, aligned = self.vector(ask, self.kernel.axes[-1:])
+        length = _extent(list(self.kernel.reduced))
+        kept = sum(max(self.kernel.body[ref].dtype.itemsize // 4, 1) for ref in passes.carried(self.kernel))
+        busy = len(self.kernel.accesses) > 8
+        # A thread's elements. Unaligned ones each need an address and a mask as well.
+        most = 8 if lanes == 1 or busy or kept > 4 else 32 if kept * 32 <= ROW_REGISTERS and lanes > 2 else 16
+        longest = most * 512 if kept else 4096
+        growth = 2 if lanes > 2 or isinstance(length, int) else 4  # Odd lengths are rare, and get fewer buckets.
+        block = power_of_two(length, 16) if isinstance(length, int) else 32
+        while block <= longest and not ask.at_most(length, block):
+            block *= growth
+        if block > longest:
+            return self.long_rows(ask, lanes, aligned)
+
+        kernel, x, r, lane = self.prepared(lanes, False)
+        vectors = max(block // lanes, 1)
+        if vectors <= 32:  # Several rows to a program, none of them across warps.
+            count = power_of_two(x.extent, 128 * max(min(most, 16) // lanes, 1) // vectors)
+            warps = min(max(count * vectors // 32, 1), 4)
+        else:
+            count, warps = 1, min(max(block // (32 * (most if block <= 1024 else min(most, 16))), 1), 16)
+        dimensions = (
+            Dimension("x", x, count, False),
+            Dimension("r", r, vectors, True),
+            Dimension("lane", lane, lanes, True),
+        )
+        return Schedule(f"rows{vectors}x{lanes}", kernel, dimensions, warps, aligned)
+
+    def long_rows(self, ask: Questions, lanes: int, aligned: frozenset[Buffer]) -> Schedule:
+        kernel, x, r, lane = self.prepared(lanes, True)
+        block = max(2048 // lanes, 256)
+        dimensions = Dimension("x", x, 1, False), Dimension("r", r, block, True), Dimension("lane", lane, lanes, True)
+        schedule = Schedule(f"long_rows{lanes}", kernel, dimensions, 8, aligned, looped=True)
+        # A second pass over a short row finds it in L2; split, it would be another launch and another read.
+        least = 8192 if len(passes.passes_of(kernel)) == 1 else 16384
+        return self.shared_out(ask, schedule, x.extent, r, least // lanes, block, 1024)
+
+    def columns(self, ask: Questions) -> Schedule:
+        lanes, aligned = self.vector(ask, self.kernel.axes[-1:])
+        kernel, x, r, lane = self.prepared(lanes, True)
+        width = power_of_two(x.extent, max(64 // lanes, 8) if lanes > 1 else 32)  # whole 128-byte lines
+        height = max(power_of_two(r.extent, max(2048 // lanes, 256) // width), 2)
+        width = power_of_two(x.extent, max(2048 // lanes, 256) // height)
+        dimensions = (
+            Dimension("r", r, height, True),
+            Dimension("x", x, width, False),
+            Dimension("lane", lane, lanes, False),
+        )
+        schedule = Schedule(f"columns{lanes}", kernel, dimensions, 8, aligned, looped=True)
+        most = max(min(8192 // (width * lanes), 1024), 2)
+        return self.shared_out(ask, schedule, ceildiv(x.extent, width), r, max(4 * height, 256), height, most)
+
+    def shared_out(
+        self, ask: Questions, schedule: Schedule, programs: Size, r: Axis, least: int, block: int, most: int
+    ) -> Schedule:
+        """Split r among programs if there are too few to fill the chip: at most `most` shares of at least `least`."""
+        if not passes.can_split(schedule.kernel) or ask.at_most(r.extent, 2 * least):
+            return schedule
+        if not ask.at_most(programs, 2 * self.multiprocessors - 1):
+            return schedule
+        shares = sizes.minimum(ceildiv(4 * self.multiprocessors, programs), most)
+        share = sizes.mul(ceildiv(sizes.maximum(ceildiv(r.extent, shares), least), block), block)
+        most = max(power_of_two(ceildiv(r.extent, share), most), 2)
+        return replace(schedule, label=f"split_{schedule.label}", share=share, most_shares=most)

@@ -1,0 +1,1 @@
+"""The ways in: `torch.compile`, and the graphs that it hands over."""

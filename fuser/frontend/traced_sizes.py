@@ -1,0 +1,136 @@
+"""The sizes of a traced graph: PyTorch's expressions turned into ours, and what its guards have settled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+
+from fuser.formulas import to_formula
+from fuser.frontend import torch_private
+from fuser.graph.emitter import Emitter
+from runtime import formula
+from runtime.errors import CompilerError
+from symbolic import sizes
+from symbolic.sizes import Scalar, Shape, Size
+
+_INTEGER_FUNCTIONS = {
+    "Add": sizes.add, "Mul": sizes.mul, "FloorDiv": sizes.floordiv, "CleanDiv": sizes.floordiv,
+    "Mod": sizes.mod, "PythonMod": sizes.mod,
+}  # fmt: skip
+_HOST_FUNCTIONS = {
+    "Add": "+", "Mul": "*", "Pow": "**", "PowByNatural": "**", "FloatPow": "**", "IntTrueDiv": "/", "FloatTrueDiv": "/",
+    "Min": "min", "Max": "max", "Abs": "abs", "Mod": "mod", "PythonMod": "mod", "ToFloat": "float", "Where": "if",
+    "TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "round", "RoundDecimal": "round_to",
+    "floor": "floor", "ceiling": "ceil", "Equality": "==", "Unequality": "!=", "LessThan": "<=", "GreaterThan": ">=",
+    "StrictLessThan": "<", "StrictGreaterThan": ">", "And": "and", "Or": "or", "Not": "not",
+    "BitwiseFn_bitwise_and": "&", "BitwiseFn_bitwise_or": "|", "BitwiseFn_bitwise_xor": "^",
+}  # fmt: skip
+
+
+def on_host(spelling: str, integer: bool, *args: Scalar) -> Scalar:
+    if not any(map(sizes.is_symbolic, args)):
+        return formula.evaluate((spelling, *args), {})
+    return sizes.apply(sizes.host_function(spelling, integer), *args)
+
+
+class TracedEmitter(Emitter):
+    """Tracing has checked every size, and guards hold it to the outcome: which sizes were 1, how many pieces there were.
+
+    So the example's sizes can answer those questions. They decide nothing else but which variants are built first.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        self.examples: dict[sympy.Symbol, Scalar] = {}
+        self._translated: dict[sympy.Basic, Scalar] = {}
+
+    def example(self, size: Size) -> int | None:
+        if isinstance(size, int):
+            return size
+        if not size.free_symbols <= self.examples.keys():
+            return None
+        return formula.evaluate(to_formula(size), {sizes.show(each): self.examples[each] for each in size.free_symbols})
+
+    def require_equal(self, a: Size, b: Size, message: str) -> None:
+        pass
+
+    def require_at_most(self, a: Size, b: Size, message: str) -> None:
+        if self.example(a) is None or self.example(b) is None:  # No guard covers a size that comes from data.
+            super().require_at_most(a, b, message)
+
+    def common_size(self, a: Size, b: Size) -> Size:
+        if a == b or 1 in (a, b):
+            return b if a == 1 else a
+        if self.is_one(a) and self.is_one(b):
+            return sizes.apply(sizes.Broadcast, a, b)
+        return b if self.is_one(a) or (isinstance(b, int) and not self.is_one(b)) else a
+
+    def step(self, size: Size, target: Size) -> Size:
+        if not self.is_one(size):
+            return 1
+        return sizes.apply(sizes.Step, size, target) if self.is_one(target) else 0
+
+    def is_one(self, size: Size) -> bool:
+        return self.example(size) == 1
+
+    def concrete(self, size: Size) -> int:
+        return super().concrete(size if (example := self.example(size)) is None else example)
+
+    def scalar(self, value: Any) -> Scalar:
+        if not isinstance(value, torch_private.Symbolic):
+            return value
+        return self._translate(*torch_private.expression_of(value))
+
+    def shape(self, values: Iterable[Any]) -> Shape:
+        return tuple(map(self.scalar, values))
+
+    def _translate(self, expression: sympy.Basic, environment: Any) -> Scalar:
+        if expression.is_Number:
+            return int(expression) if expression.is_Integer else float(expression)
+        if expression not in self._translated:
+            args = [self._translate(arg, environment) for arg in expression.args]
+            found = self._symbol(expression, environment) if expression.is_Symbol else self._apply(expression, args)
+            self._translated[expression] = found
+        return self._translated[expression]
+
+    def _symbol(self, theirs: sympy.Symbol, environment: Any) -> sympy.Symbol:
+        ours = (sizes.symbol if theirs.is_integer else sizes.float_symbol)(theirs.name)
+        if theirs.is_integer:
+            self.graph.facts = self.facts.with_range(ours, *torch_private.range_in(environment, theirs))
+        if (example := torch_private.example_in(environment, theirs)) is not None:
+            self.examples[ours] = int(example) if theirs.is_integer else float(example)
+        return ours
+
+    def _apply(self, expression: sympy.Basic, args: list[Scalar]) -> Scalar:
+        name = type(expression).__name__
+        is_truth = not isinstance(expression, sympy.Expr)
+        whole = all(isinstance(arg, int) or getattr(arg, "is_integer", None) is True for arg in args)
+        functions = {**_INTEGER_FUNCTIONS, "Min": self.facts.minimum, "Max": self.facts.maximum}
+        if whole and name in functions:
+            return functools.reduce(functions[name], args)  # type: ignore[arg-type]
+        match name, args:
+            case "BooleanTrue" | "BooleanFalse", _:
+                return bool(expression)
+            case "Identity", [only]:
+                return only
+            case "Pow" | "PowByNatural", [base, int(exponent)] if whole and exponent >= 0:
+                return sizes.product([base] * exponent)
+            case "ModularIndexing", [base, divisor, modulus]:
+                return sizes.mod(sizes.floordiv(base, divisor), modulus)
+            case "TruncToFloat", [only]:
+                return on_host("float", False, on_host("trunc", True, only))
+            case "ExprCondPair", _:
+                return tuple(args)
+            case "Piecewise", [*cases, (otherwise, True)]:
+                for value, condition in reversed(cases):
+                    otherwise = on_host("if", bool(expression.is_integer), condition, value, otherwise)
+                return otherwise
+        spelling = _HOST_FUNCTIONS.get(name) or (name.startswith("OpaqueUnaryFn_") and name.partition("_")[2])
+        if not spelling:
+            raise CompilerError(f"cannot compute the size expression {expression}")
+        apply = functools.partial(on_host, spelling, is_truth or bool(expression.is_integer))
+        return functools.reduce(apply, args) if spelling in ("min", "max", "&") else apply(*args)

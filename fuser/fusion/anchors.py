@@ -1,0 +1,114 @@
+"""Decide which pure values may have to live in memory, and put a `store` after each.
+
+Every other value is sunk into its consumers and recomputed there. A store added here is only a candidate: if all of
+its readers fuse with it, it is never written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fuser.graph.ir import Graph, Node, Value
+from fuser.graph.passes import users_of
+from fuser.ops.elementwise import ELEMENTWISE
+from fuser.ops.kinds import KIND_OF, Kind
+from fuser.ops.movement import MOVEMENT
+from symbolic import sizes
+from symbolic.shape_or_data import ShapeOrData
+from symbolic.sizes import Shape, typical
+
+# In the instructions of `Elementwise.cost`. A GPU issues about this many in the time that it writes and reads a value.
+WORTH_STORING = 18
+SMALL = 1 << 15  # elements; reading so few again costs less than a launch
+DEEPEST, COSTLIEST = 64, 600  # Bounds on one pattern, which keep lowering shallow and kernels quick to compile.
+
+
+@dataclass(frozen=True)
+class Price:
+    """Of computing one element from buffers."""
+
+    instructions: float = 0
+    depth: int = 0
+    bytes_from: Mapping[Value, float] = field(default_factory=dict)
+
+
+def _elements(value: Value) -> int:
+    return max(typical(value.numel), 1)
+
+
+def _expands(node: Node, operand: Value) -> bool:
+    if node.op == "broadcast":
+        return any(step != 1 for step in node.attrs["steps"])
+    return node.op in ("window", "gather") and operand is node.inputs[0] and _elements(node.output) > _elements(operand)
+
+
+def _price(node: Node, prices: Mapping[Value, Price]) -> Price:
+    instructions: float = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else node.op in ("concat", "gather")
+    depth = 0
+    bytes_from: dict[Value, float] = {}
+    for operand in dict.fromkeys(node.inputs):
+        price = Price(1, 0, {operand: operand.dtype.itemsize}) if operand.is_buffer else prices[operand]
+        share = min(_elements(operand) / _elements(node.output), 1)
+        instructions += min(price.instructions, 2) if node.op == "broadcast" and share < 1 else price.instructions
+        depth = max(depth, price.depth + 1)
+        for buffer, amount in price.bytes_from.items():
+            bytes_from[buffer] = max(bytes_from.get(buffer, 0), amount * share)
+    return Price(instructions, depth, bytes_from)
+
+
+def _worth_storing(node: Node, price: Price, users: Sequence[Node]) -> bool:
+    value = node.output
+    if node.op == "reduce" or price.depth > DEEPEST or price.instructions > COSTLIEST or len(price.bytes_from) > 32:
+        return True
+    if any(_expands(node, operand) for operand in node.inputs) and node.op != "gather":
+        return False
+    is_shared, is_expanded = len(users) > 1, any(_expands(user, value) for user in users)
+    reads_more = sum(price.bytes_from.values()) > 1.5 * value.dtype.itemsize
+    if price.instructions > WORTH_STORING:
+        return is_shared or is_expanded
+    return reads_more and (is_shared or (is_expanded and _elements(value) > SMALL))
+
+
+def dense_strides(value: Value) -> Shape:
+    """With the dimensions in the order of eager's layout, where that is known."""
+    preferred = value.eager_strides or sizes.contiguous_strides(value.shape)
+    order = sorted(range(value.rank), key=lambda dim: -typical(preferred[dim]) or -(1 << 62))
+    strides = sizes.contiguous_strides([value.shape[dim] for dim in order])
+    return tuple(strides[order.index(dim)] for dim in range(value.rank))
+
+
+def _new_store(value: Value, node: Node) -> Node:
+    buffer = Value(value.dtype, ShapeOrData(value.shape), value.device, dense_strides(value))
+    buffer.node = Node("store", (value,), {}, (buffer,), node.origin)
+    return buffer.node
+
+
+def place_anchors(graph: Graph) -> None:
+    """Afterwards every reduction has one user, a store, and every assignment copies a store's result."""
+    users = users_of(graph)
+    prices: dict[Value, Price] = {}
+    home: dict[Value, Value] = {}
+    placed: dict[Node, None] = {}
+    for node in graph.nodes:
+        if node in placed:
+            continue
+        node.inputs = tuple(home.get(value, value) for value in node.inputs)
+        if node.op == "assign" and node.inputs[1].op != "store":
+            placed[store := _new_store(node.inputs[1], node)] = None
+            node.inputs = node.inputs[0], store.output
+        placed[node] = None
+        if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
+            continue
+        value = node.output
+        price = prices[value] = _price(node, prices)
+        its_users = users.get(value, [])
+        # Others may as well read a store that is there anyway, unless they could read its source for no more.
+        is_free = not price.bytes_from or (node.op in MOVEMENT and price.instructions <= 1)
+        store = next((user for user in its_users if user.op == "store" and not is_free), None)  # type: ignore[assignment]
+        if store is None and _worth_storing(node, price, its_users):
+            store = _new_store(value, node)
+        if store is not None:
+            placed[store] = None
+            home[value] = store.output
+    graph.nodes = list(placed)

@@ -1,0 +1,134 @@
+"""FusionOp: some anchors in one iteration space, with the offset of everything that they read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuser.fusion.group import make_group
+from fuser.fusion.space import Route, Space
+from fuser.graph.ir import Node, Value
+from fuser.kernel.ir import Kernel, Load
+from fuser.kernel.lower import lower
+from symbolic import sizes
+from symbolic.facts import Facts
+from symbolic.index import Axis, Index, dot, flatten
+
+MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and takes long to compile.
+
+
+class Access(NamedTuple):
+    buffer: Value
+    offset: Index
+
+
+@dataclass(frozen=True, eq=False)
+class FusionOp:
+    """Each anchor spans either all the axes, or all but the reduced ones."""
+
+    anchors: tuple[Node, ...]
+    space: Space
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    ops: int
+
+    def along(self, route: Route) -> FusionOp:
+        reads, writes = (tuple(Access(buffer, route(at)) for buffer, at in each) for each in (self.reads, self.writes))
+        return FusionOp(self.anchors, route.space(self.space), reads, writes, self.ops)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why two FusionOps stay apart."""
+
+    first: Node
+    second: Node
+    reason: str
+
+
+def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
+    """One store or assignment, with the pure ops that it takes in. `lowered` spares repeated layers the work."""
+    source = anchor.inputs[-1]
+    reduction = source.node if source.op == "reduce" else None
+    axes = [Axis(number, size) for number, size in enumerate(reduction.inputs[0].shape if reduction else source.shape)]
+    reduced = [axes[dim] for dim in reduction.attrs["axes"]] if reduction else []
+    at = tuple(Index.of(axis) for axis in axes if axis not in reduced)
+    alignment = {reduction: tuple(map(Index.of, axes)), anchor: at} if reduction else {anchor: at}
+    space = Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)  # type: ignore[arg-type]
+
+    group, buffers = make_group([anchor], space, [anchor.output] if anchor.op == "store" else [], facts)
+    if group.text not in lowered:
+        lowered[group.text] = lower(group)
+    kernel = lowered[group.text]
+    buffer_of = {argument.buffer: buffer for argument, buffer in zip(group.arguments, buffers)}
+    reads = [Access(buffer_of[op.buffer], op.index) for op in kernel.body if isinstance(op, Load)]
+    node_of = {
+        op.result: node for op, node in zip((op for op in group.ops if op.result in group.space.alignment), alignment)
+    }
+    space = Space(group.space.reduced, {node_of[value]: point for value, point in group.space.alignment.items()})  # type: ignore[index]
+    written = Access(anchor.output, dot(space.alignment[anchor], anchor.output.strides or ()))
+
+    route = Route(facts, space.axes)
+    route.remove_divisions([each.offset for each in reads])
+    return FusionOp((anchor,), space, tuple(dict.fromkeys(reads)), (written,), len(kernel.body)).along(route)
+
+
+def _hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[Access, Access]]:
+    """Each write with each read of the same memory. In one kernel, the two must be at the same element."""
+    written = {each.buffer.memory: each for each in writer.writes}
+    return ((written[read.buffer.memory], read) for read in reader.reads if read.buffer.memory in written)
+
+
+def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
+    """Carry both into one space: by what one makes for the other, then by what both read, then by mere extents."""
+    apart = Route(facts, [*a.space.axes, *b.space.axes])
+    apart.mapping = {axis: Index.of(apart.new_axis(axis.extent)) for axis in b.space.axes}
+    b = b.along(apart)
+    ours, theirs = a.space.axes, b.space.axes
+    route = Route(facts, [*ours, *theirs])
+    pairs = [(write.offset, read.offset) for write, read in _hazards(a, b)]
+    pairs += [(read.offset, write.offset) for write, read in _hazards(b, a)]
+    shared = [(x.offset, y.offset) for x in a.reads for y in b.reads if x.buffer is y.buffer]
+    for x, y in dict.fromkeys([*pairs, *sorted(shared, key=lambda pair: -len(pair[0].terms))]):
+        route.match(x, y, ours, theirs)
+    left, right = route.axes(ours), route.axes(theirs)
+    route.match(
+        flatten([x for x in left if x not in right]), flatten([y for y in right if y not in left]), ours, theirs
+    )
+    return a.along(route), b.along(route)
+
+
+def _extents(axes: Sequence[Axis]) -> str:
+    return f"[{', '.join(sizes.show(axis.extent) for axis in axes)}]"
+
+
+def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
+    """What stops two FusionOps, already in one space, from being one kernel."""
+    for write, read in (*_hazards(a, b), *_hazards(b, a)):
+        if write.offset != read.offset or read.buffer not in (write.buffer, write.buffer.base):
+            return "one reads elements other than those that the other writes at the same point"
+    reduced = a.space.reduced | b.space.reduced
+    if a.space.reduced and b.space.reduced and a.space.reduced != b.space.reduced:
+        return "they reduce over different axes"
+    everything = {*a.space.axes, *b.space.axes}
+    if any(set(each.space.axes) not in (everything, everything - reduced) for each in (a, b)):
+        return f"cannot prove that loops {_extents(a.space.axes)} and {_extents(b.space.axes)} are the same"
+    return None
+
+
+def fuse(a: FusionOp, b: FusionOp, facts: Facts) -> FusionOp | Refusal:
+    def refusal(reason: str) -> Refusal:
+        return Refusal(a.anchors[-1], b.anchors[-1], reason)
+
+    if a.anchors[0].output.device != b.anchors[0].output.device:
+        return refusal("they are on different devices")
+    buffers = {access.buffer for each in (a, b) for access in (*each.reads, *each.writes)}
+    if len(buffers) > MOST_BUFFERS or a.ops + b.ops > MOST_OPS:
+        return refusal("the kernel would be too large")
+    left, right = _align(a, b, facts)
+    if reason := _obstacle(left, right):
+        return refusal(reason)
+    space = Space(left.space.reduced | right.space.reduced, {**left.space.alignment, **right.space.alignment})
+    reads = tuple(dict.fromkeys((*left.reads, *right.reads)))
+    return FusionOp((*a.anchors, *b.anchors), space, reads, (*left.writes, *right.writes), a.ops + b.ops)

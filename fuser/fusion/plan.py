@@ -1,0 +1,141 @@
+"""Plan a graph: which anchors share a kernel, and in what order kernels and unfused ops run.
+
+Anchors are taken in graph order. Each tries to join the FusionOps that make what it reads, and then those that read
+the same data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fuser.fusion.dag import Dag
+from fuser.fusion.fusion_op import FusionOp, Refusal, fuse, pattern
+from fuser.fusion.group import OpLoweringGroup, covered_nodes, make_group
+from fuser.fusion.space import Space
+from fuser.graph.ir import Graph, Node, Value, leaves
+from fuser.kernel.ir import Kernel
+from fuser.ops.kinds import KIND_OF, Kind
+from symbolic.sizes import typical
+
+SIBLINGS_TRIED = 4  # the latest readers of a buffer; trying all would take quadratic time
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """One launch. `buffers` are the group's arguments; it makes those in `results`."""
+
+    group: OpLoweringGroup
+    buffers: list[Value]
+    results: list[Value]
+    nodes: list[Node]
+
+    @property
+    def line(self) -> str:
+        """Of the user's op that can fail, if one can, or else of the last."""
+        nodes = [node for node in self.nodes if "failure" in node.attrs] or self.nodes[::-1]
+        return next((node.origin.line for node in nodes if node.origin.line), "")
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Fused | Node]
+    refusals: list[Refusal]
+
+
+def plan_fusion(graph: Graph) -> Plan:
+    """`place_anchors` must have run."""
+    planner = _Planner(graph)
+    for node in graph.nodes:
+        if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
+            planner.add(node)
+    return planner.finish()
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.dag = graph, Dag()
+        self.units: dict[int, FusionOp | Node] = {}
+        self.maker: dict[Value, int] = {}
+        self.readers: dict[Value, list[int]] = {}  # by memory
+        self.last_ordered: list[int] = []
+        self.last_barrier: list[int] = []
+        self.refusals: list[Refusal] = []
+        self.lowered: dict[str, Kernel] = {}
+        self.position = {node: position for position, node in enumerate(graph.nodes)}
+
+    def add(self, node: Node) -> None:
+        fusible = KIND_OF[node.op] is not Kind.NON_FUSIBLE
+        nodes = covered_nodes([node]) if fusible else [node]
+        operands = list(dict.fromkeys(value for each in nodes for value in each.inputs if value.is_buffer))
+        is_call = node.op == "call"
+        # Sizes that an op learns or checks are relied on by whatever comes later, with no value to show it.
+        is_barrier = node.op == "require" or (is_call and (node.attrs["binds"] or node.attrs["barrier"]))
+        is_ordered = is_barrier or (is_call and node.attrs["ordered"])
+        overwritten = (
+            node.inputs[:1] if node.op == "assign" else node.inputs if is_call and node.attrs["barrier"] else ()
+        )
+
+        before = [self.maker[value] for value in operands if value in self.maker]
+        before += [reader for value in overwritten for reader in self.readers.get(value.memory, [])]
+        vertex = self.dag.add([*before, *self.last_barrier, *(self.last_ordered if is_ordered else [])])
+        self.units[vertex] = pattern(node, self.graph.facts, self.lowered) if fusible else node
+        self.last_barrier = [vertex] if is_barrier else self.last_barrier
+        self.last_ordered = [vertex] if is_ordered else self.last_ordered
+        self.maker |= dict.fromkeys(node.outputs, vertex)
+        if fusible:
+            for partner in list(self.partners(vertex)):
+                self.try_to_fuse(self.dag.find(partner), self.dag.find(vertex))
+        for value in operands:
+            self.readers.setdefault(value.memory, []).append(vertex)
+
+    def partners(self, vertex: int) -> Iterator[int]:
+        unit = self.units[vertex]
+        assert isinstance(unit, FusionOp)
+        largest_first = sorted(dict.fromkeys(read.buffer for read in unit.reads), key=lambda each: -typical(each.numel))
+        producers = [self.maker[buffer] for buffer in largest_first if buffer in self.maker]
+        # A sibling saves something only by sharing data as large as the work itself.
+        axes = frozenset(unit.space.axes)
+        whole = dict.fromkeys(read.buffer.memory for read in unit.reads if read.offset.axes == axes)
+        siblings = [reader for buffer in whole for reader in self.readers.get(buffer, [])[: -SIBLINGS_TRIED - 1 : -1]]
+        yield from dict.fromkeys(map(self.dag.find, [*producers, *siblings]))
+
+    def try_to_fuse(self, *pair: int) -> None:
+        first, second = sorted(pair, key=self.dag.rank.__getitem__)
+        a, b = self.units[first], self.units[second]
+        if first == second or not (isinstance(a, FusionOp) and isinstance(b, FusionOp)):
+            return
+        if not self.dag.can_merge(first, second):
+            self.refusals.append(Refusal(a.anchors[-1], b.anchors[-1], "another op must run between them"))
+        elif isinstance(fused := fuse(a, b, self.graph.facts), Refusal):
+            self.refusals.append(fused)
+        else:
+            self.dag.merge(first, second)
+            self.units[second] = fused
+            del self.units[first]
+
+    def finish(self) -> Plan:
+        find = self.dag.find
+        returned = {leaf for leaf in leaves(self.graph.outputs) if isinstance(leaf, Value)}
+        steps: list[Fused | Node] = []
+        for vertex in self.dag.in_order():
+            if not isinstance(unit := self.units[vertex], FusionOp):
+                steps.append(unit)
+                continue
+            anchors = sorted(unit.anchors, key=self.position.__getitem__)
+            stored = (anchor.output for anchor in anchors if anchor.op == "store")
+            results = [
+                v for v in stored if v in returned or any(find(each) != vertex for each in self.readers.get(v, []))
+            ]
+            group, buffers = make_group(anchors, _in_graph_order(unit, self.position), results, self.graph.facts)
+            steps.append(Fused(group, buffers, results, covered_nodes(anchors)))
+
+        def still_apart(refusal: Refusal) -> bool:
+            return find(self.maker[refusal.first.output]) != find(self.maker[refusal.second.output])
+
+        return Plan(steps, list(filter(still_apart, self.refusals)))
+
+
+def _in_graph_order(unit: FusionOp, position: dict[Node, int]) -> Space:
+    """So that the numbering of axes does not depend on the order of merges."""
+    return Space(unit.space.reduced, dict(sorted(unit.space.alignment.items(), key=lambda item: position[item[0]])))  # type: ignore[index]

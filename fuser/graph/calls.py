@@ -1,0 +1,72 @@
+"""Unfused ops. What one reads, writes and aliases is taken from its schema, once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fuser.graph.emitter import Emitter
+from fuser.graph.ir import Node, Operand, Value, map_leaves
+
+Path = tuple[int | str, ...]
+
+
+def schema_of(op: Any) -> torch.FunctionSchema | None:
+    """A higher-order op has none."""
+    return getattr(op, "_schema", None)
+
+
+def returns_a_view(op: Any) -> bool:
+    schema = schema_of(op)
+    return schema is not None and (
+        schema.name == "aten::_unsafe_view" or any(each.alias_info is not None for each in schema.returns)
+    )
+
+
+def add_call(
+    b: Emitter,
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: Sequence[tuple[Path, Any]],
+    reason: str,
+    from_data: bool = False,
+) -> Node:
+    """`results` are buffers, scalars or opaque values, each with its place in what the op returns.
+
+    `reason` says why the op is unfused; it is empty for one that moves no data. `from_data`: only running the op tells
+    its results' sizes.
+    """
+    inputs: list[Value] = []
+
+    def operand(leaf: Any) -> Any:
+        if not isinstance(leaf, Value):
+            return leaf
+        inputs.append(leaf)
+        return Operand(len(inputs) - 1)
+
+    args, kwargs = map_leaves(operand, (tuple(args), kwargs))
+    tensors = [(path, each) for path, each in results if isinstance(each, Value)]
+    others = tuple((path, each) for path, each in results if not isinstance(each, Value))
+    if returns_a_view(op):
+        for _, value in tensors:
+            value.base = inputs[0].memory
+    schema = schema_of(op)
+    barrier = not results or bool(schema and schema.is_mutable)  # It writes its operands, or asserts something.
+    is_pure = op.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in op.tags
+    return b.append(
+        "call",
+        inputs,
+        [value for _, value in tensors],
+        op=str(op) if schema else f"{op.namespace}.{op.name()}",
+        args=args,
+        kwargs=kwargs,
+        paths=tuple(path for path, _ in tensors),
+        others=others,
+        binds=from_data or bool(others),
+        barrier=barrier,
+        ordered=barrier or not is_pure,
+        reason="" if returns_a_view(op) or not inputs and not results else reason,
+    )

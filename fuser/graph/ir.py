@@ -1,0 +1,130 @@
+"""The graph: SSA values and the ops between them.
+
+Fusible ops are pure algebra, and their results have no layout. Memory is explicit, and only these ops touch it:
+
+    store(x)            a new buffer that holds x
+    assign(buffer, x)   overwrites a buffer; every read of its old contents comes earlier in the graph
+    view(buffer)        another layout over the same memory
+    call(buffers...)    an unfused op
+
+So merging or simplifying pure ops can never change what aliases what.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from symbolic import sizes
+from symbolic.facts import Facts
+from symbolic.shape_or_data import ShapeOrData
+from symbolic.sizes import Scalar, Shape, Size
+
+
+class Origin(NamedTuple):
+    """Where a node came from."""
+
+    op: str = ""  # what the user's op is called: "softmax"
+    line: str = ""  # "model.py:12: y = x.softmax(-1)"
+    serial: int = -1  # tells one use of the op from another
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    dtype: torch.dtype
+    sizes: ShapeOrData
+    device: torch.device
+    strides: Shape | None = None  # of a dense buffer
+    base: Value | None = None  # the buffer whose memory this one shares
+    node: Node | None = None  # None for inputs and constants
+    eager_strides: Shape | None = None  # of a pure value: the layout to prefer, should it be stored
+
+    @property
+    def shape(self) -> Shape:
+        return self.sizes.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes.shape)
+
+    @property
+    def numel(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def op(self) -> str:
+        return self.node.op if self.node else "input"
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.op in ("input", "store", "assign", "view", "call")
+
+    @property
+    def memory(self) -> Value:
+        return self.base or self
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{self.sizes}>"
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    origin: Origin = Origin()  # noqa: RUF009  (immutable)
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(frozen=True)
+class Operand:
+    """In a call's arguments: the node's input at this position."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An input or a call's result that is neither a tensor nor a number, or a constant that is no plain data."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Input:
+    label: str
+    value: Value | Scalar | Opaque
+    offset: Size = 0  # of a tensor in its storage
+
+
+@dataclass
+class Graph:
+    inputs: list[Input] = field(default_factory=list)
+    constants: dict[Value | Opaque, Any] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # buffers, scalars and constants
+    facts: Facts = field(default_factory=Facts)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, tuple | list | Mapping):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def map_leaves(function: Any, tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(function, item) for item in tree]
+    return tuple(map_leaves(function, item) for item in tree) if isinstance(tree, tuple) else function(tree)

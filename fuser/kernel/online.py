@@ -1,0 +1,65 @@
+"""Fold a reduction that depends on another into the same pass, for rows too long to keep.
+
+Both rules read the kernel IR, so a user's own spelling gets them too.
+
+    softmax(x)   (m, s) with m = max(x) and s = sum(exp(x - m))
+    moments(x)   (n, mean, m2) with m2 = sum((x - mean)**2), by Welford's method
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.kernel.body import Body
+from fuser.kernel.ir import Compute, Kernel, Op, Part, Reduce, Ref
+
+
+def _difference(kernel: Kernel, op: Op, *wrappers: str) -> tuple[Ref, Ref] | None:
+    """`(x, c)` if `op` is a float32 sum of `wrapper(x - c)`, with one `c` for the whole row."""
+    if not (isinstance(op, Reduce) and op.kind == "sum" and op.dtype == torch.float32):
+        return None
+    term = kernel.body[op.args[0]]
+    if not (isinstance(term, Compute) and term.name in wrappers and len(set(term.args)) == 1):
+        return None
+    match kernel.body[term.args[0]]:
+        case Compute(name="sub", args=(x, centre)) if not kernel.varies[centre] & kernel.reduced:
+            return x, centre
+    return None
+
+
+def _reduces(op: Op, kind: str, x: Ref) -> bool:
+    return isinstance(op, Reduce) and op.kind == kind and op.args == (x,)
+
+
+def fold_dependent_reductions(kernel: Kernel) -> Kernel:
+    softmax_parts: dict[Ref, tuple[Ref, int]] = {}
+    variances: dict[Ref, tuple[Ref, Ref]] = {}
+    for ref, op in enumerate(kernel.body):
+        if (found := _difference(kernel, op, "exp", "exp_nonpositive")) and _reduces(
+            kernel.body[found[1]], "max", found[0]
+        ):
+            softmax_parts |= {found[1]: (found[0], 0), ref: (found[0], 1)}
+        # Welford's method turns an infinite x into NaN. So does the original, when its centre comes from sum(x).
+        elif (found := _difference(kernel, op, "mul")) and any(
+            _reduces(kernel.body[each], "sum", found[0]) for each in kernel.needed_for([found[1]])
+        ):
+            variances[ref] = found
+
+    body = Body(kernel.facts)
+    moved: dict[Ref, Ref] = {}
+
+    def part(kind: str, x: Ref, position: int) -> Ref:
+        whole = body.add(Reduce(dtype=torch.float32, args=(moved[x],), kind=kind, axes=kernel.reduced))
+        return body.add(Part(dtype=torch.float32, args=(whole,), position=position))
+
+    for ref, op in enumerate(kernel.body):
+        if ref in softmax_parts:
+            moved[ref] = part("softmax", *softmax_parts[ref])
+        elif ref in variances:
+            x, centre = variances[ref]
+            count, mean, m2 = (part("moments", x, position) for position in range(3))
+            shift = body.compute("sub", mean, moved[centre])
+            moved[ref] = body.compute("fma", body.compute("mul", shift, shift), count, m2)
+        else:
+            moved[ref] = body.copy(op, moved)
+    return body.finish(kernel)

@@ -1,0 +1,77 @@
+"""Divide a kernel into passes over its reduced axes. A reduction that needs another's result takes a later pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser.kernel.ir import Kernel, Load, Reduce, Ref, Store
+
+
+@dataclass(frozen=True)
+class Pass:
+    reductions: tuple[Ref, ...]
+    effects: tuple[Ref, ...]
+
+    @property
+    def roots(self) -> tuple[Ref, ...]:
+        return (*self.reductions, *self.effects)
+
+
+def in_loop(kernel: Kernel, ref: Ref) -> bool:
+    return bool(kernel.varies[ref] & kernel.reduced)
+
+
+def passes_of(kernel: Kernel) -> list[Pass]:
+    """Only the last can lack reductions. A buffer is overwritten in the last, since each pass may read it again."""
+    ready: list[int] = []  # for each op, the first pass that can have its value
+    for op in kernel.body:
+        ready.append(max((ready[ref] for ref in op.uses), default=0) + isinstance(op, Reduce))
+    reductions = {ref: ready[ref] - 1 for ref, op in enumerate(kernel.body) if isinstance(op, Reduce)}
+    effects = {ref: ready[ref] for ref in kernel.effects if in_loop(kernel, ref)}
+    last = max([*reductions.values(), *effects.values()], default=-1)
+    effects |= {ref: last for ref in effects if overwrites(kernel, ref)}
+    return [
+        Pass(*(tuple(ref for ref, when in timed.items() if when == number) for timed in (reductions, effects)))
+        for number in range(last + 1)
+    ]
+
+
+def closing_effects(kernel: Kernel) -> list[Ref]:
+    """The effects that happen once for a whole row, after every pass."""
+    return [ref for ref in kernel.effects if not in_loop(kernel, ref)]
+
+
+def overwrites(kernel: Kernel, ref: Ref) -> bool:
+    op = kernel.body[ref]
+    return isinstance(op, Store) and op.buffer in kernel.overwritten
+
+
+def loop_body(kernel: Kernel, each: Pass) -> list[Ref]:
+    """The ops that one pass runs at every element, less its own reductions."""
+    starts = [*(arg for ref in each.reductions for arg in kernel.body[ref].args), *each.effects]
+    return kernel.needed_for(starts, lambda ref: not in_loop(kernel, ref))
+
+
+def carried(kernel: Kernel) -> set[Ref]:
+    """The values that a pass would take from an earlier one, if a whole row were kept."""
+    seen: set[Ref] = set()
+    found: set[Ref] = set()
+    for each in passes_of(kernel):
+        new = [ref for ref in loop_body(kernel, each) if ref not in seen]
+        found.update(used for ref in (*new, *each.reductions) for used in kernel.body[ref].uses if used in seen)
+        seen.update(new)
+    return found
+
+
+def can_split(kernel: Kernel) -> bool:
+    """Not if one share of a row could overwrite a per-row value while another still reads it."""
+    last = kernel.needed_for(ref for each in passes_of(kernel)[-1:] for ref in each.effects)
+    loads = ((ref, op) for ref in last if isinstance(op := kernel.body[ref], Load))
+    return not any(op.buffer in kernel.overwritten and not in_loop(kernel, ref) for ref, op in loads)
+
+
+def stages_of(kernel: Kernel) -> list[tuple[list[Pass], Pass | None]]:
+    """The launches of a split kernel: the passes whose partial results each combines, and the pass that it runs."""
+    passes = passes_of(kernel)
+    stages: list[tuple[list[Pass], Pass | None]] = [(passes[:number], each) for number, each in enumerate(passes)]
+    return [*stages, (passes, None)] if passes[-1].reductions else stages

@@ -1,0 +1,91 @@
+"""Reshape a kernel's axes for a GPU: a short innermost axis for each thread's vector, and one axis per tile dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuser.fusion.space import Route
+from fuser.kernel.ir import Below, Kernel, Load, Op, Store
+from fuser.kernel.loops import follow
+from symbolic import sizes
+from symbolic.index import Axis, Index, Quotient, unflatten
+from symbolic.sizes import Size, exact_quotient
+
+
+def runs_along(op: Op, axis: Axis) -> bool:
+    """Whether the op's index goes up by one with each step of `axis`."""
+    nested = any(axis in atom.numerator.axes for atom in op.index.atoms if isinstance(atom, Quotient))
+    return op.index.coefficient(axis) == 1 and not nested
+
+
+def vector_accesses(kernel: Kernel, axes: Sequence[Axis]) -> list[Load | Store]:
+    return [op for op in kernel.accesses if any(runs_along(op, axis) for axis in axes)]
+
+
+def _steps(op: Op, axis: Axis) -> list[Size]:
+    """The sizes that decide where each run along `axis` starts, or is cut off."""
+    starts = [op.index.constant, *(weight for atom, weight in op.index.terms if atom != axis)]
+    return [*starts, op.limit] if isinstance(op, Below) else starts
+
+
+def sizes_to_divide(kernel: Kernel, axes: Sequence[Axis]) -> list[Size]:
+    """What must be a multiple of a vector's length for vectors along `axes` to be whole and aligned.
+
+    Constant strides are left out: one operand's odd stride need not slow the others. So are multiples of other entries.
+    """
+    found = [axis.extent for axis in axes]
+    ops = [op for op in kernel.body if isinstance(op, Load | Store | Below)]
+    steps = {size for op in ops for axis in axes if runs_along(op, axis) for size in _steps(op, axis)}
+    for size in sorted(filter(sizes.is_symbolic, steps), key=lambda size: (abs(sizes.typical(size)), sizes.show(size))):
+        if all(exact_quotient(size, known) is None for known in found):
+            found.append(size)
+    return found
+
+
+def assume_multiples(kernel: Kernel, multiples: Sequence[Size], length: int) -> Kernel:
+    """Write each multiple of one of `multiples` with its factor `length` in plain sight, where Triton can use it."""
+    bases = [size for size in multiples if exact_quotient(size, length) is None]
+
+    def exposed(size: Size) -> Size:
+        for base in bases:
+            if (rest := exact_quotient(size, base)) is not None:
+                return sizes.product([rest, length, sizes.floordiv(base, length)])
+        return size
+
+    def atom(old: object) -> object:
+        if isinstance(old, Axis):
+            return Axis(old.number, exposed(old.extent))
+        return Quotient(move(old.numerator), old.divisor) if isinstance(old, Quotient) else old
+
+    def move(index: Index) -> Index:
+        return Index(tuple((atom(old), exposed(weight)) for old, weight in index.terms), exposed(index.constant))  # type: ignore[misc]
+
+    kernel = kernel.with_axes(map(atom, kernel.axes), map(atom, kernel.reduced), move)  # type: ignore[arg-type]
+    body = (replace(op, limit=exposed(op.limit)) if isinstance(op, Below) else op for op in kernel.body)
+    return replace(kernel, body=tuple(body))
+
+
+def split_lanes(kernel: Kernel, length: int) -> Kernel:
+    """Split `length` lanes off the innermost axis, whose extent is visibly a multiple of it."""
+    route = Route(kernel.facts, kernel.axes)
+    _, lane = route.split(kernel.axes[-1], length)
+    kernel = follow(kernel, route)
+
+    def same_for_all_lanes(op: Op) -> bool:
+        if not (isinstance(op, Below) and runs_along(op, lane)):
+            return False
+        return all(exact_quotient(size, length) is not None for size in _steps(op, lane))
+
+    body = (replace(op, index=op.index - Index.of(lane)) if same_for_all_lanes(op) else op for op in kernel.body)
+    return replace(kernel, body=tuple(body))
+
+
+def flatten_axes(kernel: Kernel, runs: Sequence[Sequence[Axis]]) -> tuple[Kernel, list[Axis]]:
+    """Make one axis of each run. An operand that is contiguous over a whole run needs no division afterwards."""
+    route = Route(kernel.facts, kernel.axes)
+    flat = [route.new_axis(sizes.product(axis.extent for axis in run)) for run in runs]
+    for axis, run in zip(flat, runs):
+        route.mapping |= zip(run, unflatten(Index.of(axis), [part.extent for part in run], kernel.facts))
+    reduced = [axis for axis, run in zip(flat, runs) if kernel.reduced.intersection(run)]
+    return kernel.with_axes(flat, reduced, route), flat

@@ -1,0 +1,1 @@
+"""The primitive ops that kernels are made of, each defined in one table row."""

@@ -1,0 +1,64 @@
+"""Options. They are read once, from keywords and then from `FUSER_*` variables, and never change afterwards."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from runtime.errors import UsageError
+
+# With the multiprocessors of a typical card, for building without one.
+GPUS = {"sm_80": 108, "sm_86": 72, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 170}
+TARGETS = ("auto", "triton", "interpreter", "cpu", *GPUS)
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
+    valid = list(valid)
+    (nearest,) = difflib.get_close_matches(str(given).lower(), valid, n=1, cutoff=0)
+    return UsageError(f"unknown {what} {given!r}; did you mean {nearest!r}? The choices are: {', '.join(valid)}")
+
+
+def _target(given: object) -> str:
+    name = str(given).strip().lower()
+    if gpu := re.fullmatch(r"(?:sm[_-]?)?(\d+)\.?(\d)", name):
+        name = f"sm_{gpu[1]}{gpu[2]}"
+    if name not in TARGETS:
+        raise unknown("target", given, TARGETS)
+    return name
+
+
+def _workers(given: object) -> int:
+    if isinstance(given, bool) or not str(given).strip().isdecimal() or int(str(given)) < 1:
+        raise UsageError(f"the option 'workers' is {given!r}; expected a whole number, at least 1")
+    return int(str(given))
+
+
+def _precompile(given: object) -> bool:
+    words = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+    if (word := str(given).strip().lower()) not in words:
+        raise UsageError(f"the option 'precompile' is {given!r}; expected true or false")
+    return words[word]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "auto"
+    workers: int = min(os.cpu_count() or 1, 16)
+    precompile: bool = False  # build every variant now, not each when it is first needed
+
+    @staticmethod
+    def read(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
+        if mode is not None and mode not in MODES:
+            raise unknown("mode", mode, MODES)
+        names = [field.name for field in fields(Options)]
+        for name in given or ():
+            if name not in names:
+                raise unknown("option", name, names)
+        found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
+        parsers = {"target": _target, "workers": _workers, "precompile": _precompile}
+        return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})  # type: ignore[arg-type]

@@ -1,0 +1,89 @@
+"""`fuser.explain`: what fused, what did not, and why."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from fuser.frontend import torch_private
+from fuser.frontend.backend import Runner, compile_traced
+from fuser.frontend.compile import compile_with
+from fuser.fusion.plan import Fused
+from fuser.graph.ir import Node
+from fuser.options import Options
+from fuser.pipeline import Compilation
+
+ROWS_SHOWN = 12
+
+
+@dataclass
+class Report:
+    """Print it. Its attributes are not part of the public interface."""
+
+    compilations: list[Compilation] = field(default_factory=list)
+
+    @property
+    def launches(self) -> list[tuple[str, Fused]]:
+        return [(kernel.name, fused) for each in self.compilations for fused, kernel in each.kernels.items()]
+
+    @property
+    def unfused(self) -> list[Node]:
+        """The calls that move data."""
+        steps = (step for each in self.compilations for step in each.plan.steps if isinstance(step, Node))
+        return [step for step in steps if step.op == "call" and step.attrs["reason"]]
+
+    def __str__(self) -> str:
+        launches, unfused = self.launches, self.unfused
+        refusals = [refusal for each in self.compilations for refusal in each.plan.refusals]
+        kernels = len({name for name, _ in launches})
+        lines = [
+            f"graphs: {len(self.compilations)}, launches: {len(launches)}, kernels: {kernels}, unfused ops: {len(unfused)}"
+        ]
+        lines += _table("Fused", ((name, fused.line) for name, fused in launches))
+        lines += _table(
+            "Unfused", ((f"{node.attrs['op']}: {node.attrs['reason']}", node.origin.line) for node in unfused)
+        )
+        apart = ((f"{r.first.origin.op} and {r.second.origin.op}: {r.reason}", r.second.origin.line) for r in refusals)
+        return "\n".join(lines + _table("Left apart", apart))
+
+
+def _table(title: str, rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Rows that are alike are counted, and shown with the line of the last."""
+    rows = list(rows)
+    counts, line_of = Counter(what for what, _ in rows), dict(rows)
+    lines = ["", title] if rows else []
+    for what, count in counts.most_common(ROWS_SHOWN):
+        lines += [f"  {count:4} x {what}", *([f"         {line_of[what]}"] if line_of[what] else [])]
+    return lines + [f"  and {len(counts) - ROWS_SHOWN} more"] * (len(counts) > ROWS_SHOWN)
+
+
+def explain(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic: bool | None = None,
+    **options: Any,
+) -> Report:
+    """Compile `fn` as `fuser.compile` would for these arguments, and report on it.
+
+    `fn` is run once, on eager's ops and not on the kernels, so a GPU target needs no GPU.
+    """
+    report, settings = Report(), Options.read(options)
+
+    def record(compilation: Compilation, module: fx.GraphModule, is_backward: bool) -> Runner:
+        report.compilations.append(compilation)
+        return lambda inputs: module(*inputs)
+
+    original = torch_private.uncompiled(fn)
+    backend = functools.partial(compile_traced, options=settings, make_runner=record)
+    with torch_private.compiling_afresh():
+        compile_with(lambda module, inputs: backend(module, inputs), original, dynamic, False, {})(
+            *args, **(kwargs or {})
+        )
+    return report

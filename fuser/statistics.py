@@ -1,0 +1,31 @@
+"""Counters for the whole process."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+
+from runtime.toolchain import counters
+
+_lock = threading.Lock()
+_counts: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Stats:
+    graphs: int
+    groups: int  # one for each launch in a graph, even where several share a kernel
+    kernels_compiled: int
+    cache_hits: int  # kernels that were found already built, in memory or on disk
+
+
+def count_graph(groups: int) -> None:
+    with _lock:
+        _counts.update(graphs=1, groups=groups)
+
+
+def stats() -> Stats:
+    """What this process has compiled so far."""
+    with _lock:
+        return Stats(_counts["graphs"], _counts["groups"], counters.kernels_compiled, counters.cache_hits)

@@ -1,0 +1,70 @@
+"""Which code generator serves a device, and a group's way through it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fuser.codegen.buckets import Questions, decision_tree
+from fuser.codegen.c_printer import c_variant
+from fuser.codegen.c_schedule import choose_schedule
+from fuser.codegen.printer import failures_of
+from fuser.codegen.triton_printer import triton_variant
+from fuser.codegen.triton_schedule import Scheduler
+from fuser.fusion.group import OpLoweringGroup
+from fuser.kernel.loops import tidy_loops
+from fuser.kernel.lower import lower
+from fuser.options import GPUS
+from runtime.errors import UnsupportedError, UsageError
+from runtime.program import Choice, Kernel, Variant
+from runtime.toolchain import active_gpu
+from symbolic.sizes import show
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "cpu", "interpreter", or a GPU such as "sm_90"
+    device: torch.device
+    multiprocessors: int = GPUS["sm_90"]
+
+
+def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target:
+    """What a graph does on the CPU beside its GPU work is done in C, whichever Triton target was asked for."""
+    if option == "interpreter":
+        return Target(option, device)
+    if device.type == "cpu" and (option in ("auto", "cpu") or graph_has_gpu):
+        return Target("cpu", device)
+    if option == "cpu":
+        raise UsageError(f"target='cpu' cannot run tensors on {device}; move them to the CPU or use target='auto'")
+    if option in GPUS:
+        return Target(option, device, GPUS[option])
+    with torch.cuda.device(device if device.type == "cuda" and torch.cuda.is_available() else -1):
+        gpu = active_gpu()
+    if gpu is None:
+        raise UnsupportedError(
+            f"target={option!r} needs Triton and an NVIDIA GPU for tensors on {device}, and found no such pair; "
+            "use target='cpu' or target='interpreter' with CPU tensors, or name a GPU such as target='sm_90' to build only"
+        )
+    if gpu.torch_device_type != device.type:
+        raise UsageError(f"target={option!r} runs tensors on {gpu.torch_device_type}, but these are on {device}")
+    return Target(gpu.target, device, gpu.multiprocessors)
+
+
+def generate(group: OpLoweringGroup, target: Target) -> Kernel:
+    """The source of every variant. `group` is canonical, so that its symbols are the kernel's scalar parameters."""
+    kernel = tidy_loops(lower(group))
+    buckets: Choice | Variant
+    if not kernel.effects:
+        buckets = Variant(())
+    elif target.name == "cpu":
+        buckets = decision_tree(group.facts, lambda ask: c_variant(choose_schedule(kernel, ask), group.text))
+    else:
+        scheduler = Scheduler(kernel, target.multiprocessors)
+
+        def variant(ask: Questions) -> Variant:
+            return triton_variant(scheduler(ask), target.name, target.device, group.text)
+
+        buckets = decision_tree(group.facts, variant)
+    parameters = *(each.buffer.name for each in group.arguments), *map(show, group.symbol_sources)
+    return Kernel(group.name, parameters, target.device, buckets, failures_of(kernel))

@@ -1,0 +1,25 @@
+"""A value's shape and, for a small integer tensor, its symbolic contents."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sympy
+
+from symbolic import sizes
+from symbolic.sizes import Scalar, Shape, Size
+
+MOST_ELEMENTS = 16  # Contents are for shapes and what is computed from them; no tensor has more dimensions in practice.
+
+
+@dataclass(frozen=True)
+class ShapeOrData:
+    shape: Shape
+    data: tuple[Size, ...] | None = None  # in row-major order
+
+    def substitute(self, mapping: Mapping[sympy.Expr, Scalar]) -> ShapeOrData:
+        return ShapeOrData(sizes.substitute(self.shape, mapping), sizes.substitute(self.data, mapping))
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(sizes.show, self.shape))}]"
