@@ -27,13 +27,34 @@ _check_not_hidden("symbolic")
 from runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError  # noqa: E402
 
 if TYPE_CHECKING:
+    from fuser.builder.builder import Builder
+    from fuser.builder.parser import parse
+    from fuser.builder.program import build
     from fuser.frontend.compile import compile
     from fuser.report import explain
     from fuser.statistics import stats
 
-_HOMES = {"compile": "fuser.frontend.compile", "explain": "fuser.report", "stats": "fuser.statistics"}
+_HOMES = {
+    "Builder": "fuser.builder.builder",
+    "build": "fuser.builder.program",
+    "parse": "fuser.builder.parser",
+    "compile": "fuser.frontend.compile",
+    "explain": "fuser.report",
+    "stats": "fuser.statistics",
+}
 
-__all__ = ["CompilerError", "FuserError", "UnsupportedError", "UsageError", "compile", "explain", "stats"]
+__all__ = [
+    "Builder",
+    "CompilerError",
+    "FuserError",
+    "UnsupportedError",
+    "UsageError",
+    "build",
+    "compile",
+    "explain",
+    "parse",
+    "stats",
+]
 
 
 def __getattr__(name: str) -> Any:

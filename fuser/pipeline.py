@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import sympy
 
+from fuser import reuse
 from fuser.assemble import assemble
 from fuser.fusion.anchors import place_anchors
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.ir import Graph
-from fuser.graph.passes import remove_dead_nodes
+from fuser.graph.passes import remove_dead_nodes, unify_sizes
 from fuser.options import Options
 from fuser.statistics import count_graph
 from fuser.targets import Target, generate, target_for
@@ -25,7 +25,7 @@ from runtime.toolchain import BuildError, Toolchain, run_parallel
 from symbolic import sizes
 from symbolic.sizes import Scalar
 
-PASSES = (remove_dead_nodes, place_anchors, remove_dead_nodes)
+PASSES = (remove_dead_nodes, unify_sizes, place_anchors, remove_dead_nodes)
 Examples = Mapping[sympy.Symbol, Scalar]
 
 
@@ -40,17 +40,17 @@ class Compilation:
 def compile_graph(
     graph: Graph, options: Options, examples: Examples | None = None, exact_inputs: bool = True
 ) -> Compilation:
-    """The variants that `examples` would choose are built now. The others are built when first launched."""
+    """`examples` come with a traced graph. The variants that they choose are built now, others when first launched."""
     for run_pass in PASSES:
         run_pass(graph)
     plan = plan_fusion(graph)
-    kernels = _compile_groups([step for step in plan.steps if isinstance(step, Fused)], options, examples or {})
+    kernels = _compile_groups([step for step in plan.steps if isinstance(step, Fused)], options, examples)
     count_graph(groups=len(kernels))
     return Compilation(graph, plan, kernels, assemble(graph, plan, kernels, exact_inputs))
 
 
-def _compile_groups(launches: list[Fused], options: Options, examples: Examples) -> dict[Fused, Kernel]:
-    """Distinct groups are lowered and built side by side. A worker is given all that it reads."""
+def _compile_groups(launches: list[Fused], options: Options, examples: Examples | None) -> dict[Fused, Kernel]:
+    """Distinct groups are lowered and built side by side."""
     alike: dict[str, list[Fused]] = {}
     for launch in launches:
         alike.setdefault(launch.group.text, []).append(launch)
@@ -59,43 +59,50 @@ def _compile_groups(launches: list[Fused], options: Options, examples: Examples)
         group = each[0].group.canonical()
         distinct.setdefault(group.text, (group, []))[1].extend(each)
 
-    has_gpu, toolchain, jobs = any(launch.group.device.type == "cuda" for launch in launches), Toolchain(), []
+    has_gpu, jobs = any(launch.group.device.type == "cuda" for launch in launches), []
     for group, users in distinct.values():
         target = target_for(options.target, group.device, has_gpu)
-        known = [tuple(map(examples.get, user.group.symbol_sources)) for user in users]
-        wanted = None if options.precompile else [each for each in dict.fromkeys(known) if None not in each]
-        jobs.append(functools.partial(_compile_group, group, target, toolchain, wanted, users[0].line))
+        known = dict.fromkeys(tuple(map((examples or {}).get, user.group.symbol_sources)) for user in users)
+        wanted = None if options.precompile else [each for each in known if None not in each]
+        earlier = [] if examples is None else reuse.candidates(group, target)
+        jobs.append(_Job(group, target, wanted, earlier, users[0].line))
     kernels = run_parallel(jobs, options.workers, "fuser: compiling kernels")
+    for job, kernel in zip(jobs, kernels):
+        reuse.remember(job.group, job.target, kernel)
     return {launch: kernel for kernel, (_, users) in zip(kernels, distinct.values()) for launch in users}
 
 
-def _compile_group(
-    group: OpLoweringGroup,
-    target: Target,
-    toolchain: Toolchain,
-    examples: Iterable[tuple[Scalar, ...]] | None,
-    line: str,
-) -> Kernel:
-    context = f"{group.name}, from {line or 'an unknown line'}"
-    try:
-        kernel = generate(group, target)
-        wanted = (
-            variants_of(kernel.buckets) if examples is None else (_chosen(kernel, group, each) for each in examples)
-        )
-        for code in dict.fromkeys(step.code for variant in wanted for step in variant.steps):
-            toolchain.build(code)
-    except UnsupportedError:
-        raise
-    except BuildError as error:
-        raise CompilerError(f"cannot build {context}. Its source is in {error.path}\n{error.message}") from error
-    except Exception as error:
-        raise CompilerError(f"cannot lower {context}: {error!r}\n{group.text}") from error
-    return kernel
+@dataclass(frozen=True)
+class _Job:
+    """All that a worker reads."""
+
+    group: OpLoweringGroup
+    target: Target
+    examples: Sequence[tuple[Scalar, ...]] | None  # scalars whose variants to build; None for every variant
+    earlier: Sequence[reuse.Earlier]
+    line: str
+
+    def __call__(self) -> Kernel:
+        group, toolchain = self.group, Toolchain()
+        context = f"{group.name}, from {self.line or 'an unknown line'}"
+        try:
+            kernel = reuse.reused(group, self.earlier) or generate(group, self.target)
+            chosen = (_chosen(kernel, group, each) for each in self.examples or ())
+            wanted = variants_of(kernel.buckets) if self.examples is None else chosen
+            for code in dict.fromkeys(step.code for variant in wanted for step in variant.steps):
+                toolchain.build(code)
+        except UnsupportedError:
+            raise
+        except BuildError as error:
+            raise CompilerError(f"cannot build {context}. Its source is in {error.path}\n{error.message}") from error
+        except Exception as error:
+            raise CompilerError(f"cannot lower {context}: {error!r}\n{group.text}") from error
+        return kernel
 
 
 def _chosen(kernel: Kernel, group: OpLoweringGroup, scalars: tuple[Scalar, ...]) -> Variant:
     """The variant for these scalars, and for tensors that are aligned."""
-    values = dict.fromkeys(kernel.parameters, SimpleNamespace(data_ptr=lambda: 0))
+    values: dict[str, object] = dict.fromkeys(kernel.parameters, SimpleNamespace(data_ptr=lambda: 0))
     values |= zip(map(sizes.show, group.symbol_sources), scalars)
     tree = kernel.buckets
     while isinstance(tree, Choice):

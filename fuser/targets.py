@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
-from fuser.codegen.buckets import Questions, decision_tree
+from fuser.codegen.buckets import decision_tree
 from fuser.codegen.c_printer import c_variant
 from fuser.codegen.c_schedule import choose_schedule
-from fuser.codegen.printer import failures_of
 from fuser.codegen.triton_printer import triton_variant
 from fuser.codegen.triton_schedule import Scheduler
 from fuser.fusion.group import OpLoweringGroup
+from fuser.fusion.leaves import over_leaves
 from fuser.kernel.loops import tidy_loops
 from fuser.kernel.lower import lower
 from fuser.options import GPUS
@@ -44,27 +45,28 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target
     if gpu is None:
         raise UnsupportedError(
             f"target={option!r} needs Triton and an NVIDIA GPU for tensors on {device}, and found no such pair; "
-            "use target='cpu' or target='interpreter' with CPU tensors, or name a GPU such as target='sm_90' to build only"
+            "use 'cpu' or 'interpreter' with CPU tensors, or name a GPU such as 'sm_90' to build only"
         )
     if gpu.torch_device_type != device.type:
         raise UsageError(f"target={option!r} runs tensors on {gpu.torch_device_type}, but these are on {device}")
     return Target(gpu.target, device, gpu.multiprocessors)
 
 
+def _buckets(target: Target, group: OpLoweringGroup) -> Choice | Variant:
+    kernel = tidy_loops(lower(group))
+    if not kernel.effects or any(axis.extent == 0 and axis not in kernel.reduced for axis in kernel.axes):
+        return Variant(())
+    if target.name == "cpu":
+        return decision_tree(group.facts, lambda ask: c_variant(choose_schedule(kernel, ask), group.text))
+    choose = Scheduler(kernel, target.multiprocessors)
+    return decision_tree(group.facts, lambda ask: triton_variant(choose(ask), target.name, target.device, group.text))
+
+
+def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:
+    return *(each.buffer.name for each in group.arguments), *map(show, group.symbol_sources)
+
+
 def generate(group: OpLoweringGroup, target: Target) -> Kernel:
     """The source of every variant. `group` is canonical, so that its symbols are the kernel's scalar parameters."""
-    kernel = tidy_loops(lower(group))
-    buckets: Choice | Variant
-    if not kernel.effects:
-        buckets = Variant(())
-    elif target.name == "cpu":
-        buckets = decision_tree(group.facts, lambda ask: c_variant(choose_schedule(kernel, ask), group.text))
-    else:
-        scheduler = Scheduler(kernel, target.multiprocessors)
-
-        def variant(ask: Questions) -> Variant:
-            return triton_variant(scheduler(ask), target.name, target.device, group.text)
-
-        buckets = decision_tree(group.facts, variant)
-    parameters = *(each.buffer.name for each in group.arguments), *map(show, group.symbol_sources)
-    return Kernel(group.name, parameters, target.device, buckets, failures_of(kernel))
+    buckets = over_leaves(group, functools.partial(_buckets, target))
+    return Kernel(group.name, parameters_of(group), target.device, buckets)

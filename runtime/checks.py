@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Sequence
+import numbers
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 
 from runtime.errors import SizeError, UsageError
-from runtime.program import Failure, Input
+from runtime.program import Failure, Input, Require
+from runtime.toolchain import DeviceAssertError
 
 
 def check_count(inputs: Sequence[Input], args: Sequence[Any]) -> None:
@@ -18,7 +20,16 @@ def check_count(inputs: Sequence[Input], args: Sequence[Any]) -> None:
         raise UsageError(f"the program takes {len(inputs)} arguments ({labels}), but was given {len(args)}")
 
 
-def check_kind(given: Any, parameter: Input) -> None:
+def check_number(given: Any, parameter: Input) -> int | float:
+    if parameter.number == "float" and isinstance(given, numbers.Real):
+        return float(given)
+    if isinstance(given, numbers.Integral) and -(1 << 63) <= int(given) < 1 << 63:
+        return int(given)
+    expected = "a float" if parameter.number == "float" else "an int of 64 bits"
+    raise UsageError(f"argument {parameter.label!r} is this {type(given).__name__}; expected {expected}")
+
+
+def check_tensor(given: Any, parameter: Input) -> torch.Tensor:
     expected = parameter.expected
     assert expected is not None
     if not isinstance(given, torch.Tensor):
@@ -32,7 +43,7 @@ def check_kind(given: Any, parameter: Input) -> None:
     elif given.dim() != len(expected.shape):
         problem = f"has shape {list(given.shape)}; expected {len(expected.shape)} dimensions"
     else:
-        return
+        return given
     raise UsageError(f"argument {parameter.label!r} {problem}")
 
 
@@ -48,13 +59,28 @@ def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
     return copy
 
 
-def refuse(message: str, *shown: Any) -> NoReturn:
-    raise SizeError(message.format(*shown))
+def refuse(broken: Require, shown: Sequence[Any], found: Sequence[Any]) -> NoReturn:
+    sources = ", ".join(f"{source} is {value}" for (source, _), value in zip(broken.sources, found))
+    raise SizeError(
+        broken.message.format(*shown) + f" ({sources})" * bool(sources) + f", at {broken.line}" * bool(broken.line)
+    )
 
 
 def fail(failures: Sequence[Failure], status: int) -> NoReturn:
     """Raise what a C kernel reported."""
     if status < 0:
         raise MemoryError("a kernel could not allocate its scratch memory")
-    failure = failures[(status & -status).bit_length() - 1]
-    raise getattr(builtins, failure.exception)(failure.message)
+    raise _exception(failures[(status & -status).bit_length() - 1])
+
+
+@contextmanager
+def as_in_eager(failures: Sequence[Failure]) -> Iterator[None]:
+    """Under the interpreter a device assert can be caught, and raised as eager raises on the CPU."""
+    try:
+        yield
+    except DeviceAssertError as error:
+        raise _exception(next(each for each in failures if each.message in str(error))) from error
+
+
+def _exception(failure: Failure) -> Exception:
+    return (IndexError if failure.exception == "IndexError" else RuntimeError)(failure.message)

@@ -21,7 +21,6 @@ from runtime.program import (
     Compute,
     Conform,
     Instruction,
-    Kernel,
     Launch,
     Program,
     Require,
@@ -41,6 +40,7 @@ class Executor:
     def __init__(self, program: Program, toolchain: Toolchain | None = None, *, trust_inputs: bool = False) -> None:
         """`trust_inputs` is for a caller that has checked their types and layouts itself, as Dynamo's guards do."""
         self.program = program
+        self.only_kernels = not any(isinstance(each, Call | View) for each in program.instructions)
         printer = _Printer(program, toolchain or Toolchain())
         printer.print_program(trust_inputs)
         self.source = "\n".join(printer.lines)
@@ -127,7 +127,7 @@ class _Printer:
 
     def launcher(self, code: Code) -> str:
         """A global that loads the variant when first called, and then is the variant."""
-        name = self.hold(None, code)
+        name = self.hold(None, code.name)
 
         def load_and_launch(*args: Any) -> Any:
             launch = self.namespace[name] = self.toolchain.load(code)
@@ -136,18 +136,20 @@ class _Printer:
         self.namespace[name] = load_and_launch
         return name
 
-    def buckets(self, kernel: Kernel, tree: Choice | Variant) -> Iterator[str]:
+    def buckets(self, tree: Choice | Variant) -> Iterator[str]:
         """Each branch returns, so that only the `then` side nests."""
         while isinstance(tree, Choice):
             yield f"if {to_python(tree.condition)}:"
-            yield from (f"    {line}" for line in self.buckets(kernel, tree.then))
+            yield from (f"    {line}" for line in self.buckets(tree.then))
             tree = tree.otherwise
         yield from map(self.allocate, tree.workspaces)
         for step in tree.steps:
             launch, arguments = self.launcher(step.code), ", ".join(map(to_python, step.grid + step.arguments))
             if step.code.target == "cpu":
                 yield f"status = {launch}(torch.get_num_threads(), {arguments})"
-                yield f"if status: checks.fail({self.hold(kernel.failures)}, status)"
+                yield f"if status: checks.fail({self.hold(step.failures)}, status)"
+            elif step.code.target == "interpreter" and step.failures:
+                yield f"with checks.as_in_eager({self.hold(step.failures)}): {launch}({arguments})"
             else:
                 yield f"{launch}({arguments})"
         yield "return"
@@ -158,8 +160,9 @@ class _Printer:
         match instruction:
             case Compute(name, value):
                 yield f"{checked_name(name)} = {to_python(value)}"
-            case Require(condition, message, shown):
-                yield f"if not {to_python(condition)}: checks.refuse({self.hold(message)}, *{_sizes(shown)})"
+            case Require(condition, _, shown, sources):
+                values = f"{_sizes(shown)}, {_sizes(value for _, value in sources)}"
+                yield f"if not {to_python(condition)}: checks.refuse({self.hold(instruction)}, {values})"
             case View(result, base, offset):
                 start = "" if offset == 0 else f", {to_python(('+', ('offset', base), offset))}"
                 layout = f"{_sizes(result.shape)}, {_sizes(result.strides)}{start}"
@@ -191,20 +194,23 @@ class _Printer:
 
     def prologue(self, trust_inputs: bool) -> Iterator[str]:
         inputs = self.program.inputs
-        checked = [each for each in inputs if each.expected and not trust_inputs]
+        checked = [each for each in inputs if (each.expected or each.number) and not trust_inputs]
         if not trust_inputs:
             yield f"if len(args) != {len(inputs)}: checks.check_count({self.hold(inputs)}, args)"
         yield f"{_tuple(checked_name(each.name) for each in inputs)} = args"
         yield "args.clear()"
-        yield from (f"checks.check_kind({each.name}, {self.hold(each)})" for each in checked)
-        for instruction in (*self.program.symbols, *(() if trust_inputs else self.program.ranges)):
+        for each in checked:
+            check = "check_tensor" if each.expected else "check_number"
+            yield f"{each.name} = checks.{check}({each.name}, {self.hold(each)})"
+        instructions: list[Instruction] = [*self.program.symbols, *(() if trust_inputs else self.program.ranges)]
+        for instruction in instructions:
             yield from self.instruction(instruction)
         yield from (self.conform(each.expected, f"argument {each.label!r}") for each in checked if each.expected)
 
     def print_program(self, trust_inputs: bool) -> None:
         for name, kernel in self.program.kernels.items():
             self.lines.append(f"def {self._kernels[name]}({', '.join(map(checked_name, kernel.parameters))}):")
-            self.lines += [f"    {line}" for line in self.buckets(kernel, kernel.buckets)]
+            self.lines += [f"    {line}" for line in self.buckets(kernel.buckets)]
         self.lines.append("def run(args):")
         self.lines += [f"    {line}" for line in self.prologue(trust_inputs)]
         indent = "    "
@@ -224,6 +230,4 @@ def _origin(instruction: Instruction) -> str:
     match instruction:
         case Launch(kernel=name, line=line) | Call(op=name, line=line):
             return f"while fuser ran {name}" + (f", from {line}" if line else "")
-        case Require(line=line):
-            return line and f"from {line}"
     return ""

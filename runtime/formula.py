@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from runtime.errors import UsageError
@@ -18,10 +18,10 @@ Formula: TypeAlias = "bool | int | float | str | tuple[Any, ...]"
 
 _CHAINS = ("+", "*", "|", "and", "or")
 _MATH = ("floor", "ceil", "trunc", "sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh")
-_MATH += ("asin", "acos", "atan")
+_INVERSES = ("asin", "acos", "atan")
 _TEMPLATES = {
     **{sign: f"({{0}} {sign} {{1}})" for sign in ("-", "/", "**", "&", "^", "==", "!=", "<", "<=", ">", ">=")},
-    **{name: f"math.{name}({{0}})" for name in _MATH},
+    **{name: f"math.{name}({{0}})" for name in (*_MATH, *_INVERSES)},
     **{name: f"{name}({{0}})" for name in ("abs", "float", "int", "bool", "round")},
     "floordiv": "({0} // {1})",
     "mod": "({0} % {1})",
@@ -81,6 +81,12 @@ def names_in(formula: Formula) -> Iterator[str]:
     elif isinstance(formula, tuple):
         for operand in formula[1:]:
             yield from names_in(operand)
+
+
+def substitute(formula: Formula, mapping: Mapping[str, Formula]) -> Formula:
+    if isinstance(formula, tuple):
+        return (formula[0], *(substitute(operand, mapping) for operand in formula[1:]))
+    return mapping.get(formula, formula) if isinstance(formula, str) else formula
 
 
 def evaluate(formula: Formula, values: dict[str, Any]) -> Any:

@@ -40,12 +40,21 @@ def uses_in(argument: Any) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """What a kernel raises when it meets a bad index or divisor."""
+
+    exception: str  # "IndexError" or "RuntimeError", whichever eager raises
+    message: str
+
+
+@dataclass(frozen=True)
 class Step:
     """One launch. On the CPU the grid is empty: the function shares out its own work."""
 
     code: Code
     grid: tuple[Formula, ...]
     arguments: tuple[Formula, ...]
+    failures: tuple[Failure, ...] = ()  # a C function returns bit i set for failure i
 
 
 @dataclass(frozen=True)
@@ -72,20 +81,11 @@ def variants_of(tree: Choice | Variant) -> Iterator[Variant]:
 
 
 @dataclass(frozen=True)
-class Failure:
-    """What a kernel raises when it meets a bad index or divisor."""
-
-    exception: str  # "IndexError" or "RuntimeError", whichever eager raises
-    message: str
-
-
-@dataclass(frozen=True)
 class Kernel:
     name: str
     parameters: tuple[str, ...]  # tensors, then scalars
     device: torch.device
     buckets: Choice | Variant
-    failures: tuple[Failure, ...] = ()  # a C function returns bit i set for failure i
 
 
 # Instructions
@@ -106,6 +106,7 @@ class Require:
     condition: Formula
     message: str
     shown: tuple[Formula, ...]
+    sources: tuple[tuple[str, Formula], ...]  # where the sizes came from: "size 0 of argument 'x'"
     line: str
 
 
@@ -176,14 +177,15 @@ def defines(instruction: Instruction) -> list[str]:
 class Input:
     name: str
     label: str  # what the user calls it
-    expected: Tensor | None  # None for anything but a dense tensor
+    expected: Tensor | None  # for a dense tensor
+    number: str = ""  # "int" or "float", for a number that is no constant
 
 
 @dataclass(frozen=True)
 class Program:
     inputs: tuple[Input, ...]
     symbols: tuple[Compute, ...]  # what the inputs' sizes bind
-    ranges: tuple[Require, ...]  # that those symbols must lie in
+    ranges: tuple[Require, ...]  # what those symbols must meet, and the other sizes that they decide
     constants: Mapping[str, Any]
     kernels: Mapping[str, Kernel]
     instructions: tuple[Instruction, ...]

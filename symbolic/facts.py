@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import sympy
 
@@ -24,6 +24,10 @@ class Facts:
     """Immutable, so that a group can carry its own and answers can be remembered."""
 
     ranges: frozenset[tuple[sympy.Symbol, Interval]] = frozenset()
+    multiples: frozenset[tuple[sympy.Symbol, int]] = frozenset()
+    solved: frozenset[tuple[sympy.Symbol, Size]] = frozenset()  # No solved symbol appears on a right-hand side.
+    zeros: frozenset[Size] = frozenset()  # the differences of equal sizes that solve for no symbol
+    broadcasts: frozenset[frozenset[Size]] = frozenset()
 
     @functools.cached_property
     def range_of(self) -> Mapping[sympy.Symbol, Interval]:
@@ -34,9 +38,33 @@ class Facts:
         ranges = {**self.range_of, symbol: (max(low, known_low), min(high, known_high))}
         return replace(self, ranges=frozenset(ranges.items()))
 
+    def with_multiple(self, symbol: sympy.Symbol, divisor: int) -> Facts:
+        multiples = {**dict(self.multiples), symbol: math.lcm(divisor, self.divisor_of(symbol))}
+        return replace(self, multiples=frozenset(multiples.items()))
+
+    def with_equal(self, a: Size, b: Size, keep: Collection[sympy.Symbol] = ()) -> Facts:
+        """Solves for `b` if it is a symbol, or else for `a`, unless that is one to `keep`."""
+        a, b = self.simplify(a), self.simplify(b)
+        for symbol, value in ((b, a), (a, b)):
+            if isinstance(symbol, sympy.Symbol) and symbol not in keep and symbol not in sizes.symbols_of(value):
+                solved = {old: sizes.substitute(known, {symbol: value}) for old, known in self.solved}
+                return replace(self, solved=frozenset({**solved, symbol: value}.items()))
+        return replace(self, zeros=self.zeros | {sub(a, b), sub(b, a)})
+
+    def with_broadcastable(self, a: Size, b: Size) -> Facts:
+        return replace(self, broadcasts=self.broadcasts | {frozenset((a, b))})
+
     def renamed(self, names: Mapping[sympy.Symbol, sympy.Symbol]) -> Facts:
-        """The facts about the given symbols alone, under their new names."""
-        return Facts(frozenset((names[symbol], bounds) for symbol, bounds in self.ranges if symbol in names))
+        """The ranges and divisors of the given symbols alone, under their new names."""
+        ranges, multiples = ((names[old], known) for old, known in self.ranges if old in names), self.multiples
+        return Facts(frozenset(ranges), frozenset((names[old], known) for old, known in multiples if old in names))
+
+    def divisor_of(self, symbol: sympy.Symbol) -> int:
+        return dict(self.multiples).get(symbol, 1)
+
+    def simplify(self, value: Any) -> Any:
+        """A scalar, or nested tuples of them, without the solved symbols."""
+        return sizes.substitute(value, dict(self.solved)) if self.solved else value
 
     def interval(self, size: Size) -> Interval:
         return (size, size) if isinstance(size, int) else _interval(self, size)
@@ -45,7 +73,12 @@ class Facts:
         gap = sub(b, a)
         if isinstance(gap, int):
             return gap >= 0
-        return True if _nonnegative(self, gap) else False if _nonnegative(self, sub(-1, gap)) else None
+        for form in dict.fromkeys((gap, self.simplify(gap))):
+            if form in self.zeros or _nonnegative(self, form):
+                return True
+            if _nonnegative(self, sub(-1, form)):
+                return False
+        return None
 
     def less(self, a: Size, b: Size) -> Answer:
         return self.at_most(sizes.add(a, 1), b)
@@ -58,13 +91,18 @@ class Facts:
 
     def broadcastable(self, a: Size, b: Size) -> Answer:
         answers = self.equal(a, b), self.equal(a, 1), self.equal(b, 1)
+        if frozenset((a, b)) in self.broadcasts:
+            return True
         return True if any(answers) else None if None in answers else False
 
     def divisible(self, a: Size, b: Size) -> Answer:
-        if sizes.exact_quotient(a, b) is not None:
+        # From here on, each symbol that is a known multiple stands for its quotient.
+        exposed = {symbol: symbol * divisor for symbol, divisor in self.multiples}
+        top, bottom = sizes.substitute(self.simplify((a, b)), exposed)
+        if sizes.exact_quotient(top, bottom) is not None:
             return True
         if isinstance(b, int) and b > 0:
-            constant, rest = sympy.sympify(a).as_coeff_Add()
+            constant, rest = sympy.sympify(top).as_coeff_Add()
             common = math.gcd(sizes.constant_factor(normal(rest)), b)
             if constant % common:
                 return False

@@ -22,4 +22,18 @@ class ShapeOrData:
         return ShapeOrData(sizes.substitute(self.shape, mapping), sizes.substitute(self.data, mapping))
 
     def __str__(self) -> str:
-        return f"[{', '.join(map(sizes.show, self.shape))}]"
+        shape, data = (f"[{', '.join(map(sizes.show, each or ()))}]" for each in (self.shape, self.data))
+        return shape if self.data is None else f"{shape} = {data}"
+
+
+@dataclass(frozen=True)
+class ShapeOrDataList:
+    """Of a list of tensors."""
+
+    items: tuple[ShapeOrData, ...]
+
+    def substitute(self, mapping: Mapping[sympy.Expr, Scalar]) -> ShapeOrDataList:
+        return ShapeOrDataList(tuple(item.substitute(mapping) for item in self.items))
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.items))

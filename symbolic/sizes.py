@@ -206,14 +206,14 @@ class HostFunction(sympy.Function):
 
 
 @functools.cache
-def host_function(spelling: str, integer: bool) -> type[HostFunction]:
+def host_function(spelling: str, integer: bool) -> Any:
     """Truth values count as integers."""
     attributes = {"spelling": spelling, "is_integer": integer or None, "is_real": True}
     return type(f"{spelling}_{'int' if integer else 'float'}", (HostFunction,), attributes)
 
 
 @memoised
-def apply(function: type[sympy.Function], *args: Scalar) -> Size:
+def apply(function: Any, *args: Scalar) -> Size:
     return normal(function(*(int(arg) if isinstance(arg, bool) else arg for arg in args)))
 
 
@@ -253,6 +253,27 @@ def substitute(value: Any, mapping: Mapping[sympy.Expr, Scalar]) -> Any:
 def _substitute(value: sympy.Expr, items: tuple[tuple[sympy.Expr, Scalar], ...]) -> Scalar:
     replaced = value.xreplace({old: sympy.sympify(new) for old, new in items})
     return normal(sympy.expand(replaced) if replaced.is_integer else replaced)
+
+
+def functions_in(value: object, *kinds: type) -> set[sympy.Expr]:
+    """The applications of some functions in a scalar, or anywhere in nested tuples and lists."""
+    if isinstance(value, tuple | list):
+        return set().union(*(functions_in(item, *kinds) for item in value))
+    return _functions_in(value, kinds) if isinstance(value, sympy.Basic) else set()
+
+
+@memoised
+def _functions_in(value: sympy.Basic, kinds: tuple[type, ...]) -> set[sympy.Expr]:
+    return value.atoms(*kinds)
+
+
+def linear_in(size: Scalar, symbol: sympy.Symbol) -> tuple[Size, Size] | None:
+    """`(factor, rest)` with `size == factor * symbol + rest`, if neither need mention the symbol."""
+    if size == symbol:
+        return 1, 0
+    rest = substitute(size, {symbol: 0})
+    factor = exact_quotient(sub(size, rest), symbol)
+    return (factor, rest) if factor is not None and factor != 0 and symbol not in symbols_of(factor) else None
 
 
 def contiguous_strides(shape: Sequence[Size]) -> Shape:

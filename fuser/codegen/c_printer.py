@@ -88,7 +88,7 @@ class CPrinter(Printer):
         ]
         name = unique_name(self.kernel, label, lines)
         source = "\n".join([PRELUDE, textwrap.indent(comment, "// "), *lines]).replace(NAME, name)
-        return Step(Code(name, "cpu", source, parameters), (), arguments)
+        return Step(Code(name, "cpu", source, parameters), (), arguments, failures_of(self.kernel))
 
     # The two kinds of function
 

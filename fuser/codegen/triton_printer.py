@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import torch
 
-from fuser.codegen.printer import NAME, Printer, unique_name
+from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
 from fuser.codegen.triton_reductions import accumulator_for
 from fuser.codegen.triton_schedule import Dimension, Schedule
 from fuser.formulas import to_formula
@@ -66,7 +66,7 @@ class TritonPrinter(Printer):
         name = unique_name(self.kernel, label, source, parameters, self.schedule.warps)
         source = f"{textwrap.indent(comment, '# ')}\n{source.replace(NAME, name)}"
         code = Code(name, target, source, parameters, self.schedule.warps, asserts="tl.device_assert" in source)
-        return Step(code, tuple(map(to_formula, self.grid)), arguments)
+        return Step(code, tuple(map(to_formula, self.grid)), arguments, failures_of(self.kernel))
 
     # The two kinds of function
 

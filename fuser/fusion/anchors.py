@@ -49,7 +49,9 @@ def _price(node: Node, prices: Mapping[Value, Price]) -> Price:
     bytes_from: dict[Value, float] = {}
     for operand in dict.fromkeys(node.inputs):
         price = Price(1, 0, {operand: operand.dtype.itemsize}) if operand.is_buffer else prices[operand]
-        share = min(_elements(operand) / _elements(node.output), 1)
+        # A gather's reads are scattered, so each counts however small the table.
+        is_table = node.op == "gather" and operand is node.inputs[0]
+        share = 1 if is_table else min(_elements(operand) / _elements(node.output), 1)
         instructions += min(price.instructions, 2) if node.op == "broadcast" and share < 1 else price.instructions
         depth = max(depth, price.depth + 1)
         for buffer, amount in price.bytes_from.items():

@@ -125,7 +125,10 @@ class OpLoweringGroup:
             old: (sizes.symbol if old.is_integer else sizes.float_symbol)(f"s{number}")
             for number, old in enumerate(self.symbol_sources)
         }
-        return self.clone(names, self.facts.renamed(names))
+        facts = self.facts.renamed(names)
+        # Dynamo promises that a size is at least 2. A kernel gains nothing by that, and without it can serve 1 too.
+        ranges = frozenset((symbol, (1 if low == 2 else low, high)) for symbol, (low, high) in facts.ranges)
+        return self.clone(names, replace(facts, ranges=ranges))
 
     def _lines(self) -> Iterator[str]:
         def typed(value: int) -> str:
@@ -137,7 +140,8 @@ class OpLoweringGroup:
             f"{'reduce ' * (i in reduce_axes)}{axis} < {show(n)}" for i, (axis, n) in enumerate(loops)
         )
         for symbol in self.symbol_sources:
-            yield "{1} <= {0} <= {2}".format(show(symbol), *self.facts.interval(symbol))
+            (low, high), divisor = self.facts.interval(symbol), self.facts.divisor_of(symbol)
+            yield f"{low} <= {show(symbol)} <= {high}" + f", a multiple of {divisor}" * (divisor > 1)
         for value, buffer, strides in self.arguments:
             yield f"{buffer.name} is {typed(value)}, " + (
                 "by value" if buffer.by_value else f"strides {_spell(strides)}"
@@ -204,7 +208,7 @@ def make_group(
         arguments=tuple(Argument(number[v], buffer, v.strides or ()) for v, buffer in zip(values, buffers)),
         ops=tuple(GroupOp(n.op, tuple(number[v] for v in n.inputs), n.attrs, number[n.output]) for n in nodes),
         dtypes=tuple(value.dtype for value in number),
-        shapes={i: value.sizes for value, i in number.items()},
+        shapes={i: ShapeOrData(value.shape) if value.is_buffer else value.sizes for value, i in number.items()},
         space=Space(frozenset(axes[axis] for axis in space.reduced), alignment),  # type: ignore[arg-type]
         facts=facts,
     )

@@ -103,6 +103,8 @@ class Input:
     label: str
     value: Value | Scalar | Opaque
     offset: Size = 0  # of a tensor in its storage
+    line: str = ""
+    declared: Shape | None = None  # the shape that binds its symbols, if the value's own has been simplified
 
 
 @dataclass

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fuser.graph.ir import Graph, Node, Value, leaves
+from symbolic import sizes
 
 
 def has_effect(node: Node) -> bool:
@@ -18,6 +21,26 @@ def remove_dead_nodes(graph: Graph) -> None:
             kept.append(node)
             live.update(node.inputs)
     graph.nodes = kept[::-1]
+
+
+def unify_sizes(graph: Graph) -> None:
+    """Where sizes must be equal, use one expression for them, so that loops over either can fuse.
+
+    The conditions that make them equal keep the old expressions, and so the inputs must still bind those.
+    """
+    if not (solved := dict(graph.facts.solved)):
+        return
+    tensors = [each.value for each in graph.inputs if isinstance(each.value, Value)]
+    graph.inputs = [
+        replace(each, declared=each.value.shape) if isinstance(each.value, Value) else each for each in graph.inputs
+    ]
+    for node in graph.nodes:
+        tensors += node.outputs
+        if node.op not in ("require", "call"):
+            node.attrs = dict(zip(node.attrs, sizes.substitute(tuple(node.attrs.values()), solved)))
+    for value in tensors:
+        value.sizes = value.sizes.substitute(solved)
+        value.strides = sizes.substitute(value.strides, solved)
 
 
 def users_of(graph: Graph) -> dict[Value, list[Node]]:

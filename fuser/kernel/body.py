@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from fuser.kernel.ir import Below, Cast, Compute, Constant, Kernel, Load, Op, Position, Ref
+from fuser.kernel.ir import Below, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref
 from fuser.ops import dtypes
 from fuser.ops.elementwise import ELEMENTWISE, Typing
 from symbolic import sizes
@@ -39,14 +39,15 @@ class Body:
 
     def finish(self, kernel: Kernel) -> Kernel:
         """`kernel` with this body, less the ops that no effect needs."""
-        draft, live, moved = replace(kernel, body=tuple(self.ops)), Body(self.facts), {}
+        draft, live = replace(kernel, body=tuple(self.ops)), Body(self.facts)
+        moved: dict[Ref, Ref] = {}
         for ref in draft.needed_for(ref for ref in draft.effects if not self._passes(ref)):
             moved[ref] = live.copy(self.ops[ref], moved)
         return replace(kernel, body=tuple(live.ops))
 
     def _passes(self, effect: Ref) -> bool:
         op = self.ops[effect]
-        return not hasattr(op, "buffer") and self.truth(op.args[0]) is True
+        return isinstance(op, Check) and self.truth(op.args[0]) is True
 
     def dtype(self, ref: Ref) -> torch.dtype:
         return self.ops[ref].dtype

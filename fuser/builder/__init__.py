@@ -1,0 +1,1 @@
+"""Graphs made with no tracing: by `fuser.Builder`, or from text."""

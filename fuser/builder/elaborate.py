@@ -1,0 +1,242 @@
+"""Turn a built graph's statements into primitives, one at a time, so that a mistake is reported where it is made."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fuser.aten import Unfusible
+from fuser.builder import source
+from fuser.builder.emitter import BuiltEmitter
+from fuser.builder.library import call_aten
+from fuser.builder.ops import OPS
+from fuser.builder.source import Arithmetic, Dimension, Name, Parameter, Statement
+from fuser.graph.ir import Graph, Input, Origin, Value
+from fuser.ops import dtypes
+from runtime.errors import UsageError
+from symbolic import sizes
+from symbolic.shape_or_data import ShapeOrDataList
+
+MOST_STATEMENTS, MOST_DIMENSIONS, MOST_TERMS = 100_000, 64, 64
+VIEWS = {
+    *("reshape", "view", "flatten", "squeeze", "unsqueeze", "expand", "broadcast_to", "permute", "transpose", "t"),
+    *("slice", "select", "split", "split_with_sizes", "chunk", "unbind", "unfold"),
+}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "+": sizes.add, "-": sizes.sub, "*": sizes.mul, "//": sizes.floordiv, "%": sizes.mod,
+    "min": sizes.minimum, "max": sizes.maximum,
+}  # fmt: skip
+
+
+def is_op(name: str) -> bool:
+    parts = name.split(".")
+    if not all(part.isidentifier() for part in parts) or len(parts) > 3:
+        return False
+    try:
+        found = name in OPS or functools.reduce(getattr, _qualified(name).split("."), torch.ops)
+    except (AttributeError, RuntimeError):
+        return False
+    return found is True or type(found).__name__.endswith(("OpOverload", "OpOverloadPacket"))
+
+
+def _qualified(name: str) -> str:
+    return name if "." in name else f"aten.{name}"
+
+
+def unknown_op(name: str) -> str:
+    nearest = difflib.get_close_matches(name, [*OPS, *dir(torch.ops.aten), *dir(torch)], n=5)
+    return f"unknown op {name!r}" + next((f"; did you mean {each!r}?" for each in nearest if is_op(each)), "")
+
+
+class Elaborator:
+    def __init__(self, device: torch.device) -> None:
+        self.b = BuiltEmitter(device)
+        self.values: dict[Name, Any] = {}
+        self.views: set[Name] = set()  # the inputs, and what only view ops have made of them
+        self.dimensions: dict[Name, Dimension] = {}
+        self.parameters: list[Parameter] = []
+        self.statements: list[Statement] = []
+
+    def define(self, name: Name, value: Any) -> None:
+        if name in self.values:
+            raise UsageError(f"{name} is already the name of a {'dimension' if name in self.dimensions else 'value'}")
+        self.values[name] = value
+
+    def evaluate(self, item: Any) -> Any:
+        match item:
+            case Name() if item not in self.values:
+                nearest = difflib.get_close_matches(str(item), map(str, self.values), n=1)
+                alike = nearest or [str(each) for each in self.values if str(each).lower() == str(item).lower()]
+                raise UsageError(f"{item} is not defined" + (f"; did you mean {alike[0]}?" if alike else ""))
+            case Name():
+                return self.values[item]
+            case tuple():
+                return [self.evaluate(each) for each in item]
+            case Arithmetic("size", tensor, dim):
+                if not (isinstance(x := self.evaluate(tensor), Value) and type(dim) is int and -x.rank <= dim < x.rank):
+                    raise UsageError(f"{source.spell(tensor)} has no dimension {source.spell(dim)}")
+                return x.shape[dim]
+            case Arithmetic(operator, left, right):
+                a, b = self.size(left), self.size(right)
+                if operator in ("//", "%"):
+                    self.b.require_at_most(1, b, "a size can be divided only by {} or more, not by {}")
+                result = _ARITHMETIC[operator](a, b)
+                if len(getattr(result, "args", ())) > MOST_TERMS or abs(sizes.constant_factor(result)) >= 1 << 63:
+                    raise UsageError(f"a size may have {MOST_TERMS} terms of 63 bits at most")
+                return result
+        return item
+
+    def size(self, item: Any) -> Any:
+        value = self.evaluate(item)
+        if not (type(value) is int or (sizes.is_symbolic(value) and value.is_integer)):
+            raise UsageError(f"expected a size, but found {source.spell(item)}")
+        return value
+
+    def declare(self, dimension: Dimension) -> None:
+        name, low, high, divisor = dimension.name, dimension.min, dimension.max, dimension.multiple_of
+        if any(type(each) is not int for each in (low, high or 0, divisor)) or low < 0 or divisor < 1:
+            raise UsageError(f"the limits of {name} must be whole numbers: min at least 0, and multiple_of at least 1")
+        if high is not None and -(-low // divisor) * divisor > high:
+            raise UsageError(f"no size of {name} meets its limits")
+        self.define(name, symbol := sizes.symbol(str(name)))
+        self.dimensions[name] = dimension
+        facts = self.b.facts.with_range(symbol, low, math.inf if high is None else high)
+        self.b.graph.facts = facts.with_multiple(symbol, divisor) if divisor > 1 else facts
+
+    def add_input(self, parameter: Parameter) -> None:
+        """A name that a shape is the first to use is a new dimension."""
+        if isinstance(parameter.dtype, type):
+            value = (sizes.symbol if parameter.dtype is int else sizes.float_symbol)(str(parameter.name))
+        else:
+            if len(parameter.shape) > MOST_DIMENSIONS:
+                raise UsageError(f"a tensor may have {MOST_DIMENSIONS} dimensions at most")
+            for name in _names_in(parameter.shape):
+                if name not in self.values:
+                    self.declare(Dimension(name))
+                elif name not in self.dimensions:
+                    raise UsageError(f"{name} is the name of a value; an input's shape takes dimensions and numbers")
+            shape = [self.size(each) for each in parameter.shape]
+            if any(self.b.facts.less(size, 0) for size in shape):
+                raise UsageError(f"{parameter.name} has a negative size")
+            value = self.b.new_buffer(parameter.dtype, shape)
+        self.define(parameter.name, value)
+        self.views.add(parameter.name)
+        self.parameters.append(parameter)
+        self.b.graph.inputs.append(Input(str(parameter.name.key), value, line=parameter.line))
+
+    def run(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], line: str) -> Any:
+        """A result, or a list of them. `record` must follow."""
+        if not is_op(op):
+            raise UsageError(unknown_op(op))
+        if len(self.statements) >= MOST_STATEMENTS:
+            raise UsageError(f"a graph may have {MOST_STATEMENTS:,} ops at most")
+        self.b.origin = Origin(op.removeprefix("aten.").partition(".")[0], line, len(self.statements))
+        given, named = self.evaluate(args), {key: self.evaluate(value) for key, value in kwargs.items()}
+        try:
+            results = _apply(self.b, op, given, named)
+        except (
+            UsageError,
+            Unfusible,
+            TypeError,
+            RuntimeError,
+            ValueError,
+            IndexError,
+            AttributeError,
+            ZeroDivisionError,
+        ) as error:
+            # Rules are written for arguments that tracing has checked. Whatever else goes wrong in one is the caller's.
+            described = ", ".join(
+                f"{source.spell(arg)}: {_describe(x)}" for arg, x in zip(args, given) if isinstance(x, Value)
+            )
+            raise UsageError(f"{op}({described}): {_first_lines(error)}") from None
+        return [each for each in results if each is not None] if isinstance(results, tuple | list) else results
+
+    def record(self, statement: Statement, results: Sequence[Any]) -> None:
+        if len(statement.results) != len(results):
+            raise UsageError(
+                f"{statement.op} gives {len(results)} results here, but {len(statement.results)} are named"
+            )
+        for name, value in zip(statement.results, results):
+            self.define(name, value)
+        if statement.op.removeprefix("aten.").partition(".")[0] in VIEWS and any(map(self.is_view, statement.args[:1])):
+            self.views.update(statement.results)
+        self.statements.append(replace(statement, inferred=_describe(results)))
+
+    def is_view(self, item: Any) -> bool:
+        return isinstance(item, Name) and item in self.views
+
+    def finish(self, outputs: tuple[Any, ...]) -> source.Graph:
+        for item in outputs:
+            if isinstance(value := self.evaluate(item), list | str | torch.dtype) or value is None:
+                raise UsageError(f"a graph returns tensors and numbers, not {source.spell(item)}")
+        supplied: set[Any] = set()
+        shapes = [size for each in self.b.graph.inputs if isinstance(each.value, Value) for size in each.value.shape]
+        for size in shapes * 2:
+            unknown = sizes.symbols_of(size) - supplied
+            supplied |= unknown if len(unknown) == 1 and sizes.linear_in(size, *unknown) else set()
+        for name in self.dimensions:
+            if self.values[name] not in supplied:
+                raise UsageError(
+                    f"no input's size tells the dimension {name}; use it alone, or times or plus a known size"
+                )
+        declared = sorted(self.dimensions.values(), key=lambda each: str(each.name))
+        return source.Graph(tuple(declared), tuple(self.parameters), tuple(self.statements), outputs)
+
+
+def to_primitives(graph: source.Graph, device: torch.device) -> Graph:
+    """An output is a view of an input where view ops made it one, and new memory otherwise."""
+    elaborator = Elaborator(device)
+    for dimension in graph.dimensions:
+        elaborator.declare(dimension)
+    for parameter in graph.parameters:
+        elaborator.add_input(parameter)
+    for step in graph.statements:
+        results = elaborator.run(step.op, step.args, step.kwargs, step.line)
+        elaborator.record(step, results if isinstance(results, list) else [results])
+    b, buffers = elaborator.b, {}
+    for item in dict.fromkeys(each for each in graph.outputs if isinstance(elaborator.evaluate(each), Value)):
+        value = elaborator.evaluate(item)
+        b.origin = value.node.origin if value.node else Origin()
+        is_new = value.op == "call" and value.base is None and value not in buffers.values()
+        buffers[item] = value if is_new else (elaborator.is_view(item) and b.as_view(value)) or b.store(value)
+    b.graph.outputs = [buffers.get(item) or elaborator.evaluate(item) for item in graph.outputs]
+    return b.graph
+
+
+def _apply(b: BuiltEmitter, op: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """`axes` and `axis` stand for whatever the op calls its dimensions."""
+    axes = [kwargs.pop(word) for word in ("axes", "axis") if word in kwargs]
+    if len(axes) > 1:
+        raise UsageError("give axes or axis, not both")
+    if op in OPS:
+        named = kwargs | {"dim": each for each in axes}
+        inspect.signature(OPS[op]).bind(b, *args, **named)  # for a message that does not name our function
+        return OPS[op](b, *args, **named)
+    if axes and op in ("max", "min"):
+        op = f"a{op}"  # Over axes, these give the values alone.
+    word = "dims" if op in ("permute", "flip", "roll") else "dimension" if op == "unfold" else "dim"
+    return call_aten(b, _qualified(op), args, kwargs | {word: each for each in axes})
+
+
+def _names_in(item: Any) -> list[Name]:
+    parts = (item.left, item.right) if isinstance(item, Arithmetic) else item if isinstance(item, tuple) else ()
+    return [item] if isinstance(item, Name) else [name for part in parts for name in _names_in(part)]
+
+
+def _describe(values: Any) -> str:
+    values = values if isinstance(values, list) else [values]
+    if not all(isinstance(each, Value) for each in values):
+        return "; ".join(_describe(each) if isinstance(each, Value) else sizes.show(each) for each in values)
+    types = "/".join(dict.fromkeys(dtypes.short_name(each.dtype) for each in values))
+    return f"{types}{ShapeOrDataList(tuple(each.sizes for each in values))}"
+
+
+def _first_lines(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]

@@ -1,0 +1,25 @@
+"""Whether a pure value is a strided view of a buffer."""
+
+from __future__ import annotations
+
+from fuser.graph.ir import Value
+from fuser.ops.movement import MOVEMENT
+from symbolic.facts import Facts
+from symbolic.index import Axis, Index, dot
+from symbolic.sizes import Shape, Size
+
+
+def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | None:
+    """The buffer, the strides and the offset."""
+    axes = [Axis(dim, size) for dim, size in enumerate(value.shape)]
+    at = tuple(map(Index.of, axes))
+    while not value.is_buffer:
+        if value.node is None or value.op not in MOVEMENT:
+            return None
+        (source,) = value.node.inputs
+        at, value = MOVEMENT[value.op](at, value.node.attrs, value.shape, source.shape, facts), source
+    offset = dot(at, value.strides or ())
+    strides = tuple(map(offset.coefficient, axes))
+    if offset.is_affine and all(facts.at_most(0, stride) for stride in strides):
+        return value, strides, offset.constant
+    return None

@@ -1,0 +1,94 @@
+"""Serve a group in which some sizes are 1 with the kernel of an earlier one in which they were symbols.
+
+Dynamo traces again whenever a dynamic size turns out to be 1, so without this a batch of one would stall on kernels
+that are no better than those at hand. A kernel is reused only if, with those sizes put in, it lowers to the same IR.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import sympy
+
+from fuser.formulas import to_formula
+from fuser.fusion.group import OpLoweringGroup
+from fuser.fusion.leaves import with_scalars
+from fuser.fusion.space import Route
+from fuser.kernel.loops import follow, tidy_loops
+from fuser.kernel.lower import lower
+from fuser.targets import Target, parameters_of
+from runtime.program import Kernel
+from symbolic import sizes
+from symbolic.index import Index
+from symbolic.sizes import Scalar
+
+REMEMBERED = 8  # groups with the same ops and types
+FEW_ELEMENTS = 1 << 14
+
+Earlier = tuple[OpLoweringGroup, Kernel]
+_lock = threading.Lock()
+_earlier: dict[Hashable, deque[Earlier]] = {}
+
+
+def _kind(group: OpLoweringGroup, target: Target) -> Hashable:
+    return target, group.label, tuple((each.buffer, len(each.strides)) for each in group.arguments)
+
+
+def remember(group: OpLoweringGroup, target: Target, kernel: Kernel) -> None:
+    if group.symbol_sources:
+        with _lock:
+            known = _earlier.setdefault(_kind(group, target), deque(maxlen=REMEMBERED))
+            known.extend([(group, kernel)] * all(each.text != group.text for each, _ in known))
+
+
+def candidates(group: OpLoweringGroup, target: Target) -> list[Earlier]:
+    with _lock:
+        return list(_earlier.get(_kind(group, target), ()))
+
+
+def _symbols(general: OpLoweringGroup, special: OpLoweringGroup) -> dict[sympy.Expr, Scalar] | None:
+    """A guess at what each of the general group's symbols is in the special one."""
+    found: dict[sympy.Expr, Scalar] = {}
+    for ours, theirs in zip(general.arguments, special.arguments):
+        for symbol, size in zip(general.shape(ours.value) + ours.strides, special.shape(theirs.value) + theirs.strides):
+            if isinstance(symbol, sympy.Symbol):
+                found.setdefault(symbol, size)
+    for symbol, other in zip(
+        *([each for each in group.symbol_sources if not each.is_integer] for group in (general, special))
+    ):
+        found[symbol] = other
+
+    def allowed(symbol: sympy.Symbol, value: Scalar) -> bool:
+        (low, high), (least, most) = general.facts.interval(symbol), special.facts.interval(value)
+        is_general = value == 1 or sizes.is_symbolic(value)
+        return is_general and low <= least and most <= high and general.facts.divisor_of(symbol) == 1
+
+    complete = found.keys() == general.symbol_sources.keys() and 1 in found.values()
+    return found if complete and all(allowed(*each) for each in found.items()) else None
+
+
+def _lowered(group: OpLoweringGroup) -> str:
+    """With its axes numbered in order."""
+    kernel = tidy_loops(lower(group))
+    route = Route(kernel.facts, ())
+    route.mapping = {axis: Index.of(route.new_axis(axis.extent)) for axis in kernel.axes}
+    return str(replace(follow(kernel, route), name=""))
+
+
+def reused(group: OpLoweringGroup, earlier: Sequence[Earlier]) -> Kernel | None:
+    for general, kernel in earlier:
+        if (values := _symbols(general, group)) is None:
+            continue
+        # Vectors run along the innermost loop. With that gone, a kernel of its own is worth the wait.
+        loops = tidy_loops(lower(general)).axes
+        collapses = any(sizes.substitute(axis.extent, values) == 1 for axis in loops[-1:])
+        if collapses and sizes.typical(sizes.product(group.loop_ranges)) > FEW_ELEMENTS:
+            continue
+        if _lowered(general.clone(values, group.facts)) == _lowered(group):
+            scalars = {sizes.show(symbol): to_formula(value) for symbol, value in values.items()}
+            buckets = with_scalars(kernel.buckets, scalars)
+            return replace(kernel, name=group.name, parameters=parameters_of(group), buckets=buckets)
+    return None
