@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +11,12 @@ from torch import fx
 
 from fuser.frontend import torch_private
 from fuser.frontend.backend import Runner, compile_traced
-from fuser.frontend.compile import compile_with
+from fuser.frontend.compile import compile_with, trace_frame
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node
 from fuser.options import Options
 from fuser.pipeline import Compilation
+from runtime.errors import UsageError
 
 ROWS_SHOWN = 12
 
@@ -41,9 +41,8 @@ class Report:
         launches, unfused = self.launches, self.unfused
         refusals = [refusal for each in self.compilations for refusal in each.plan.refusals]
         kernels = len({name for name, _ in launches})
-        lines = [
-            f"graphs: {len(self.compilations)}, launches: {len(launches)}, kernels: {kernels}, unfused ops: {len(unfused)}"
-        ]
+        graphs = len(self.compilations)
+        lines = [f"graphs: {graphs}, launches: {len(launches)}, kernels: {kernels}, unfused ops: {len(unfused)}"]
         lines += _table("Fused", ((name, fused.line) for name, fused in launches))
         lines += _table(
             "Unfused", ((f"{node.attrs['op']}: {node.attrs['reason']}", node.origin.line) for node in unfused)
@@ -74,16 +73,19 @@ def explain(
 
     `fn` is run once, on eager's ops and not on the kernels, so a GPU target needs no GPU.
     """
+    if not isinstance(args, tuple | list):
+        raise UsageError(f"the argument 'args' is a {type(args).__name__}; expected a tuple, as in explain(fn, (x,))")
     report, settings = Report(), Options.read(options)
 
     def record(compilation: Compilation, module: fx.GraphModule, is_backward: bool) -> Runner:
         report.compilations.append(compilation)
         return lambda inputs: module(*inputs)
 
-    original = torch_private.uncompiled(fn)
-    backend = functools.partial(compile_traced, options=settings, make_runner=record)
-    with torch_private.compiling_afresh():
-        compile_with(lambda module, inputs: backend(module, inputs), original, dynamic, False, {})(
-            *args, **(kwargs or {})
-        )
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return compile_traced(module, inputs, settings, record)
+
+    def around(arguments: list[Any], trace: Callable[[], Any]) -> Any:
+        return torch_private.trace_aside(lambda: trace_frame(dynamic, arguments, trace))
+
+    compile_with(backend, torch_private.uncompiled(fn), dynamic, False, {}, around)(*args, **(kwargs or {}))
     return report

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch
 from fuser.frontend import torch_private
 from fuser.frontend.backend import backend
 from fuser.options import Options
+from runtime.errors import UsageError
 
 
 def compile(
@@ -38,21 +41,39 @@ def compile_with(
     dynamic: bool | None,
     fullgraph: bool,
     options: dict[str, Any],
+    around: torch_private.AroundTracing | None = None,
 ) -> Any:
-    compiled: Any = torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options or None)
-    if not isinstance(compiled, torch.nn.Module):
-        return _prepared(compiled, mark=dynamic is None)
-    compiled.forward = _prepared(compiled.forward, mark=dynamic is None)
-    return compiled
+    if not callable(model):
+        raise UsageError(f"cannot compile a {type(model).__name__}; expected a module or a function")
+    around = around or functools.partial(trace_frame, dynamic)
+    return torch_private.compile_frames(model, backend, options, dynamic, fullgraph, around)
 
 
-def _prepared(compiled: Callable[..., Any], mark: bool) -> Callable[..., Any]:
-    @functools.wraps(compiled)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # An outer torch.compile is tracing through this one.
-            return compiled(*args, **kwargs)
-        given = torch_private.tree_leaves((args, kwargs)) if mark else ()
-        with torch_private.sizes_dynamic([each for each in given if type(each) is torch.Tensor]):
-            return compiled(*args, **kwargs)
+def trace_frame(dynamic: bool | None, arguments: list[Any], trace: Callable[[], Any]) -> Any:
+    """Trace with the arguments' sizes dynamic, and through the ops whose results' sizes come from data.
 
-    return call
+    Dynamo gives up on a whole frame that goes on to branch on such a size. That frame is traced again with a graph
+    break at each of those ops, so that the code around them still compiles.
+    """
+    with torch_private.sizes_dynamic(list(_tensors_in(arguments, set())) if dynamic is None else []):
+        with torch_private.capturing_sizes_from_data():
+            traced = trace()
+        return traced if torch_private.has_compiled(traced) else trace()
+
+
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Modules are not entered, and a Parameter is passed over: a weight keeps its size."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    items: Iterable[Any] = ()
+    if type(value) in (torch.Tensor, torch_private.FakeTensor) and not isinstance(value, torch.nn.Parameter):
+        yield value
+    elif isinstance(value, list | tuple):
+        items = value
+    elif isinstance(value, dict):
+        items = dict.values(value)
+    elif isinstance(value, UserDict) or (dataclasses.is_dataclass(value) and not isinstance(value, torch.nn.Module)):
+        items = getattr(value, "__dict__", {}).values()
+    for item in items:
+        yield from _tensors_in(item, seen)

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
 from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import optimize, pgo
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_fn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.partitioners import default_partition
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_flatten_with_path
+
+from runtime.errors import FuserError
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-__all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves"]
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload"]
 
 
 def trace_to_aten(
@@ -33,13 +42,35 @@ def trace_to_aten(
 ) -> Callable[..., Any]:
     """The graphs are functional, but for a last `copy_` into each input that was mutated."""
     table = get_decompositions([getattr(torch.ops.aten, name) for name in decomposed if hasattr(torch.ops.aten, name)])
-    return aot_autograd(
+    trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=default_partition,
         decompositions=table,
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with _floats_left_symbolic():
+        return trace(module, inputs)
+
+
+@contextmanager
+def _floats_left_symbolic() -> Iterator[None]:
+    """AOTAutograd would rewrite a changing float as a tensor, and retrace for each value where it cannot.
+
+    It still does so for training: a backward graph may be handed `t + 1` and not `t`, and cannot bind `t` from that.
+    """
+
+    def tensorify(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+        if any(node.name.startswith("tangents") for node in graph.graph.find_nodes(op="placeholder")):
+            original(graph, *args, **kwargs)
+
+    with compile_lock:
+        original = graph_compile.tensorify_python_scalars
+        graph_compile.tensorify_python_scalars = tensorify  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            graph_compile.tensorify_python_scalars = original
 
 
 def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
@@ -91,12 +122,62 @@ def source_name(placeholder: fx.Node) -> str | None:
     return source and (source.name() if callable(source.name) else source.name)
 
 
+# Dynamo's tracing of one Python frame
+
+# Given the frame's arguments and a function that traces it, returns that function's result.
+AroundTracing = Callable[[list[Any], Callable[[], Any]], Any]
+
+
+class _Callback:
+    """What Dynamo calls when no guards match a frame. A call that hits the cache never gets here, so pays nothing."""
+
+    def __init__(self, convert: Callable[..., Any], around: AroundTracing) -> None:
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this to the backend, which keys its cache.
+        self.around = around
+
+    def __call__(self, frame: Any, *rest: Any) -> Any:
+        arguments = [value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars]
+        with compile_lock:  # On torch 2.11 a setting is shared by all threads.
+            try:
+                return self.around(arguments, lambda: self._torchdynamo_orig_backend(frame, *rest))
+            except BackendCompilerFailed as error:
+                if not isinstance(error.inner_exception, FuserError):
+                    raise
+                ours = error.inner_exception
+        raise ours
+
+
+def compile_frames(
+    model: Any,
+    backend: Callable[..., Any],
+    options: dict[str, Any],
+    dynamic: bool | None,
+    fullgraph: bool,
+    around: AroundTracing,
+) -> Any:
+    """`torch.compile`, with each tracing done by `around`. A copy of a compiled module keeps it."""
+    wrapped = torch._TorchCompileWrapper(backend, None, options, dynamic)
+    context = optimize(wrapped, nopython=fullgraph, dynamic=dynamic)
+    if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
+        context.callback = _Callback(cast(Any, context.callback), around)
+    return context(model)
+
+
+def has_compiled(traced: Any) -> bool:
+    """False if Dynamo gave up on the frame, or found nothing in it to compile."""
+    return traced.guarded_code is not None
+
+
+def capturing_sizes_from_data() -> Any:
+    return dynamo_config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+
+
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 
 @contextmanager
 def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Have Dynamo trace these tensors' sizes as symbols. The marks do not outlast the call, and the user's own stay."""
+    """Have Dynamo trace these tensors' sizes as symbols. The marks do not outlast the tracing; the user's own stay."""
     unmarked = [each for each in tensors if not any(name.startswith("_dynamo_") for name in vars(each))]
     for tensor in unmarked:
         vars(tensor).update(zip(_MARKS, (set(range(tensor.dim())), True)))
@@ -110,9 +191,22 @@ def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 def uncompiled(fn: Any) -> Any:
     """What `torch.compile` was given, if `fn` is its result."""
-    return fn._orig_mod if isinstance(fn, OptimizedModule) else getattr(fn, "_torchdynamo_orig_callable", fn)
+    return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
 
 
-def compiling_afresh() -> Any:
-    """Dynamo counts each new backend as a recompilation, and past a few it would run the function uncompiled."""
-    return dynamo_config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+def trace_aside(trace: Callable[[], Any]) -> Any:
+    """Trace a frame with no regard to its earlier compilations, and with no effect on its later ones.
+
+    Dynamo makes dynamic whatever differs from a tracing that it remembers, and past a few compilations of a function it
+    runs the function uncompiled.
+    """
+    remembered, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState)
+    try:
+        with dynamo_config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
+            traced = trace()
+    finally:
+        pgo._CODE_STATE = remembered
+    if has_compiled(traced):
+        # Only compilations for the same objects count toward the limit, and no frame has this one.
+        traced.guarded_code.guard_manager.id_matched_objs["<aside>"] = weakref.ref(trace_aside)
+    return traced

@@ -6,12 +6,12 @@ Threads are enough, since the time goes to LLVM and to subprocesses, outside the
 
 from __future__ import annotations
 
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
-
-from tqdm import tqdm
 
 T = TypeVar("T")
 
@@ -19,11 +19,20 @@ _BAR_DELAY_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2
 
 
-class _Bar(tqdm):
-    monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Yields the function that counts finished jobs. Off a terminal it shows nothing, and tqdm is not needed."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda finished: None
+        return
+    from tqdm import tqdm
 
+    class Bar(tqdm):
+        monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
 
-_Bar.set_lock(threading.RLock())  # the default is a multiprocessing lock, which can start a tracker process
+    Bar.set_lock(threading.RLock())  # the default is a multiprocessing lock, which can start a tracker process
+    with Bar(desc=label, total=total, delay=_BAR_DELAY_SECONDS, miniters=0, leave=False) as bar:
+        yield bar.update
 
 
 def run_parallel(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> list[T]:
@@ -32,12 +41,12 @@ def run_parallel(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> l
     try:
         futures = [pool.submit(job) for job in jobs]
         pending = set(futures)
-        with _Bar(desc=label, total=len(jobs), delay=_BAR_DELAY_SECONDS, miniters=0, leave=False, disable=None) as bar:
+        with _progress(label, len(jobs)) as count:
             while pending:
                 done, pending = wait(pending, _REDRAW_SECONDS, FIRST_EXCEPTION)
                 if any(future.exception() is not None for future in done):
                     break
-                bar.update(len(done))
+                count(len(done))
     finally:
         pool.shutdown(cancel_futures=True)
     # Jobs start in order, so every cancelled one comes after the failure.

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-import platformdirs
-
 from runtime.code import Code
 from runtime.errors import UsageError
 from runtime.toolchain import gpu, interpreter, native
@@ -51,7 +49,7 @@ _kernels: dict[tuple[Path, str], _Kernel] = {}
 
 class Toolchain:
     def __init__(self, cache_dir: Path | None = None) -> None:
-        folder = cache_dir or os.environ.get("FUSER_CACHE_DIR") or platformdirs.user_cache_dir("fuser")
+        folder = cache_dir or os.environ.get("FUSER_CACHE_DIR") or _users_cache()
         self._cache = DiskCache(Path(folder).expanduser().absolute())
 
     def build(self, code: Code) -> Binary:
@@ -89,6 +87,12 @@ class Toolchain:
         else:
             counters.count_hit()
         return kernel.binary
+
+
+def _users_cache() -> str:
+    import platformdirs  # here, so that a checkout runs without it when FUSER_CACHE_DIR is set
+
+    return platformdirs.user_cache_dir("fuser")
 
 
 def _target(code: Code) -> Target:

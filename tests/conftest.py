@@ -1,0 +1,56 @@
+"""What every test shares: a cache of its own, a Dynamo that remembers nothing, and a way to run a script."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from performance.checkout import import_paths, use_checkout
+
+use_checkout()
+
+
+def pytest_configure(config):
+    """A run must neither fill the user's cache nor pass because of it. xdist's workers inherit the folder."""
+    if "FUSER_CACHE_DIR" not in os.environ:
+        folder = os.environ["FUSER_CACHE_DIR"] = tempfile.mkdtemp(prefix="fuser-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs a script, which has no `__main__` guard, in a new process with an empty cache, and returns its output."""
+
+    def run(script, **variables):
+        path = tmp_path / "script.py"
+        path.write_text(textwrap.dedent(script))
+        ours = {"PYTHONPATH": os.pathsep.join(import_paths()), "FUSER_CACHE_DIR": str(tmp_path / "cache")}
+        env = os.environ | ours | variables
+        result = subprocess.run([sys.executable, path], env=env, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
+def checkout():
+    return Path(__file__).resolve().parents[1]
