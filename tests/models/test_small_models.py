@@ -73,6 +73,7 @@ def test_a_gpu_users_graph_fuses_and_builds_without_spills(zoo, target, monkeypa
     assert {binary.name: spilled for binary in built if (spilled := resources(binary)[1])} == {}
 
 
+@pytest.mark.slow
 def test_more_layers_need_no_more_kernels():
     def kernels(layers):
         model = MODELS["gpt2"].random(layers)

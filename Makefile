@@ -1,0 +1,45 @@
+# `make test VENV=/path/to/environment` uses an environment that has everything already, and installs nothing.
+VENV ?= .venv
+PYTHON ?= python3
+WORKERS ?= 2
+FIGURES ?= build/gpu.json
+
+BIN := $(VENV)/bin
+READY := $(if $(filter .venv,$(VENV)),.venv/installed)
+# The checkout comes first, whatever the environment holds.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo test test-slow lint conformance bench gpu
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+# A thread each, or the workers would fight over the cores. Tests of threading set their own count.
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -m slow -rP $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: $(READY)
+	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python tests/performance/traffic.py $(ARGS)
+	$(BIN)/python tests/performance/traffic.py --dynamic $(ARGS)
+	$(BIN)/python tests/performance/speed.py $(ARGS)
+	$(BIN)/python tests/performance/speed.py --dynamic $(ARGS)
+
+gpu: $(READY)
+	$(BIN)/python tests/performance/gpu.py --out $(FIGURES) $(ARGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[test,lint]"
+	touch $@
