@@ -1,4 +1,4 @@
-"""Activations, and the special functions that are a few primitives."""
+"""Activations."""
 
 from __future__ import annotations
 
@@ -73,23 +73,3 @@ def hardsigmoid(b: Emitter, x: Value) -> Value:
 @in_float
 def hardswish(b: Emitter, x: Value) -> Value:
     return b.div(b.mul(x, b.minimum(b.maximum(b.add(x, 3), 0), 6)), 6)
-
-
-@lowers("digamma")
-@in_float
-def digamma(b: Emitter, x: Value) -> Value:
-    """Reflect to a positive argument, step it up by ten, and use the asymptotic series there."""
-    negative = b.lt(x, 0)
-    z = b.where(negative, b.sub(1, x), x)
-    steps = b.div(1, z)
-    for step in range(1, 10):
-        steps = b.add(steps, b.div(1, b.add(z, step)))
-    z = b.add(z, 10)
-    inverse_square = b.div(1, b.mul(z, z))
-    series = b.mul(inverse_square, 1 / 12)
-    for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):  # Bernoulli numbers B(2k) / 2k
-        series = b.mul(b.add(series, coefficient), inverse_square)
-    positive = b.sub(b.sub(b.sub(b.log(z), b.div(0.5, z)), series), steps)
-    fraction = b.sub(x, b.rint(x))
-    reflected = b.sub(positive, b.div(math.pi, b.tan(b.mul(fraction, math.pi))))
-    return b.where(negative, b.where(b.eq(fraction, 0), math.nan, reflected), positive)

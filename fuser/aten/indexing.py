@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from fuser.aten.registry import Unfusible, axis_of, lowers
+from fuser.graph.calls import add_transfer
 from fuser.graph.emitter import Emitter, replaced
 from fuser.graph.ir import Value
 from runtime.errors import UsageError
 from runtime.program import Failure
+from symbolic.sizes import Size
 
 
 def _check_indices(x: Value, *indices: Value) -> None:
@@ -19,7 +21,21 @@ def _check_indices(x: Value, *indices: Value) -> None:
         if index.dtype not in (torch.int32, torch.int64):
             raise UsageError(f"indices must be int32 or int64, not {index.dtype}")
         if index.device != x.device:
-            raise Unfusible("its indices are on another device")
+            raise UsageError(f"the indices are on {index.device}, but the tensor is on {x.device}")
+
+
+def _beside(b: Emitter, index: Value, x: Value) -> Value:
+    """Subscripts, unlike other indices, may be on the CPU wherever the tensor is."""
+    if index.device == x.device or index.device.type != "cpu":
+        return index
+    if not index.rank:
+        return b.add(b.full((), 0, index.dtype, x.device), index)
+    return add_transfer(b, index, x.device)
+
+
+def _from_the_end(b: Emitter, index: Value, size: Size) -> Value:
+    index = b.cast(index, torch.int64)
+    return b.where(b.lt(index, 0), b.add(index, size), index)
 
 
 def _at_least_1d(b: Emitter, x: Value) -> Value:
@@ -31,12 +47,14 @@ def _take_rows(b: Emitter, x: Value, axis: int, indices: Sequence[Value], failur
     block = b.common_shape(*(index.shape for index in indices))
     after = x.shape[axis + len(indices) :]
     placed = [b.reshape(index, (*index.shape, *[1] * len(after))) for index in indices]
-    followed = [*range(axis), *placed, *range(axis + len(block), axis + len(block) + len(after))]
-    return b.gather(x, followed, (*x.shape[:axis], *block, *after), failure)  # type: ignore[arg-type]
+    followed: list[int | Value] = [*range(axis), *placed, *range(axis + len(block), axis + len(block) + len(after))]
+    return b.gather(x, followed, (*x.shape[:axis], *block, *after), failure)
 
 
 @lowers("embedding")
 def embedding(b: Emitter, weight: Value, indices: Value, *for_backward: Any) -> Value:
+    if weight.rank != 2:
+        raise UsageError(f"an embedding table has 2 dimensions, not {weight.rank}")
     _check_indices(weight, indices)
     return _take_rows(b, weight, 0, [indices], Failure("IndexError", "index out of range in self"))
 
@@ -61,9 +79,9 @@ def gather(b: Emitter, x: Value, dim: int, index: Value, *, sparse_grad: bool = 
         raise UsageError(f"the index has {index.rank} dimensions, but the tensor has {x.rank}")
     for wanted, size in zip(replaced(places.shape, axis, 0), source.shape):
         b.require_at_most(wanted, size, "the index has size {} where the tensor has only {}")
-    followed = [places if each == axis else each for each in range(source.rank)]
+    followed: list[int | Value] = [places if each == axis else each for each in range(source.rank)]
     failure = Failure("RuntimeError", f"index is out of bounds for dimension {axis}")
-    return b.reshape(b.gather(source, followed, places.shape, failure), index.shape)  # type: ignore[arg-type]
+    return b.reshape(b.gather(source, followed, places.shape, failure), index.shape)
 
 
 @lowers("index.Tensor", "_unsafe_index")
@@ -71,12 +89,30 @@ def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
         raise Unfusible("the size of its result depends on a mask")
+    given = {axis: _beside(b, each, x) for axis, each in given.items()}
     _check_indices(x, *given.values())
-    wrapped = []
-    for axis, each in given.items():
-        each = b.cast(each, torch.int64)
-        wrapped.append(b.where(b.lt(each, 0), b.add(each, x.shape[axis]), each))
+    wrapped = [_from_the_end(b, each, x.shape[axis]) for axis, each in given.items()]
     first = min(given)
     if max(given) - first >= len(given):  # Indexed dimensions that are not neighbours go to the front.
         x, first = b.permute(x, [*given, *(axis for axis in range(x.rank) if axis not in given)]), 0
     return _take_rows(b, x, first, wrapped, Failure("IndexError", "index is out of bounds for its dimension"))
+
+
+@lowers("take")
+def take(b: Emitter, x: Value, index: Value) -> Value:
+    _check_indices(x, index)
+    failure = Failure("IndexError", "out of range: tried to access an index past the tensor's elements")
+    return _take_rows(b, b.reshape(x, [x.numel]), 0, [_from_the_end(b, index, x.numel)], failure)
+
+
+@lowers("index_put")
+def index_put(b: Emitter, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
+    """Only `x[mask] = scalar`, which is no scatter."""
+    (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
+    if others or mask.dtype != torch.bool or values.numel != 1 or mask.device != x.device:
+        raise Unfusible("it is a scatter")
+    for pair in zip(mask.shape, x.shape[axis:]):
+        b.require_equal(*pair, "the mask has size {} where the tensor has {}")
+    mask = b.reshape(mask, (*mask.shape, *[1] * (x.rank - axis - mask.rank)))
+    value = b.cast(b.reshape(values, ()), x.dtype)
+    return b.where(mask, b.add(x, value) if accumulate else value, x)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fuser.aten.registry import RULES, Unfusible, in_float, lowers
+from fuser.aten.registry import RULES, Rule, Unfusible, in_float, lowers
+from fuser.aten.shapes import expand
 from fuser.graph.emitter import Emitter, Term
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
@@ -30,9 +31,11 @@ def _rounding(name: str, b: Emitter, x: Value) -> Value:
     return b.apply(name, x) if x.dtype.is_floating_point else x
 
 
-_SAME_NAME = """mul neg sqrt rsqrt exp exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh
-    atanh erf erfc erfinv lgamma sigmoid atan2 hypot copysign maximum minimum eq ne lt le gt ge"""
-_RENAMED = {"true_divide": "div", "max.other": "maximum", "min.other": "minimum"}
+_SAME_NAME = """
+    mul neg sqrt rsqrt exp exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    erf erfc erfinv lgamma sigmoid atan2 hypot copysign maximum minimum eq ne lt le gt ge
+"""
+_RENAMED = {"max.other": "maximum", "min.other": "minimum", "special_erfcx": "erfcx"}
 _RENAMED |= {"clamp_min": "maximum", "clamp_max": "minimum"}
 for _name in ("and", "or", "xor", "not"):
     _RENAMED |= {f"bitwise_{_name}": _name, f"__{_name}__": _name}
@@ -104,11 +107,10 @@ def frac(b: Emitter, x: Value) -> Value:
 
 
 @lowers("round.decimals")
-@in_float
 def round_decimals(b: Emitter, x: Value, *, decimals: int) -> Value:
-    scale = 10.0 ** abs(decimals)
-    b.rough = False
-    return b.div(b.rint(b.mul(x, scale)), scale) if decimals >= 0 else b.mul(b.rint(b.div(x, scale)), scale)
+    scale, wide = 10.0 ** abs(decimals), b.widen(rounded(b, x))
+    there, back = (b.mul, b.div) if decimals >= 0 else (b.div, b.mul)
+    return b.narrow(back(b.rint(there(wide, scale)), scale), x.dtype) if decimals or x.dtype.is_floating_point else x
 
 
 def rounded(b: Emitter, x: Value) -> Value:
@@ -135,6 +137,19 @@ def _wrong_side(b: Emitter, rest: Value, divisor: Value) -> Value:
     return b.and_(b.ne(rest, 0), b.ne(b.lt(rest, 0), b.lt(divisor, 0)))
 
 
+def _divides_halves_by_scalar(b: Emitter, x: Term, y: Term) -> bool:
+    """Then eager rounds neither the divisor nor the quotient."""
+    is_scalar = not isinstance(y, Value) or (y.numel == 1 and y.device.type == "cpu")
+    return isinstance(x, Value) and b.common_type(x, y) in dtypes.HALVES and is_scalar
+
+
+def _in_float32(rule: Rule, b: Emitter, x: Term, y: Term) -> Value:
+    assert isinstance(x, Value)
+    dtype = b.common_type(x, y)
+    divisor = b.cast(rounded(b, y), torch.float32) if isinstance(y, Value) else y
+    return b.narrow(rule(b, b.widen(rounded(b, b.cast(x, dtype))), divisor), dtype)
+
+
 @lowers("fmod")
 def fmod(b: Emitter, x: Term, y: Term) -> Value:
     x, y, dtype = _operands(b, x, y)
@@ -150,8 +165,8 @@ def remainder(b: Emitter, x: Term, y: Term) -> Value:
 
 @lowers("floor_divide")
 def floor_divide(b: Emitter, x: Term, y: Term) -> Value:
-    if (dtype := b.common_type(x, y)) in dtypes.HALVES and not (isinstance(y, Value) and y.rank):
-        return b.narrow(floor_divide(b, b.widen(rounded(b, b.cast(x, dtype))), y), dtype)  # The scalar is not rounded.
+    if _divides_halves_by_scalar(b, x, y):
+        return _in_float32(floor_divide, b, x, y)
     x, y, dtype = _operands(b, x, y)
     rest = b.fmod(x, y)
     correction = b.cast(_wrong_side(b, rest, y), x.dtype)
@@ -164,13 +179,16 @@ def floor_divide(b: Emitter, x: Term, y: Term) -> Value:
     return b.narrow(b.where(b.eq(y, 0), plain, b.where(b.eq(whole, 0), b.copysign(0.0, plain), nearest)), dtype)
 
 
-@lowers("div")
+@lowers("div", "true_divide")
 def div(b: Emitter, x: Term, y: Term, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(b, x, y)
-    if rounding_mode is None or b.common_type(x, y).is_floating_point:
-        return b.trunc(b.div(x, y)) if rounding_mode else b.div(x, y)
-    return b.quotient(*_operands(b, x, y)[:2])
+    if rounding_mode is None:
+        return b.div(x, y)
+    if _divides_halves_by_scalar(b, x, y):
+        return _in_float32(functools.partial(div, rounding_mode="trunc"), b, x, y)
+    x, y, dtype = _operands(b, x, y)
+    return b.trunc(b.cast(b.div(x, y), dtype)) if dtype.is_floating_point else b.quotient(x, y)
 
 
 # Powers and shifts
@@ -194,22 +212,30 @@ def power(b: Emitter, x: Term, y: Term) -> Value:
             return b.sqrt(base) if y > 0 else b.rsqrt(base)
         if y in (-1, -2) and dtype.is_floating_point:
             return b.narrow(b.div(1, _whole_power(b, b.widen(base), int(-y))), dtype)
+    if not dtype.is_floating_point and x == 2:
+        return _shift("shift_left", b, 1, y)
     if not dtype.is_floating_point:
         raise Unfusible("an integer power whose exponent is not a constant")
     return b.pow(x, y)
 
 
-@lowers("bitwise_left_shift", "__lshift__")
-def shift_left(b: Emitter, x: Term, y: Term) -> Value:
-    (x, y), _ = b.align([x, y], [dtype := b.common_type(x, y)] * 2)
-    return b.where(b.and_(b.ge(y, 0), b.lt(y, 8 * dtype.itemsize)), b.shift_left(x, y), 0)
+def _shift(name: str, b: Emitter, x: Term, y: Term) -> Value:
+    """A count that is negative, or the type's width or more, shifts every bit out.
+
+    That takes two steps. Given a choice between one shift and zero, LLVM drops the upper half of a 64-bit count.
+    """
+    dtype = b.common_type(x, y)
+    (value, count), _ = b.align([x, y], [dtype, dtype])
+    width = 8 * dtype.itemsize
+    if isinstance(y, int) and 0 <= y < width:
+        return b.apply(name, value, count)
+    count = b.where(b.lt(count, 0), width, b.minimum(count, width))
+    half = b.shift_right(count, 1)
+    return b.apply(name, b.apply(name, value, half), b.sub(count, half))
 
 
-@lowers("bitwise_right_shift", "__rshift__")
-def shift_right(b: Emitter, x: Term, y: Term) -> Value:
-    (x, y), _ = b.align([x, y], [dtype := b.common_type(x, y)] * 2)
-    beyond = b.neg(b.cast(b.lt(x, 0), dtype))
-    return b.where(b.and_(b.ge(y, 0), b.lt(y, 8 * dtype.itemsize)), b.shift_right(x, y), beyond)
+RULES["bitwise_left_shift"] = RULES["__lshift__"] = functools.partial(_shift, "shift_left")
+RULES["bitwise_right_shift"] = RULES["__rshift__"] = functools.partial(_shift, "shift_right")
 
 
 # Choosing and blending
@@ -292,4 +318,4 @@ def copy(b: Emitter, target: Value, source: Term, non_blocking: bool = False) ->
     if source.device != target.device:
         raise Unfusible("it copies between devices")
     source = b.reshape(source, source.shape[max(source.rank - target.rank, 0) :])
-    return b.broadcast(b.cast(source, target.dtype), target.shape)
+    return expand(b, b.cast(source, target.dtype), target.shape)

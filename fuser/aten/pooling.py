@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from fuser.aten.registry import RULES, Unfusible, along
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
+from runtime.program import Failure
 from symbolic import sizes
 from symbolic.sizes import Scalar, Size
 
@@ -23,7 +24,7 @@ class Sweep(NamedTuple):
     """The windows along one axis."""
 
     axis: int
-    count: Size
+    windows: Size
     size: Size
     stride: Size
     padding: Size
@@ -31,7 +32,7 @@ class Sweep(NamedTuple):
 
 
 def _sweeps(
-    x: Value, spatial: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    b: Emitter, x: Value, spatial: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> list[Sweep]:
     settings = (list(each) * (spatial // len(each)) for each in (size, stride or size, padding, dilation))
     sweeps = []
@@ -40,6 +41,7 @@ def _sweeps(
         last = sizes.floordiv(room, step)
         if ceil_mode:  # One more window, provided that it starts inside the input or the padding before it.
             last = sizes.minimum(sizes.ceildiv(room, step), sizes.floordiv(sizes.total([x.shape[axis], pad, -1]), step))
+        b.require_at_most(1, sizes.add(last, 1), "pooling needs room for {} window, but there is room for {}")
         sweeps.append(Sweep(axis, sizes.add(last, 1), length, step, pad, gap))
     return sweeps
 
@@ -53,13 +55,13 @@ def _windows(b: Emitter, x: Value, sweeps: Sequence[Sweep], fill: Scalar) -> Val
     return x
 
 
-def _max_pool(b: Emitter, x: Value, sweeps: Sequence[Sweep]) -> tuple[Value, Value]:
-    within = range(x.rank, x.rank + len(sweeps))
-    windows = _windows(b, x, sweeps, dtypes.lowest(x.dtype))
+def _greatest(b: Emitter, x: Value, spatial: int, windows_of: Callable[[Value, Scalar], Value]) -> tuple[Value, Value]:
+    within = range(x.rank, x.rank + spatial)
+    windows = windows_of(x, dtypes.lowest(x.dtype))
     best = b.reduce("max", windows, within, keepdim=True)
     # The position is the last NaN's, or else the first of the greatest. Padding is at -1.
-    plane = x.shape[-len(sweeps) :]
-    places = _windows(b, b.broadcast(b.reshape(b.iota(sizes.product(plane), x.device), plane), x.shape), sweeps, -1)
+    plane = x.shape[-spatial:]
+    places = windows_of(b.broadcast(b.reshape(b.iota(sizes.product(plane), x.device), plane), x.shape), -1)
     holds = b.and_(b.eq(windows, best), b.ge(places, 0))
     first = b.reduce("min", b.where(holds, places, dtypes.highest(torch.int64)), within)
     last_nan = b.reduce("max", b.where(isnan(b, windows), places, -1), within)
@@ -70,13 +72,14 @@ def max_pool(
     spatial: int, b: Emitter, x: Value,
     size: Sizes, stride: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,), ceil_mode: bool = False,
 ) -> tuple[Value, Value]:  # fmt: skip
-    return _max_pool(b, x, _sweeps(x, spatial, size, stride, padding, dilation, ceil_mode))
+    sweeps = _sweeps(b, x, spatial, size, stride, padding, dilation, ceil_mode)
+    return _greatest(b, x, spatial, lambda each, fill: _windows(b, each, sweeps, fill))
 
 
 def _covered(b: Emitter, x: Value, sweep: Sweep, with_padding: bool) -> Value:
     """How many places of each window count towards its average."""
     margin = sweep.padding if with_padding else 0
-    start = b.sub(b.mul(b.iota(sweep.count, x.device), sweep.stride), sweep.padding)
+    start = b.sub(b.mul(b.iota(sweep.windows, x.device), sweep.stride), sweep.padding)
     end = b.minimum(b.add(start, sweep.size), sizes.add(x.shape[sweep.axis], margin))
     return along(b, b.sub(end, b.maximum(start, sizes.mul(margin, -1))), sweep.axis, x.rank)
 
@@ -87,7 +90,7 @@ def avg_pool(
 ) -> Value:  # fmt: skip
     if not x.dtype.is_floating_point:
         raise Unfusible("it averages integers")
-    sweeps = _sweeps(x, spatial, size, stride, padding, (1,), ceil_mode)
+    sweeps = _sweeps(b, x, spatial, size, stride, padding, (1,), ceil_mode)
     total = b.reduce("sum", _windows(b, b.widen(x), sweeps, 0), range(x.rank, x.rank + spatial))
     if divisor_override is not None or (not ceil_mode and (count_include_pad or all(pad == 0 for pad in padding))):
         return b.narrow(b.div(total, divisor_override or sizes.product(sweep.size for sweep in sweeps)), x.dtype)
@@ -95,19 +98,52 @@ def avg_pool(
     return b.narrow(b.div(total, counts), x.dtype)
 
 
-def _even_windows(x: Value, counts: Sizes) -> list[Size]:
-    lengths = [sizes.exact_quotient(size, count) for size, count in zip(x.shape[-len(counts) :], counts)]
-    if None in lengths:
-        raise Unfusible("its windows are not known to be equal")
-    return lengths
+def _even_windows(x: Value, counts: Sizes) -> list[Size] | None:
+    lengths = [
+        sizes.exact_quotient(size, count) if count != 0 else None
+        for size, count in zip(x.shape[-len(counts) :], counts)
+    ]
+    return None if None in lengths else lengths
+
+
+def _adaptive_bounds(b: Emitter, x: Value, axis: int, count: Size) -> tuple[Value, Value]:
+    """Where each of `count` windows starts, and its length."""
+    size, parts = x.shape[axis], b.facts.maximum(count, 1)
+    scaled = b.mul(b.iota(count, x.device), size)
+    start = b.quotient(scaled, parts)
+    return start, b.sub(b.quotient(b.add(scaled, sizes.total([size, parts, -1])), parts), start)
+
+
+def _adaptive_windows(b: Emitter, counts: Sizes, x: Value, fill: Scalar) -> Value:
+    """As `_windows`. Each is filled out to the length of the longest."""
+    spatial, first = len(counts), x.rank - len(counts)
+    rank, places, inside, longest = x.rank + spatial, [], [], []
+    for axis, count in enumerate(counts, first):
+        size, parts = x.shape[axis], b.facts.maximum(count, 1)
+        # A window starts at most (count - 1) / count past a whole place.
+        longest.append(sizes.ceildiv(sizes.total([size, parts, -1]), parts))
+        start, length = (along(b, each, axis, rank) for each in _adaptive_bounds(b, x, axis, count))
+        offset = along(b, b.iota(longest[-1], x.device), axis + spatial, rank)
+        places.append(b.minimum(b.add(start, offset), sizes.sub(size, 1)))
+        inside.append(b.lt(offset, length))
+    failure = Failure("RuntimeError", "adaptive pooling needs a plane that is not empty")
+    windows = b.gather(x, [*range(first), *places], [*x.shape[:first], *counts, *longest], failure)
+    return b.where(functools.reduce(b.and_, inside), windows, b.full((), fill, x.dtype, x.device))
 
 
 def adaptive_max_pool(spatial: int, b: Emitter, x: Value, counts: Sizes) -> tuple[Value, Value]:
-    return max_pool(spatial, b, x, _even_windows(x, counts))
+    if lengths := _even_windows(x, counts):
+        return max_pool(spatial, b, x, lengths)
+    return _greatest(b, x, spatial, functools.partial(_adaptive_windows, b, counts))
 
 
 def adaptive_avg_pool(spatial: int, b: Emitter, x: Value, counts: Sizes) -> Value:
-    return avg_pool(spatial, b, x, _even_windows(x, counts))
+    if lengths := _even_windows(x, counts):
+        return avg_pool(spatial, b, x, lengths)
+    total = b.reduce("sum", _adaptive_windows(b, counts, b.widen(x), 0), range(x.rank, x.rank + spatial))
+    axes = enumerate(counts, x.rank - spatial)
+    areas = (along(b, _adaptive_bounds(b, x, axis, count)[1], axis, x.rank) for axis, count in axes)
+    return b.narrow(b.div(total, functools.reduce(b.mul, areas)), x.dtype)
 
 
 for _n in (2, 3):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fuser.aten.pointwise import absolute, isinf, isnan, power
-from fuser.aten.registry import RULES, axes_of, count_of, lowers
+from fuser.aten.registry import RULES, Unfusible, axes_of, count_of, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
@@ -23,7 +24,8 @@ def _accumulate(
     kind: str, b: Emitter, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
-    kind = {"sum": "max", "prod": "min"}[kind] if dtype == torch.bool else kind
+    if dtype == torch.bool:
+        return _truth({"sum": "max", "prod": "min"}[kind], b, b.cast(x, dtype), axes_of(x, dim), keepdim)
     return b.reduce(kind, b.cast(x, dtype), axes_of(x, dim), keepdim)
 
 
@@ -127,6 +129,8 @@ def logsumexp(b: Emitter, x: Value, dim: Dims, keepdim: bool = False) -> Value:
 def vector_norm(
     b: Emitter, x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
+    if sizes.is_symbolic(ord):
+        raise Unfusible("its order is not a constant")
     axes, dtype = axes_of(x, dim), dtype or x.dtype
     x = b.widen(b.cast(x, dtype))
     if ord == 0:
@@ -137,3 +141,8 @@ def vector_norm(
         terms = power(b, x if ord == 2 else absolute(b, x), ord)
         norm = power(b, b.reduce("sum", terms, axes, keepdim), 1 / ord)
     return b.narrow(norm, dtype)
+
+
+@lowers("norm")
+def norm(b: Emitter, x: Value, p: float | None = None, *reduced: Any, dtype: torch.dtype | None = None) -> Value:
+    return vector_norm(b, x, 2 if p is None else p, *reduced, dtype=dtype)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from fuser.aten.registry import RULES, Unfusible, axis_of, lowers
-from fuser.graph.emitter import Emitter, replaced
+from fuser.graph.emitter import Emitter, on_host, replaced
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
 from runtime.errors import UsageError
@@ -74,7 +74,7 @@ def expand(b: Emitter, x: Value, shape: Sequence[Size], *, implicit: bool = Fals
 def from_the_end(b: Emitter, position: Size, size: Size) -> Size:
     """Python's rule for a negative position."""
     negative = b.facts.less(position, 0)
-    is_negative = sizes.apply(sizes.host_function("<", True), position, 0) if negative is None else int(negative)
+    is_negative = on_host("<", True, position, 0) if negative is None else int(negative)
     return sizes.add(position, sizes.mul(size, is_negative))
 
 
@@ -210,14 +210,21 @@ def constant_pad(b: Emitter, x: Value, pad: Sequence[Size], value: Scalar = 0) -
 
 def _overlay(b: Emitter, x: Value, source: Value, axis: int, start: Size, step: Size) -> Value:
     """`x` is read at every element's own place, so the result can be written over it."""
-    if step != 1:
-        raise Unfusible("it writes to a strided slice")
-    source = b.relabel(b.cast(source, x.dtype), replaced(x.shape, axis, source.shape[axis]))
-    after = sizes.sub(x.shape[axis], sizes.add(start, source.shape[axis]))
-    if start == 0 and after == 0:
+    count, size = source.shape[axis], x.shape[axis]
+    source = b.relabel(b.cast(source, x.dtype), replaced(x.shape, axis, count))
+    if count == size:
         return source
-    inside = b.pad(b.full(source.shape, True, torch.bool, x.device), axis, start, after, False)
-    return b.where(inside, b.pad(source, axis, start, after, 0), x)
+
+    def placed(each: Value) -> Value:
+        """With zeros at the places that are not written."""
+        if step != 1:
+            spaced = b.pad(unsqueeze(b, each, axis + 1), axis + 1, 0, sizes.sub(step, 1), 0)
+            each = b.reshape(spaced, replaced(x.shape, axis, sizes.mul(count, step)))
+        after = sizes.sub(size, sizes.add(start, each.shape[axis]))
+        after = after if step == 1 else b.facts.maximum(after, 0)
+        return b.slice(b.pad(each, axis, start, after, 0), axis, 0, size)
+
+    return b.where(placed(b.full(source.shape, True, torch.bool, x.device)), placed(source), x)
 
 
 @lowers("slice_scatter")
@@ -247,21 +254,14 @@ def select_scatter(b: Emitter, x: Value, source: Value, dim: int, index: Size) -
     return _overlay(b, x, source, axis, position, 1)
 
 
-def _triangle(b: Emitter, x: Value, diagonal: Size, keep: str) -> Value:
-    rows, columns = b.positions(x, x.rank - 2), b.positions(x, x.rank - 1)
-    zero = b.full((), 0, x.dtype, x.device)
-    return b.where(b.apply(keep, columns, b.add(rows, diagonal) if diagonal != 0 else rows), x, zero)
+@lowers("narrow_copy")
+def narrow(b: Emitter, x: Value, dim: int, start: Size, length: Size) -> Value:
+    axis = axis_of(dim, x.rank)
+    start = from_the_end(b, start, x.shape[axis])
+    b.require_at_most(0, b.facts.minimum(start, length), "a start and a length must be at least {}, but one is {}")
+    b.require_at_most(sizes.add(start, length), x.shape[axis], "a piece ends at {}, past the dimension's size, {}")
+    return b.slice(x, axis, start, length)
 
 
-@lowers("tril")
-def tril(b: Emitter, x: Value, diagonal: Size = 0) -> Value:
-    return _triangle(b, x, diagonal, "le")
-
-
-@lowers("triu")
-def triu(b: Emitter, x: Value, diagonal: Size = 0) -> Value:
-    return _triangle(b, x, diagonal, "ge")
-
-
-for _view in "permute transpose t unsqueeze squeeze expand slice select split_with_sizes unbind unfold".split():  # noqa: SIM905
-    RULES[f"{_view}_copy"] = RULES[_view]
+_VIEWS = "permute transpose t unsqueeze squeeze expand slice select split_with_sizes unbind unfold"
+RULES.update({f"{view}_copy": RULES[view] for view in _VIEWS.split()}, split_copy=split)

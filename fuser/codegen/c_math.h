@@ -1,4 +1,4 @@
-/* Scalar math that a C compiler can vectorise: no branches, tables or calls, erfinv and digamma aside.
+/* Scalar math that a C compiler can vectorise: no branches, tables or calls, the rare functions aside.
  * float32 results are within 2 ulp (sigmoid: 3), or a quarter of an ulp more on a target with no fma.
  * Polynomials are minimax fits, weighted by the result's ulp; Pn has degree n. Names in fzm_ are private.
  * Needs -ffp-contract=off and no fast-math: the order of roundings is part of each algorithm. */
@@ -228,20 +228,33 @@ FZM_INLINE double fz_erfinv_f64(double y) {
     return __builtin_copysign(x, y);
 }
 
-FZM_INLINE double fz_digamma_f64(double x) {
-    const double pi = 3.141592653589793;
-    double sum = 0.0;
-    if (x == 0.0) return __builtin_copysign(__builtin_inf(), -x);
-    if (x < 0.0) {
-        if (x == __builtin_rint(x)) return __builtin_nan("");
-        sum = -pi / __builtin_tan(pi * fzm_fraction(x));
-        x = 1.0 - x;
+/* e^(x^2) erfc x. */
+FZM_INLINE double fz_erfcx_f64(double x) {
+    if (x < -27.0) return __builtin_inf();
+    if (x < 25.0) {
+        /* The exponential magnifies the rounding of x^2 by x^2, so x is cut where its square is exact. */
+        double high = (float)x;
+        return __builtin_exp(high * high) * (__builtin_exp((x - high) * (x + high)) * __builtin_erfc(x));
     }
-    for (; x < 10.0; x += 1.0) sum -= 1.0 / x;
-    /* The asymptotic series, whose coefficients are the Bernoulli numbers B(2k) / 2k. */
-    double z = 1.0 / (x * x), p = 1.0 / 240 - z * (1.0 / 132 - z * (691.0 / 32760 - z / 12));
-    return sum + __builtin_log(x) - 0.5 / x - z * (1.0 / 12 - z * (1.0 / 120 - z * (1.0 / 252 - z * p)));
+    double z = 0.5 / x / x, sum = 1.0; /* The asymptotic series: 1 - z + 3 z^2 - 15 z^3 ... */
+    for (int k = 15; k > 0; k -= 2) sum = 1.0 - k * z * sum;
+    return sum * 0.5641895835477563 / x; /* 1 / sqrt(pi) */
 }
 
+/* The modified Bessel function of order 0 or 1, by its power series, whose terms all have one sign. */
+FZM_INLINE double fzm_bessel_i(double x, int order) {
+    double term = order ? 0.5 * x : 1.0, sum = term;
+    for (double k = 1.0; __builtin_fabs(term) > 0x1p-55 * __builtin_fabs(sum); k += 1.0) {
+        term *= 0.25 * x * x / (k * (k + order));
+        sum += term;
+    }
+    return x == x ? sum : x;
+}
+
+FZM_INLINE double fz_cyl_bessel_i0_f64(double x) { return fzm_bessel_i(x, 0); }
+FZM_INLINE double fz_cyl_bessel_i1_f64(double x) { return fzm_bessel_i(x, 1); }
+
 FZM_INLINE float fz_erfinv_f32(float y) { return (float)fz_erfinv_f64(y); }
-FZM_INLINE float fz_digamma_f32(float x) { return (float)fz_digamma_f64(x); }
+FZM_INLINE float fz_erfcx_f32(float x) { return (float)fz_erfcx_f64(x); }
+FZM_INLINE float fz_cyl_bessel_i0_f32(float x) { return (float)fzm_bessel_i(x, 0); }
+FZM_INLINE float fz_cyl_bessel_i1_f32(float x) { return (float)fzm_bessel_i(x, 1); }

@@ -8,19 +8,18 @@ _ACTIVATIONS = """
     celu elu glu hardshrink log_sigmoid_forward logit mish _prelu_kernel softplus softshrink threshold
 """
 _ELEMENTWISE = """
-    deg2rad rad2deg heaviside isneginf isposinf ldexp logaddexp logaddexp2 nan_to_num sinc special_entr special_ndtr
-    special_xlog1py xlogy
+    addr deg2rad rad2deg heaviside isneginf isposinf ldexp linalg_cross logaddexp logaddexp2 mvlgamma nan_to_num sinc
+    special_entr special_xlog1py xlogy
 """
 _LOSSES = """
-    binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss nll_loss_forward nll_loss2d_forward
-    smooth_l1_loss soft_margin_loss
+    binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss
 """
-_REDUCTIONS = "count_nonzero nansum _weight_norm_interface _adaptive_avg_pool2d"
+_REDUCTIONS = "count_nonzero dist nansum renorm trace _weight_norm_interface"
 _MOVEMENT = """
-    channel_shuffle eye linspace pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d rot90 _unsafe_masked_index
+    block_diag channel_shuffle eye im2col linspace logspace pixel_shuffle pixel_unshuffle reflection_pad1d
+    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d rot90 _unsafe_masked_index
 """
-_GRADIENTS = """
+_BACKWARD = """
     binary_cross_entropy_backward elu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward
     huber_loss_backward leaky_relu_backward log_sigmoid_backward logit_backward _log_softmax_backward_data mish_backward
     mse_loss_backward native_batch_norm_backward native_dropout_backward native_group_norm_backward
@@ -29,4 +28,5 @@ _GRADIENTS = """
     threshold_backward
 """
 
-DECOMPOSED = " ".join([_ACTIVATIONS, _ELEMENTWISE, _LOSSES, _REDUCTIONS, _MOVEMENT, _GRADIENTS]).split()
+GRADIENTS = _BACKWARD.split()
+DECOMPOSED = " ".join([_ACTIVATIONS, _ELEMENTWISE, _LOSSES, _REDUCTIONS, _MOVEMENT]).split() + GRADIENTS

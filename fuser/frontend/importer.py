@@ -1,7 +1,6 @@
 """Turn a traced ATen graph into ours.
 
-Each traced tensor becomes a pure value. It also becomes a buffer, with eager's very strides and aliasing, but only if an
-unfused op or the caller asks for it.
+An op goes through its rule if it has one that covers its arguments, and otherwise becomes a call.
 """
 
 from __future__ import annotations
@@ -9,7 +8,6 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,32 +15,23 @@ from torch import fx
 
 from fuser.aten import Unfusible, rule_for
 from fuser.frontend import torch_private
+from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
-from fuser.frontend.traced_sizes import TracedEmitter, on_host
+from fuser.frontend.traced_sizes import TracedEmitter
 from fuser.graph.calls import add_call, returns_a_view
+from fuser.graph.emitter import on_host
 from fuser.graph.ir import Input, Opaque, Origin, Value, leaves, map_leaves
-from fuser.ops.dtypes import SPELLINGS
 from runtime.errors import CompilerError, UnsupportedError
 from symbolic import sizes
-from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Size
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _ONLY_FOR_TRACING = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+# The others that share a name with an ATen op differ from it in meaning or in arguments.
+_PRIMS = ("prims.convert_element_type.default", "prims.iota.default", "prims.rev.default")
 _CONDITIONS = {
     operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=",
 }  # fmt: skip
 _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
-
-
-@dataclass(eq=False)
-class Traced:
-    example: torch.Tensor
-    pure: Value
-    buffer: Value | None = None
-    view_of: Traced | None = None  # never itself a view
-    escapes: bool = False  # The caller will hold its memory, which must then be its own.
-    origin: Origin = Origin()  # noqa: RUF009  (immutable)
 
 
 def import_graph(module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None] = ()) -> TracedEmitter:
@@ -62,22 +51,18 @@ def _users_line(node: fx.Node) -> str:
     return "{}:{}: {}".format(*theirs[-1]).rstrip(": ") if theirs else ""
 
 
-def _is_dense(example: torch.Tensor) -> bool:
-    return example.layout == torch.strided and not example.is_nested
-
-
 def _is_view(node: fx.Node) -> bool:
     return node.target is operator.getitem or (isinstance(node.target, OpOverload) and returns_a_view(node.target))
 
 
 class _Importer:
     def __init__(self, module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None]) -> None:
-        self.module, self.devices, self.labels = module, devices, labels
+        self.module, self.labels = module, labels
         self.b = TracedEmitter()
         self.graph = self.b.graph
         self.values: dict[fx.Node, Any] = {}
         self.bound: set[Any] = set()
-        self.shared: dict[tuple[Value, Any], Value] = {}
+        self.buffers = Buffers(self.b, devices)
         self.escaping = set(module.graph.output_node().all_input_nodes)
         for node in reversed(module.graph.nodes):
             if node in self.escaping and _is_view(node):
@@ -89,56 +74,15 @@ class _Importer:
 
         return map_leaves(lookup, node.args), map_leaves(lookup, node.kwargs)
 
-    def new_buffer(self, example: torch.Tensor) -> Value:
-        strides = self.b.shape(example.stride()) if _is_dense(example) else None
-        return Value(example.dtype, ShapeOrData(self.b.shape(example.shape)), example.device, strides)
-
-    def offset(self, example: torch.Tensor) -> Size:
-        return self.b.scalar(example.storage_offset()) if _is_dense(example) else 0
-
-    def in_memory(self, item: Any, contiguous: bool = False) -> Any:
-        if not isinstance(item, Traced):
-            return item
-        if (
-            contiguous
-            and item.pure.rank
-            and self.new_buffer(item.example).strides != sizes.contiguous_strides(item.pure.shape)
-        ):
-            if self.can_fuse(item.example):
-                return self.b.store(item.pure)
-            clone, dense = torch.ops.aten.clone.default, {"memory_format": torch.contiguous_format}
-            result = Value(
-                item.pure.dtype, item.pure.sizes, item.pure.device, sizes.contiguous_strides(item.pure.shape)
-            )
-            add_call(self.b, clone, (self.in_memory(item),), dense, [((), result)], "it is a copy for a custom op")
-            return result
-        if item.buffer is None:
-            wanted, origin, self.b.origin = self.new_buffer(item.example), self.b.origin, item.origin
-            if item.view_of:
-                base = self.in_memory(item.view_of)
-                wanted.base = base.memory
-                offset = sizes.sub(self.offset(item.example), self.offset(item.view_of.example))
-                item.buffer = self.b.append("view", [base], [wanted], offset=offset).output
-            elif item.escapes:
-                item.buffer = self.b.store(item.pure, wanted.strides)
-            else:
-                key = item.pure, wanted.strides
-                item.buffer = self.shared[key] = self.shared.get(key) or self.b.store(*key)
-            self.b.origin = origin
-        return item.buffer
-
-    def can_fuse(self, example: torch.Tensor) -> bool:
-        return _is_dense(example) and example.dtype in SPELLINGS and example.device.type in self.devices
-
     # One method for each kind of FX node
 
     def placeholder(self, node: fx.Node) -> Any:
         example, position = node.meta.get("val"), len(self.graph.inputs)
         label = (self.labels[position] if position < len(self.labels) else None) or node.name
         if isinstance(example, torch.Tensor):
-            value = self.new_buffer(example)
-            self.graph.inputs.append(Input(label, value, self.offset(example)))
-            self.bound |= sizes.symbols_of((value.shape, value.strides, self.offset(example)))
+            value = self.buffers.like(example)
+            self.graph.inputs.append(Input(label, value, self.buffers.offset(example)))
+            self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
             return Traced(example, value, value)
         scalar = (
             self.b.scalar(example) if isinstance(example, torch_private.Symbolic | int | float) else Opaque(node.name)
@@ -150,16 +94,17 @@ class _Importer:
     def get_attr(self, node: fx.Node) -> Any:
         constant = operator.attrgetter(str(node.target))(self.module)
         if isinstance(constant, torch.Tensor):
-            self.graph.constants[value := self.new_buffer(constant)] = constant
+            self.graph.constants[value := self.buffers.like(constant)] = constant
             return Traced(constant, value, value)
         self.graph.constants[opaque := Opaque(node.name)] = constant
         return opaque
 
     def output(self, node: fx.Node) -> None:
-        self.graph.outputs = list(map_leaves(self.in_memory, self.arguments(node)[0][0]))
+        self.graph.outputs = list(self.buffers.in_memory(self.arguments(node)[0][0]))
 
     def call_function(self, node: fx.Node) -> Any:
-        op, example = node.target, node.meta.get("val")
+        op = node.target
+        example: Any = node.meta.get("val")
         args, kwargs = self.arguments(node)
         if op is operator.getitem:
             return args[0][args[1]]
@@ -179,8 +124,8 @@ class _Importer:
         name = self.b.origin.op
         if name in _ONLY_FOR_TRACING:
             return None
-        if op.namespace == "aten" and name in _ALLOCATIONS and _is_dense(example) and not kwargs.get("pin_memory"):
-            like, placement = self.new_buffer(example), {"dtype": example.dtype, "device": example.device}
+        if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
+            like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
         try:
             return self.fused(node, op, args, kwargs)
@@ -190,16 +135,25 @@ class _Importer:
     def fused(self, node: fx.Node, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, overload = torch_private.names_of(op)
         is_copy = op is torch.ops.aten.copy_.default
-        rule = rule_for("copy" if is_copy else name, overload) if op.namespace in ("aten", "prims") else None
+        rule = rule_for("copy" if is_copy else name, overload) if op.namespace == "aten" or str(op) in _PRIMS else None
         if rule is None or (torch_private.schema_of(op).is_mutable and not is_copy):
             raise Unfusible("a library does it best" if _LIBRARY.search(name) else "fuser has no rule for it")
         examples = [each for each in leaves(node.meta["val"]) if isinstance(each, torch.Tensor)]
         given = list(leaves((args, kwargs)))
         for each in (*examples, *(each.example for each in given if isinstance(each, Traced))):
-            if not self.can_fuse(each):
-                raise Unfusible(f"kernels do not handle {each.layout} tensors of {each.dtype} on {each.device.type}")
+            if not self.buffers.can_fuse(each):
+                kind = "lazily negated" if each.is_neg() else each.layout
+                raise Unfusible(f"kernels do not handle {kind} tensors of {each.dtype} on {each.device.type}")
         if kwargs.get("pin_memory") or any(isinstance(each, complex) for each in given):
             raise Unfusible("it pins memory or takes a complex number")
+        base = (args[0].view_of or args[0]) if returns_a_view(op) else None
+        for each in examples:
+            like, start = self.buffers.like(each), self.buffers.offset(base.example) if base else 0
+            if (
+                not sizes.symbols_of((like.shape, like.strides, sizes.sub(self.buffers.offset(each), start)))
+                <= self.bound
+            ):
+                raise Unfusible("only running it tells its result's size or place")
 
         self.b.device = examples[0].device if examples else self.b.device
         pure_args, pure_kwargs = map_leaves(
@@ -207,8 +161,7 @@ class _Importer:
         )
         results = rule(self.b, *pure_args, **pure_kwargs)
         if is_copy:
-            return self.assign(args[0], results)
-        base = (args[0].view_of or args[0]) if returns_a_view(op) else None
+            return self.buffers.assign(args[0], results)
 
         def traced(pure: Value, example: torch.Tensor, is_statistic: bool = False) -> Traced:
             # Whether a norm's statistics are rounded to its input's type depends on the device.
@@ -224,7 +177,7 @@ class _Importer:
 
     def as_traced(self, pure: Value, example: torch.Tensor) -> Value:
         """A rule's result, checked against PyTorch's own inference, and under its expressions for the sizes."""
-        wanted = self.new_buffer(example)
+        wanted = self.buffers.like(example)
         pairs = ((self.b.example(a), self.b.example(b)) for a, b in zip(pure.shape, wanted.shape) if a != b)
         if (pure.dtype, pure.rank) != (wanted.dtype, wanted.rank) or any(None not in p and p[0] != p[1] for p in pairs):
             op, line, _ = self.b.origin
@@ -235,22 +188,16 @@ class _Importer:
         pure.eager_strides = pure.eager_strides or wanted.strides
         return pure
 
-    def assign(self, target: Traced, source: Value) -> Traced:
-        old = self.in_memory(target)
-        new = Value(old.dtype, old.sizes, old.device, old.strides, old.memory)
-        self.b.append("assign", [old, source], [new])
-        return Traced(target.example, new, new)
-
     def unfused(self, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         contiguous = torch.Tag.needs_contiguous_strides in getattr(op, "tags", ())
-        args, kwargs = map_leaves(lambda each: self.in_memory(each, contiguous), (args, kwargs))
+        args, kwargs = self.buffers.in_memory((args, kwargs), contiguous)
         results: list[tuple[tuple[int | str, ...], Any]] = []
         paths = iter(torch_private.with_paths(node.meta.get("val")))
 
         def result(example: Any) -> Any:
             path = next(paths)[0]
             if isinstance(example, torch.Tensor):
-                results.append((path, value := self.new_buffer(example)))
+                results.append((path, value := self.buffers.like(example)))
                 return Traced(example, value, value)
             if isinstance(example, torch_private.Symbolic | int | float):
                 results.append((path, self.b.scalar(example)))

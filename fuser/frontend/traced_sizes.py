@@ -11,7 +11,7 @@ import torch
 
 from fuser.formulas import to_formula
 from fuser.frontend import torch_private
-from fuser.graph.emitter import Emitter
+from fuser.graph.emitter import Emitter, on_host
 from runtime import formula
 from runtime.errors import CompilerError
 from symbolic import sizes
@@ -24,21 +24,16 @@ _INTEGER_FUNCTIONS = {
 _HOST_FUNCTIONS = {
     "Add": "+", "Mul": "*", "Pow": "**", "PowByNatural": "**", "FloatPow": "**", "IntTrueDiv": "/", "FloatTrueDiv": "/",
     "Min": "min", "Max": "max", "Abs": "abs", "Mod": "mod", "PythonMod": "mod", "ToFloat": "float", "Where": "if",
-    "TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "round", "RoundDecimal": "round_to",
-    "floor": "floor", "ceiling": "ceil", "Equality": "==", "Unequality": "!=", "LessThan": "<=", "GreaterThan": ">=",
-    "StrictLessThan": "<", "StrictGreaterThan": ">", "And": "and", "Or": "or", "Not": "not",
+    "TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "round",
+    "RoundDecimal": "round_to", "floor": "floor", "ceiling": "ceil", "Equality": "==", "Unequality": "!=",
+    "LessThan": "<=", "GreaterThan": ">=", "StrictLessThan": "<", "StrictGreaterThan": ">",
+    "And": "and", "Or": "or", "Not": "not",
     "BitwiseFn_bitwise_and": "&", "BitwiseFn_bitwise_or": "|", "BitwiseFn_bitwise_xor": "^",
 }  # fmt: skip
 
 
-def on_host(spelling: str, integer: bool, *args: Scalar) -> Scalar:
-    if not any(map(sizes.is_symbolic, args)):
-        return formula.evaluate((spelling, *args), {})
-    return sizes.apply(sizes.host_function(spelling, integer), *args)
-
-
 class TracedEmitter(Emitter):
-    """Tracing has checked every size, and guards hold it to the outcome: which sizes were 1, how many pieces there were.
+    """Tracing has checked every size, and guards hold it to the outcome: which were 1, how many pieces there were.
 
     So the example's sizes can answer those questions. They decide nothing else but which variants are built first.
     """
@@ -109,9 +104,9 @@ class TracedEmitter(Emitter):
         name = type(expression).__name__
         is_truth = not isinstance(expression, sympy.Expr)
         whole = all(isinstance(arg, int) or getattr(arg, "is_integer", None) is True for arg in args)
-        functions = {**_INTEGER_FUNCTIONS, "Min": self.facts.minimum, "Max": self.facts.maximum}
+        functions: dict[str, Any] = {**_INTEGER_FUNCTIONS, "Min": self.facts.minimum, "Max": self.facts.maximum}
         if whole and name in functions:
-            return functools.reduce(functions[name], args)  # type: ignore[arg-type]
+            return functools.reduce(functions[name], args)
         match name, args:
             case "BooleanTrue" | "BooleanFalse", _:
                 return bool(expression)

@@ -9,8 +9,11 @@ import torch
 
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, Operand, Value, map_leaves
+from symbolic import sizes
+from symbolic.shape_or_data import ShapeOrData
 
 Path = tuple[int | str, ...]
+_UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
 
 
 def schema_of(op: Any) -> torch.FunctionSchema | None:
@@ -21,7 +24,7 @@ def schema_of(op: Any) -> torch.FunctionSchema | None:
 def returns_a_view(op: Any) -> bool:
     schema = schema_of(op)
     return schema is not None and (
-        schema.name == "aten::_unsafe_view" or any(each.alias_info is not None for each in schema.returns)
+        schema.name in _UNDECLARED_VIEWS or any(each.alias_info is not None for each in schema.returns)
     )
 
 
@@ -68,5 +71,13 @@ def add_call(
         binds=from_data or bool(others),
         barrier=barrier,
         ordered=barrier or not is_pure,
-        reason="" if returns_a_view(op) or not inputs and not results else reason,
+        reason="" if returns_a_view(op) or not (inputs or results) else reason,
     )
+
+
+def add_transfer(b: Emitter, x: Value, device: torch.device) -> Value:
+    """A contiguous copy of `x` on `device`."""
+    result = Value(x.dtype, ShapeOrData(x.shape), device, sizes.contiguous_strides(x.shape))
+    source, placement = x if x.is_buffer else b.store(x), {"device": device, "memory_format": torch.contiguous_format}
+    add_call(b, torch.ops.aten._to_copy.default, [source], placement, [((), result)], "it copies between devices")
+    return result

@@ -17,6 +17,7 @@ from fuser.graph.ir import Graph, Node, Origin, Value
 from fuser.ops import dtypes
 from fuser.ops.elementwise import ELEMENTWISE, Typing
 from fuser.ops.reductions import REDUCTIONS
+from runtime import formula
 from runtime.errors import UsageError
 from runtime.program import Failure
 from symbolic import sizes
@@ -34,6 +35,7 @@ class Emitter:
         self.origin = Origin()
         self.rough = False  # Inside a composite op whose result is rounded to 16 bits.
         self._existing: dict[Any, Value] = {}
+        self._required: set[Scalar] = set()
 
     @property
     def facts(self) -> Facts:
@@ -66,22 +68,22 @@ class Emitter:
 
     def require(self, condition: Scalar, message: str, *shown: Size) -> None:
         """Check at run time, before any launch, what `message` (with a `{}` for each of `shown`) says went wrong."""
-        key = "require", condition
-        if key not in self._existing:
-            self._existing[key] = self.append("require", [], [], condition=condition, message=message, shown=shown)  # type: ignore[assignment]
+        if condition not in self._required:
+            self._required.add(condition)
+            self.append("require", [], [], condition=condition, message=message, shown=shown)
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         """`message` has a `{}` for each size."""
         if (equal := self.facts.equal(a, b)) is False:
             raise UsageError(message.format(sizes.show(a), sizes.show(b)))
         if equal is None:
-            self.require(sizes.apply(sizes.host_function("==", True), a, b), message, a, b)
+            self.require(on_host("==", True, a, b), message, a, b)
 
     def require_at_most(self, a: Size, b: Size, message: str) -> None:
         if (holds := self.facts.at_most(a, b)) is False:
             raise UsageError(message.format(sizes.show(a), sizes.show(b)))
         if holds is None:
-            self.require(sizes.apply(sizes.host_function("<=", True), a, b), message, a, b)
+            self.require(on_host("<=", True, a, b), message, a, b)
 
     def common_size(self, a: Size, b: Size) -> Size:
         message = "sizes {} and {} do not broadcast"
@@ -89,9 +91,8 @@ class Emitter:
             return b if a == 1 else a
         if self.facts.broadcastable(a, b) is False:
             raise UsageError(message.format(sizes.show(a), sizes.show(b)))
-        equal, either = sizes.host_function("==", True), sizes.host_function("or", True)
-        cases = [sizes.apply(equal, *pair) for pair in ((a, b), (a, 1), (b, 1)) if self.facts.equal(*pair) is None]
-        self.require(functools.reduce(functools.partial(sizes.apply, either), cases), message, a, b)
+        cases = [on_host("==", True, *pair) for pair in ((a, b), (a, 1), (b, 1)) if self.facts.equal(*pair) is None]
+        self.require(functools.reduce(functools.partial(on_host, "or", True), cases), message, a, b)
         never_one = [size for size in (a, b) if self.facts.equal(size, 1) is False]
         return min(never_one, key=sizes.is_symbolic) if never_one else sizes.apply(sizes.Broadcast, a, b)
 
@@ -282,6 +283,14 @@ class Emitter:
     def store(self, x: Value, strides: Shape | None = None) -> Value:
         strides = sizes.contiguous_strides(x.shape) if strides is None else strides
         return self.append("store", [x], [Value(x.dtype, ShapeOrData(x.shape), x.device, strides)]).output
+
+
+def on_host(spelling: str, integer: bool, *args: Scalar) -> Scalar:
+    """One of a program's operations on numbers, done now if its arguments are known."""
+    if not any(map(sizes.is_symbolic, args)):
+        return formula.evaluate((spelling, *args), {})
+    function: Any = sizes.host_function(spelling, integer)
+    return sizes.apply(function, *args)
 
 
 def replaced(shape: Shape, axis: int, size: Size) -> Shape:

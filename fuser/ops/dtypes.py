@@ -52,12 +52,12 @@ def category(dtype: torch.dtype) -> int:
 def of_scalar(value: Scalar) -> torch.dtype:
     if isinstance(value, bool):
         return torch.bool
-    whole = value.is_integer if is_symbolic(value) else isinstance(value, int)  # type: ignore[union-attr]
+    whole = isinstance(value, int) or (is_symbolic(value) and value.is_integer)
     return torch.int64 if whole else torch.get_default_dtype()
 
 
 def promote(*ranks: Iterable[torch.dtype]) -> torch.dtype:
-    """`ranks` are the types of tensors, of 0-d tensors and of scalars. A later rank counts only in a higher category."""
+    """`ranks` are the types of tensors, 0-d tensors and scalars. A later rank counts only in a higher category."""
     found = [functools.reduce(torch.promote_types, rank) for rank in map(list, ranks) if rank]
     return functools.reduce(lambda kept, later: later if category(later) > category(kept) else kept, found)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import torch
 
@@ -46,16 +47,14 @@ def pick(template: Template, dtype: torch.dtype) -> str:
     return next(template[key] for key in keys if key in template)
 
 
-def define(name: str, arity: int, triton: Template, c: Template | None = None, **traits: object) -> None:
-    ELEMENTWISE[name] = Elementwise(name, arity, triton, c or triton, **traits)  # type: ignore[arg-type]
+def define(name: str, arity: int, triton: Template, c: Template | None = None, **traits: Any) -> None:
+    ELEMENTWISE[name] = Elementwise(name, arity, triton, c or triton, **traits)
 
 
-def library(
-    name: str, arity: int = 1, *, cost: int = 20, c_name: str = "", ours: bool = False, **traits: object
-) -> None:
+def library(name: str, arity: int = 1, *, cost: int = 20, ours: bool = False, **traits: Any) -> None:
     """A function that libdevice and libm both have. `ours`: c_math.h has a float32 one that vectorises."""
     operands = ", ".join(f"{{{i}}}" for i in range(arity))
-    c = {"": f"__builtin_{c_name or name}{{f}}({operands})"}
+    c = {"": f"__builtin_{name}{{f}}({operands})"}
     if ours:
         c["f32"] = f"fz_{name}_f32({operands})"
     define(name, arity, f"libdevice.{name}({operands})", c, typing=Typing.FLOAT, cost=cost, **traits)
@@ -115,26 +114,15 @@ define(
     "exp_nonpositive", 1, {"f32": f"tl.exp2({{0}} * {LOG2_E})", "": "libdevice.exp({0})"},
     {"f32": "fz_exp_nonpositive_f32({0})", "": "__builtin_exp({0})"}, typing=FLOAT, cost=8,
 )  # fmt: skip
-define("erfinv", 1, "libdevice.erfinv({0})", "fz_erfinv_{t}({0})", typing=FLOAT, cost=40)
+for _name in ("erfinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"):  # libm lacks these
+    define(_name, 1, f"libdevice.{_name}({{0}})", f"fz_{_name}_{{t}}({{0}})", typing=FLOAT, cost=40)
 
 library("exp", cost=8, ours=True, rough_triton=f"tl.exp2({{0}} * {LOG2_E})")
 for _name in ("exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
     library(_name, ours=True)
-for _name in (
-    "log2",
-    "log10",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "erfc",
-    "lgamma",
-):
+for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    library(_name, cost=40)
+for _name in ("log2", "log10", "erfc", "lgamma"):
     library(_name, cost=40)
 for _name in ("pow", "atan2", "hypot"):
     library(_name, 2, cost=40)

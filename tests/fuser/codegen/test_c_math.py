@@ -21,6 +21,8 @@ FLAGS += ["-ffp-contract=off", "-fwrapv", "-Wall", "-Werror=implicit-function-de
 pytestmark = pytest.mark.skipif(COMPILER is None, reason="no C compiler")
 
 ULPS = dict.fromkeys(["exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"], 2) | {"sigmoid": 3}
+RARE = {"erfinv": torch.erfinv, "erfcx": torch.special.erfcx}
+RARE |= {"cyl_bessel_i0": torch.special.i0, "cyl_bessel_i1": torch.special.i1}
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
 # Each loop: its input type, its output type and its body.
 VECTOR_LOOPS = {
@@ -32,7 +34,7 @@ VECTOR_LOOPS = {
 }
 SCALAR_LOOPS = {
     f"{name}_f{bits}": (ctype, ctype, f"fz_{name}_f{bits}(x)")
-    for name in ("erfinv", "digamma")
+    for name in RARE
     for bits, ctype in ((32, "float"), (64, "double"))
 }
 SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0, math.inf, -math.inf, math.nan]
@@ -155,14 +157,15 @@ def test_narrowing_rounds_to_nearest_even(run, floats, half):
 def rare_arguments(name):
     rng = torch.Generator().manual_seed(0)
     u = torch.rand(4096, generator=rng, dtype=torch.float64)
-    parts = [u, 10 ** (-40 * u), 1 - 10 ** (-16 * u)] if name == "erfinv" else [30 * u, 10 ** (60 * u - 30)]
-    return torch.cat([*parts, *(-part for part in parts), torch.tensor(SPECIALS)])
+    parts = [u, 10 ** (-40 * u), 1 - 10 ** (-16 * u)] if name == "erfinv" else [60 * u, 10 ** (32 * u - 30)]
+    specials = [0.0, math.nan] if "bessel" in name else SPECIALS  # torch's give NaN at infinity and lose -0.0's sign
+    return torch.cat([*parts, *(-part for part in parts), torch.tensor(specials)])
 
 
-@pytest.mark.parametrize("name", ["erfinv", "digamma"])
+@pytest.mark.parametrize("name", RARE)
 def test_rare_float32_functions(run, name):
     x = rare_arguments(name).float()
-    assert_within(1, run(f"{name}_f32", x), getattr(torch, name)(x.double()), x)
+    assert_within(1, run(f"{name}_f32", x), RARE[name](x.double()), x)
 
 
 def test_erfinv_float64(run):
@@ -173,9 +176,10 @@ def test_erfinv_float64(run):
     torch.testing.assert_close(got[tail].abs().erfc(), 1 - x[tail].abs(), rtol=1e-13, atol=0)
 
 
-def test_digamma_float64(run):
-    x = rare_arguments("digamma")
-    torch.testing.assert_close(run("digamma_f64", x), x.digamma(), rtol=1e-11, atol=1e-13, equal_nan=True)
+@pytest.mark.parametrize("name", [name for name in RARE if name != "erfinv"])
+def test_rare_float64_functions(run, name):
+    x = rare_arguments(name)
+    torch.testing.assert_close(run(f"{name}_f64", x), RARE[name](x), rtol=1e-13, atol=0, equal_nan=True)
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64", "arm64"), reason="not a supported CPU")

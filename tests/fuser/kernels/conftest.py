@@ -62,7 +62,7 @@ class Compiled:
         assert not problems, "\n".join(problems)
         assert self.report.compilations, "nothing was compiled"
         if unfused is not None:
-            assert {node.attrs["op"] for node in self.report.unfused} == set(unfused), self.report
+            assert {node.attrs["op"] for node in self.report.unfused} == set(unfused), str(self.report)
         return self.report
 
 

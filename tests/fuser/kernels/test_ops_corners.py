@@ -1,0 +1,133 @@
+"""Bad indices, ops that stay unfused, and what only a GPU's graphs hold."""
+
+import operator
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch._subclasses import FakeTensorMode
+
+from fuser.frontend.importer import import_graph
+from fuser.options import Options
+from fuser.pipeline import compile_graph
+from runtime.executor import Executor
+
+aten, prims = torch.ops.aten, torch.ops.prims
+natively = pytest.mark.parametrize("target", ["native"], indirect=True)
+
+LOOKUPS = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index_select rows": lambda x, i: x.index_select(0, i),
+    "index_select columns": lambda x, i: x.index_select(1, i),
+    "index_select last of three": lambda x, i: x[None].index_select(2, i),
+    "index_select 1-d": lambda x, i: x[0].index_select(0, i),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "subscript": lambda x, i: x[:, i],
+    "take": lambda x, i: x.take(i * 4),
+    "nll_loss": lambda x, i: F.nll_loss(x[:2], i),
+}
+
+
+@natively
+@pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
+def test_a_bad_index_raises_what_eager_raises(target, lookup):
+    x, compiled = torch.randn(4, 4), target.compile(lookup)
+    compiled.check(x, torch.tensor([0, 3]))
+    for bad in (4, -5, 1 << 40):
+        with pytest.raises((IndexError, RuntimeError)) as eager:
+            lookup(x, torch.tensor([0, bad]))
+        with pytest.raises((IndexError, RuntimeError)) as ours:
+            compiled(x, torch.tensor([0, bad]))
+        assert ours.type is eager.type
+
+
+@natively
+def test_integer_division_by_zero_raises(target):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        target.compile(lambda x, y: x // y)(torch.tensor([1, 2]), torch.tensor([1, 0]))
+
+
+@natively
+def test_unsafe_splits_are_views(target):
+    target.check(lambda x: (x + 1).unsafe_split(2), torch.randn(5))
+
+
+@natively
+def test_a_view_whose_place_comes_from_data(target):
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = target.compile(lambda x, i: ((x + 1).narrow(1, i.item(), 2) * 2, (x + 2).select(0, i.item()) * 2))
+        for start in (1, -3):
+            compiled.check(torch.randn(4, 5), torch.tensor(start), unfused=None)
+
+
+@natively
+def test_a_lazily_negated_tensor(target):
+    z = torch.randn(5, dtype=torch.complex64)
+    with torch.no_grad():
+        torch.testing.assert_close(target.compile(lambda x: x * 2 + 1).run(z.conj().imag), 1 - 2 * z.imag)
+    target.check(lambda z: z.conj().imag * 2, z, unfused=None)
+
+
+@natively
+def test_a_copy_is_taken_before_its_source_changes(target):
+    def fn(x):
+        before = x.clone()
+        x.add_(1)
+        return before, before.t()
+
+    target.check(fn, torch.randn(3, 4))
+
+
+@natively
+def test_a_prim_does_not_take_the_rule_of_its_aten_namesake(target):
+    x = torch.arange(1, 7).view(2, 3)
+    unfused = ["prims.div.default"]
+    target.check(lambda x: prims.div(x, x.flip(0)), x, unfused=unfused)
+
+
+@natively
+def test_what_a_rule_declines_runs_unfused(target):
+    def fn(x, i):
+        return torch.cat([x[:n] for n in range(1, 11)]), i**i, x.index_put((i,), x[:3])
+
+    unfused = ["aten.cat.default", "aten.pow.Tensor_Tensor", "aten.index_put.default"]
+    target.check(fn, torch.randn(10), torch.arange(3), unfused=unfused)
+
+
+def graph_of(op, inputs, arguments, results):
+    """One call, which tracing on this machine would not leave whole."""
+    graph = fx.Graph()
+    placeholders = [graph.placeholder(f"x{i}") for i in range(len(inputs))]
+    call = graph.call_function(op, arguments(*placeholders))
+    for node, example in zip([*placeholders, call], [*inputs, results]):
+        node.meta["val"] = example
+    graph.output([call if isinstance(results, torch.Tensor) else graph.call_function(operator.getitem, (call, 0))])
+    return import_graph(fx.GraphModule({}, graph), ["cpu", "cuda"]).graph
+
+
+def test_fused_rms_norm():
+    x, weight = torch.randn(3, 8).bfloat16(), torch.randn(8).bfloat16()
+    results = torch.empty_like(x), torch.empty(3, 1)
+    graph = graph_of(aten._fused_rms_norm.default, [x, weight], lambda x, w: (x, [8], w, 1e-3), results)
+    (got,) = Executor(compile_graph(graph, Options()).program).consume([x, weight])
+    torch.testing.assert_close(got, F.rms_norm(x, [8], weight, 1e-3))
+
+
+@pytest.mark.parametrize(("shape", "transfers"), [((3,), 1), ((), 0)])
+def test_subscripts_on_the_cpu_into_a_gpu_tensor(shape, transfers):
+    pytest.importorskip("triton")
+    with FakeTensorMode():
+        table, index = torch.empty(5, 8, device="cuda:0"), torch.empty(shape, dtype=torch.int64)
+        result = torch.empty(*shape, 8, device="cuda:0")
+    graph = graph_of(aten.index.Tensor, [table, index], lambda x, i: (x, [i]), result)
+    compilation = compile_graph(graph, Options(target="sm_90"))
+    assert [node.attrs["op"] for node in graph.nodes if node.op == "call"] == ["aten._to_copy.default"] * transfers
+    assert [launch.group.device.type for launch in compilation.kernels] == ["cuda"]
+
+
+def test_subscripts_on_the_cpu(target):
+    def fn(x):
+        return x[torch.arange(3, device="cpu") - 2] * 2
+
+    target.check(fn, torch.randn(5, 8), unfused=None)
