@@ -241,10 +241,10 @@ TABLE = {
         for_norms, (f32, bf16),
         """
         F.layer_norm(x, (5,), r, r); F.layer_norm(x, (3, 5)); F.rms_norm(x, (5,), r); F.group_norm(x, 2, w, b)
-        F.batch_norm(x, b, v, w, b); F.batch_norm(x, None, None, w, None, True); F.batch_norm(x, w, v, None, None, True)
+        F.batch_norm(x, b, v, w, b); F.batch_norm(x, None, None, w, None, True)
         aten._native_batch_norm_legit_no_training(x, None, b, w, v, 0.1, 1e-3)[0]
-        aten._native_batch_norm_legit_functional(x, w, b, w, v, True, 0.1, 1e-3)[3:]
-        aten._native_batch_norm_legit(x, None, None, True, 0.1, 1e-3)[0]
+        aten._native_batch_norm_legit_functional(x, w, b, w, v, True, 0.1, 1e-3)[0]
+        aten._native_batch_norm_legit(x, None, None, True, 0.1, 1e-3)[0]; F.batch_norm(x, w, v, None, None, True)
         """,
     ),
     "pooling": Row(
