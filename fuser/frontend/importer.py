@@ -31,6 +31,10 @@ _PRIMS = ("prims.convert_element_type.default", "prims.iota.default", "prims.rev
 _CONDITIONS = {
     operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=",
 }  # fmt: skip
+_ARITHMETIC = {
+    operator.add: "+", operator.sub: "-", operator.mul: "*", operator.neg: "*", operator.truediv: "/",
+    operator.pow: "**", operator.abs: "abs", torch.sym_float: "float", torch.sym_min: "min", torch.sym_max: "max",
+}  # fmt: skip
 _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
 
 
@@ -87,6 +91,8 @@ class _Importer:
         scalar = (
             self.b.scalar(example) if isinstance(example, torch_private.Symbolic | int | float) else Opaque(node.name)
         )
+        if isinstance(example, torch.SymFloat) and sizes.is_symbolic(scalar) and sizes.symbols_of(scalar) != {scalar}:
+            scalar = sizes.float_symbol(f"given{position}")  # Saved for a backward graph, `t + 1` does not tell `t`.
         self.graph.inputs.append(Input(label, scalar))
         self.bound |= sizes.symbols_of(scalar)
         return scalar
@@ -117,6 +123,9 @@ class _Importer:
             )
             if not reads_data and sizes.symbols_of(scalar) <= self.bound:
                 return scalar
+            if op in _ARITHMETIC:
+                whole = not isinstance(example, torch.SymFloat | float)
+                return on_host(_ARITHMETIC[op], whole, *args, *([-1] if op is operator.neg else []))
         if isinstance(op, HigherOrderOperator):
             return self.unfused(node, op, args, kwargs, "it is a higher-order op")
         if not isinstance(op, OpOverload):

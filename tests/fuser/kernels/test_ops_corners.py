@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuser.frontend.importer import import_graph
 from fuser.options import Options
@@ -59,6 +60,31 @@ def test_a_view_whose_place_comes_from_data(target):
         compiled = target.compile(lambda x, i: ((x + 1).narrow(1, i.item(), 2) * 2, (x + 2).select(0, i.item()) * 2))
         for start in (1, -3):
             compiled.check(torch.randn(4, 5), torch.tensor(start), unfused=None)
+
+
+@natively
+def test_a_size_that_comes_from_data(target):
+    def fn(x, i):
+        return x[: i[0].item()] * 2, [piece + 1 for piece in x.tensor_split(i)]
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = target.compile(fn)
+        for bounds in ([1, 3, 4], [-2, 2, 9]):
+            compiled.check(torch.randn(5, 4), torch.tensor(bounds), unfused=None)
+
+
+def test_an_input_that_is_an_expression_in_a_float():
+    with FakeTensorMode(shape_env=(environment := ShapeEnv())):
+        x, saved = torch.empty(3), environment.create_unbacked_symfloat() + 1
+    graph = fx.Graph()
+    nodes = [graph.placeholder("x"), graph.placeholder("saved")]
+    nodes.append(graph.call_function(operator.neg, (nodes[1],)))
+    nodes.append(graph.call_function(aten.mul.Tensor, (nodes[0], nodes[2])))
+    for node, example in zip(nodes, [x, saved, -saved, x]):
+        node.meta["val"] = example
+    graph.output(nodes[-1:])
+    program = compile_graph(import_graph(fx.GraphModule({}, graph), ["cpu"]).graph, Options()).program
+    assert Executor(program).consume([torch.ones(3), 1.5])[0].tolist() == [-1.5] * 3
 
 
 @natively
