@@ -1,0 +1,88 @@
+"""A user's own ops, which run unfused between kernels."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fuser
+
+library = torch.library.Library("fuser_tests", "FRAGMENT")
+strides_seen = []
+
+
+def define(schema, run, fake, tags=()):
+    name = schema.partition("(")[0]
+    library.define(schema, tags=tags)
+    library.impl(name, run, "CPU")
+    torch.library.register_fake(f"fuser_tests::{name}", fake, lib=library)
+    return getattr(torch.ops.fuser_tests, name)
+
+
+def spy(x):
+    strides_seen.append(x.stride())
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def new_like(x):
+    return x.new_empty(x.shape)
+
+
+def accumulate(total, x):
+    total.add_(x)
+
+
+TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
+SPIES = {tag: define(f"{tag}(Tensor x) -> Tensor", spy, new_like, [getattr(torch.Tag, tag)]) for tag in TAGS}
+SPIES["untagged"] = define("untagged(Tensor x) -> Tensor", spy, new_like)
+TRANSPOSES = define("transposes(Tensor x) -> Tensor", lambda x: x.T.clone().contiguous().T, new_like)
+SHRINKS = define("shrinks(Tensor x) -> Tensor", lambda x: x[1:].clone(), new_like)
+ACCUMULATE = define("accumulate(Tensor(a!) total, Tensor x) -> ()", accumulate, lambda total, x: None)
+SPREAD = define(
+    "spread(Tensor[] xs, Tensor? bias, int n, float by, str how) -> (Tensor, Tensor[])",
+    lambda xs, bias, n, by, how: (xs[0] * n, [getattr(torch, how)(x, by) for x in xs]),
+    lambda xs, bias, n, by, how: (torch.empty_like(xs[0]), [torch.empty_like(x) for x in xs]),
+)
+
+
+@pytest.mark.parametrize("tag", SPIES)
+def test_an_op_gets_the_strides_that_its_tag_asks_for(tag):
+    def fn(x):
+        return SPIES[tag]((x * 2).T) + 1
+
+    got = fuser.compile(fn)(x := torch.randn(3, 5))
+    allowed = {"needs_contiguous_strides": [(3, 1)], "flexible_layout": [(3, 1), (1, 5)]}.get(tag, [(1, 5)])
+    assert strides_seen[-1] in allowed
+    assert_close(got, fn(x))
+
+
+def test_a_result_with_other_strides_than_its_fake_is_still_read_rightly():
+    def fn(x):
+        return TRANSPOSES(x * 2) + x
+
+    assert_close(fuser.compile(fn)(x := torch.randn(3, 5)), fn(x))
+
+
+def test_a_result_with_another_shape_than_its_fake_is_refused():
+    with pytest.raises(fuser.UsageError, match=r"fuser_tests.shrinks.* has shape \[2, 5\]; expected \[3, 5\]"):
+        fuser.compile(lambda x: SHRINKS(x * 2) + x)(torch.randn(3, 5))
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)], ids=["whole", "view"])
+def test_an_op_that_mutates_its_argument(part):
+    def fn(total, x):
+        before = total * 2
+        ACCUMULATE(total[part], x[part].sin())
+        return before + total
+
+    ours, x = torch.randn(4, 3), torch.randn(4, 3)
+    theirs = ours.clone()
+    assert_close(fuser.compile(fn)(ours, x), fn(theirs, x))
+    assert_close(ours, theirs)
+
+
+def test_lists_optionals_and_sizes_as_arguments():
+    def fn(x):
+        first, (second, third) = SPREAD([x + 1, x * 2], None, x.shape[0], 0.5, "mul")
+        return first + second * third
+
+    assert_close(fuser.compile(fn)(x := torch.randn(3, 5)), fn(x))

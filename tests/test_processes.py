@@ -1,0 +1,69 @@
+"""What only a new process can show. Starting one takes seconds, so each script shows several things."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+    import dataclasses, json, multiprocessing, os, sys
+
+    if os.environ.get("BARE"):
+        sys.modules.update(dict.fromkeys(["triton", "tqdm", "platformdirs"]))
+    import torch
+
+    def block(x, weight):
+        for _ in range(2):
+            x = x + torch.nn.functional.gelu(x.softmax(-1) @ weight) @ weight
+        return x.square().sum(0), x.T.contiguous() * 2
+
+    def work():
+        assert "fuser" not in sys.modules
+        args = torch.randn(5, 8), torch.randn(8, 8) / 4
+        torch.testing.assert_close(torch.compile(block, backend="fuser", dynamic=True)(*args), block(*args))
+        import fuser
+
+        if os.environ.get("GPU"):
+            fuser.explain(block, args, target="sm_90")
+        print(json.dumps(dataclasses.asdict(fuser.stats())), flush=True)
+
+    if os.environ.get("DAEMON"):
+        process = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+        process.start()
+        process.join()
+        sys.exit(process.exitcode)
+    work()
+"""
+
+
+def test_output_is_the_same_for_any_number_of_workers_and_a_second_process_compiles_nothing(run_script, tmp_path):
+    """The backend is found with no import of fuser, and works in a daemon process and with only torch installed."""
+    pytest.importorskip("triton")
+
+    def run(cache, **variables):
+        stats = json.loads(run_script(SCRIPT, FUSER_CACHE_DIR=str(tmp_path / cache), **variables))
+        sources = {path.name: path.read_bytes() for path in (tmp_path / cache).rglob("*") if path.suffix in (".c", ".py")}
+        return stats, sources
+
+    first, alone = run("one", GPU="1", FUSER_WORKERS="1", PYTHONHASHSEED="1")
+    _, together = run("eight", GPU="1", FUSER_WORKERS="8", PYTHONHASHSEED="2", DAEMON="1")
+    assert alone == together
+    assert first["kernels_compiled"] == len(alone) >= 6
+
+    second, _ = run("one", BARE="1", PYTHONHASHSEED="3")
+    assert second["kernels_compiled"] == 0
+    assert second["cache_hits"] == sum(name.endswith(".c") for name in alone)
+
+
+def test_importing_fuser_loads_neither_torch_nor_sympy(run_script):
+    assert run_script("import sys, fuser; print({'torch', 'sympy'} & sys.modules.keys())") == "set()\n"
+
+
+@pytest.mark.parametrize("path", ["runtime.py", "symbolic/__init__.py"])
+def test_a_users_module_that_hides_ours_is_named(path, tmp_path, checkout):
+    (tmp_path / path).parent.mkdir(exist_ok=True)
+    (tmp_path / path).touch()
+    command = [sys.executable, "-c", f"import sys; sys.path.insert(1, {str(checkout)!r}); import fuser"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert f"{tmp_path / path} hides fuser's own package" in result.stderr
