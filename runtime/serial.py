@@ -45,8 +45,11 @@ def _encode(value: Any) -> Any:
         case torch.device():
             return {"device": str(value)}
         case torch.Tensor():
-            data = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-            layout = value.dtype, tuple(value.shape), value.device
+            # Kernels address a constant by its strides, so all the memory that it spans is kept.
+            span = value.numel() and 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
+            memory = value.detach().as_strided((span,), (1,)).resolve_conj().resolve_neg().cpu()
+            data = memory.view(torch.uint8).numpy().tobytes()
+            layout = value.dtype, tuple(value.shape), value.stride(), value.device
             return {"tensor": _encode((*layout, base64.b64encode(data).decode()))}
     if _RECORDS.get(name := type(value).__name__) is type(value):
         return {name: [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]}
@@ -63,9 +66,9 @@ def _decode(value: Any) -> Any:
     if kind == "torch":
         return getattr(torch, content)
     if kind == "tensor":
-        dtype, shape, device, data = content
+        dtype, shape, strides, device, data = content
         raw = torch.tensor(bytearray(base64.b64decode(data)), dtype=torch.uint8)
-        return raw.view(dtype).reshape(shape).to(device)
+        return raw.view(dtype).to(device).as_strided(shape, strides)
     if kind in _RECORDS:
         return _RECORDS[kind](*content)
     return {"float": float, "complex": complex, "list": list, "dict": dict, "device": torch.device}[kind](content)

@@ -26,3 +26,8 @@ def find_op(name: str) -> Callable[..., Any]:
     except AttributeError:
         raise UnsupportedError(f"the program calls torch.ops.{name}; import the library that defines it") from None
     return op._op if type(op) is torch._ops.OpOverload else op
+
+
+def extension_path() -> str:
+    """PyTorch's extension module, which links all of its libraries."""
+    return torch._C.__file__

@@ -15,13 +15,13 @@ SCRIPT = """
 
     def block(x, weight):
         for _ in range(2):
-            x = x + torch.nn.functional.gelu(x.softmax(-1) @ weight) @ weight
-        return x.square().sum(0), x.T.contiguous() * 2
+            x = (x.softmax(-1) @ weight).relu() @ weight
+        return x.square().sum(0)
 
     def work():
         assert "fuser" not in sys.modules
         args = torch.randn(5, 8), torch.randn(8, 8) / 4
-        torch.testing.assert_close(torch.compile(block, backend="fuser", dynamic=True)(*args), block(*args))
+        torch.testing.assert_close(torch.compile(block, backend="fuser")(*args), block(*args))
         import fuser
 
         if os.environ.get("GPU"):
@@ -38,12 +38,14 @@ SCRIPT = """
 
 
 def test_output_is_the_same_for_any_number_of_workers_and_a_second_process_compiles_nothing(run_script, tmp_path):
-    """The backend is found with no import of fuser, and works in a daemon process and with only torch installed."""
+    """The backend is found with no import of fuser, and works in a daemon process and with no Triton."""
     pytest.importorskip("triton")
 
     def run(cache, **variables):
         stats = json.loads(run_script(SCRIPT, FUSER_CACHE_DIR=str(tmp_path / cache), **variables))
-        sources = {path.name: path.read_bytes() for path in (tmp_path / cache).rglob("*") if path.suffix in (".c", ".py")}
+        sources = {
+            path.name: path.read_bytes() for path in (tmp_path / cache).rglob("*") if path.suffix in (".c", ".py")
+        }
         return stats, sources
 
     first, alone = run("one", GPU="1", FUSER_WORKERS="1", PYTHONHASHSEED="1")

@@ -13,7 +13,7 @@ import torch
 from fuser.frontend import torch_private
 from fuser.frontend.backend import backend
 from fuser.options import Options
-from runtime.errors import UsageError
+from runtime.errors import FuserError, UsageError
 
 
 def compile(
@@ -52,13 +52,19 @@ def compile_with(
 def trace_frame(dynamic: bool | None, arguments: list[Any], trace: Callable[[], Any]) -> Any:
     """Trace with the arguments' sizes dynamic, and through the ops whose results' sizes come from data.
 
-    Dynamo gives up on a whole frame that goes on to branch on such a size. That frame is traced again with a graph
+    Dynamo fails, or gives up on the frame, if it goes on to branch on such a size. It is then traced again with a graph
     break at each of those ops, so that the code around them still compiles.
     """
     with torch_private.sizes_dynamic(list(_tensors_in(arguments, set())) if dynamic is None else []):
-        with torch_private.capturing_sizes_from_data():
-            traced = trace()
-        return traced if torch_private.has_compiled(traced) else trace()
+        try:
+            with torch_private.capturing_sizes_from_data():
+                if torch_private.has_compiled(traced := trace()):
+                    return traced
+        except FuserError:
+            raise
+        except Exception:  # It takes many forms. A failure that has another cause comes again below.
+            pass
+        return trace()
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:

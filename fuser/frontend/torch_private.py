@@ -138,12 +138,16 @@ class _Callback:
     def __call__(self, frame: Any, *rest: Any) -> Any:
         arguments = [value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars]
         with compile_lock:  # On torch 2.11 a setting is shared by all threads.
-            try:
-                return self.around(arguments, lambda: self._torchdynamo_orig_backend(frame, *rest))
-            except BackendCompilerFailed as error:
-                if not isinstance(error.inner_exception, FuserError):
-                    raise
-                ours = error.inner_exception
+            return self.around(arguments, lambda: self.trace(frame, *rest))
+
+    def trace(self, *args: Any) -> Any:
+        """Our own errors come out as themselves, so that a caller can catch them by type."""
+        try:
+            return self._torchdynamo_orig_backend(*args)
+        except BackendCompilerFailed as error:
+            if not isinstance(error.inner_exception, FuserError):
+                raise
+            ours = error.inner_exception
         raise ours
 
 

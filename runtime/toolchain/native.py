@@ -19,12 +19,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from runtime.code import Code
 from runtime.errors import UnsupportedError
 from runtime.toolchain.binary import Binary, BuildError
 from runtime.toolchain.cache import DiskCache, program_identity
+from runtime.torch_private import extension_path
 
 EXTENSION = ".c"
 
@@ -120,7 +119,7 @@ def _processor() -> list[str]:
 @functools.cache
 def _torch_openmp() -> tuple[ctypes.c_void_p, ...]:
     """A search of PyTorch's extension module covers the libraries that it links, whatever they are called."""
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(extension_path())
     if not all(hasattr(library, name) for name in _OPENMP_FUNCTIONS):
         return ()
     return tuple(ctypes.cast(library[name], ctypes.c_void_p) for name in _OPENMP_FUNCTIONS)

@@ -6,7 +6,6 @@ import sys
 import time
 
 import pytest
-import torch
 
 import fuser
 

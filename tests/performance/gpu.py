@@ -143,6 +143,8 @@ def main() -> int:
     opts.out.write_text(json.dumps(report))  # An unwritable path should fail before the GPU time is spent.
     print(card, report["versions"], flush=True)
     with tempfile.TemporaryDirectory() as temporary:
+        # The machine may lack platformdirs, which finds the user's cache.
+        os.environ.setdefault("FUSER_CACHE_DIR", str(Path(temporary, "cache")))
         folder, shares_left = Path(temporary), sum(SHARES.values())
         for name, share in SHARES.items():
             seconds = (opts.budget - (time.monotonic() - start)) * share / shares_left

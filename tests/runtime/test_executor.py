@@ -74,7 +74,9 @@ def test_constants_come_back_from_json_as_they_were(value):
 
 
 @pytest.mark.parametrize(
-    "tensor", [torch.randn(2, 3).T, torch.tensor(True), torch.empty(0, 2), torch.randn(6).bfloat16()[::2]], ids=str
+    "tensor",
+    [torch.randn(2, 3).T, torch.tensor(True), torch.empty(0, 2), torch.randn(6).bfloat16()[1::2]],
+    ids=["transposed", "0-d", "empty", "sliced"],
 )
 def test_tensors_come_back_from_json_with_their_strides(tensor):
     restored = from_json(to_json(Program((), (), (), {"t0": tensor}, {}, (), ()))).constants["t0"]

@@ -37,7 +37,7 @@ def test_what_cannot_be_called_is_refused():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_gpu_target_with_no_gpu_says_what_to_use():
-    with pytest.raises(fuser.UnsupportedError, match="target='interpreter'"):
+    with pytest.raises(fuser.UnsupportedError, match="'interpreter' with CPU tensors"):
         fuser.compile(double, target="triton")(torch.randn(3))
 
 
