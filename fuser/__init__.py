@@ -16,8 +16,8 @@ def _check_not_hidden(package: str) -> None:
     found = importlib.util.find_spec(package)
     if found and found.origin and Path(found.origin).resolve().parent != ours:
         raise ImportError(
-            f"{found.origin} hides fuser's own package {package!r}, which is in {ours}. Rename it, or run from a folder "
-            "that does not hold it."
+            f"{found.origin} hides fuser's own package {package!r}, which is in {ours}. "
+            "Rename it, or run from a folder that does not hold it."
         )
 
 

@@ -10,7 +10,7 @@ import sympy
 
 from fuser import reuse
 from fuser.assemble import assemble
-from fuser.fusion.anchors import place_anchors
+from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.ir import Graph
@@ -25,7 +25,7 @@ from runtime.toolchain import BuildError, Toolchain, run_parallel
 from symbolic import sizes
 from symbolic.sizes import Scalar
 
-PASSES = (remove_dead_nodes, unify_sizes, place_anchors, remove_dead_nodes)
+PASSES = (remove_dead_nodes, unify_sizes, read_before_writing, place_anchors, remove_dead_nodes)
 Examples = Mapping[sympy.Symbol, Scalar]
 
 

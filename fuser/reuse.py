@@ -15,14 +15,10 @@ import sympy
 
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
-from fuser.fusion.leaves import with_scalars
-from fuser.fusion.space import Route
-from fuser.kernel.loops import follow, tidy_loops
-from fuser.kernel.lower import lower
+from fuser.fusion.leaves import kernel_of, with_scalars
 from fuser.targets import Target, parameters_of
 from runtime.program import Kernel
 from symbolic import sizes
-from symbolic.index import Index
 from symbolic.sizes import Scalar
 
 REMEMBERED = 8  # groups with the same ops and types
@@ -70,24 +66,16 @@ def _symbols(general: OpLoweringGroup, special: OpLoweringGroup) -> dict[sympy.E
     return found if complete and all(allowed(*each) for each in found.items()) else None
 
 
-def _lowered(group: OpLoweringGroup) -> str:
-    """With its axes numbered in order."""
-    kernel = tidy_loops(lower(group))
-    route = Route(kernel.facts, ())
-    route.mapping = {axis: Index.of(route.new_axis(axis.extent)) for axis in kernel.axes}
-    return str(replace(follow(kernel, route), name=""))
-
-
 def reused(group: OpLoweringGroup, earlier: Sequence[Earlier]) -> Kernel | None:
     for general, kernel in earlier:
         if (values := _symbols(general, group)) is None:
             continue
         # Vectors run along the innermost loop. With that gone, a kernel of its own is worth the wait.
-        loops = tidy_loops(lower(general)).axes
+        loops = kernel_of(general).axes
         collapses = any(sizes.substitute(axis.extent, values) == 1 for axis in loops[-1:])
         if collapses and sizes.typical(sizes.product(group.loop_ranges)) > FEW_ELEMENTS:
             continue
-        if _lowered(general.clone(values, group.facts)) == _lowered(group):
+        if str(kernel_of(general.clone(values, group.facts))) == str(kernel_of(group)):
             scalars = {sizes.show(symbol): to_formula(value) for symbol, value in values.items()}
             buckets = with_scalars(kernel.buckets, scalars)
             return replace(kernel, name=group.name, parameters=parameters_of(group), buckets=buckets)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from fuser.codegen.buckets import decision_tree
-from fuser.codegen.c_printer import c_variant
+from fuser.codegen.buckets import Questions, decision_tree
+from fuser.codegen.c_printer import CPrinter
 from fuser.codegen.c_schedule import choose_schedule
-from fuser.codegen.triton_printer import triton_variant
+from fuser.codegen.printer import print_variant
+from fuser.codegen.triton_printer import TritonPrinter
 from fuser.codegen.triton_schedule import Scheduler
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.leaves import over_leaves
-from fuser.kernel.loops import tidy_loops
-from fuser.kernel.lower import lower
+from fuser.kernel import ir
 from fuser.options import GPUS
 from runtime.errors import UnsupportedError, UsageError
 from runtime.program import Choice, Kernel, Variant
@@ -52,14 +54,22 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target
     return Target(gpu.target, device, gpu.multiprocessors)
 
 
-def _buckets(target: Target, group: OpLoweringGroup) -> Choice | Variant:
-    kernel = tidy_loops(lower(group))
+def _buckets(target: Target, kernel: ir.Kernel, comment: str) -> Choice | Variant:
     if not kernel.effects or any(axis.extent == 0 and axis not in kernel.reduced for axis in kernel.axes):
         return Variant(())
-    if target.name == "cpu":
-        return decision_tree(group.facts, lambda ask: c_variant(choose_schedule(kernel, ask), group.text))
-    choose = Scheduler(kernel, target.multiprocessors)
-    return decision_tree(group.facts, lambda ask: triton_variant(choose(ask), target.name, target.device, group.text))
+    choose: Callable[[Questions], Any] = (
+        functools.partial(choose_schedule, kernel)
+        if target.name == "cpu"
+        else Scheduler(kernel, target.multiprocessors)
+    )
+
+    def variant(ask: Questions) -> Variant:
+        if (schedule := choose(ask)) is None:
+            return Variant(())
+        printer: Any = CPrinter if target.name == "cpu" else functools.partial(TritonPrinter, target=target.name)
+        return print_variant(functools.partial(printer, schedule), schedule.label, target.device, comment)
+
+    return decision_tree(kernel.facts, variant)
 
 
 def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:

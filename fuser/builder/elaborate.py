@@ -213,16 +213,16 @@ def to_primitives(graph: source.Graph, device: torch.device) -> Graph:
 def _apply(b: BuiltEmitter, op: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """`axes` and `axis` stand for whatever the op calls its dimensions."""
     axes = [kwargs.pop(word) for word in ("axes", "axis") if word in kwargs]
-    if len(axes) > 1:
-        raise UsageError("give axes or axis, not both")
+    word = "dims" if op in ("permute", "flip", "roll") else "dimension" if op == "unfold" else "dim"
+    if len(axes) + (word in kwargs) > 1:
+        raise UsageError(f"give only one of axes, axis and {word}")
+    kwargs |= zip([word], axes)
     if op in OPS:
-        named = kwargs | {"dim": each for each in axes}
-        inspect.signature(OPS[op]).bind(b, *args, **named)  # for a message that does not name our function
-        return OPS[op](b, *args, **named)
+        inspect.signature(OPS[op]).bind(b, *args, **kwargs)  # for a message that does not name our function
+        return OPS[op](b, *args, **kwargs)
     if axes and op in ("max", "min"):
         op = f"a{op}"  # Over axes, these give the values alone.
-    word = "dims" if op in ("permute", "flip", "roll") else "dimension" if op == "unfold" else "dim"
-    return call_aten(b, _qualified(op), args, kwargs | {word: each for each in axes})
+    return call_aten(b, _qualified(op), args, kwargs)
 
 
 def _names_in(item: Any) -> list[Name]:

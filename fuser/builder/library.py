@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.registry import axis_of
 from fuser.builder.emitter import BuiltEmitter
 from fuser.formulas import to_formula
 from fuser.graph.calls import add_call, schema_of
-from fuser import operators
 from fuser.graph.emitter import replaced
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.ops import dtypes

@@ -1,94 +1,43 @@
 """Print a scheduled kernel as C.
 
-The code is scalar and free of branches, in `omp simd` loops that the compiler vectorises for whatever processor and
-mix of types it meets. A reduction keeps an array of accumulators, so its order of operations is ours and not the
-compiler's.
+A reduction keeps an array of accumulators, so its order of operations is ours and not the compiler's.
 """
 
 from __future__ import annotations
 
-import math
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import resources
 
 import torch
 
 from fuser.codegen.c_schedule import Schedule
-from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
-from fuser.formulas import to_formula
+from fuser.codegen.c_writer import CWriter
 from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Check, Compute, Load, Reduce, Ref, Store
+from fuser.kernel.ir import Buffer, Compute, Load, Reduce, Ref
 from fuser.kernel.passes import Pass
 from fuser.kernel.tiling import runs_along
-from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
-from fuser.ops.elementwise import ELEMENTWISE, pick
+from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.reductions import REDUCTIONS
-from runtime.code import Code
-from runtime.program import Step, Tensor, Variant
 from symbolic import sizes
-from symbolic.index import Axis, Index, Indirect, Quotient, flatten
+from symbolic.index import Axis, flatten
 from symbolic.sizes import Size, ceildiv
 
-PRELUDE = "\n".join(resources.files(__package__).joinpath(name).read_text() for name in ("c_math.h", "c_threads.h"))
-C_TYPES = {each.signature: each.c_memory for each in SPELLINGS.values()}
+MOST_TILES = 4  # They live on a worker thread's stack, which can be small.
 LANES = 32  # accumulators along a row: four AVX2 vectors, enough to hide an addition's latency
 ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
 WORTH_KEEPING = 8  # A value that costs this much is kept for the next pass over a row, and not computed again.
 
 
-def c_variant(schedule: Schedule, comment: str) -> Variant:
-    if schedule.share is None:
-        printer = CPrinter(schedule)
-        printer.whole()
-        return Variant((printer.step(comment, schedule.label),))
-    steps, workspaces = [], {}
-    for number, (finished, running) in enumerate(passes.stages_of(schedule.kernel)):
-        printer = CPrinter(schedule)
-        printer.stage(finished, running)
-        steps.append(printer.step(comment, f"{schedule.label}_stage{number}"))
-        size = to_formula(sizes.mul(printer.shares, sizes.product(axis.extent for axis in printer.parallel)))
-        workspaces |= {b: Tensor(b.name, b.dtype, (size,), (1,), torch.device("cpu")) for b in printer.workspaces}
-    return Variant(tuple(steps), tuple(workspaces.values()))
-
-
-class CPrinter(Printer):
-    index_type = "i64"
-
+class CPrinter(CWriter):
     def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule.kernel)
-        self.schedule = schedule
+        super().__init__(schedule)
         self.parallel = list(schedule.counts(reduced=False))
         self.steps = sizes.product(schedule.counts(reduced=True).values())
         # In a column kernel, a value for a whole row is an array over the task's block of columns.
         self.column = self.kernel.axes[-1] if self.kernel.reduced and not schedule.by_rows else None
-        self.workspaces: list[Buffer] = []
         self.kept: dict[Ref, str] = {}
-        self.tasks: Size = 1
-        self.elements = sizes.product(axis.extent for axis in self.kernel.axes)
-
-    def step(self, comment: str, label: str) -> Step:
-        counts = f"{self.size(self.tasks)}, {self.size(self.elements)}"
-        parameters, arguments = self.signature()
-        declared = [f"{C_TYPES[p.type.lstrip('*')]} {'*restrict ' * (p.type[0] == '*')}{p.name}" for p in parameters]
-        names = [each.name for each in parameters]
-        lines = [
-            f"typedef struct {{ {' '.join(each + ';' for each in declared)} }} arguments;\n",
-            f"static inline int run({', '.join(['int64_t begin', 'int64_t end', *declared])}) {{",
-            "    int status = 0;",
-            *self.lines,
-            "    return status;\n}\n",
-            "static int run_tasks(const void *shared, int64_t begin, int64_t end) {",
-            "    const arguments *a = shared;",
-            f"    return run({', '.join(['begin', 'end', *(f'a->{name}' for name in names)])});\n}}\n",
-            f"int {NAME}({', '.join(['int threads', *declared])}) {{",
-            f"    return fz_parallel(threads, {counts}, run_tasks, &(arguments){{{', '.join(names)}}});\n}}\n",
-        ]
-        name = unique_name(self.kernel, label, lines)
-        source = "\n".join([PRELUDE, textwrap.indent(comment, "// "), *lines]).replace(NAME, name)
-        return Step(Code(name, "cpu", source, parameters), (), arguments, failures_of(self.kernel))
+        self.shares = ceildiv(self.steps, schedule.share) if schedule.share else 1
 
     # The two kinds of function
 
@@ -100,7 +49,6 @@ class CPrinter(Printer):
             self.close()
 
     def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
-        """One launch of a split kernel. Partial results are combined in a fixed order, by whoever needs them."""
         with self.each_task({"share": self.shares} if running else {}):
             self.combine_partials([ref for each in finished for ref in each.reductions])
             if running:
@@ -120,66 +68,38 @@ class CPrinter(Printer):
         effects = passes.closing_effects(self.kernel)
         blocked = [axis for axis in self.parallel if axis in self.schedule.blocks]
         needed = self.kernel.needed_for(effects, self.names.__contains__)
+        if len(blocked) == 2:
+            self.transpose_operands(needed, *blocked)
         with ExitStack() as loops:
             for position, axis in enumerate(blocked):
                 self.emit(ref for ref in needed if self.kernel.varies[ref].isdisjoint(blocked[position:]))
                 loops.enter_context(self.each_of_block(axis, vectorised=axis == blocked[-1]))
             self.effects(effects)
 
+    def transpose_operands(self, refs: Sequence[Ref], across: Axis, inner: Axis) -> None:
+        """Copy each operand that is contiguous the other way into a tile, which the loops then read in order."""
+        height, width = self.schedule.blocks[across], self.schedule.blocks[inner]
+        loads = [(ref, op) for ref in refs if isinstance(op := self.kernel.body[ref], Load) and not op.args]
+        crossing = [
+            (ref, op) for ref, op in loads if op.index.is_affine and runs_along(op, across) and inner in op.index.axes
+        ]
+        self.names.update({axis: f"{axis}_start" for axis in (across, inner)})
+        for ref, op in crossing[:MOST_TILES]:
+            self.headers.append("c_transpose.h")
+            self.line(f"{SPELLINGS[op.dtype].c_memory} tile{ref}[{height}][{width}] __attribute__((aligned(64)));")
+            source = f"&{self.address_of(op.buffer)}[{self.index(op.index)}], {self.size(op.index.coefficient(inner))}"
+            self.line(
+                f"fz_transpose_{8 * op.dtype.itemsize}(tile{ref}, {width}, {source}, {across}_length, {inner}_length);"
+            )
+            self.names[ref] = f"(tile{ref}[{across}_step][lane]{' != 0' * (op.dtype == torch.bool)})"
+
     # Loops
-
-    @property
-    def shares(self) -> Size:
-        return ceildiv(self.steps, self.schedule.share)
-
-    @contextmanager
-    def odometer(self, name: str, begin: str, end: str, counts: Mapping[Axis | str, Size]) -> Iterator[None]:
-        """Walk a run of the points of several counters, dividing only to find the first."""
-        wheels = {str(key): count for key, count in counts.items() if count != 1}
-        with self.scope("{", "}"):
-            for key in counts:
-                inside = (
-                    sizes.product(list(wheels.values())[list(wheels).index(str(key)) + 1 :])
-                    if str(key) in wheels
-                    else 0
-                )
-                first = f"{begin} / {self.size(sizes.maximum(inside, 1))} % {self.size(sizes.maximum(counts[key], 1))}"
-                self.line(f"int64_t {key} = {first if str(key) in wheels and begin != '0' else 0};")
-            with self.scope(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++) {{", "}"):
-                for key in counts:
-                    if isinstance(key, Axis) and (block := self.schedule.blocks.get(key)):
-                        extent = self.size(key.extent)
-                        length = extent if counts[key] == 1 else f"fz_min({block}, {extent} - {key}_start)"
-                        length = str(block) if sizes.exact_quotient(key.extent, block) is not None else length
-                        self.line(f"const int64_t {key}_start = {key} * {block}, {key}_length = {length};")
-                    elif isinstance(key, Axis):
-                        self.names[key] = str(key)
-                yield
-                carry = ""
-                for key, count in wheels.items():
-                    carry = f"if (++{key} == {self.size(count)}) {{ {key} = 0; {carry} }}" if carry else f"{key}++;"
-                if carry:
-                    self.line(carry)
 
     @contextmanager
     def each_task(self, more: Mapping[str, Size] | None = None) -> Iterator[None]:
         counts: dict[Axis | str, Size] = {**(more or {}), **self.schedule.counts(reduced=False)}  # type: ignore[dict-item]
         self.tasks = sizes.product(counts.values())
         with self.odometer("task", "begin", "end", counts):
-            yield
-
-    @contextmanager
-    def simd(self, count: str) -> Iterator[None]:
-        self.line("#pragma omp simd" + (" reduction(|:status)" if failures_of(self.kernel) else ""))
-        with self.scope(f"for (int64_t lane = 0; lane < {count}; lane++) {{", "}"):
-            yield
-
-    @contextmanager
-    def each_of_block(self, axis: Axis, vectorised: bool = True) -> Iterator[None]:
-        counter = "lane" if vectorised else f"{axis}_step"
-        plain = f"for (int64_t {counter} = 0; {counter} < {axis}_length; {counter}++) {{"
-        with self.simd(f"{axis}_length") if vectorised else self.scope(plain, "}"):
-            self.names[axis] = f"({axis}_start + {counter})"
             yield
 
     @contextmanager
@@ -327,9 +247,7 @@ class CPrinter(Printer):
 
     def partial(self, ref: Ref) -> str:
         buffer = Buffer(f"partial{ref}", self.total_type(ref))
-        self.workspaces.append(buffer)
-        row = self.size(sizes.product(axis.extent for axis in self.parallel))
-        return f"{self.address_of(buffer)}[share * {row} + {self.index(flatten(self.parallel))}]"
+        return f"{self.address_of(buffer)}[{self.place_of_partial(buffer, 'share', self.parallel)}]"
 
     def combine_partials(self, reductions: Sequence[Ref]) -> None:
         if reductions:
@@ -339,61 +257,3 @@ class CPrinter(Printer):
                 for ref in reductions:
                     self.combine(ref, self.total(ref), self.partial(ref))
             self.finish_reductions(reductions)
-
-    # Ops
-
-    def effects(self, refs: Sequence[Ref]) -> None:
-        self.emit(refs)
-        for op in (self.kernel.body[ref] for ref in refs):
-            value = self.names[op.args[0]]
-            if isinstance(op, Store):
-                self.line(f"{self.address_of(op.buffer)}[{self.index(op.index)}] = {value};")
-            elif isinstance(op, Check):
-                self.line(f"status |= {value} ? 0 : {1 << failures_of(self.kernel).index(op.failure)};")
-
-    def address_of(self, buffer: Buffer) -> str:
-        return self.pointer(buffer, ("address", buffer.name))
-
-    def c_type(self, ref: Ref) -> str:
-        return SPELLINGS[self.kernel.body[ref].dtype].c
-
-    def define(self, ref: Ref, expression: str) -> None:
-        self.line(f"const {self.c_type(ref)} v{ref} = {expression};")
-        self.names[ref] = f"v{ref}"
-
-    def load(self, op: Load) -> str:
-        pointer, offset = self.address_of(op.buffer), self.index(op.index)
-        truth = " != 0" if op.dtype == torch.bool else ""
-        if not op.args:
-            return f"{pointer}[{offset}]{truth}"
-        mask = self.names[op.args[0]]
-        if any(runs_along(op, axis) for axis in self.kernel.axes[-1:]):
-            return f"{mask} ? {pointer}[{offset}]{truth} : 0"
-        # GCC 12 miscompiles conditional loads that interleave. So read element 0, or a stand-in for an empty tensor.
-        stand_in = f"(const {SPELLINGS[op.dtype].c_memory} *)&fz_nothing"
-        return f"({pointer} ? {pointer} : {stand_in})[({offset}) & -(int64_t){mask}]{truth}"
-
-    def indirect(self, atom: Indirect) -> str:
-        return self.names[atom.value]
-
-    def quotient(self, atom: Quotient) -> str:
-        return f"(int64_t)((uint64_t)({self.index(atom.numerator)}) / {self.size(sizes.maximum(atom.divisor, 1))})"
-
-    def literal(self, value: float, dtype: torch.dtype) -> str:
-        if not dtype.is_floating_point:
-            return "INT64_MIN" if value == -(1 << 63) else str(int(value))
-        number = '__builtin_nan("")' if math.isnan(value) else repr(float(value)).replace("inf", "__builtin_inf()")
-        return self.cast(number, torch.float32, dtype) if dtype in dtypes.HALVES else number
-
-    def position(self, index: Index) -> str:
-        return self.index(index)
-
-    def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
-        if source in dtypes.HALVES or target in dtypes.HALVES:
-            way, half = ("from", source) if source in dtypes.HALVES else ("to", target)
-            return f"fz_{way}_{dtypes.short_name(half)}({value})"
-        return f"{value} != 0" if target == torch.bool else f"({SPELLINGS[target].c}){value}"
-
-    def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
-        suffix = "f" if dtype == torch.float32 else ""
-        return pick(ELEMENTWISE[name].c, dtype).format(*args, f=suffix, t=dtypes.short_name(dtype))

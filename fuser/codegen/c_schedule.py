@@ -43,7 +43,7 @@ class Schedule:
 def choose_schedule(kernel: Kernel, ask: Questions) -> Schedule:
     if not kernel.reduced:
         if across := crossing_axis(kernel):
-            return Schedule("transposing", kernel, {across: 32, kernel.axes[-1]: 32})
+            return Schedule("transposing", kernel, {across: 64, kernel.axes[-1]: 64})
         return Schedule("pointwise", kernel, dict.fromkeys(kernel.axes[-1:], 4096))
 
     one_pass = len(passes.passes_of(kernel)) == 1

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import hashlib
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from fuser.formulas import to_formula
 from fuser.kernel.ir import Below, Buffer, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref, Store
-from fuser.kernel.passes import Pass, in_loop
+from fuser.kernel.passes import Pass, in_loop, stages_of
 from fuser.ops.dtypes import SPELLINGS
 from runtime.code import Parameter
 from runtime.errors import CompilerError
 from runtime.formula import Formula
-from runtime.program import Failure
+from runtime.program import Failure, Step, Tensor, Variant
 from symbolic import sizes
-from symbolic.index import Atom, Axis, Index, Indirect, Quotient
+from symbolic.index import Atom, Axis, Index, Indirect, Quotient, flatten
 from symbolic.sizes import Size
 
 NAME = "KERNEL_NAME"  # stands in until the source is whole, since the name ends in its digest
@@ -36,12 +36,14 @@ class Printer:
     """A function takes only the parameters that it uses; each remembers the formula that supplies it."""
 
     index_type: str
+    shares: Size = 1  # how many programs or tasks share a row
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.lines: list[str] = []
         self.depth = 1
         self.names: ChainMap[Hashable, str] = ChainMap()  # of ops by ref, and of atoms
+        self.workspaces: dict[Buffer, Size] = {}
         self.parameters: dict[Hashable, tuple[Parameter, Formula]] = {}
 
     def line(self, text: str) -> None:
@@ -97,6 +99,11 @@ class Printer:
         needed = self.kernel.needed_for(each.roots, self.names.__contains__)
         return [ref for ref in needed if not in_loop(self.kernel, ref) and ref not in each.reductions]
 
+    def place_of_partial(self, workspace: Buffer, share: str, parallel: Sequence[Axis]) -> str:
+        rows = sizes.product(axis.extent for axis in parallel)
+        self.workspaces[workspace] = sizes.mul(self.shares, rows)
+        return f"{share} * {self.size(rows)} + {self.index(flatten(parallel))}"
+
     def expression(self, op: Op) -> str:
         args = [self.names[ref] for ref in op.args]
         match op:
@@ -117,6 +124,18 @@ class Printer:
         raise CompilerError(f"{self.kernel.name} uses {op} before its pass")
 
     # What each target spells in its own way
+
+    def whole(self) -> None:
+        """Print a function that does all the work of its rows."""
+        raise NotImplementedError
+
+    def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
+        """Print one launch of a split kernel. Partial results are combined in a fixed order, by whoever needs them."""
+        raise NotImplementedError
+
+    def step(self, comment: str, label: str) -> Step:
+        """The finished function, and how to launch it."""
+        raise NotImplementedError
 
     def define(self, ref: Ref, expression: str) -> None:
         raise NotImplementedError
@@ -141,3 +160,19 @@ class Printer:
 
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
         raise NotImplementedError
+
+
+def print_variant(new_printer: Callable[[], Printer], label: str, device: torch.device, comment: str) -> Variant:
+    printer = new_printer()
+    if printer.shares == 1:
+        printer.whole()
+        return Variant((printer.step(comment, label),))
+    steps: list[Step] = []
+    workspaces: dict[Buffer, Size] = {}
+    for finished, running in stages_of(printer.kernel):
+        printer = new_printer()
+        printer.stage(finished, running)
+        steps.append(printer.step(comment, f"{label}_stage{len(steps)}"))
+        workspaces |= printer.workspaces
+    tensors = (Tensor(each.name, each.dtype, (to_formula(size),), (1,), device) for each, size in workspaces.items())
+    return Variant(tuple(steps), tuple(tensors))

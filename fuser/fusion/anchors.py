@@ -86,8 +86,32 @@ def _new_store(value: Value, node: Node) -> Node:
     return buffer.node
 
 
+def read_before_writing(graph: Graph) -> None:
+    """Store all that is computed from a buffer's old contents before anything overwrites one.
+
+    A pure value is read only when it is stored, which for a result or an assignment's source would be too late.
+    """
+    stores = {node.inputs[0]: node.output for node in graph.nodes if node.op == "store"}
+    early: list[Node] = []
+    late: dict[Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "assign":
+            target, source = node.inputs
+            if source not in stores:
+                early.append(_new_store(source, node))
+                stores[source] = early[-1].output
+            node.inputs = target, stores[source]
+        is_call = node.op == "call"
+        writes = node.op == "assign" or (is_call and node.attrs["barrier"] and any(each.base for each in node.outputs))
+        if writes or (late and is_call and node.attrs["ordered"]) or any(each.node in late for each in node.inputs):
+            late[node] = None
+        else:
+            early.append(node)
+    graph.nodes = [*early, *late]
+
+
 def place_anchors(graph: Graph) -> None:
-    """Afterwards every reduction has one user, a store, and every assignment copies a store's result."""
+    """Afterwards every reduction has one user, a store."""
     users = users_of(graph)
     prices: dict[Value, Price] = {}
     home: dict[Value, Value] = {}
@@ -96,9 +120,6 @@ def place_anchors(graph: Graph) -> None:
         if node in placed:
             continue
         node.inputs = tuple(home.get(value, value) for value in node.inputs)
-        if node.op == "assign" and node.inputs[1].op != "store":
-            placed[store := _new_store(node.inputs[1], node)] = None
-            node.inputs = node.inputs[0], store.output
         placed[node] = None
         if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
             continue

@@ -7,13 +7,21 @@ from dataclasses import replace
 
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
+from fuser.kernel.ir import Kernel
+from fuser.kernel.loops import tidy_loops
+from fuser.kernel.lower import lower
 from runtime import formula
 from runtime.formula import Formula
 from runtime.program import Choice, Variant
 from symbolic import sizes
 from symbolic.broadcast_tree import Branch, Leaf, broadcast_tree, division_tree
+from symbolic.facts import Facts
 
 Tree = Choice | Variant
+
+
+def kernel_of(group: OpLoweringGroup) -> Kernel:
+    return tidy_loops(lower(group))
 
 
 def _tree_of(group: OpLoweringGroup) -> Branch | Leaf:
@@ -30,9 +38,12 @@ def _tree_of(group: OpLoweringGroup) -> Branch | Leaf:
     return division_tree(tuple((group.shape(each[1]), group.shape(each[2])) for each in pairs if hinders(*each)))
 
 
-def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[OpLoweringGroup], Tree]) -> Tree:
-    """One decision tree for a canonical group. Leaves that come to the same thing share their kernels."""
-    done: dict[str, Tree] = {}
+def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[Kernel, str], Tree]) -> Tree:
+    """One decision tree for a canonical group. Leaves that lower to the same kernel share it.
+
+    `buckets_of` takes a kernel, and a description of it for the generated source.
+    """
+    done: dict[tuple[str, Facts], Tree] = {}
 
     def visit(tree: Branch | Leaf) -> Tree:
         if isinstance(tree, Branch):
@@ -40,17 +51,18 @@ def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[OpLoweringGroup], 
             condition = equations[0] if len(equations) == 1 else ("and", *equations)
             return Choice(condition, visit(tree.then), visit(tree.otherwise))
         if not tree.substitutions:
-            return buckets_of(group)
+            return buckets_of(kernel_of(group), group.text)
         clone, facts = group, group.facts
         for symbol, value in tree.new_symbols.items():
             facts = facts.with_range(symbol, *facts.interval(value))
         for substitution in tree.substitutions:
             clone = clone.clone(substitution, facts)
         leaf = clone.canonical()
-        if leaf.text not in done:
-            done[leaf.text] = buckets_of(leaf)
+        kernel = kernel_of(leaf)
+        if (key := (str(kernel), leaf.facts)) not in done:
+            done[key] = buckets_of(kernel, leaf.text)
         supplied = (to_formula(tree.new_symbols.get(symbol, symbol)) for symbol in clone.symbol_sources)
-        return with_scalars(done[leaf.text], dict(zip(map(sizes.show, leaf.symbol_sources), supplied)))
+        return with_scalars(done[key], dict(zip(map(sizes.show, leaf.symbol_sources), supplied)))
 
     return visit(_tree_of(group))
 

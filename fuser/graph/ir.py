@@ -3,7 +3,7 @@
 Fusible ops are pure algebra, and their results have no layout. Memory is explicit, and only these ops touch it:
 
     store(x)            a new buffer that holds x
-    assign(buffer, x)   overwrites a buffer; every read of its old contents comes earlier in the graph
+    assign(buffer, x)   overwrites a buffer; a pure value always means what the buffer held before
     view(buffer)        another layout over the same memory
     call(buffers...)    an unfused op
 

@@ -5,7 +5,7 @@ Nothing here says how the axes are walked. A value varies along some of them, an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -156,14 +156,11 @@ class Kernel:
         )
         return replace(self, axes=tuple(axes), reduced=reduced, body=tuple(body))
 
-    def lines(self) -> Iterator[str]:
-        loops = (f"{'reduce ' * (axis in self.reduced)}{axis} < {show(axis.extent)}" for axis in self.axes)
-        yield f"kernel {self.name}({', '.join(loops)}):"
-        for ref, op in enumerate(self.body):
-            yield f"  v{ref}: {short_name(op.dtype)} = {_describe(op)}"
-
     def __str__(self) -> str:
-        return "\n".join(self.lines())
+        """Its name is left out: this is what it does."""
+        loops = (f"{'reduce ' * (axis in self.reduced)}{axis} < {show(axis.extent)}" for axis in self.axes)
+        ops = (f"  v{ref}: {short_name(op.dtype)} = {_describe(op)}" for ref, op in enumerate(self.body))
+        return "\n".join([f"kernel({', '.join(loops)}):", *ops])
 
 
 def _describe(op: Op) -> str:
@@ -179,5 +176,9 @@ def _describe(op: Op) -> str:
             args.insert(0, f"{op.buffer.name}[{op.index}]")
         case Part():
             args.append(str(op.position))
+        case Check():
+            args.append(op.failure.exception)
+        case Compute(rough=True):
+            args.append("rough")
     name = op.name if isinstance(op, Compute) else op.kind if isinstance(op, Reduce) else type(op).__name__.lower()
     return f"{name}({', '.join(args)})"

@@ -58,12 +58,15 @@ def by_weight(kernel: Kernel) -> list[Load | Store]:
 
 
 def order_axes(kernel: Kernel) -> Kernel:
+    """They are numbered in that order too, so that kernels which do the same print the same."""
     accesses = by_weight(kernel)
 
     def strides(axis: Axis) -> list[float]:
         return [abs(typical(op.index.coefficient(axis))) or math.inf for op in accesses]
 
-    return replace(kernel, axes=tuple(sorted(kernel.axes, key=strides, reverse=True)))
+    ordered, route = sorted(kernel.axes, key=strides, reverse=True), Route(kernel.facts, ())
+    route.mapping = {axis: Index.of(route.new_axis(axis.extent)) for axis in ordered}
+    return follow(replace(kernel, axes=tuple(ordered)), route)
 
 
 def crossing_axis(kernel: Kernel) -> Axis | None:

@@ -1,4 +1,4 @@
-"""Reshape a kernel's axes for a GPU: a short innermost axis for each thread's vector, and one axis per tile dimension."""
+"""Reshape a kernel's axes for a GPU: a short innermost axis for a thread's vector, and one for each tile dimension."""
 
 from __future__ import annotations
 

@@ -38,7 +38,11 @@ _COMMON_FLAGS = (
     "-fno-strict-aliasing",
     "-Werror=implicit-function-declaration",  # otherwise found only when the library is loaded
 )
-_GCC_FLAGS = ("-ftree-vectorize", "-fvect-cost-model=dynamic")  # at -O2, gcc skips any loop that needs a remainder
+_GCC_FLAGS = (
+    "-ftree-loop-vectorize",
+    "-fvect-cost-model=dynamic",  # at -O2, gcc skips any loop that needs a remainder
+    "-fno-tree-slp-vectorize",  # outside loops, gcc 12 vectorises the maximum of some truth values wrongly
+)
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
 _SCALARS: dict[str, Any] = {
     "i32": ctypes.c_int32,

@@ -1,13 +1,7 @@
 """Every case against eager: as native kernels, and as compiled PTX under ptxsim."""
 
-import sys
-from pathlib import Path
-
 import pytest
 from performance.checkout import use_checkout
-
-# The case files import `casedef` by its bare name, so that `run.py` can take them from any folder.
-sys.path.append(str(Path(__file__).resolve().parent))
 
 from cases import run
 

@@ -6,10 +6,11 @@ as a comparison, is given only values that are still exact; any difference from 
 
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from cases.run import copy_calls, mismatches, observe
+from cases.run import TOLERANCE, copy_calls, mismatches, observe
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 33)
 LONG = (64, 130, 1024, 4100, 20000)
@@ -113,7 +114,8 @@ class Writer:
     def reduce(self, x):
         rank = self.values[x].dim()
         axes = self.rng.sample(range(rank), self.rng.randint(1, rank))
-        return f"{x}.{self.rng.choice(('sum', 'sum', 'amax', 'amin'))}({axes}, {self.rng.random() < 0.7})", True
+        sums = () if x in self.inexact else ("sum", "sum")  # Rounding errors may add up where the values cancel.
+        return f"{x}.{self.rng.choice((*sums, 'amax', 'amin'))}({axes}, {self.rng.random() < 0.7})", True
 
     def library(self, x):
         return self.rng.choice((f"{x}.cumsum({self.axis(x)})", f"{x}.sort({self.axis(x)})[0]")), True
@@ -186,14 +188,9 @@ def first_difference(program, **compile_arguments):
     torch.compiler.reset()
     compiled = torch.compile(scope["program"], dynamic=program.dynamic, fullgraph=True, **compile_arguments)
     got, want = observe(compiled, ours, False), observe(scope["program"], theirs, False)
-    for g, w in zip(got.outputs, want.outputs):  # A float64 result may come from float32 steps, and is judged as one.
-        if (
-            g.dtype == w.dtype == torch.float64
-            and g.shape == w.shape
-            and torch.allclose(g, w, 1e-4, 1e-5, equal_nan=True)
-        ):
-            got.outputs = [w if each is g and not torch.equal(g, w) else each for each in got.outputs]
-    return next(mismatches(got, want, exact=False), None)
+    # A float64 result may come from float32 steps.
+    with mock.patch.dict(TOLERANCE, {torch.float64: TOLERANCE[torch.float32]}):
+        return next(mismatches(got, want, exact=False), None)
 
 
 def check(program, target):

@@ -12,9 +12,7 @@ from trial import Trial, detach, step
 
 Launch = dict[str, Any]
 DTYPE = torch.bfloat16
-FIELDS = (
-    "name grid num_warps registers spills bytes_read bytes_written bytes_requested mean_access_bytes warp_instructions"
-)
+FIELDS = "name grid num_warps registers spills bytes_read bytes_written bytes_requested max_access_bytes mean_access_bytes warp_instructions"
 NO_KERNEL = (
     "empty",
     "new_empty",
@@ -61,7 +59,7 @@ def summary(launches: list[Launch], compulsory: int) -> dict[str, Any]:
     }
 
 
-def simulate(w: Workload, backward: bool, dynamic: bool, **how: Any) -> dict[str, Any]:
+def simulate(w: Workload, backward: bool, dynamic: bool, static_size: str = "sim", **how: Any) -> dict[str, Any]:
     """Compile with `how`, run under ptxsim, check against eager, and meter a second run.
 
     If dynamic: compile at `sim`, check at `sim` and `sim2`, meter `sim2`.
@@ -70,9 +68,9 @@ def simulate(w: Workload, backward: bool, dynamic: bool, **how: Any) -> dict[str
 
     torch.compiler.reset()
     fn: Callable[..., Any] = torch.compile(w.fn, fullgraph=True, dynamic=dynamic, **how)
-    size = "sim2" if dynamic else "sim"
+    size = "sim2" if dynamic else static_size
     with ptxsim.device(arch=90) as gpu:
-        first = Trial(w, "sim", "cpu", DTYPE, backward)
+        first = Trial(w, "sim" if dynamic else size, "cpu", DTYPE, backward)
         first.check(first.results(fn))
         trial = Trial(w, size, "cpu", DTYPE, backward) if dynamic else first
         if dynamic:

@@ -67,7 +67,10 @@ def copy_gbps(device: str, timer: Timer) -> float:
 
 
 def measure(w: spec.Workload, backward: bool, timer: Timer, opts: argparse.Namespace) -> Row:
-    """With --dynamic: compile at the first size, check at both, time at the second."""
+    """With --dynamic: compile at the first size, check at both, time at the second.
+
+    The backend named "static" is fuser, compiled for the second size alone.
+    """
     torch.compiler.reset()
     dtype, size = DTYPES[opts.dtype], "gpu" if opts.device == "cuda" else "cpu"
     sizes = [size, size + "2"] if opts.dynamic else [size]
@@ -76,11 +79,12 @@ def measure(w: spec.Workload, backward: bool, timer: Timer, opts: argparse.Names
     for size in sizes:
         trial = Trial(w, size, opts.device, dtype, backward)
         for name in opts.backends:
-            if name in failed:
+            if name in failed or (name == "static" and size != sizes[-1]):
                 continue
             try:
                 if name not in fns:
-                    fns[name] = torch.compile(w.fn, backend=name, fullgraph=True, dynamic=opts.dynamic)
+                    backend, dynamic = ("fuser", False) if name == "static" else (name, opts.dynamic)
+                    fns[name] = torch.compile(w.fn, backend=backend, fullgraph=True, dynamic=dynamic)
                 trial.check(trial.results(fns[name]))
             except Exception as error:
                 failed[name] = describe(error)
@@ -142,7 +146,7 @@ def main() -> int:
     copy = copy_gbps(opts.device, timer)
     machine = torch.cuda.get_device_name() if cuda else f"cpu, {torch.get_num_threads()} threads"
     setup = f"torch {torch.__version__}, {machine}, {opts.dtype}, dynamic={opts.dynamic}"
-    pairs = [p for p in (("eager", "inductor"), ("inductor", "fuser")) if {*p} <= {*opts.backends}]
+    pairs = [p for p in (("eager", "inductor"), ("inductor", "fuser"), ("fuser", "static")) if {*p} <= {*opts.backends}]
     print(f"{setup}; a copy runs at {copy:.0f} GB/s")
     header = [f"{name + ' ms':>11}{'GB/s':>6}{'copy':>6}" for name in opts.backends]
     print(" " * 28, *header, *(f"{'/'.join(pair):>16}" for pair in pairs), sep="")

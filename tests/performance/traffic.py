@@ -37,9 +37,9 @@ def baseline(opts: argparse.Namespace, wanted: dict[str, spec.Dims]) -> dict[str
         return json.loads(out.read_text())["rows"]
 
 
-def run_fuser(w: spec.Workload, backward: bool, dynamic: bool) -> Row:
+def run_fuser(w: spec.Workload, backward: bool, dynamic: bool, static_size: str = "sim") -> Row:
     try:
-        row = simulate(w, backward, dynamic, backend="fuser", options={"target": "triton"})
+        row = simulate(w, backward, dynamic, static_size, backend="fuser", options={"target": "triton"})
     except Exception as error:
         return {"failed": describe(error)}
     if row["bytes"] < row["compulsory_bytes"] / 2:
@@ -59,6 +59,26 @@ def cells(row: Row, simulated: bool = True) -> str:
         text += f"{total(row, 'bytes_requested') / row['compulsory_bytes']:6.1f}"
         text += f"{total(row, 'warp_instructions') / 1e3:9.0f}{total(row, 'spills'):7}"
     return text
+
+
+def against_static(rows: dict[str, Row]) -> None:
+    """Our dynamic kernels beside our static ones, at the same sizes."""
+
+    def widths(row: Row) -> list[int]:
+        return [k["max_access_bytes"] for k in row["kernels"] if "max_access_bytes" in k]
+
+    print(f"\n{'dynamic over static':28} launches   bytes  kinstr  widest accesses")
+    ratios = []
+    for label, row in rows.items():
+        ours, static = row["fuser"], row["static"]
+        if "failed" not in ours and "failed" not in static:
+            launches, moved, instructions = (
+                total(ours, f) / total(static, f) for f in ("launches", "bytes", "warp_instructions")
+            )
+            same = "the same" if widths(ours) == widths(static) else f"{widths(ours)} against {widths(static)}"
+            print(f"{label:28}{launches:9.2f}{moved:8.3f}{instructions:8.2f}  {same}")
+            ratios.append(instructions)
+    print(f"geomean of dynamic over static: warp_instructions {statistics.geometric_mean(ratios or [1]):.3f}x")
 
 
 def main() -> int:
@@ -92,6 +112,8 @@ def main() -> int:
         if not opts.inductor_only:
             ours = run_fuser(w, backward, opts.dynamic)
             rows[label] = {"inductor": small, "fuser": ours}
+            if opts.dynamic:
+                rows[label]["static"] = run_fuser(w, backward, False, "sim2")
             line += cells(ours) + (f"\n    {ours['failed']}" if "failed" in ours else "")
         print(line, flush=True)
     if opts.json:
@@ -106,7 +128,9 @@ def main() -> int:
             if ratios := [total(a, field) / total(b, field) for a, b in fair]:
                 means.append(f"{field} {statistics.geometric_mean(ratios):.3f}x")
         print(f"geomean of Inductor over fuser ({len(pairs)} of {len(rows)} rows):", *means)
-    return any("failed" in row["fuser"] for row in rows.values())
+    if rows and opts.dynamic:
+        against_static(rows)
+    return any("failed" in row.get(side, {}) for row in rows.values() for side in ("fuser", "static"))
 
 
 if __name__ == "__main__":

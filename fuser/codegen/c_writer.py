@@ -1,0 +1,173 @@
+"""Write C: a kernel's ops, the loops around them, and the function around those.
+
+The code is scalar and free of branches, in `omp simd` loops that the compiler vectorises for whatever processor and
+mix of types it meets.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import resources
+
+import torch
+
+from fuser.codegen.c_schedule import Schedule
+from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
+from fuser.kernel.ir import Buffer, Check, Load, Ref, Store
+from fuser.kernel.tiling import runs_along
+from fuser.ops import dtypes
+from fuser.ops.dtypes import SPELLINGS
+from fuser.ops.elementwise import ELEMENTWISE, pick
+from runtime.code import Code
+from runtime.program import Step
+from symbolic import sizes
+from symbolic.index import Axis, Index, Indirect, Quotient
+from symbolic.sizes import Size
+
+C_TYPES = {each.signature: each.c_memory for each in SPELLINGS.values()}
+
+
+@functools.cache
+def header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+class CWriter(Printer):
+    index_type = "i64"
+
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__(schedule.kernel)
+        self.schedule = schedule
+        self.headers = ["c_math.h", "c_threads.h"]
+        self.tasks: Size = 1
+        self.elements = sizes.product(axis.extent for axis in self.kernel.axes)
+
+    def step(self, comment: str, label: str) -> Step:
+        counts = f"{self.size(self.tasks)}, {self.size(self.elements)}"
+        parameters, arguments = self.signature()
+        declared = [f"{C_TYPES[p.type.lstrip('*')]} {'*restrict ' * (p.type[0] == '*')}{p.name}" for p in parameters]
+        names = [each.name for each in parameters]
+        lines = [
+            f"typedef struct {{ {' '.join(each + ';' for each in declared)} }} arguments;\n",
+            f"static inline int run({', '.join(['int64_t begin', 'int64_t end', *declared])}) {{",
+            "    int status = 0;",
+            *self.lines,
+            "    return status;\n}\n",
+            "static int run_tasks(const void *shared, int64_t begin, int64_t end) {",
+            "    const arguments *a = shared;",
+            f"    return run({', '.join(['begin', 'end', *(f'a->{name}' for name in names)])});\n}}\n",
+            f"int {NAME}({', '.join(['int threads', *declared])}) {{",
+            f"    return fz_parallel(threads, {counts}, run_tasks, &(arguments){{{', '.join(names)}}});\n}}\n",
+        ]
+        name = unique_name(self.kernel, label, lines)
+        source = "\n".join(
+            [*map(header, dict.fromkeys(self.headers)), textwrap.indent(comment, "// "), *lines]
+        ).replace(NAME, name)
+        return Step(Code(name, "cpu", source, parameters), (), arguments, failures_of(self.kernel))
+
+    # Loops
+
+    @contextmanager
+    def odometer(self, name: str, begin: str, end: str, counts: Mapping[Axis | str, Size]) -> Iterator[None]:
+        """Walk a run of the points of several counters, dividing only to find the first."""
+        wheels = {str(key): count for key, count in counts.items() if count != 1}
+        with self.scope("{", "}"):
+            for key in counts:
+                inside = (
+                    sizes.product(list(wheels.values())[list(wheels).index(str(key)) + 1 :])
+                    if str(key) in wheels
+                    else 0
+                )
+                first = f"{begin} / {self.size(sizes.maximum(inside, 1))} % {self.size(sizes.maximum(counts[key], 1))}"
+                self.line(f"int64_t {key} = {first if str(key) in wheels and begin != '0' else 0};")
+            with self.scope(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++) {{", "}"):
+                for key in counts:
+                    if isinstance(key, Axis) and (block := self.schedule.blocks.get(key)):
+                        extent = self.size(key.extent)
+                        length = extent if counts[key] == 1 else f"fz_min({block}, {extent} - {key}_start)"
+                        length = str(block) if sizes.exact_quotient(key.extent, block) is not None else length
+                        self.line(f"const int64_t {key}_start = {key} * {block}, {key}_length = {length};")
+                    elif isinstance(key, Axis):
+                        self.names[key] = str(key)
+                yield
+                carry = ""
+                for key, count in wheels.items():
+                    carry = f"if (++{key} == {self.size(count)}) {{ {key} = 0; {carry} }}" if carry else f"{key}++;"
+                if carry:
+                    self.line(carry)
+
+    @contextmanager
+    def simd(self, count: str) -> Iterator[None]:
+        self.line("#pragma omp simd" + (" reduction(|:status)" if failures_of(self.kernel) else ""))
+        with self.scope(f"for (int64_t lane = 0; lane < {count}; lane++) {{", "}"):
+            yield
+
+    @contextmanager
+    def each_of_block(self, axis: Axis, vectorised: bool = True) -> Iterator[None]:
+        counter = "lane" if vectorised else f"{axis}_step"
+        plain = f"for (int64_t {counter} = 0; {counter} < {axis}_length; {counter}++) {{"
+        with self.simd(f"{axis}_length") if vectorised else self.scope(plain, "}"):
+            self.names[axis] = f"({axis}_start + {counter})"
+            yield
+
+    # Ops
+
+    def effects(self, refs: Sequence[Ref]) -> None:
+        self.emit(refs)
+        for op in (self.kernel.body[ref] for ref in refs):
+            value = self.names[op.args[0]]
+            if isinstance(op, Store):
+                self.line(f"{self.address_of(op.buffer)}[{self.index(op.index)}] = {value};")
+            elif isinstance(op, Check):
+                self.line(f"status |= {value} ? 0 : {1 << failures_of(self.kernel).index(op.failure)};")
+
+    def address_of(self, buffer: Buffer) -> str:
+        return self.pointer(buffer, ("address", buffer.name))
+
+    def c_type(self, ref: Ref) -> str:
+        return SPELLINGS[self.kernel.body[ref].dtype].c
+
+    def define(self, ref: Ref, expression: str) -> None:
+        self.line(f"const {self.c_type(ref)} v{ref} = {expression};")
+        self.names[ref] = f"v{ref}"
+
+    def load(self, op: Load) -> str:
+        pointer, offset = self.address_of(op.buffer), self.index(op.index)
+        truth = " != 0" if op.dtype == torch.bool else ""
+        if not op.args:
+            return f"{pointer}[{offset}]{truth}"
+        mask = self.names[op.args[0]]
+        if any(runs_along(op, axis) for axis in self.kernel.axes[-1:]):
+            return f"{mask} ? {pointer}[{offset}]{truth} : 0"
+        # GCC 12 miscompiles conditional loads that interleave. So read element 0, or a stand-in for an empty tensor.
+        stand_in = f"(const {SPELLINGS[op.dtype].c_memory} *)&fz_nothing"
+        return f"({pointer} ? {pointer} : {stand_in})[({offset}) & -(int64_t){mask}]{truth}"
+
+    def indirect(self, atom: Indirect) -> str:
+        return self.names[atom.value]
+
+    def quotient(self, atom: Quotient) -> str:
+        return f"(int64_t)((uint64_t)({self.index(atom.numerator)}) / {self.size(sizes.maximum(atom.divisor, 1))})"
+
+    def literal(self, value: float, dtype: torch.dtype) -> str:
+        if not dtype.is_floating_point:
+            return "INT64_MIN" if value == -(1 << 63) else str(int(value))
+        number = '__builtin_nan("")' if math.isnan(value) else repr(float(value)).replace("inf", "__builtin_inf()")
+        return self.cast(number, torch.float32, dtype) if dtype in dtypes.HALVES else number
+
+    def position(self, index: Index) -> str:
+        return self.index(index)
+
+    def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
+        if source in dtypes.HALVES or target in dtypes.HALVES:
+            way, half = ("from", source) if source in dtypes.HALVES else ("to", target)
+            return f"fz_{way}_{dtypes.short_name(half)}({value})"
+        return f"{value} != 0" if target == torch.bool else f"({SPELLINGS[target].c}){value}"
+
+    def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
+        suffix = "f" if dtype == torch.float32 else ""
+        return pick(ELEMENTWISE[name].c, dtype).format(*args, f=suffix, t=dtypes.short_name(dtype))

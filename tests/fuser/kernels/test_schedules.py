@@ -1,0 +1,146 @@
+"""Each schedule against eager, at sizes that reach it, with ragged edges."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+def launched(target):
+    """The variants that ptxsim has run, less the kernel's own name and the digests."""
+    return ["_".join(each.name.split("_")[:-1]) for each in target.gpu.launches]
+
+
+def ran(target, label):
+    return target.gpu is None or any(label in name for name in launched(target))
+
+
+def statistics(x, dim):
+    return x.softmax(dim), x.var(dim), x.amin(dim), x.argmax(dim), (x > 2).sum(dim)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "label"),
+    [
+        ((37, 24), 1, "rows8x4"),
+        ((5, 1000), 1, "rows256x4"),
+        ((3, 501), 1, "rows512x1"),
+        ((2, 20_000), 1, "long_rows4"),
+        ((2, 70_001), 1, "split_long_rows1"),
+        ((100, 3, 36), 0, "columns4"),
+        ((2, 1500, 7), 1, "split_columns1"),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])
+def test_reductions(target, shape, dim, label, dynamic):
+    target.check(lambda x: statistics(x, dim), torch.randn(shape), dynamic=dynamic)
+    assert ran(target, label), launched(target)
+
+
+@pytest.mark.parametrize("length", [40, 20_000, 40_000])
+def test_special_values_survive_each_kind_of_row(target, length):
+    x = torch.randn(6, length)
+    x[0] = -math.inf
+    x[1, :-1] = -math.inf
+    x[2, -3], x[3, 5], x[4] = math.nan, math.inf, torch.finfo(torch.float32).min
+    target.check(lambda x: (x.softmax(1), x.logsumexp(1), x.amax(1), x[:4].var(1), x[:4].mean(1)), x)
+
+
+def test_long_rows_take_two_passes_however_softmax_and_variance_are_spelled(target):
+    def spelled_out(x):
+        e, centred = (x - x.amax(1, keepdim=True)).exp(), x - x.mean(1, keepdim=True)
+        return e / e.sum(1, keepdim=True) + centred * centred.pow(2).mean(1, keepdim=True).rsqrt()
+
+    x = torch.randn(2, 20_480) + 3
+    target.check(spelled_out, x)
+    assert target.gpu is None or target.gpu.launches[0].bytes_useful == 3 * x.nbytes
+
+
+def test_reductions_over_axes_that_are_not_neighbours(target):
+    def fn(x, weight):
+        return F.batch_norm(x, None, None, weight, training=True), x.sum((0, 2)), F.group_norm(x, 2, weight)
+
+    compiled = target.compile(fn, None)
+    for shape in [(5, 6, 7, 3), (3, 6, 64, 180)]:
+        compiled.check(torch.randn(shape), torch.randn(6))
+    target.check(fn, torch.randn(9, 6, 20, 12).contiguous(memory_format=torch.channels_last), torch.randn(6))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.uint8])
+def test_transposes(target, dtype):
+    compiled = target.compile(lambda x, y: x + y.transpose(1, 2), None)
+    for a, b in [(80, 144), (33, 71)]:
+        compiled.check(torch.randint(9, (2, a, b)).to(dtype), torch.randint(9, (2, b, a)).to(dtype))
+    assert ran(target, "transposing")
+
+
+def test_one_graph_takes_the_widest_access_that_sizes_and_addresses_allow(target):
+    compiled = target.compile(lambda x, bias: F.gelu(x + bias), None)
+    for width, offset, widest in [(64, 0, 16), (68, 0, 8), (66, 0, 4), (65, 0, 2), (64, 3, 2)]:
+        x = torch.randn(9 * width + offset).bfloat16()[offset:].view(9, width)
+        compiled.check(x, torch.randn(width).bfloat16())
+        assert target.gpu is None or target.gpu.launches[-1].max_access_bytes == widest
+
+
+def test_division_by_a_run_time_size_is_a_multiplication(target):
+    compiled = target.compile(lambda x, a, b: x * a + b, None)
+    for shape in [(3, 7, 12), (2, 1025, 4), (5, 2, 8)]:
+        compiled.check(torch.randn(shape), torch.randn(shape[1], 1), torch.randn(shape[0], 1, shape[2]))
+    assert target.gpu is None or not any(op in each.ptx for each in target.gpu.launches for op in ("div.", "rem."))
+
+
+def test_halves_of_a_dynamic_width_are_read_once_when_it_is_even(target):
+    def rotate(x):
+        half = x.shape[1] // 2
+        return x + torch.cat([-x[:, half:], x[:, :half]], 1)
+
+    compiled = target.compile(rotate, None)
+    compiled.check(torch.randn(6, 33))
+    compiled.check(x := torch.randn(16, 128))
+    assert target.gpu is None or target.gpu.launches[-1].bytes_useful == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("length", [48, 20_000, 70_000])
+def test_a_row_is_overwritten_only_after_every_pass_has_read_it(target, length):
+    def fn(x, running):
+        before = x + 1
+        x.copy_(x.softmax(1) * running)
+        running.mul_(0.5).add_(before.mean(1, keepdim=True))
+        return before
+
+    target.check(fn, torch.randn(2, length), torch.randn(2, 1))
+
+
+def test_inputs_that_trade_places(target):
+    def fn(a, b, step):
+        old = a.clone()
+        step += 1
+        a.copy_(b.t() * step)
+        b.copy_(old.flip(0))
+        return old, old.t() * 2
+
+    target.check(fn, torch.randn(70, 70), torch.randn(70, 70), torch.tensor(2.0))
+
+
+def test_masked_loads_that_interleave(target):
+    target.check(lambda x: x.roll((-3, 1), (0, 1)), torch.randn(256, 2), exact=True)
+
+
+def test_the_greatest_of_a_few_truth_values(target):
+    target.check(lambda x: (x.any(), x.all()), torch.tensor([0.0, 2.0, 0.0, 1.0]))
+
+
+def test_sums_do_not_depend_on_the_number_of_threads(target):
+    compiled, x, threads = target.compile(lambda x: (x.sum(), x.sum(0))), torch.randn(3000, 40), torch.get_num_threads()
+    try:
+        results = [(torch.set_num_threads(n), compiled(x))[1] for n in (1, 3)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+@pytest.mark.parametrize(("shape", "dim"), [((5, 24), 1), ((1, 40_000), 1), ((600, 8), 0)])
+def test_the_interpreter_runs_the_same_schedules(target, shape, dim):
+    target.check(lambda x: statistics(x, dim), torch.randn(shape), dynamic=None)
