@@ -41,7 +41,8 @@ def trace_to_aten(
     decomposed: Iterable[str],
 ) -> Callable[..., Any]:
     """The graphs are functional, but for a last `copy_` into each input that was mutated."""
-    table = get_decompositions([getattr(torch.ops.aten, name) for name in decomposed if hasattr(torch.ops.aten, name)])
+    aten = torch.ops.aten
+    table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
     trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
@@ -92,7 +93,7 @@ def names_of(op: OpOverload) -> tuple[str, str]:
     return op.overloadpacket.__name__, op._overloadname
 
 
-def with_paths(tree: Any) -> list[tuple[tuple[int | str, ...], Any]]:
+def with_paths(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:
     found, _ = tree_flatten_with_path(tree)
     return [(tuple(getattr(key, "idx", getattr(key, "key", None)) for key in path), leaf) for path, leaf in found]
 
@@ -163,7 +164,7 @@ def compile_frames(
     wrapped = torch._TorchCompileWrapper(backend, None, options, dynamic)
     context = optimize(wrapped, nopython=fullgraph, dynamic=dynamic)
     if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
-        context.callback = _Callback(cast(Any, context.callback), around)
+        context.callback = cast(Any, _Callback(cast(Any, context.callback), around))
     return context(model)
 
 
