@@ -114,7 +114,7 @@ def aliases(t: Tensor, result: Result) -> list[str]:
         f"{group} {i} at {t.storage_offset() - other.storage_offset():+d}"
         for group, values in (("input", result.inputs), ("output", result.outputs))
         for i, other in enumerate(values)
-        if isinstance(other, Tensor) and t.numel() and other.untyped_storage() is t.untyped_storage()
+        if isinstance(other, Tensor) and t.numel() * other.numel() and other.untyped_storage() is t.untyped_storage()
     ]
 
 

@@ -12,7 +12,10 @@ from trial import Trial, detach, step
 
 Launch = dict[str, Any]
 DTYPE = torch.bfloat16
-FIELDS = "name grid num_warps registers spills bytes_read bytes_written bytes_requested max_access_bytes mean_access_bytes warp_instructions"
+FIELDS = (
+    "name grid num_warps registers spills bytes_read bytes_written bytes_requested "
+    "max_access_bytes mean_access_bytes warp_instructions"
+)
 NO_KERNEL = (
     "empty",
     "new_empty",
