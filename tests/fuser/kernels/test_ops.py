@@ -135,7 +135,7 @@ TABLE = {
         each_of("torch.?(x, y)", "add sub rsub mul div atan2 hypot copysign maximum minimum fmax fmin pow heaviside")
         + each_of("torch.?(x, y)", "eq ne lt le gt ge logaddexp logaddexp2 xlogy") + """
         S.xlog1py(x, y); x.ldexp(y); x.add(y, alpha=2.5); x.sub(3, alpha=2); 2 - x; 2 ** x; x * s; s / x; x < s
-        x.clamp(y, d); x.clamp(max=nan); x.clamp_min(y); x.clamp_max(1); x.lerp(y, 0.25); x.lerp(y, 0.75); x.lerp(y, d)
+        x.clamp(y, d); x.clamp(0, nan); x.clamp_min(y); x.clamp_max(1); x.lerp(y, 0.25); x.lerp(y, 0.75); x.lerp(y, d)
         x.addcmul(y, d, value=2); x.addcdiv(y, d, value=2); torch.where(x > y, x, 0.5); x.masked_fill(y > 0, -inf)
         x ** 0; x ** 2; x ** 3; x ** -1; x ** -2; x ** 1.5; x.abs() ** 0.5; x.abs() ** -0.5
         torch._foreach_mul([x, y], 2); torch._foreach_add([x, y], [y, d])
