@@ -77,7 +77,8 @@ class _Assembler:
 
     def step(self, step: Fused | Node) -> None:
         if isinstance(step, Fused):
-            arguments = *map(self.name, step.buffers), *map(self.code.computed, step.group.symbol_sources)
+            scalars = (self.graph.floats.get(each) or self.code.computed(each) for each in step.group.symbol_sources)
+            arguments = *map(self.name, step.buffers), *scalars
             results = tuple(map(self.tensor, step.results))
             self.code.add(Launch(self.kernels[step].name, arguments, results, step.line))
         elif step.op == "view":

@@ -14,7 +14,7 @@ from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.ir import Graph
-from fuser.graph.passes import remove_dead_nodes, unify_sizes
+from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
 from fuser.options import Options
 from fuser.statistics import count_graph
 from fuser.targets import Target, generate, target_for
@@ -25,7 +25,7 @@ from runtime.toolchain import BuildError, Toolchain, run_parallel
 from symbolic import sizes
 from symbolic.sizes import Scalar
 
-PASSES = (remove_dead_nodes, unify_sizes, read_before_writing, place_anchors, remove_dead_nodes)
+PASSES = (remove_dead_nodes, unify_sizes, pass_floats_as_arguments, read_before_writing, place_anchors, remove_dead_nodes)
 Examples = Mapping[sympy.Symbol, Scalar]
 
 
@@ -44,6 +44,7 @@ def compile_graph(
     for run_pass in PASSES:
         run_pass(graph)
     plan = plan_fusion(graph)
+    examples = None if examples is None else {**examples, **graph.floats}
     kernels = _compile_groups([step for step in plan.steps if isinstance(step, Fused)], options, examples)
     count_graph(groups=len(kernels))
     return Compilation(graph, plan, kernels, assemble(graph, plan, kernels, exact_inputs))

@@ -137,7 +137,7 @@ class Elaborator:
             raise UsageError(unknown_op(op))
         if len(self.statements) >= MOST_STATEMENTS:
             raise UsageError(f"a graph may have {MOST_STATEMENTS:,} ops at most")
-        self.b.origin = Origin(op.removeprefix("aten.").partition(".")[0], line, len(self.statements))
+        self.b.origin = Origin(op.removeprefix("aten.").partition(".")[0], line)
         given, named = self.evaluate(args), {key: self.evaluate(value) for key, value in kwargs.items()}
         try:
             results = _apply(self.b, op, given, named)

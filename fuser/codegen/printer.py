@@ -12,6 +12,7 @@ import torch
 from fuser.formulas import to_formula
 from fuser.kernel.ir import Below, Buffer, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref, Store
 from fuser.kernel.passes import Pass, in_loop, stages_of
+from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
 from runtime.code import Parameter
 from runtime.errors import CompilerError
@@ -108,7 +109,9 @@ class Printer:
         args = [self.names[ref] for ref in op.args]
         match op:
             case Constant() if sizes.is_symbolic(op.value):
-                return self.scalar(to_formula(op.value), SPELLINGS[op.dtype].signature)
+                formula = to_formula(op.value)
+                converts = op.dtype.is_floating_point and dtypes.of_scalar(op.value) == torch.int64
+                return self.scalar(("float", formula) if converts else formula, SPELLINGS[op.dtype].signature)
             case Constant():
                 return self.literal(op.value, op.dtype)
             case Position():

@@ -41,9 +41,10 @@ _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
 def import_graph(module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None] = ()) -> TracedEmitter:
     """Ops on `devices` are fused. `labels` name the inputs."""
     importer = _Importer(module, devices, labels)
-    for serial, node in enumerate(module.graph.nodes):
+    for node in module.graph.nodes:
         name = torch_private.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
-        importer.b.origin = Origin(name, _users_line(node), serial)
+        floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
+        importer.b.origin = Origin(name, _users_line(node), floats)
         importer.values[node] = getattr(importer, node.op)(node)
     return importer.b
 

@@ -6,6 +6,7 @@ neighbours takes time that does not grow with the graph.
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterable
 
 
@@ -15,6 +16,8 @@ class Dag:
         self._before: dict[int, set[int]] = {}
         self._after: dict[int, set[int]] = {}
         self._merged_into: list[int] = []
+        # A table made once and read by every layer is searched for only as far back as the layer before.
+        self._descendant: dict[int, int] = {}
 
     def add(self, before: Iterable[int]) -> int:
         vertex = len(self._merged_into)
@@ -53,8 +56,20 @@ class Dag:
 
     def can_merge(self, first: int, second: int) -> bool:
         """Whether no path between them goes through a third vertex. `first` is the one ranked lower."""
-        following, preceding = self._between(first, second)
-        return following.isdisjoint(preceding)
+        known, self._descendant[first] = self._descendant.get(first), second
+        witness = None if known is None else self.find(known)
+        pending = [(-self.rank[each], each) for each in self._before[second] - {first}]
+        seen = set(self._before[second])
+        heapq.heapify(pending)
+        while pending and -pending[0][0] > self.rank[first]:
+            vertex = heapq.heappop(pending)[1]
+            if vertex == witness or vertex in self._after[first]:
+                return False
+            for each in self._before[vertex] - seen:
+                seen.add(each)
+                heapq.heappush(pending, (-self.rank[each], each))
+        del self._descendant[first]
+        return True
 
     def merge(self, first: int, second: int) -> None:
         """`second` takes in `first`."""

@@ -139,7 +139,7 @@ class OpLoweringGroup:
         yield f"on {self.device}, over " + ", ".join(
             f"{'reduce ' * (i in reduce_axes)}{axis} < {show(n)}" for i, (axis, n) in enumerate(loops)
         )
-        for symbol in self.symbol_sources:
+        for symbol in (each for each in self.symbol_sources if each.is_integer):
             (low, high), divisor = self.facts.interval(symbol), self.facts.divisor_of(symbol)
             yield f"{low} <= {show(symbol)} <= {high}" + f", a multiple of {divisor}" * (divisor > 1)
         for value, buffer, strides in self.arguments:

@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
     op: str = ""  # what the user's op is called: "softmax"
     line: str = ""  # "model.py:12: y = x.softmax(-1)"
-    serial: int = -1  # tells one use of the op from another
+    floats: tuple[float, ...] = ()  # those among the op's arguments that tracing has taken for constants
 
 
 @dataclass(eq=False, repr=False)
@@ -114,6 +114,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)  # buffers, scalars and constants
     facts: Facts = field(default_factory=Facts)
+    floats: dict[Any, float] = field(default_factory=dict)  # symbols whose values are known
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from fuser.graph.ir import Graph, Node, Value, leaves
+from fuser.ops import dtypes
 from symbolic import sizes
 
 
@@ -41,6 +44,17 @@ def unify_sizes(graph: Graph) -> None:
     for value in tensors:
         value.sizes = value.sizes.substitute(solved)
         value.strides = sizes.substitute(value.strides, solved)
+
+
+def pass_floats_as_arguments(graph: Graph) -> None:
+    """Dynamo takes a float for a constant until it changes, and in some ops always. The kernel is the same either way."""
+    symbols: dict[float, Any] = {}
+    for node in graph.nodes:
+        if node.op == "full" and isinstance(value := node.attrs["value"], float) and 0 < abs(value) < math.inf:
+            given = (dtypes.convert(each, node.output.dtype) for each in node.origin.floats)
+            if value in given:
+                node.attrs = {"value": symbols.setdefault(value, sizes.float_symbol(f"float {len(symbols):06}"))}
+    graph.floats = {symbol: value for value, symbol in symbols.items()}
 
 
 def users_of(graph: Graph) -> dict[Value, list[Node]]:

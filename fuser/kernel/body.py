@@ -59,6 +59,7 @@ class Body:
     def constant(self, value: Scalar, dtype: torch.dtype) -> Ref:
         if sizes.is_symbolic(value):
             passed = torch.int64 if dtypes.of_scalar(value) == torch.int64 else torch.float64
+            passed = dtypes.wide(dtype) if dtype.is_floating_point else passed  # The host converts it, and only once.
             return self.cast(self.add(Constant(dtype=passed, value=value, spelled=sizes.show(value))), dtype)
         value = dtypes.convert(value, dtype)
         return self.add(Constant(dtype=dtype, value=value, spelled=repr(value)))

@@ -125,3 +125,15 @@ def test_a_size_of_one_is_traced_again_but_reuses_the_kernels(target):
         compiled.check(torch.randn(shape), torch.randn(48))
     assert fuser.stats().graphs > before.graphs
     assert fuser.stats().kernels_compiled == before.kernels_compiled
+
+
+def test_a_float_that_changes_compiles_no_kernel(target):
+    def fn(x, slope, eps):
+        return F.leaky_relu(F.layer_norm(x, [8], eps=eps), slope) / slope
+
+    compiled, x = target.compile(fn, None), torch.randn(5, 8)
+    compiled.check(x, 0.1, 1e-5)
+    before = fuser.stats()
+    for slope in (0.2, 0.35, 2.0):
+        compiled.check(x, slope, slope / 100)
+    assert fuser.stats().kernels_compiled == before.kernels_compiled
