@@ -9,7 +9,7 @@ READY := $(if $(filter .venv,$(VENV)),.venv/installed)
 # The checkout comes first, whatever the environment holds.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-slow lint conformance bench gpu
+.PHONY: demo test test-slow lint conformance differential bench gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ lint: $(READY)
 
 conformance: $(READY)
 	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+differential: $(READY)
+	$(BIN)/python tests/differential/sweep.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python tests/performance/traffic.py $(ARGS)

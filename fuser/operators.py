@@ -9,6 +9,11 @@ import torch
 from torch.utils._pytree import tree_flatten_with_path
 
 
+def schema_of(op: Any) -> Any:
+    """None for a higher-order op, and for an op's overloads taken together."""
+    return getattr(op, "_schema", None)
+
+
 def names_of(op: Any) -> tuple[str, str]:
     """Such as ("max", "dim")."""
     return op.overloadpacket.__name__, op._overloadname

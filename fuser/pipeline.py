@@ -25,7 +25,14 @@ from runtime.toolchain import BuildError, Toolchain, run_parallel
 from symbolic import sizes
 from symbolic.sizes import Scalar
 
-PASSES = (remove_dead_nodes, unify_sizes, pass_floats_as_arguments, read_before_writing, place_anchors, remove_dead_nodes)
+PASSES = (
+    remove_dead_nodes,
+    unify_sizes,
+    pass_floats_as_arguments,
+    read_before_writing,
+    place_anchors,
+    remove_dead_nodes,
+)
 Examples = Mapping[sympy.Symbol, Scalar]
 
 

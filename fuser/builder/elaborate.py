@@ -200,7 +200,8 @@ def to_primitives(graph: source.Graph, device: torch.device) -> Graph:
     for step in graph.statements:
         results = elaborator.run(step.op, step.args, step.kwargs, step.line)
         elaborator.record(step, results if isinstance(results, list) else [results])
-    b, buffers = elaborator.b, {}
+    b = elaborator.b
+    buffers: dict[Name, Value] = {}
     for item in dict.fromkeys(each for each in graph.outputs if isinstance(elaborator.evaluate(each), Value)):
         value = elaborator.evaluate(item)
         b.origin = value.node.origin if value.node else Origin()

@@ -18,7 +18,7 @@ from fuser.aten import Unfusible, rule_for
 from fuser.aten.registry import axis_of
 from fuser.builder.emitter import BuiltEmitter
 from fuser.formulas import to_formula
-from fuser.graph.calls import add_call, schema_of
+from fuser.graph.calls import add_call
 from fuser.graph.emitter import replaced
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.ops import dtypes
@@ -113,10 +113,10 @@ def _overload(
 ) -> tuple[Any, list[Any], dict[str, Any]]:
     """The op, with its arguments as its schema has them: by position wherever they can be, and lists as lists."""
     found = functools.reduce(getattr, name.split("."), torch.ops)
-    if schema_of(found) is None:
+    if operators.schema_of(found) is None:
         trial_args, trial_kwargs = _stand_ins(b, (args, kwargs), 1, "meta")
         found = operators.resolve_overload(found, trial_args, trial_kwargs)
-    schema = schema_of(found)
+    schema = operators.schema_of(found)
     if schema is None or schema.is_mutable:
         raise UsageError("ops that write to their operands cannot be built; use the form that returns a new tensor")
     positional, named = list(args), dict(kwargs)
@@ -154,7 +154,9 @@ def _check_types(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str
     def one_element(item: Any) -> Any:
         return b.new_buffer(item.dtype, [1] * item.rank) if isinstance(item, Value) else item
 
-    if torch.Tag.pointwise in op.tags and not any(str(each.type) == "List[int]" for each in schema_of(op).arguments):  # type: ignore[union-attr]
+    if torch.Tag.pointwise in op.tags and not any(
+        str(each.type) == "List[int]" for each in operators.schema_of(op).arguments
+    ):
         args, kwargs = map_leaves(one_element, (args, kwargs))
         _try(b, op, args, kwargs, devices=("cpu",))
 
@@ -187,7 +189,7 @@ def _unfused(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, An
     short, known = operators.names_of(op)[0], len(b.learned)
     shapes = iter(SHAPES[short](b, *args, **kwargs)) if op.namespace == "aten" and short in SHAPES else None
     symbolic = any(sizes.symbols_of(each.shape if isinstance(each, Value) else each) for each in leaves((args, kwargs)))
-    if any(each.name == "device" for each in schema_of(op).arguments):  # type: ignore[union-attr]
+    if any(each.name == "device" for each in operators.schema_of(op).arguments):
         kwargs = {**kwargs, "device": b.device}
 
     results = []

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.frontend import torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
@@ -42,7 +43,7 @@ def import_graph(module: fx.GraphModule, devices: Sequence[str], labels: Sequenc
     """Ops on `devices` are fused. `labels` name the inputs."""
     importer = _Importer(module, devices, labels)
     for node in module.graph.nodes:
-        name = torch_private.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
+        name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
         floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
         importer.b.origin = Origin(name, _users_line(node), floats)
         importer.values[node] = getattr(importer, node.op)(node)
@@ -134,6 +135,9 @@ class _Importer:
         name = self.b.origin.op
         if name in _ONLY_FOR_TRACING:
             return None
+        if op is torch.ops.aten._local_scalar_dense.default:  # Dynamo passes a changing float as a CPU tensor.
+            is_argument = args[0].pure.op == "input" and args[0].pure.device.type == "cpu"
+            return self.unfused(node, op, args, kwargs, "" if is_argument else "it reads a number back")
         if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
@@ -143,10 +147,10 @@ class _Importer:
             return self.unfused(node, op, args, kwargs, str(reason))
 
     def fused(self, node: fx.Node, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, overload = torch_private.names_of(op)
+        name, overload = operators.names_of(op)
         is_copy = op is torch.ops.aten.copy_.default
         rule = rule_for("copy" if is_copy else name, overload) if op.namespace == "aten" or str(op) in _PRIMS else None
-        if rule is None or (torch_private.schema_of(op).is_mutable and not is_copy):
+        if rule is None or (operators.schema_of(op).is_mutable and not is_copy):
             raise Unfusible("a library does it best" if _LIBRARY.search(name) else "fuser has no rule for it")
         examples = [each for each in leaves(node.meta["val"]) if isinstance(each, torch.Tensor)]
         given = list(leaves((args, kwargs)))
@@ -202,7 +206,7 @@ class _Importer:
         contiguous = torch.Tag.needs_contiguous_strides in getattr(op, "tags", ())
         args, kwargs = self.buffers.in_memory((args, kwargs), contiguous)
         results: list[tuple[tuple[int | str, ...], Any]] = []
-        paths = iter(torch_private.with_paths(node.meta.get("val")))
+        paths = iter(operators.with_paths(node.meta.get("val")))
 
         def result(example: Any) -> Any:
             path = next(paths)[0]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
+from unittest import mock
 
 import sympy
 import torch
@@ -22,8 +23,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.partitioners import default_partition
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_flatten_with_path
 
 from runtime.errors import FuserError
 
@@ -43,6 +44,7 @@ def trace_to_aten(
     """The graphs are functional, but for a last `copy_` into each input that was mutated."""
     aten = torch.ops.aten
     table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
+    table[torch.ops.aten.native_group_norm.default] = _group_norm_keeping_layout
     trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
@@ -54,24 +56,20 @@ def trace_to_aten(
         return trace(module, inputs)
 
 
+def _group_norm_keeping_layout(x: torch.Tensor, *args: Any) -> Any:
+    """Eager gives channels-last for channels-last, where the tracer would predict a contiguous result."""
+    layout = suggest_memory_format(x)
+    if x.device.type != "cpu" or layout == torch.contiguous_format or x.is_contiguous():
+        return NotImplemented
+    result, *statistics = torch.ops.aten.native_group_norm.default(x.contiguous(), *args)
+    return result.contiguous(memory_format=layout), *statistics
+
+
 @contextmanager
 def _floats_left_symbolic() -> Iterator[None]:
-    """AOTAutograd would rewrite a changing float as a tensor, and retrace for each value where it cannot.
-
-    It still does so for training: a backward graph may be handed `t + 1` and not `t`, and cannot bind `t` from that.
-    """
-
-    def tensorify(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
-        if any(node.name.startswith("tangents") for node in graph.graph.find_nodes(op="placeholder")):
-            original(graph, *args, **kwargs)
-
-    with compile_lock:
-        original = graph_compile.tensorify_python_scalars
-        graph_compile.tensorify_python_scalars = tensorify  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            graph_compile.tensorify_python_scalars = original
+    """AOTAutograd would rewrite a changing float as a tensor, and retrace for each value where it cannot."""
+    with compile_lock, mock.patch.object(graph_compile, "tensorify_python_scalars"):
+        yield
 
 
 def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
@@ -82,20 +80,6 @@ def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
-
-
-def schema_of(op: OpOverload) -> torch.FunctionSchema:
-    return op._schema
-
-
-def names_of(op: OpOverload) -> tuple[str, str]:
-    """Such as ("max", "dim")."""
-    return op.overloadpacket.__name__, op._overloadname
-
-
-def with_paths(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    found, _ = tree_flatten_with_path(tree)
-    return [(tuple(getattr(key, "idx", getattr(key, "key", None)) for key in path), leaf) for path, leaf in found]
 
 
 def expression_of(value: Symbolic) -> tuple[sympy.Basic, Any]:

@@ -9,16 +9,12 @@ import torch
 
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, Operand, Value, map_leaves
+from fuser.operators import schema_of
 from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
 
 Path = tuple[int | str, ...]
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
-
-
-def schema_of(op: Any) -> torch.FunctionSchema | None:
-    """A higher-order op has none."""
-    return getattr(op, "_schema", None)
 
 
 def returns_a_view(op: Any) -> bool:

@@ -47,7 +47,7 @@ def unify_sizes(graph: Graph) -> None:
 
 
 def pass_floats_as_arguments(graph: Graph) -> None:
-    """Dynamo takes a float for a constant until it changes, and in some ops always. The kernel is the same either way."""
+    """Dynamo takes a float for a constant until it changes, and in some ops always. One kernel serves either way."""
     symbols: dict[float, Any] = {}
     for node in graph.nodes:
         if node.op == "full" and isinstance(value := node.attrs["value"], float) and 0 < abs(value) < math.inf:

@@ -137,3 +137,14 @@ def test_a_float_that_changes_compiles_no_kernel(target):
     for slope in (0.2, 0.35, 2.0):
         compiled.check(x, slope, slope / 100)
     assert fuser.stats().kernels_compiled == before.kernels_compiled
+
+
+def test_a_float_that_changes_stays_an_argument_in_backward(target):
+    def fn(x, scale):
+        return (x / (scale + 1)).tanh().clamp(max=scale).sum()
+
+    compiled, before = target.compile(fn, None), fuser.stats()
+    for scale in (0.1, 0.2, 0.35, 2.0):
+        x = torch.randn(5, 8, device=target.device, requires_grad=True)
+        torch.testing.assert_close(*(torch.autograd.grad(each(x, scale), x) for each in (compiled.run, fn)))
+    assert fuser.stats().graphs - before.graphs == 4  # forward and backward, with a constant and then with an argument

@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fuser import operators
 from fuser.aten.registry import RULES
 from fuser.frontend import importer, torch_private
 from fuser.frontend.decompositions import DECOMPOSED, GRADIENTS
@@ -333,7 +334,7 @@ def reached():
     found = Reached(set(), set(), set())
 
     def noted(op, decomposition, *args, **kwargs):
-        found.decompositions.add(torch_private.names_of(op)[0])
+        found.decompositions.add(operators.names_of(op)[0])
         return decomposition(*args, **kwargs)
 
     table = torch_private.get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
@@ -342,7 +343,7 @@ def reached():
         fn, *inputs = row.build(row.dtypes[0])
         module = make_fx(lambda *args, fn=fn: [*fn(*args).values()], table)(*inputs)
         for op in (node.target for node in module.graph.nodes if isinstance(node.target, torch_private.OpOverload)):
-            name, overload = torch_private.names_of(op)
+            name, overload = operators.names_of(op)
             found.rules.add(f"{name}.{overload}" if f"{name}.{overload}" in RULES else name)
         for node in importer.import_graph(module, ["cpu"]).graph.nodes:
             found.primitives.add(node.attrs["kind"] if node.op == "reduce" else node.op)
