@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import sympy
@@ -19,7 +20,8 @@ from fuser.options import Options
 from fuser.statistics import count_graph
 from fuser.targets import Target, generate, target_for
 from runtime import formula
-from runtime.errors import CompilerError, UnsupportedError
+from runtime.code import Code
+from runtime.errors import CompilerError
 from runtime.program import Choice, Kernel, Program, Variant, variants_of
 from runtime.toolchain import BuildError, Toolchain, run_parallel
 from symbolic import sizes
@@ -67,16 +69,21 @@ def _compile_groups(launches: list[Fused], options: Options, examples: Examples 
         group = each[0].group.canonical()
         distinct.setdefault(group.text, (group, []))[1].extend(each)
 
-    has_gpu, jobs = any(launch.group.device.type == "cuda" for launch in launches), []
+    has_gpu = any(launch.group.device.type == "cuda" for launch in launches)
+    jobs = []
     for group, users in distinct.values():
         target = target_for(options.target, group.device, has_gpu)
-        known = dict.fromkeys(tuple(map((examples or {}).get, user.group.symbol_sources)) for user in users)
-        wanted = None if options.precompile else [each for each in known if None not in each]
-        earlier = [] if examples is None else reuse.candidates(group, target)
-        jobs.append(_Job(group, target, wanted, earlier, users[0].line))
-    kernels = run_parallel(jobs, options.workers, "fuser: compiling kernels")
-    for job, kernel in zip(jobs, kernels):
-        reuse.remember(job.group, job.target, kernel)
+        jobs.append(_Job(group, target, [] if examples is None else reuse.candidates(group, target), users[0].line))
+    kernels = run_parallel([job.lower for job in jobs], options.workers, "fuser: lowering groups")
+
+    builds: dict[Code, _Job] = {}
+    for job, kernel, (group, users) in zip(jobs, kernels, distinct.values()):
+        reuse.remember(group, job.target, kernel)
+        known = {tuple(map((examples or {}).get, user.group.symbol_sources)): None for user in users}
+        chosen = (_chosen(kernel, group, scalars) for scalars in known if None not in scalars)
+        wanted = variants_of(kernel.buckets) if options.precompile else chosen
+        builds |= {step.code: job for variant in wanted for step in variant.steps}
+    run_parallel([partial(job.build, code) for code, job in builds.items()], options.workers, "fuser: building kernels")
     return {launch: kernel for kernel, (_, users) in zip(kernels, distinct.values()) for launch in users}
 
 
@@ -86,26 +93,25 @@ class _Job:
 
     group: OpLoweringGroup
     target: Target
-    examples: Sequence[tuple[Scalar, ...]] | None  # scalars whose variants to build; None for every variant
     earlier: Sequence[reuse.Earlier]
     line: str
 
-    def __call__(self) -> Kernel:
-        group, toolchain = self.group, Toolchain()
-        context = f"{group.name}, from {self.line or 'an unknown line'}"
+    @property
+    def described(self) -> str:
+        return f"{self.group.name}, from {self.line or 'an unknown line'}"
+
+    def lower(self) -> Kernel:
         try:
-            kernel = reuse.reused(group, self.earlier) or generate(group, self.target)
-            chosen = (_chosen(kernel, group, each) for each in self.examples or ())
-            wanted = variants_of(kernel.buckets) if self.examples is None else chosen
-            for code in dict.fromkeys(step.code for variant in wanted for step in variant.steps):
-                toolchain.build(code)
-        except UnsupportedError:
-            raise
-        except BuildError as error:
-            raise CompilerError(f"cannot build {context}. Its source is in {error.path}\n{error.message}") from error
+            return reuse.reused(self.group, self.earlier) or generate(self.group, self.target)
         except Exception as error:
-            raise CompilerError(f"cannot lower {context}: {error!r}\n{group.text}") from error
-        return kernel
+            raise CompilerError(f"cannot lower {self.described}: {error!r}\n{self.group.text}") from error
+
+    def build(self, code: Code) -> None:
+        try:
+            Toolchain().build(code)
+        except BuildError as error:
+            message = f"cannot build {self.described}. Its source is in {error.path}\n{error.message}"
+            raise CompilerError(message) from error
 
 
 def _chosen(kernel: Kernel, group: OpLoweringGroup, scalars: tuple[Scalar, ...]) -> Variant:

@@ -32,9 +32,9 @@ _TEMPLATES = {
     "if": "({1} if {0} else {2})",
     "broadcast": "({1} if {0} == 1 else {0})",
     "step": "int({0} != 1)",
-    # For 0 <= n < 2**31: n // d == (umulhi(n, multiplier(d)) + n) >> shift(d). Granlund and Montgomery, 1994.
+    # For 0 <= n < 2**(w - 1): n // d == (umulhi(n, multiplier(d, w)) + n) >> shift(d), by Granlund and Montgomery.
     "shift": "({0} - 1).bit_length()",
-    "multiplier": "multiplier({0})",
+    "multiplier": "multiplier({0}, {1})",
     "size": "{0}.shape[{1}]",
     "stride": "{0}.stride({1})",
     "offset": "{0}.storage_offset()",
@@ -43,10 +43,10 @@ _TEMPLATES = {
 }
 
 
-def multiplier(divisor: int) -> int:
-    """As a signed 32-bit integer, which is how every launcher takes it."""
-    bits = (((1 << (divisor - 1).bit_length()) - divisor) << 32) // divisor + 1 if divisor else 0
-    return bits - (bits >> 31 << 32)
+def multiplier(divisor: int, width: int) -> int:
+    """As a signed integer of `width` bits, which is how every launcher takes it."""
+    bits = (((1 << (divisor - 1).bit_length()) - divisor) << width) // divisor + 1 if divisor > 0 else 0
+    return bits - (bits >> (width - 1) << width)
 
 
 NAMESPACE = {"math": math, "multiplier": multiplier}

@@ -10,10 +10,6 @@ void fuser_use_openmp(void *parallel, void *thread_num, void *num_threads) {
     fz_start_team = parallel, fz_member = thread_num, fz_team_size = num_threads;
 }
 
-static const int64_t fz_nothing;
-
-static inline int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
-
 static void fz_take_share(void *shared) {
     fz_job *job = shared;
     int64_t member = fz_member(), size = fz_team_size();

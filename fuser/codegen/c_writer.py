@@ -42,7 +42,7 @@ class CWriter(Printer):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule.kernel)
         self.schedule = schedule
-        self.headers = ["c_math.h", "c_threads.h"]
+        self.headers = ["c_math.h", "c_index.h", "c_threads.h"]
         self.tasks: Size = 1
         self.elements = sizes.product(axis.extent for axis in self.kernel.axes)
 
@@ -151,7 +151,9 @@ class CWriter(Printer):
         return self.names[atom.value]
 
     def quotient(self, atom: Quotient) -> str:
-        return f"(int64_t)((uint64_t)({self.index(atom.numerator)}) / {self.size(sizes.maximum(atom.divisor, 1))})"
+        if isinstance(atom.divisor, int):
+            return f"(int64_t)((uint64_t)({self.index(atom.numerator)}) / {atom.divisor})"
+        return f"fz_divide({self.index(atom.numerator)}, {self.reciprocal(atom.divisor)})"
 
     def literal(self, value: float, dtype: torch.dtype) -> str:
         if not dtype.is_floating_point:

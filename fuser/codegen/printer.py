@@ -79,6 +79,11 @@ class Printer:
         name = self.scalar(to_formula(sizes.floordiv(size, factor)), self.index_type)
         return name if factor == 1 else f"({name} * {self.size(factor)})"
 
+    def reciprocal(self, divisor: Size) -> str:
+        """The multiplier and the shift that stand in for a division."""
+        formulas = ("multiplier", to_formula(divisor), int(self.index_type[1:])), ("shift", to_formula(divisor))
+        return ", ".join(self.scalar(each, self.index_type) for each in formulas)
+
     def atom(self, atom: Atom) -> str:
         if atom not in self.names:
             assert not isinstance(atom, Axis)

@@ -17,8 +17,6 @@ from fuser.ops.reductions import REDUCTIONS
 
 
 class TritonPrinter(TritonWriter):
-    # The two kinds of function
-
     def whole(self) -> None:
         self.open_program()
         if not self.schedule.looped and self.kernel.reduced:
@@ -49,16 +47,19 @@ class TritonPrinter(TritonWriter):
 
     # Reductions
 
+    def reduce(self, kind: str, value: str, dtype: torch.dtype, position: int, keep: bool = False) -> str:
+        keep_dims = ", keep_dims=True" * keep
+        if kind == "sum":
+            return f"tl.sum({value}, {position}{keep_dims})"
+        combine = f"{kind}_{dtypes.short_name(dtype)}"  # Triton's own maximum and minimum drop NaN.
+        result = self.compute(REDUCTIONS[kind].combine, ["a", "b"], dtype)
+        self.helpers[f"@triton.jit\ndef {combine}(a, b):\n    return {result}\n"] = None
+        return f"tl.reduce({value}, {position}, {combine}{keep_dims})"
+
     def fold(self, kind: str, value: str, dtype: torch.dtype) -> str:
         """Reduce a whole tile over its reduced dimensions, the innermost first since a thread holds those."""
         for position, dimension in reversed(list(enumerate(self.tile))):
-            if dimension.reduced and kind == "sum":
-                value = f"tl.sum({value}, {position})"
-            elif dimension.reduced:
-                combine = f"{kind}_{dtypes.short_name(dtype)}"
-                result = self.compute(REDUCTIONS[kind].combine, ["a", "b"], dtype)
-                self.helpers[f"@triton.jit\ndef {combine}(a, b):\n    return {result}\n"] = None
-                value = f"tl.reduce({value}, {position}, {combine})"
+            value = self.reduce(kind, value, dtype, position) if dimension.reduced else value
         return self.spread(value, [d for d in self.tile if not d.reduced])
 
     def reduction_operand(self, ref: Ref) -> str:

@@ -25,6 +25,8 @@ class Accumulator:
     def __init__(self, printer: TritonPrinter, op: Reduce) -> None:
         self.printer, self.kind, self.dtype = printer, op.kind, op.dtype
         self.let = printer.temporary
+        last = printer.tile[-1]
+        self.lanes = last.block if last.name == "lane" and last.reduced else 1  # that a thread reduces by itself
 
     @property
     def empty(self) -> State:
@@ -36,11 +38,19 @@ class Accumulator:
         return self.empty[0]
 
     def start(self) -> State:
-        zeros = f"tl.zeros({self.printer.shape()}, {SPELLINGS[self.dtype].triton})"
+        axes = [d.axis for d in (self.printer.tile[:-1] if self.lanes > 1 else self.printer.tile)]
+        zeros = f"tl.zeros({self.printer.shape(axes)}, {SPELLINGS[self.dtype].triton})"
         return [self.let("acc", f"{zeros} + {value}") for value in self.empty]
 
+    def of_lanes(self, kind: str, tile: str) -> str:
+        """Reducing each thread's vector first takes no more arithmetic, and far fewer registers."""
+        if self.lanes > 1:
+            tile = self.printer.reduce(kind, tile, self.dtype, len(self.printer.tile) - 1, keep=True)
+        return self.let("x", tile)
+
     def step(self, state: State, x: str, mask: str | None) -> None:
-        combined = self.printer.compute(REDUCTIONS[self.kind].combine, [state[0], x], self.dtype)
+        operands = [state[0], self.of_lanes(self.kind, x)]
+        combined = self.printer.compute(REDUCTIONS[self.kind].combine, operands, self.dtype)
         self.printer.line(f"{state[0]} = {combined}")
 
     def reduce(self, kind: str, tile: str) -> str:
@@ -71,12 +81,16 @@ class Softmax(Accumulator):
         return self.printer.compute("exp_nonpositive", [x], self.dtype)
 
     def step(self, state: State, x: str, mask: str | None) -> None:
-        # Whichever of the two is smaller is scaled to the other, which takes one exponential and not two.
         greatest, total = state
         x = self.let("x", x)
-        ratio = self.let("ratio", self.exp(f"tl.abs({x} - {greatest}) * -1.0"))
-        self.printer.line(f"{total} = tl.where({x} > {greatest}, tl.fma({total}, {ratio}, 1.0), {total} + {ratio})")
-        self.printer.line(f"{greatest} = {self.printer.compute('maximum', [greatest, x], self.dtype)}")
+        new = self.let("max", self.printer.compute("maximum", [greatest, self.of_lanes("max", x)], self.dtype))
+        if self.lanes > 1:
+            added = self.of_lanes("sum", self.exp(f"({x} - {new})"))
+            self.printer.line(f"{total} = tl.fma({total}, {self.exp(f'({greatest} - {new})')}, {added})")
+        else:  # Whichever of the two is smaller is scaled to the other, which takes one exponential and not two.
+            ratio = self.let("ratio", self.exp(f"tl.abs({x} - {greatest}) * -1.0"))
+            self.printer.line(f"{total} = tl.where({x} > {greatest}, tl.fma({total}, {ratio}, 1.0), {total} + {ratio})")
+        self.printer.line(f"{greatest} = {new}")
 
     def fold(self, state: State) -> State:
         greatest = self.reduce("max", state[0])
@@ -98,21 +112,21 @@ class Moments(Accumulator):
     def empty(self) -> State:
         return [self.printer.literal(0.0, self.dtype)] * 3
 
-    def start(self) -> State:
-        count = self.let("count", f"tl.zeros({self.printer.shape([self.printer.r.axis])}, tl.float32)")
-        return [count, *(self.let("acc", f"tl.zeros({self.printer.shape()}, tl.float32)") for _ in range(2))]
-
     def step(self, state: State, x: str, mask: str | None) -> None:
+        """A thread's vector is taken in as one sample, of weight `lanes`, with its own spread."""
         count, mean, m2 = state
-        x = self.let("x", x)
-        distance = self.let("distance", f"tl.where({mask}, {x} - {mean}, 0.0)" if mask else f"{x} - {mean}")
-        self.printer.line(f"{count} += {f'{mask}.to(tl.float32)' if mask else 1.0}")
-        self.printer.line(f"{mean} = tl.fma({distance}, 1.0 / tl.maximum({count}, 1.0), {mean})")
-        self.printer.line(f"{m2} = tl.fma({distance}, {x} - {mean}, {m2})")
+        x, weight = self.let("x", x), float(self.lanes)
+        centre = self.let("centre", f"{self.of_lanes('sum', x)} * {1 / weight}") if self.lanes > 1 else x
+        if self.lanes > 1:
+            self.printer.line(f"{m2} += {self.of_lanes('sum', f'({x} - {centre}) * ({x} - {centre})')}")
+        pull = self.let("pull", f"({centre} - {mean}) * {weight}")
+        pull = self.let("pull", f"tl.where({mask}, {pull}, 0.0)") if mask else pull
+        self.printer.line(f"{count} += {f'tl.where({mask}, {weight}, 0.0)' if mask else weight}")
+        self.printer.line(f"{mean} += {pull} / tl.maximum({count}, 1.0)")
+        self.printer.line(f"{m2} = tl.fma({pull}, {centre} - {mean}, {m2})")
 
     def fold(self, state: State) -> State:
         counts, means, m2 = state
-        counts = self.let("counts", f"tl.broadcast_to({counts}, {means}.shape)")
         count = self.reduce("sum", counts)
         mean = self.let("mean", f"{self.reduce('sum', f'{counts} * {means}')} / tl.maximum({count}, 1.0)")
         return [count, mean, self.reduce("sum", f"{m2} + {counts} * ({means} - {mean}) * ({means} - {mean})")]

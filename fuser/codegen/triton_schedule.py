@@ -78,14 +78,17 @@ class Scheduler:
             choose = self.transposing if crossing_axis(kernel) else self.pointwise
         return replace(choose(ask), wide=wide)
 
-    def vector(self, ask: Questions, axes: Sequence[Axis]) -> tuple[int, frozenset[Buffer]]:
-        """How many elements along `axes` a thread moves at once, and the buffers that must be aligned for it."""
-        buffers = frozenset(op.buffer for op in tiling.vector_accesses(self.kernel, axes))
+    def vector(self, ask: Questions, position: int = -1) -> tuple[int, frozenset[Buffer]]:
+        """How many elements along an axis a thread moves at once, and the buffers that must be aligned for it."""
+        if not self.kernel.axes:
+            return 1, frozenset()
+        axis = self.kernel.axes[position]
+        buffers = frozenset(op.buffer for op in self.kernel.accesses if tiling.runs_along(op, axis))
         if buffers:
             widths = {buffer.dtype.itemsize for buffer in buffers}
             longest = 16 // min(widths - {1} or widths)  # A mask's bytes do not set the pace.
             for length in (n for n in (16, 8, 4, 2) if n <= longest):
-                if ask.divisible(tiling.sizes_to_divide(self.kernel, axes), length):
+                if ask.divisible(tiling.sizes_to_divide(self.kernel, axis), length):
                     return (length, buffers) if ask.aligned(buffers) else (1, frozenset())
         return 1, frozenset()
 
@@ -93,7 +96,7 @@ class Scheduler:
         """The kernel over the axes x, r and lane, any of which may have extent 1."""
         kernel = fold_dependent_reductions(self.kernel) if looped else self.kernel
         if lanes > 1:
-            kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, kernel.axes[-1:]), lanes)
+            kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, kernel.axes[-1]), lanes)
             kernel = tiling.split_lanes(kernel, lanes)
         outer, lane = (kernel.axes[:-1], kernel.axes[-1:]) if lanes > 1 else (kernel.axes, ())
         runs = [[axis for axis in outer if (axis in kernel.reduced) == reduced] for reduced in (False, True)]
@@ -101,7 +104,7 @@ class Scheduler:
         return kernel, x, r, last
 
     def pointwise(self, ask: Questions) -> Schedule:
-        lanes, aligned = self.vector(ask, self.kernel.axes[-1:])
+        lanes, aligned = self.vector(ask)
         kernel, x, _, lane = self.prepared(lanes, False)
         # Enough bytes in flight to hide latency, and no more values than the registers hold.
         per_thread = max((16 if len(kernel.accesses) <= 4 else 8 if len(kernel.accesses) <= 16 else 4) // lanes, 1)
@@ -112,20 +115,22 @@ class Scheduler:
     def transposing(self, ask: Questions) -> Schedule:
         kernel, across = self.kernel, crossing_axis(self.kernel)
         assert across is not None
-        pair = across, kernel.axes[-1]
-        lanes, aligned = self.vector(ask, pair)
-        kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, pair), lanes)
+        aligned, widest = frozenset[Buffer](), 1
+        for position in (kernel.axes.index(across), -1):
+            lanes, buffers = self.vector(ask, position)
+            kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, kernel.axes[position]), lanes)
+            aligned, widest = aligned | buffers, max(widest, lanes)
         across = kernel.axes[self.kernel.axes.index(across)]
         rest = [axis for axis in kernel.axes[:-1] if axis != across]
         kernel, (z, y, x) = tiling.flatten_axes(kernel, [rest, [across], kernel.axes[-1:]])
-        area = 4096 if len(kernel.accesses) <= 4 and lanes > 1 else 1024
+        area = 4096 if len(kernel.accesses) <= 4 and widest > 1 else 1024
         width = power_of_two(x.extent, area // power_of_two(y.extent, 64 if area > 1024 else 32))
         height = power_of_two(y.extent, area // width)
         dimensions = Dimension("z", z, 1, False), Dimension("y", y, height, False), Dimension("x", x, width, False)
-        return Schedule(f"transposing{lanes}", kernel, dimensions, 8 if area > 1024 else 4, aligned)
+        return Schedule(f"transposing{widest}", kernel, dimensions, 8 if area > 1024 else 4, aligned)
 
     def rows(self, ask: Questions) -> Schedule:
-        lanes, aligned = self.vector(ask, self.kernel.axes[-1:])
+        lanes, aligned = self.vector(ask)
         length = _extent(list(self.kernel.reduced))
         kept = sum(max(self.kernel.body[ref].dtype.itemsize // 4, 1) for ref in passes.carried(self.kernel))
         busy = len(self.kernel.accesses) > 8
@@ -155,7 +160,7 @@ class Scheduler:
 
     def long_rows(self, ask: Questions, lanes: int, aligned: frozenset[Buffer]) -> Schedule:
         kernel, x, r, lane = self.prepared(lanes, True)
-        block = max(2048 // lanes, 256)
+        block = (512 if lanes > 2 else 2048 // lanes) // (2 if len(kernel.accesses) > 4 else 1)  # two loads in flight
         dimensions = Dimension("x", x, 1, False), Dimension("r", r, block, True), Dimension("lane", lane, lanes, True)
         schedule = Schedule(f"long_rows{lanes}", kernel, dimensions, 8, aligned, looped=True)
         # A second pass over a short row finds it in L2; split, it would be another launch and another read.
@@ -163,7 +168,7 @@ class Scheduler:
         return self.shared_out(ask, schedule, x.extent, r, least // lanes, block, 1024)
 
     def columns(self, ask: Questions) -> Schedule:
-        lanes, aligned = self.vector(ask, self.kernel.axes[-1:])
+        lanes, aligned = self.vector(ask)
         kernel, x, r, lane = self.prepared(lanes, True)
         width = power_of_two(x.extent, max(64 // lanes, 8) if lanes > 1 else 32)  # whole 128-byte lines
         height = max(power_of_two(r.extent, max(2048 // lanes, 256) // width), 2)

@@ -25,8 +25,8 @@ from symbolic.sizes import Size, ceildiv
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 DIVIDE = """@triton.jit
 def divide(n, multiplier, shift):
-    n = n.to(tl.uint32)
-    return ((tl.umulhi(n, multiplier.to(tl.uint32)) + n) >> shift.to(tl.uint32)).to(tl.int32)
+    n = n.to(tl.uint{bits})
+    return ((tl.umulhi(n, multiplier.to(tl.uint{bits})) + n) >> shift.to(tl.uint{bits})).to(tl.int{bits})
 """
 
 
@@ -161,14 +161,11 @@ class TritonWriter(Printer):
         return value if self.schedule.wide else self.temporary("j", f"{value}.to(tl.int32)")
 
     def quotient(self, atom: Quotient) -> str:
-        numerator = f"({self.index(atom.numerator)})"
-        if self.schedule.wide:
-            return self.temporary("q", f"{numerator} // {self.size(sizes.maximum(atom.divisor, 1))}")
-        if isinstance(atom.divisor, int):
-            return self.temporary("q", f"({numerator}.to(tl.uint32) // {atom.divisor}).to(tl.int32)")
-        multiplier, shift = (self.scalar((part, to_formula(atom.divisor)), "i32") for part in ("multiplier", "shift"))
-        self.helpers[DIVIDE] = None
-        return self.temporary("q", f"divide({numerator}, {multiplier}, {shift})")
+        numerator, bits = self.index(atom.numerator), self.index_type[1:]
+        if isinstance(atom.divisor, int) and atom.divisor < 1 << 31:  # Unsigned, it needs no correction for a sign.
+            return self.temporary("q", f"(({numerator}).to(tl.uint{bits}) // {atom.divisor}).to(tl.int{bits})")
+        self.helpers[DIVIDE.format(bits=bits)] = None
+        return self.temporary("q", f"divide({numerator}, {self.reciprocal(atom.divisor)})")
 
     def literal(self, value: float, dtype: torch.dtype) -> str:
         if value == 0 and math.copysign(1, value) < 0:  # Triton reads -0.0 as 0.0.

@@ -19,24 +19,20 @@ def runs_along(op: Op, axis: Axis) -> bool:
     return op.index.coefficient(axis) == 1 and not nested
 
 
-def vector_accesses(kernel: Kernel, axes: Sequence[Axis]) -> list[Load | Store]:
-    return [op for op in kernel.accesses if any(runs_along(op, axis) for axis in axes)]
-
-
 def _steps(op: Op, axis: Axis) -> list[Size]:
     """The sizes that decide where each run along `axis` starts, or is cut off."""
     starts = [op.index.constant, *(weight for atom, weight in op.index.terms if atom != axis)]
     return [*starts, op.limit] if isinstance(op, Below) else starts
 
 
-def sizes_to_divide(kernel: Kernel, axes: Sequence[Axis]) -> list[Size]:
-    """What must be a multiple of a vector's length for vectors along `axes` to be whole and aligned.
+def sizes_to_divide(kernel: Kernel, axis: Axis) -> list[Size]:
+    """What must be a multiple of a vector's length for vectors along `axis` to be whole and aligned.
 
     Constant strides are left out: one operand's odd stride need not slow the others. So are multiples of other entries.
     """
-    found = [axis.extent for axis in axes]
+    found = [axis.extent]
     ops = [op for op in kernel.body if isinstance(op, Load | Store | Below)]
-    steps = {size for op in ops for axis in axes if runs_along(op, axis) for size in _steps(op, axis)}
+    steps = {size for op in ops if runs_along(op, axis) for size in _steps(op, axis)}
     for size in sorted(filter(sizes.is_symbolic, steps), key=lambda size: (abs(sizes.typical(size)), sizes.show(size))):
         if all(exact_quotient(size, known) is None for known in found):
             found.append(size)

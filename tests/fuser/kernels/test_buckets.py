@@ -102,8 +102,11 @@ def test_offsets_past_32_bits(target):
     if target.gpu:
         target.gpu.races = False  # Its records would take sixteen times that memory.
     x = torch.empty(2**31 + 2**12, dtype=torch.uint8).as_strided((3, 64), (2**30, 1)).random_(200)
-    compiled = target.compile(lambda x: (x + 1, x.sum(0)), None)
-    assert all(map(torch.equal, compiled.run(x), (x + 1, x.sum(0))))
+
+    def fn(x):
+        return x + 1, x.sum(0), x.flatten()[5::7] * 2
+
+    assert all(map(torch.equal, target.compile(fn, None).run(x), fn(x)))
 
 
 @pytest.mark.slow
