@@ -1,39 +1,41 @@
-"""Turn a plan and its kernels into a program: name the values, and lower every size to integer code."""
+"""Turn launches and unfused ops into a program: name the values, and lower every size to integer code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fuser.fusion.plan import Fused, Plan
 from fuser.graph import ir
 from fuser.graph.ir import Graph, Node, Opaque, Operand, Value, leaves, map_leaves
 from fuser.host_code import HostCode, Witness
+from fuser.launches import PlannedLaunch
 from fuser.ops import dtypes
+from runtime.formula import Formula
 from runtime.program import Call, Conform, Input, Kernel, Launch, Program, Result, Tensor, Use, View
 from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
 
 
-def assemble(graph: Graph, plan: Plan, kernels: Mapping[Fused, Kernel], exact_inputs: bool) -> Program:
+def assemble(graph: Graph, steps: Sequence[PlannedLaunch | Node], exact_inputs: bool) -> Program:
     """Without `exact_inputs`, an input that only unfused ops read may be other than it was traced."""
-    return _Assembler(graph, plan, kernels).program(exact_inputs)
+    return _Assembler(graph, steps).program(exact_inputs)
 
 
 class _Assembler:
-    def __init__(self, graph: Graph, plan: Plan, kernels: Mapping[Fused, Kernel]) -> None:
-        self.graph, self.plan, self.kernels = graph, plan, kernels
+    def __init__(self, graph: Graph, steps: Sequence[PlannedLaunch | Node]) -> None:
+        self.graph, self.steps = graph, steps
+        self.kernels: dict[str, Kernel] = {}
         self.code = HostCode(graph.facts)
         self.names: dict[Value | Opaque, str] = {}
         self.used = {leaf for leaf in leaves(graph.outputs) if isinstance(leaf, Value)}
         self.relied_on: set[Value] = set()  # Something addresses these by their strides.
-        for step in plan.steps:
-            operands = step.buffers if isinstance(step, Fused) else step.inputs
+        for step in steps:
+            operands = step.inputs if isinstance(step, Node) else [v for each in step.groups for v in each.buffers]
             self.used.update(operands)
-            if isinstance(step, Fused) or any(each.base for each in step.outputs):
+            if isinstance(step, PlannedLaunch) or any(each.base for each in step.outputs):
                 self.relied_on.update(operands)
 
     def name(self, value: Value | Opaque) -> str:
@@ -75,12 +77,20 @@ class _Assembler:
             if value.strides is not None and (value in self.relied_on or attrs["binds"]):
                 self.code.add(Conform(self.tensor(value), label))
 
-    def step(self, step: Fused | Node) -> None:
-        if isinstance(step, Fused):
-            scalars = (self.graph.floats.get(each) or self.code.computed(each) for each in step.group.symbol_sources)
-            arguments = *map(self.name, step.buffers), *scalars
-            results = tuple(map(self.tensor, step.results))
-            self.code.add(Launch(self.kernels[step].name, arguments, results, step.line))
+    def launch(self, launch: PlannedLaunch) -> None:
+        arguments: list[Formula] = []
+        for fused in launch.groups:
+            arguments += map(self.name, fused.buffers)
+            arguments += (
+                self.graph.floats.get(each) or self.code.computed(each) for each in fused.group.symbol_sources
+            )
+        results = tuple(self.tensor(value) for fused in launch.groups for value in fused.results)
+        self.kernels |= {kernel.name: kernel for kernel in (*launch.members, launch.kernel)}
+        self.code.add(Launch(launch.kernel.name, tuple(arguments), results, launch.groups[0].line))
+
+    def step(self, step: PlannedLaunch | Node) -> None:
+        if isinstance(step, PlannedLaunch):
+            self.launch(step)
         elif step.op == "view":
             offset = self.code.computed(step.attrs["offset"])
             self.code.add(View(self.tensor(step.output), self.name(step.inputs[0]), offset))
@@ -112,12 +122,12 @@ class _Assembler:
         )
         ranges = self.code.take()
 
-        def is_early(step: Fused | Node) -> bool:
+        def is_early(step: PlannedLaunch | Node) -> bool:
             """Conditions on the inputs' sizes are all checked before any launch."""
             is_condition = isinstance(step, Node) and step.op == "require"
             return is_condition and sizes.symbols_of(step.attrs["shown"]) <= {*symbols}  # type: ignore[union-attr]
 
-        for step in sorted(self.plan.steps, key=lambda step: not is_early(step)):
+        for step in sorted(self.steps, key=lambda step: not is_early(step)):
             self.step(step)
         outputs = tuple(map_leaves(self.argument, self.graph.outputs))
         return Program(
@@ -125,7 +135,7 @@ class _Assembler:
             symbols=prologue,
             ranges=ranges,
             constants={self.names[key]: value for key, value in self.graph.constants.items() if key in self.names},
-            kernels={kernel.name: kernel for kernel in self.kernels.values()},
+            kernels=self.kernels,
             instructions=self.code.take(),
             outputs=outputs,
         )

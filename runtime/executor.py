@@ -152,6 +152,7 @@ class _Printer:
                 yield f"with checks.as_in_eager({self.hold(step.failures)}): {launch}({arguments})"
             else:
                 yield f"{launch}({arguments})"
+        yield from (f"{self._kernels[each.kernel]}{_sizes(each.arguments)}" for each in tree.delegates)
         yield "return"
 
     # The program

@@ -58,9 +58,18 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Delegate:
+    """A call of another of the program's kernels."""
+
+    kernel: str
+    arguments: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
 class Variant:
     steps: tuple[Step, ...]
     workspaces: tuple[Tensor, ...] = ()
+    delegates: tuple[Delegate, ...] = ()
 
 
 @dataclass(frozen=True)

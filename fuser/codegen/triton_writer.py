@@ -24,10 +24,16 @@ from symbolic.sizes import Size, ceildiv
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 DIVIDE = """@triton.jit
-def divide(n, multiplier, shift):
+def divide{bits}(n, multiplier, shift):
     n = n.to(tl.uint{bits})
     return ((tl.umulhi(n, multiplier.to(tl.uint{bits})) + n) >> shift.to(tl.uint{bits})).to(tl.int{bits})
 """
+
+
+def as_device_function(code: Code) -> str:
+    """A kernel's source, changed to take its two program ids as its first arguments."""
+    source = code.source.replace(f"def {code.name}(", f"def {code.name}(program_0, program_1, ")
+    return source.replace("tl.program_id(0)", "program_0").replace("tl.program_id(1)", "program_1")
 
 
 class TritonWriter(Printer):
@@ -165,7 +171,7 @@ class TritonWriter(Printer):
         if isinstance(atom.divisor, int) and atom.divisor < 1 << 31:  # Unsigned, it needs no correction for a sign.
             return self.temporary("q", f"(({numerator}).to(tl.uint{bits}) // {atom.divisor}).to(tl.int{bits})")
         self.helpers[DIVIDE.format(bits=bits)] = None
-        return self.temporary("q", f"divide({numerator}, {self.reciprocal(atom.divisor)})")
+        return self.temporary("q", f"divide{bits}({numerator}, {self.reciprocal(atom.divisor)})")
 
     def literal(self, value: float, dtype: torch.dtype) -> str:
         if value == 0 and math.copysign(1, value) < 0:  # Triton reads -0.0 as 0.0.

@@ -1,0 +1,46 @@
+"""Find launches that can be made as one: those that do not depend on each other, with no library call between them.
+
+Their loops need not match. Each keeps its own kernel, and takes its own range of the grid.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from fuser.fusion.plan import Fused
+from fuser.graph.ir import Node, Value
+
+MOST_PARAMETERS = 480  # A launch takes 4 KB of them.
+
+
+def _writes(step: Fused) -> set[Value]:
+    return {*step.results, *(node.output.memory for node in step.nodes if node.op == "assign")}
+
+
+def find_siblings(
+    steps: Sequence[Fused | Node], kind_of: Callable[[Fused], Hashable | None], parameters_of: Callable[[Fused], int]
+) -> list[list[Fused] | Node]:
+    """The steps, with each launch moved up to the latest of its kind where it can be. None is no kind."""
+    placed: list[list[Fused] | Node] = []
+    latest: dict[Hashable, tuple[int, int]] = {}  # for each kind: a place, and the parameters taken there
+    last_write: dict[Value, int] = {}
+    last_use: dict[Value, int] = {}
+    for step in steps:
+        if isinstance(step, Node):
+            placed.append(step)
+            latest = latest if step.op == "view" else {}
+            continue
+        used, written, kind = {each.memory for each in step.buffers}, _writes(step), kind_of(step)
+        after = max([-1, *(last_write.get(each, -1) for each in used), *(last_use.get(each, -1) for each in written)])
+        place, taken = latest.get(kind, (-1, 0))
+        if place <= after or taken + parameters_of(step) > MOST_PARAMETERS:
+            place, taken = len(placed), 0
+            placed.append([])
+        siblings = placed[place]
+        assert isinstance(siblings, list)
+        siblings.append(step)
+        if kind is not None:
+            latest[kind] = place, taken + parameters_of(step)
+        last_write |= dict.fromkeys(written, place)
+        last_use |= {each: max(place, last_use.get(each, -1)) for each in used}
+    return placed
