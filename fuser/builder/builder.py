@@ -35,6 +35,8 @@ class Number(_Handle):
     """A size, or another number that is known only when the program runs. Integers take `+ - * // %`."""
 
     def _combine(self, operator: str, is_left: bool, other: Any) -> Number:
+        if isinstance(other, Tensor):
+            return NotImplemented
         depth = 1 + max(self._depth, getattr(other, "_depth", 0))
         if depth > DEEPEST // 2:
             raise UsageError(f"arithmetic on sizes may nest {DEEPEST // 2} deep at most")
@@ -51,7 +53,20 @@ class Number(_Handle):
 
 
 class Tensor(_Handle):
-    """A tensor of a graph being built."""
+    """A tensor of a graph being built. It takes `+ - * / @`."""
+
+    def _apply(self, op: str, is_left: bool, other: Any) -> Tensor:
+        return self._builder.call(op, *((self, other) if is_left else (other, self)))
+
+    __add__, __radd__ = (functools.partialmethod(_apply, "add", True),) * 2
+    __mul__, __rmul__ = (functools.partialmethod(_apply, "mul", True),) * 2
+    __sub__, __rsub__ = functools.partialmethod(_apply, "sub", True), functools.partialmethod(_apply, "rsub", True)
+    __truediv__ = functools.partialmethod(_apply, "div", True)
+    __rtruediv__ = functools.partialmethod(_apply, "div", False)
+    __matmul__ = functools.partialmethod(_apply, "matmul", True)
+
+    def __neg__(self) -> Tensor:
+        return self._builder.call("neg", self)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -27,8 +27,10 @@ from symbolic.shape_or_data import ShapeOrDataList
 MOST_STATEMENTS, MOST_DIMENSIONS, MOST_TERMS = 100_000, 64, 64
 VIEWS = {
     *("reshape", "view", "flatten", "squeeze", "unsqueeze", "expand", "broadcast_to", "permute", "transpose", "t"),
-    *("slice", "select", "split", "split_with_sizes", "chunk", "unbind", "unfold"),
+    *("slice", "select", "split", "split_with_sizes", "chunk", "unbind", "unfold", "narrow", "unflatten"),
+    *("movedim", "moveaxis", "swapaxes", "swapdims", "expand_as", "reshape_as", "view_as"),
 }
+REDUCTIONS = ("none", "mean", "sum")  # of a loss, which ATen numbers
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "+": sizes.add, "-": sizes.sub, "*": sizes.mul, "//": sizes.floordiv, "%": sizes.mod,
     "min": sizes.minimum, "max": sizes.maximum,
@@ -217,7 +219,12 @@ def _apply(b: BuiltEmitter, op: str, args: list[Any], kwargs: dict[str, Any]) ->
     word = "dims" if op in ("permute", "flip", "roll") else "dimension" if op == "unfold" else "dim"
     if len(axes) + (word in kwargs) > 1:
         raise UsageError(f"give only one of axes, axis and {word}")
-    kwargs |= zip([word], axes)
+    # Some ops take only one dimension, and all the others take one for a list of one.
+    kwargs |= zip([word], (each[0] if isinstance(each, list) and len(each) == 1 else each for each in axes))
+    if isinstance(kwargs.get("reduction"), str) and op.endswith(("loss", "entropy", "logits")):
+        if kwargs["reduction"] not in REDUCTIONS:
+            raise UsageError(f"the reduction must be one of {REDUCTIONS}")
+        kwargs["reduction"] = REDUCTIONS.index(kwargs["reduction"])
     if op in OPS:
         inspect.signature(OPS[op]).bind(b, *args, **kwargs)  # for a message that does not name our function
         return OPS[op](b, *args, **kwargs)

@@ -24,7 +24,17 @@ class BuiltEmitter(Emitter):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.learned: list[sympy.Symbol] = []  # the symbols that only running an op can tell
+        self.conditions: list[Scalar] = []  # every one that a rule has asked for, repeats included
         self._buffers: dict[Value, Value] = {}
+
+    def require(self, condition: Scalar, message: str, *shown: Size) -> None:
+        self.conditions.append(condition)
+        super().require(condition, message, *shown)
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Rules reshape to sizes that their arguments state. Unchecked, a wrong one would read past the buffer."""
+        super().require_equal(x.numel, sizes.product(shape), "cannot reshape {} elements into a shape that holds {}")
+        return super().reshape(x, shape)
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         unknown = self.facts.equal(a, b) is None

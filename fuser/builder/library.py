@@ -7,6 +7,8 @@ Its sizes come from a rule here or, for any other op, are new symbols that the r
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ import torch
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.registry import axis_of
+from fuser.builder.composites import COMPOSITES
 from fuser.builder.emitter import BuiltEmitter
 from fuser.formulas import to_formula
 from fuser.graph.calls import add_call
@@ -29,6 +32,9 @@ from symbolic.sizes import Shape
 
 # The size that every symbol stands in with. They are tried in turn: equal sizes satisfy most ops.
 TRIAL_SIZES = (24, 1, 2, 3)
+FEW_ELEMENTS = 1 << 16  # Stand-ins no larger are tried on the CPU, which unlike the meta device imports nothing.
+# The weights of ops whose names start so have one element for each channel, where a rule would broadcast them.
+PER_CHANNEL = ("_native_batch_norm_legit", "native_group_norm", "nll_loss", "cross_entropy_loss")
 
 
 def _product(b: BuiltEmitter, x: Value, y: Value) -> list[Shape]:
@@ -56,6 +62,7 @@ def _attention(
 
 
 def _top(b: BuiltEmitter, x: Value, k: Any, dim: int = -1, *_: Any) -> list[Shape]:
+    b.require_at_most(k, x.shape[axis_of(dim, x.rank)] if x.rank else 1, "cannot take the top {} of {}")
     return [replaced(x.shape, axis_of(dim, x.rank), k) if x.rank else ()] * 2
 
 
@@ -86,7 +93,7 @@ SHAPES: dict[str, Callable[..., Sequence[Shape]]] = {
 }
 
 
-def _stand_ins(b: BuiltEmitter, arguments: Any, guess: int, device: str) -> Any:
+def _stand_ins(b: BuiltEmitter, arguments: Any, guess: int, device: str, fill: int = 1) -> Any:
     def number(value: Any) -> Any:
         if not sizes.is_symbolic(value):
             return value
@@ -96,7 +103,8 @@ def _stand_ins(b: BuiltEmitter, arguments: Any, guess: int, device: str) -> Any:
 
     def stand_in(item: Any) -> Any:
         if isinstance(item, Value):
-            return torch.ones([number(size) for size in b.facts.simplify(item.shape)], dtype=item.dtype, device=device)
+            shape = [number(size) for size in b.facts.simplify(item.shape)]
+            return torch.full(shape, fill, dtype=item.dtype, device=device)
         return number(item)
 
     return map_leaves(stand_in, arguments)
@@ -112,53 +120,121 @@ def _overload(
     b: BuiltEmitter, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Any], dict[str, Any]]:
     """The op, with its arguments as its schema has them: by position wherever they can be, and lists as lists."""
-    found = functools.reduce(getattr, name.split("."), torch.ops)
+    found: Any = functools.reduce(getattr, name.split("."), torch.ops)
     if operators.schema_of(found) is None:
         trial_args, trial_kwargs = _stand_ins(b, (args, kwargs), 1, "meta")
-        found = operators.resolve_overload(found, trial_args, trial_kwargs)
+        try:
+            found = operators.resolve_overload(found, trial_args, trial_kwargs)
+        except RuntimeError:
+            # Resolving refuses one number for a list of sizes, though calling takes it.
+            if not {"default"} <= set(found.overloads()) <= {"default", "out"}:
+                raise
+            found = found.default
     schema = operators.schema_of(found)
     if schema is None or schema.is_mutable:
         raise UsageError("ops that write to their operands cannot be built; use the form that returns a new tensor")
     positional, named = list(args), dict(kwargs)
     parameters = [each for each in schema.arguments if not each.kwarg_only]
+    if len(args) > len(parameters):
+        raise UsageError(f"it takes {len(parameters)} arguments by position, but was given {len(args)}")
     for parameter in parameters[len(args) :]:
+        if parameter.name not in named and not parameter.has_default_value():
+            raise UsageError(f"the argument {parameter.name!r} is missing")
         positional.append(named.pop(parameter.name, parameter.default_value))
     for position, parameter in enumerate(parameters):
         if isinstance(parameter.type, torch.ListType) and not isinstance(positional[position], tuple | list):
-            positional[position] = [positional[position]]
+            positional[position] = [positional[position]] * (parameter.N or 1)
     return found, positional, named
 
 
 def call_aten(b: BuiltEmitter, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     op, args, kwargs = _overload(b, name, args, kwargs)
     short, overload = operators.names_of(op)
-    rule = rule_for(short, overload) if op.namespace == "aten" else None
+    rule = rule_for(short, overload) or COMPOSITES.get(f"{short}.{overload or 'default'}") or COMPOSITES.get(short)
     operands = [each for each in leaves((args, kwargs)) if isinstance(each, Value)]
     types = [
         *(each.dtype for each in operands),
         *(each for each in leaves((args, kwargs)) if isinstance(each, torch.dtype)),
     ]
     reason = "fuser has no rule for it"
-    if rule is not None and all(each in dtypes.SPELLINGS for each in types):
-        _check_types(b, op, args, kwargs)
+    if rule is not None and op.namespace == "aten" and all(each in dtypes.SPELLINGS for each in types):
         try:
-            return rule(b, *args, **kwargs)
+            return _fused(b, rule, op, args, kwargs)
         except Unfusible as unfusible:
             reason = str(unfusible)
     return _unfused(b, op, args, kwargs, reason)
 
 
-def _check_types(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """A rule trusts that eager takes its operands' types. For an elementwise op, one element of each can tell."""
+def _fused(b: BuiltEmitter, rule: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A rule trusts that eager takes its arguments, as it has when they come from a trace. So ask eager."""
 
     def one_element(item: Any) -> Any:
         return b.new_buffer(item.dtype, [1] * item.rank) if isinstance(item, Value) else item
 
-    if torch.Tag.pointwise in op.tags and not any(
-        str(each.type) == "List[int]" for each in operators.schema_of(op).arguments
-    ):
-        args, kwargs = map_leaves(one_element, (args, kwargs))
-        _try(b, op, args, kwargs, devices=("cpu",))
+    parameters = operators.schema_of(op).arguments
+    if torch.Tag.pointwise in op.tags and not any(str(each.type) == "List[int]" for each in parameters):
+        small_args, small_kwargs = map_leaves(one_element, (args, kwargs))
+        _try(b, op, small_args, small_kwargs, devices=("cpu",))
+        return rule(b, *args, **kwargs)
+    known = len(b.conditions)
+    _require_sizes(b, operators.names_of(op)[0], dict(zip((each.name for each in parameters), args)))
+    try:
+        results = rule(b, *args, **kwargs)
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, StopIteration) as error:
+        if not isinstance(error, UsageError):
+            _try(b, op, args, kwargs)  # PyTorch says better what is wrong.
+        raise
+    made = [each for each in leaves(results) if isinstance(each, Value)]
+    for size in (size for each in made for size in each.shape):
+        b.require_at_most(0, size, "a size must be at least {}, but would be {}")
+    _ask_eager(b, op, args, kwargs, made, b.conditions[known:])
+    return results
+
+
+def _require_sizes(b: BuiltEmitter, name: str, given: dict[str, Any]) -> None:
+    """What eager checks and a rule does not, where that can depend on the sizes of a run."""
+    for word in ("stride", "kernel_size", "dilation") if "pool" in name else ("step",) if name == "unfold" else ():
+        for size in leaves(given.get(word, ())):
+            b.require_at_most(1, size, f"the {word} must be at least {{}}, but is {{}}")
+    shape = given.get("normalized_shape")
+    if name.startswith(PER_CHANNEL):
+        x = next(iter(given.values()))
+        shape = x.shape[1:2] or x.shape
+    for word in ("weight", "bias", "running_mean", "running_var") if shape else ():
+        if isinstance(given.get(word), Value):
+            for pair in zip(shape or (), given[word].shape):
+                b.require_equal(*pair, f"a dimension of size {{}} has a {word} of size {{}}")
+
+
+def _ask_eager(
+    b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any], made: list[Value], conditions: list[Any]
+) -> None:
+    """Only sizes that the rule accepts count, so that an op is never refused for an unlucky guess."""
+    tensors = [*made, *(each for each in leaves((args, kwargs)) if isinstance(each, Value))]
+    errors: list[Exception] = []
+    # 0 is always an index, and 1 always a divisor.
+    for guess, fill in itertools.product((4, *TRIAL_SIZES, 840), (0, 1)):
+        try:
+            holds, shapes = _stand_ins(b, (conditions, [b.facts.simplify(each.shape) for each in tensors]), guess, "")
+        except ZeroDivisionError:
+            continue
+        if not all(holds) or min(leaves(shapes), default=1) < 1:
+            continue
+        is_cheap = all(math.prod(each) <= FEW_ELEMENTS for each in shapes)
+        if errors and not is_cheap:  # The meta device checks less, so it does not overrule the CPU.
+            continue
+        device = "cpu" if is_cheap else "meta"
+        try:
+            trial_args, trial_kwargs = _stand_ins(b, (args, kwargs), guess, device, fill)
+            with warnings.catch_warnings(action="ignore"):
+                op(*trial_args, **trial_kwargs)
+            return
+        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+            if "not implemented for" in str(error) and any(each.dtype in dtypes.HALVES for each in tensors):
+                return  # The CPU lacks some half-precision kernels that we have.
+            errors.append(error)
+    if errors:
+        raise UsageError(str(errors[0]).splitlines()[0])
 
 
 def _try(
@@ -202,4 +278,11 @@ def _unfused(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, An
             results.append((path, b.new_symbol("float" if isinstance(example, float) else "int")))
     args, kwargs = map_leaves(lambda each: b.in_memory(each) if isinstance(each, Value) else each, (args, kwargs))
     add_call(b, op, args, kwargs, results, reason, from_data=len(b.learned) > known)
+    for position, (path, example) in enumerate(pair for pair in operators.with_paths(returned) if pair[1] is not None):
+        value = results[position][1]
+        is_a_part = isinstance(value, Value) and value.base and value.base.dtype.is_complex != value.dtype.is_complex
+        if is_a_part or (isinstance(example, torch.Tensor) and example.is_neg()):
+            # It may be a lazily negated view, whose sign a kernel would not see.
+            results[position] = path, b.new_buffer(value.dtype, value.shape)
+            add_call(b, torch.ops.aten.clone.default, [value], {}, [((), results[position][1])], "it settles a sign")
     return [value for _, value in results] if isinstance(returned, tuple | list) else results[0][1] if results else []

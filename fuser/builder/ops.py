@@ -14,6 +14,7 @@ import torch
 from fuser.aten import rule_for
 from fuser.aten.registry import axis_of
 from fuser.builder.emitter import BuiltEmitter
+from fuser.builder.library import call_aten
 from fuser.graph.emitter import Term
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
@@ -70,7 +71,10 @@ def reshape(b: BuiltEmitter, x: Value, shape: Any) -> Value:
 
 @op("expand", "broadcast_to")
 def expand(b: BuiltEmitter, x: Value, shape: Any) -> Value:
-    return aten(b, "expand", x, b.checked_shape(shape, least=-1))
+    found = b.checked_shape(shape, least=-1)
+    if -1 in found[: max(len(found) - x.rank, 0)]:
+        raise UsageError("a new dimension needs a size, not -1")
+    return aten(b, "expand", x, found)
 
 
 @op("flatten")
@@ -141,6 +145,8 @@ def concat(b: BuiltEmitter, tensors: Sequence[Value], dim: int = 0) -> Value:
 @op("chunk")
 def chunk(b: BuiltEmitter, x: Value, chunks: int, dim: int = 0) -> list[Value]:
     """Always `chunks` pieces, and equal ones: their number cannot depend on a size."""
+    if type(chunks) is not int or chunks < 1:
+        raise UsageError("the number of chunks must be a constant, at least 1")
     return aten(b, "split_with_sizes", x, [sizes.floordiv(x.shape[axis_of(dim, x.rank)], chunks)] * chunks, dim)
 
 
@@ -150,16 +156,33 @@ def split(b: BuiltEmitter, x: Value, sizes: Size | Sequence[Size], dim: int = 0)
 
 
 @op("pad")
-def pad(b: BuiltEmitter, x: Value, pad: Sequence[Size], value: Scalar = 0) -> Value:
+def pad(b: BuiltEmitter, x: Value, pad: Sequence[Size], value: Any = 0, *, mode: str = "constant") -> Value:
+    if isinstance(value, str):  # where `torch` has the mode
+        value, mode = 0, value
     if len(pad) % 2 or len(pad) > 2 * x.rank:
         raise UsageError(
             f"expected a pair of widths for each of at most {x.rank} dimensions, but found {len(pad)} widths"
         )
-    return aten(b, "constant_pad_nd", x, pad, value)
+    if mode == "constant":
+        return aten(b, "constant_pad_nd", x, pad, value)
+    kind = {"reflect": "reflection", "replicate": "replication"}.get(mode)
+    if kind and 2 <= len(pad) <= 6:
+        return call_aten(b, f"aten.{kind}_pad{len(pad) // 2}d", [x, pad], {})
+    return call_aten(b, "aten.pad", [x, pad, mode], {})
 
 
-def _softmax(name: str, b: BuiltEmitter, x: Value, dim: int = -1) -> Value:
+def _softmax(name: str, b: BuiltEmitter, x: Value, dim: int = -1, dtype: torch.dtype | None = None) -> Value:
+    x = cast(b, x, dtype) if dtype else x
     return aten(b, name, b.cast(x, b.float_type(x)), dim, False)
+
+
+def _accumulate(
+    name: str, b: BuiltEmitter, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    """ATen's own take `keepdim` only with dimensions, and `prod` only one of those."""
+    if not {x.dtype, dtype or x.dtype} <= dtypes.SPELLINGS.keys():
+        return call_aten(b, f"aten.{name}", [x] if dim is None else [x, dim, keepdim], {"dtype": dtype})
+    return aten(b, name, x, dim, keepdim, dtype=dtype)
 
 
 def _spread(
@@ -168,6 +191,8 @@ def _spread(
     return aten(b, f"{name}.correction", b.cast(x, b.float_type(x)), dim, correction=correction, keepdim=keepdim)
 
 
+for _name in ("sum", "prod"):
+    OPS[_name] = functools.partial(_accumulate, _name)
 for _name in ("softmax", "log_softmax"):
     OPS[_name] = functools.partial(_softmax, f"_{_name}")
 for _name in ("var", "std", "var_mean", "std_mean"):
@@ -184,7 +209,13 @@ def _fits(b: BuiltEmitter, shape: Sequence[Size], *tensors: Value | None) -> lis
     return [each and b.relabel(each, shape) for each in tensors]
 
 
+def _require_floats(x: Value) -> None:
+    if not x.dtype.is_floating_point or x.dtype not in dtypes.SPELLINGS:
+        raise UsageError(f"a norm takes floats of 16 to 64 bits, not {x.dtype}")
+
+
 def _normalised(b: BuiltEmitter, x: Value, shape: Sequence[Size] | None) -> Sequence[Size]:
+    _require_floats(x)
     shape = x.shape[-1:] if shape is None else b.shape_from(shape)
     if not 1 <= len(shape) <= x.rank:
         raise UsageError(f"cannot normalise {len(shape)} dimensions of {x.rank}")
@@ -221,6 +252,8 @@ def group_norm(
     bias: Value | None = None,
     eps: Scalar = 1e-5,
 ) -> Value:
+    _require_floats(x)
+    b.require_at_most(1, num_groups, "there must be at least {} group, not {}")
     weights = _fits(b, x.shape[1:2], weight, bias)
     return aten(b, "native_group_norm", x, *weights, *x.shape[:2], sizes.product(x.shape[2:]), num_groups, eps)[0]
 
@@ -233,6 +266,7 @@ def batch_norm(
     """By the given statistics, or else by the batch's own."""
     if (running_mean is None) != (running_var is None):
         raise UsageError("give both running_mean and running_var, or neither")
+    _require_floats(x)
     given = _fits(b, x.shape[1:2], weight, bias, running_mean, running_var)
     return aten(b, "_native_batch_norm_legit_functional", x, *given, running_mean is None, 0.1, eps)[0]
 
@@ -242,17 +276,15 @@ def _max_pool(
     b: BuiltEmitter,
     x: Value,
     kernel_size: Any,
-    stride: Any = (),
+    stride: Any = None,
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Value:
-    settings = map(b.shape_from, (kernel_size, stride, padding, dilation))
-    pooled = aten(b, f"max_pool{spatial}d_with_indices", x, *settings, ceil_mode)[0]
-    for size in pooled.shape[-spatial:]:
-        b.require_at_most(1, size, "the input is too small for {} window; it would give {}")
-    return pooled
+    settings = map(b.shape_from, (kernel_size, () if stride is None else stride, padding, dilation))
+    return call_aten(b, f"aten.max_pool{spatial}d_with_indices", [x, *settings, ceil_mode], {})[0]
 
 
+OPS["cross_entropy"] = lambda b, *args, **kwargs: call_aten(b, "aten.cross_entropy_loss", args, kwargs)
 for _n in (2, 3):
     OPS[f"max_pool{_n}d"] = functools.partial(_max_pool, _n)

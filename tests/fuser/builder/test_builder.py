@@ -221,3 +221,72 @@ def test_names_never_reach_generated_source(target):
     assert not any("SystemExit" in source for source in (executor.source, *(code.source for code in codes(program))))
     with pytest.raises(fuser.UsageError, match="SystemExit"):
         program(torch.ones(10, 2))
+
+
+class Eager:
+    def __getattr__(self, name):
+        return getattr(F, name, None) or getattr(torch, name, None) or getattr(torch.ops.aten, name)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "-(1 - x) * 2 / (3 + x * x) + 1 / (x * x + 1) + x.shape[0] * x",
+        "g.elu(x, 0.5) + g.celu(x, 2.0) + g.selu(x) + g.softplus(x, 2) + g.mish(x) + g.relu6(x * 9)",
+        "g.threshold(x, 0.5, 3) + g.hardshrink(x) + g.log_sigmoid(x) + g.clip(x, 0, 1) + g.prelu(x, x0)",
+        "g.nan_to_num(g.log(x)) + g.isfinite(g.log(x))",
+        "g.glu(g.tile(x, [2])) + g.roll(x, 1, 0) + g.expand_as(g.narrow(x, 1, 1, 1), x)",
+        "g.movedim(g.unflatten(x, 2, [3, -1]), 0, 2)",
+        "g.pad(x, [2, 1, 0, 3], mode='reflect') + g.pad(x, [2, 1, 0, 3], 'replicate')",
+        "g.max_pool1d(x, 2) + g.avg_pool1d(x, 2) + g.adaptive_avg_pool2d(x, 1)",
+        "g.mse_loss(x, g.exp(x)) + g.l1_loss(x, g.exp(x), reduction='sum') + g.cross_entropy(x, g.argmin(x, 1))",
+        "g.softmax(x, 1, dtype=torch.float64)",
+    ],
+)
+def test_ops_that_tracing_takes_apart_fuse(expression):
+    g = fuser.Builder()
+    inputs = {"x": g.input("x", ["a", "b", "c"]), "x0": g.input("x0", ["b"])}
+    program = fuser.build(g.finish(eval(expression, {"g": g, "torch": torch, **inputs})))
+    given = {"x": torch.randn(2, 5, 6), "x0": torch.randn(5)}
+    assert_close(program(**given), eval(expression, {"g": Eager(), "torch": torch, **given}), atol=1e-4, rtol=1e-4)
+    assert not count(program, Call)
+
+
+def test_reductions_take_any_axes():
+    g, given = fuser.Builder(), torch.randn(2, 3)
+    x = g.input("x", ["m", "n"])
+    program = fuser.build(g.finish(g.prod(x, axes=[0, 1]), g.argmax(x, axes=[1]), g.sum(x, keepdim=True)))
+    assert_close(program(given), (given.prod(), given.argmax(1), given.sum().reshape(1, 1)))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "g.repeat(x, [2])",
+        "g.repeat(x, [-1, 1, 1])",
+        "g.roll(x, [1, 2], [0])",
+        "g.unfold(x, 1, 2, 0)",
+        "g.unfold(x, 1, -1, 1)",
+        "g.expand(x, [-1] * 4)",
+        "g.t(x)",
+        "g.avg_pool2d(x, 2, 0)",
+        "g.max_pool2d(x, 2, 1, 2)",
+        "g.layer_norm(g.cast(x, torch.int32))",
+        "g.native_layer_norm(x, [x.shape[2]], y, None, 1e-5)",
+        "g.native_group_norm(x, None, None, 9, x.shape[1], x.shape[2], 1, 1e-5)",
+        "g._native_batch_norm_legit_no_training(x, None, None, y, y, 0.1, 1e-5)",
+        "g.topk(x, 5)",
+        "g.index_select(x, 0, g.argmax(x, 0))",
+    ],
+)
+def test_what_eager_refuses_never_reaches_a_kernel(expression):
+    g = fuser.Builder()
+    names = {"g": g, "torch": torch, "x": g.input("x", ["a", "b", "c"]), "y": g.input("y", ["d"])}
+    with pytest.raises(fuser.UsageError):
+        fuser.build(g.finish(eval(expression, names)))(torch.ones(2, 4, 4), torch.ones(1))
+
+
+def test_a_lazily_negated_result_keeps_its_sign():
+    g = fuser.Builder()
+    program = fuser.build(g.finish(g.imag(g.conj(g.input("z", [1], torch.complex64))) + 1))
+    assert program(torch.tensor([1 + 2j])).item() == -1
