@@ -43,7 +43,7 @@ def check_tensor(given: Any, parameter: Input) -> torch.Tensor:
     elif given.dim() != len(expected.shape):
         problem = f"has shape {list(given.shape)}; expected {len(expected.shape)} dimensions"
     else:
-        return given
+        return given.resolve_neg()  # A kernel reads memory, where a lazy negation does not show.
     raise UsageError(f"argument {parameter.label!r} {problem}")
 
 

@@ -6,16 +6,15 @@ A reduction keeps an array of accumulators, so its order of operations is ours a
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from fuser.codegen.c_pointwise import PointwisePrinter
 from fuser.codegen.c_schedule import Schedule
-from fuser.codegen.c_writer import CWriter
 from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Compute, Load, Reduce, Ref
+from fuser.kernel.ir import Buffer, Compute, Reduce, Ref
 from fuser.kernel.passes import Pass
-from fuser.kernel.tiling import runs_along
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.reductions import REDUCTIONS
@@ -23,13 +22,12 @@ from symbolic import sizes
 from symbolic.index import Axis, flatten
 from symbolic.sizes import Size, ceildiv
 
-MOST_TILES = 4  # They live on a worker thread's stack, which can be small.
 LANES = 32  # accumulators along a row: four AVX2 vectors, enough to hide an addition's latency
 ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
 WORTH_KEEPING = 8  # A value that costs this much is kept for the next pass over a row, and not computed again.
 
 
-class CPrinter(CWriter):
+class CPrinter(PointwisePrinter):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)
         self.parallel = list(schedule.counts(reduced=False))
@@ -46,7 +44,7 @@ class CPrinter(CWriter):
             for each in passes.passes_of(self.kernel):
                 self.run_pass(each, "0", self.size(self.steps))
                 self.finish_reductions(each.reductions)
-            self.close()
+            self.pointwise(passes.closing_effects(self.kernel))
 
     def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
         with self.each_task({"share": self.shares} if running else {}):
@@ -61,37 +59,7 @@ class CPrinter(CWriter):
                 self.elements = sizes.product([self.shares, *(axis.extent for axis in self.parallel)])
             if not running or not running.reductions:
                 with self.scope("if (share == 0) {", "}") if running else nullcontext():
-                    self.close()
-
-    def close(self) -> None:
-        """The effects outside every pass, which for a pointwise kernel are all of them."""
-        effects = passes.closing_effects(self.kernel)
-        blocked = [axis for axis in self.parallel if axis in self.schedule.blocks]
-        needed = self.kernel.needed_for(effects, self.names.__contains__)
-        if len(blocked) == 2:
-            self.transpose_operands(needed, *blocked)
-        with ExitStack() as loops:
-            for position, axis in enumerate(blocked):
-                self.emit(ref for ref in needed if self.kernel.varies[ref].isdisjoint(blocked[position:]))
-                loops.enter_context(self.each_of_block(axis, vectorised=axis == blocked[-1]))
-            self.effects(effects)
-
-    def transpose_operands(self, refs: Sequence[Ref], across: Axis, inner: Axis) -> None:
-        """Copy each operand that is contiguous the other way into a tile, which the loops then read in order."""
-        height, width = self.schedule.blocks[across], self.schedule.blocks[inner]
-        loads = [(ref, op) for ref in refs if isinstance(op := self.kernel.body[ref], Load) and not op.args]
-        crossing = [
-            (ref, op) for ref, op in loads if op.index.is_affine and runs_along(op, across) and inner in op.index.axes
-        ]
-        self.names.update({axis: f"{axis}_start" for axis in (across, inner)})
-        for ref, op in crossing[:MOST_TILES]:
-            self.headers.append("c_transpose.h")
-            self.line(f"{SPELLINGS[op.dtype].c_memory} tile{ref}[{height}][{width}] __attribute__((aligned(64)));")
-            source = f"&{self.address_of(op.buffer)}[{self.index(op.index)}], {self.size(op.index.coefficient(inner))}"
-            self.line(
-                f"fz_transpose_{8 * op.dtype.itemsize}(tile{ref}, {width}, {source}, {across}_length, {inner}_length);"
-            )
-            self.names[ref] = f"(tile{ref}[{across}_step][lane]{' != 0' * (op.dtype == torch.bool)})"
+                    self.pointwise(passes.closing_effects(self.kernel))
 
     # Loops
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fuser.codegen.buckets import Questions
 from fuser.kernel import passes
 from fuser.kernel.ir import Kernel
-from fuser.kernel.loops import crossing_axis
+from fuser.kernel.loops import crossing_axis, unroll_short_axis
 from symbolic import sizes
 from symbolic.index import Axis
 from symbolic.sizes import Size, ceildiv
@@ -42,6 +42,7 @@ class Schedule:
 
 def choose_schedule(kernel: Kernel, ask: Questions) -> Schedule:
     if not kernel.reduced:
+        kernel = unroll_short_axis(kernel)
         if across := crossing_axis(kernel):
             return Schedule("transposing", kernel, {across: 64, kernel.axes[-1]: 64})
         return Schedule("pointwise", kernel, dict.fromkeys(kernel.axes[-1:], 4096))

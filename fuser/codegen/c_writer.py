@@ -101,9 +101,9 @@ class CWriter(Printer):
                     self.line(carry)
 
     @contextmanager
-    def simd(self, count: str) -> Iterator[None]:
+    def simd(self, count: str, first: str = "0") -> Iterator[None]:
         self.line("#pragma omp simd" + (" reduction(|:status)" if failures_of(self.kernel) else ""))
-        with self.scope(f"for (int64_t lane = 0; lane < {count}; lane++) {{", "}"):
+        with self.scope(f"for (int64_t lane = {first}; lane < {count}; lane++) {{", "}"):
             yield
 
     @contextmanager

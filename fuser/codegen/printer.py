@@ -30,7 +30,7 @@ def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
 
 
 def unique_name(kernel: Kernel, variant: str, *content: object) -> str:
-    return f"{kernel.name}_{variant}_{hashlib.sha256(repr(content).encode()).hexdigest()[:4]}"
+    return f"{kernel.name}_{variant}_{hashlib.sha256(repr(content).encode()).hexdigest()[:8]}"
 
 
 class Printer:

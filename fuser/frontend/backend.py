@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import torch_private
+from fuser.frontend import overlap, torch_private
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.importer import import_graph
 from fuser.options import Options
@@ -42,15 +42,19 @@ def compile_traced(
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
     labels = [_label(node) for node in module.graph.find_nodes(op="placeholder")]
+    written: set[int] = set()
 
     def compile_aten(is_backward: bool, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         same_inputs = not is_backward and len(examples) == len(labels)
+        if not is_backward and (mutated := torch_private.mutated_inputs()):
+            written.update(mutated if same_inputs else range(len(inputs)))
         traced = import_graph(aten, DEVICES, labels if same_inputs else ())
         compilation = compile_graph(traced.graph, options, traced.examples, exact_inputs=not is_backward)
         return torch_private.takes_a_list(make_runner(compilation, aten, is_backward))
 
     forward, backward = (functools.partial(compile_aten, is_backward) for is_backward in (False, True))
-    return torch_private.trace_to_aten(module, inputs, forward, backward, DECOMPOSED)
+    compiled = torch_private.trace_to_aten(module, inputs, forward, backward, DECOMPOSED)
+    return overlap.guarded(compiled, module, inputs, written)
 
 
 def _label(placeholder: fx.Node) -> str | None:

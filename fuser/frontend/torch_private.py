@@ -22,6 +22,7 @@ from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
@@ -70,6 +71,12 @@ def _floats_left_symbolic() -> Iterator[None]:
     """AOTAutograd would rewrite a changing float as a tensor, and retrace for each value where it cannot."""
     with compile_lock, mock.patch.object(graph_compile, "tensorify_python_scalars"):
         yield
+
+
+def mutated_inputs() -> list[int]:
+    """Of the forward graph that is being compiled."""
+    metadata: Any = TracingContext.get().fw_metadata
+    return [position for position, each in enumerate(metadata.input_info) if each.mutates_data]
 
 
 def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:

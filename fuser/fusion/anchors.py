@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.passes import users_of
 from fuser.ops.elementwise import ELEMENTWISE
@@ -45,6 +47,9 @@ def _expands(node: Node, operand: Value) -> bool:
 
 def _price(node: Node, prices: Mapping[Value, Price]) -> Price:
     instructions: float = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else node.op in ("concat", "gather")
+    if node.op == "cast" and node.output.device.type == "cpu":
+        types = {node.output.dtype, node.inputs[0].dtype}  # AVX2 cannot do this one, so its loop would not vectorise.
+        instructions = WORTH_STORING * (torch.int64 in types and any(each.is_floating_point for each in types))
     depth = 0
     bytes_from: dict[Value, float] = {}
     for operand in dict.fromkeys(node.inputs):

@@ -124,6 +124,18 @@ def unroll_small_reduction(kernel: Kernel) -> Kernel:
     count = sizes.product(axis.extent for axis in axes)
     if not axes or not isinstance(count, int) or count * len(kernel.body) > MOST_UNROLLED_OPS:
         return kernel
-    strides = (op.index.coefficient(axis) for op in by_weight(kernel)[:1] for axis in kernel.axes if axis not in axes)
-    neighbours_are_near = any(0 < abs(typical(stride)) <= 4 for stride in strides)
-    return unroll(kernel, axes) if count <= (64 if neighbours_are_near else 4) else kernel
+    near = {
+        axis
+        for op in by_weight(kernel)[:1]
+        for axis in kernel.axes
+        if 0 < abs(typical(op.index.coefficient(axis))) <= 4
+    }
+    most = 4 if near <= kernel.reduced else 64 if near & kernel.reduced else 9  # rows; sliding windows; columns
+    return unroll(kernel, axes) if count <= most else kernel
+
+
+def unroll_short_axis(kernel: Kernel) -> Kernel:
+    """An innermost axis too short for a vector is written out, so that vectors can run along the next."""
+    if len(kernel.axes) < 2 or not isinstance(count := kernel.axes[-1].extent, int):
+        return kernel
+    return unroll(kernel, kernel.axes[-1:]) if count <= 4 and count * len(kernel.body) <= MOST_UNROLLED_OPS else kernel

@@ -144,3 +144,23 @@ def test_sums_do_not_depend_on_the_number_of_threads(target):
 @pytest.mark.parametrize(("shape", "dim"), [((5, 24), 1), ((1, 40_000), 1), ((600, 8), 0)])
 def test_the_interpreter_runs_the_same_schedules(target, shape, dim):
     target.check(lambda x: statistics(x, dim), torch.randn(shape), dynamic=None)
+
+
+def test_inputs_that_overlap_only_in_a_later_call(target):
+    def fn(a, b):
+        a.add_(1)
+        return b * 2
+
+    compiled, line = target.compile(fn), torch.randn(15)
+    compiled.check(torch.randn(10), torch.randn(10))
+    with pytest.warns(UserWarning, match="shares memory"):
+        compiled.check(line[:10], line[5:])
+
+
+def test_padding_and_joining_along_the_innermost_axis(target):
+    def fn(x, y):
+        return F.pad(x, (3, 2, 1, 0), value=7), torch.cat([x, y, x.flip(1)], 1) * 2, x.repeat_interleave(2, 1) + 1
+
+    compiled = target.compile(fn, None)
+    for width in (2, 40, 4095, 5000):
+        compiled.check(torch.randn(3, width), torch.randn(3, 9), exact=True)

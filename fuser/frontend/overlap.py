@@ -1,0 +1,42 @@
+"""Guard a graph that writes to its inputs against inputs that share memory.
+
+Tracing takes account of the sharing that it sees, but Dynamo does not check that a later call has no more.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+
+def _sharing(inputs: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> list[list[int]]:
+    """The sets of inputs that have one storage, of which some input is written."""
+    storages = [inputs[position].untyped_storage() for position in tensors]
+    if len(set(storages)) == len(storages):
+        return []
+    sharers: dict[torch.UntypedStorage, list[int]] = {}
+    for position, storage in zip(tensors, storages):
+        sharers.setdefault(storage, []).append(position)
+    return [each for each in sharers.values() if len(each) > 1 and any(position in written for position in each)]
+
+
+def guarded(
+    compiled: Callable[..., Any], eager: Callable[..., Any], examples: Sequence[Any], written: Collection[int]
+) -> Callable[..., Any]:
+    plain = torch.Tensor, torch.nn.Parameter
+    tensors = [i for i, each in enumerate(examples) if type(each) in plain and each.layout == torch.strided]
+    if not written or len(tensors) < 2:
+        return compiled
+    traced = _sharing(examples, tensors, written)
+
+    def call(*inputs: Any) -> Any:
+        if (now := _sharing(inputs, tensors, written)) and now != traced:
+            message = "an argument that is written shares memory with another, unlike in the first call"
+            warnings.warn(f"{message}, so fuser runs this call unfused", stacklevel=2)
+            return eager(*inputs)
+        return compiled(*inputs)
+
+    return call
