@@ -213,6 +213,9 @@ class _Importer:
             if isinstance(example, torch.Tensor):
                 results.append((path, value := self.buffers.like(example)))
                 return Traced(example, value, value)
+            if isinstance(example, torch.SymBool) and (new := sizes.symbols_of(self.b.scalar(example)) - self.bound):
+                results.append((path, new.pop()))  # Tracing spells an unknown truth `u == 1`, and this gives `u`.
+                return self.b.scalar(example)
             if isinstance(example, torch_private.Symbolic | int | float):
                 results.append((path, self.b.scalar(example)))
             elif example is not None:

@@ -49,8 +49,11 @@ def category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
+_GIVE_TRUTHS = ("==", "!=", "<", "<=", ">", ">=", "and", "or", "not")
+
+
 def of_scalar(value: Scalar) -> torch.dtype:
-    if isinstance(value, bool):
+    if isinstance(value, bool) or getattr(value, "spelling", None) in _GIVE_TRUTHS:
         return torch.bool
     whole = isinstance(value, int) or (is_symbolic(value) and value.is_integer)
     return torch.int64 if whole else torch.get_default_dtype()

@@ -19,6 +19,7 @@ CAPTURED = {
     "item_as_size": lambda x: torch.arange((x > 0).sum().item()) * 2 + 1,
     "item_as_bound": lambda x: x[: (x[:, 0] > 0).sum().item()] * 2 + 1,
     "item_as_number": lambda x: (x * x.max().item()).tanh(),
+    "item_as_truth": lambda x: (x < 1) * (x > 0).any().item() * (len(x) > 4),
     "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0).long() + 1, dim=0).cos() * 2,
 }
 
