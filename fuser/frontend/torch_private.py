@@ -27,6 +27,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 
+from fuser.frontend import attention_layers
 from runtime.errors import FuserError
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -46,6 +47,8 @@ def trace_to_aten(
     aten = torch.ops.aten
     table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
     table[torch.ops.aten.native_group_norm.default] = _group_norm_keeping_layout
+    table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention
+    table[torch.ops.aten._transformer_encoder_layer_fwd.default] = attention_layers.encoder_layer
     trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
