@@ -57,6 +57,8 @@ def fill(b: Emitter, x: Value, value: Term) -> Value:
 def arange(b: Emitter, *bounds: Scalar, dtype: torch.dtype | None = None, **_: Any) -> Value:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     dtype = dtype or dtypes.promote(map(dtypes.of_scalar, (start, end, step)))
+    if not dtype.is_floating_point:
+        start, end, step = (int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step))
     if all(dtypes.of_scalar(each) == torch.int64 for each in (start, end, step)):
         length = sizes.mul(sizes.floordiv(sizes.sub(start, end), step), -1)
         length = sizes.ceildiv(sizes.sub(end, start), step) if b.facts.less(0, step) else length

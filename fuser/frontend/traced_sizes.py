@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any
 
 import sympy
@@ -30,6 +31,20 @@ _HOST_FUNCTIONS = {
     "And": "and", "Or": "or", "Not": "not",
     "BitwiseFn_bitwise_and": "&", "BitwiseFn_bitwise_or": "|", "BitwiseFn_bitwise_xor": "^",
 }  # fmt: skip
+
+
+def _scaled_size(number: Scalar) -> tuple[Fraction, Size] | None:
+    """`number` as a factor times a size, if the factor has so few bits that float arithmetic with it is exact.
+
+    Interpolation computes its sizes so. As polynomials they can be proved equal to others, and loops over them split.
+    """
+    match getattr(number, "spelling", None), getattr(number, "args", ()):
+        case "float", [size] if size.is_integer:
+            return Fraction(1), size
+        case "*", [factor, rest] if factor.is_Number and factor.is_finite and (inner := _scaled_size(rest)):
+            exact = Fraction(float(factor)) * inner[0]
+            return (exact, inner[1]) if 0 < exact.numerator <= 1024 and exact.denominator <= 1024 else None
+    return None
 
 
 class TracedEmitter(Emitter):
@@ -116,6 +131,14 @@ class TracedEmitter(Emitter):
                 return sizes.product([base] * exponent)
             case "ModularIndexing", [base, divisor, modulus]:
                 return sizes.mod(sizes.floordiv(base, divisor), modulus)
+            case "TruncToInt" | "FloorToInt", [only] if (scaled := _scaled_size(only)) and self.facts.at_most(
+                0, scaled[1]
+            ):
+                return sizes.floordiv(sizes.mul(scaled[1], scaled[0].numerator), scaled[0].denominator)
+            case "FloatTrueDiv", [top, bottom] if (
+                (above := _scaled_size(top)) and (below := _scaled_size(bottom)) and above[1] == below[1]
+            ):
+                return float(above[0] / below[0])
             case "TruncToFloat", [only]:
                 return on_host("float", False, on_host("trunc", True, only))
             case "ExprCondPair", _:

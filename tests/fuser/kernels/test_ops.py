@@ -176,7 +176,7 @@ TABLE = {
         each_of("torch.?(x.shape)", "zeros ones") + each_of("torch.?_like(x)", "zeros ones") + """
         x.new_zeros(3, 4); x.new_ones(3, 4); x.new_full((3, 4), 2.7); torch.full_like(x, -3); torch.full((3, 4), True)
         torch.full(x.shape, x.shape[0]); aten.fill(x, 2); aten.fill(x, x[0, 0]); aten.zero(x); x.clone()
-        torch.eye(3, 4)
+        torch.eye(3, 4); torch.arange(12, 0, -1.0, dtype=i64)
         aten.copy(x, x[0]); torch.scalar_tensor(2); torch.arange(x.numel()); torch.arange(9, -3, -1, dtype=x.dtype)
         torch.arange(0.5, 3.5, 0.25); torch.linspace(0, 1, 12); torch.logspace(0, 1, 12); x + torch.tensor([1, 2, 3, 4])
         prims.iota(12, start=1, step=2, dtype=i32, device=x.device, requires_grad=False)
@@ -210,6 +210,14 @@ TABLE = {
         F.pixel_shuffle(x, 2); F.pixel_unshuffle(x, 2); F.channel_shuffle(x, 2); F.unfold(x, 2, padding=1)
         torch.block_diag(x[0, 0], x[0, 1]); F.interpolate(x, scale_factor=2); F.interpolate(x, (5, 3), mode='bilinear')
         """,
+    ),
+    "resampling": Row(
+        random(x=(2, 3, 5)), (f16,),
+        """
+        F.interpolate(x, scale_factor=4, mode='nearest-exact'); F.interpolate(x[None], scale_factor=(1, 2))
+        F.interpolate(x[None], scale_factor=2); F.interpolate(x, scale_factor=1.5); F.interpolate(x, scale_factor=0.5)
+        """,
+        exact=True, dynamic=True,
     ),
     "indexing": Row(
         with_indices, (f32, torch.bool),

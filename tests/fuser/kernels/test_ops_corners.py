@@ -157,3 +157,9 @@ def test_subscripts_on_the_cpu(target):
         return x[torch.arange(3, device="cpu") - 2] * 2
 
     target.check(fn, torch.randn(5, 8), unfused=None)
+
+
+@natively
+def test_doubling_an_image_of_any_size_gathers_nothing(target):
+    report = target.check(lambda x: F.interpolate(x, scale_factor=2.0), torch.randn(2, 3, 4, 5), dynamic=None)
+    assert "gather" not in {node.op for node in report.compilations[0].graph.nodes}
