@@ -124,8 +124,9 @@ class _Assembler:
 
         def is_early(step: PlannedLaunch | Node) -> bool:
             """Conditions on the inputs' sizes are all checked before any launch."""
-            is_condition = isinstance(step, Node) and step.op == "require"
-            return is_condition and sizes.symbols_of(step.attrs["shown"]) <= {*symbols}  # type: ignore[union-attr]
+            if not isinstance(step, Node) or step.op != "require":
+                return False
+            return sizes.symbols_of(step.attrs["shown"]) <= {*symbols}
 
         for step in sorted(self.steps, key=lambda step: not is_early(step)):
             self.step(step)
@@ -152,8 +153,8 @@ def _is_integer(value: Any) -> bool:
 def _as_declared(given: ir.Input) -> ir.Input:
     if given.declared is None or not isinstance(given.value, Value):
         return given
-    layout = {"sizes": ShapeOrData(given.declared), "strides": sizes.contiguous_strides(given.declared)}
-    return replace(given, value=replace(given.value, **layout))  # type: ignore[arg-type]
+    strides = sizes.contiguous_strides(given.declared)
+    return replace(given, value=replace(given.value, sizes=ShapeOrData(given.declared), strides=strides))
 
 
 def _witnesses(value: Value, name: str, label: str, line: str) -> Iterator[Witness]:

@@ -60,5 +60,5 @@ class Options:
             if name not in names:
                 raise unknown("option", name, names)
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
-        parsers = {"target": _target, "workers": _workers, "precompile": _precompile}
-        return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})  # type: ignore[arg-type]
+        parsers: dict[str, Any] = {"target": _target, "workers": _workers, "precompile": _precompile}
+        return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})

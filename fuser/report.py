@@ -17,6 +17,7 @@ from fuser.graph.ir import Node
 from fuser.options import Options
 from fuser.pipeline import Compilation
 from runtime.errors import UsageError
+from runtime.program import Launch
 
 ROWS_SHOWN = 12
 
@@ -28,7 +29,7 @@ class Report:
     compilations: list[Compilation] = field(default_factory=list)
 
     @property
-    def launches(self) -> list[tuple[str, Fused]]:
+    def groups(self) -> list[tuple[str, Fused]]:
         return [(kernel.name, fused) for each in self.compilations for fused, kernel in each.kernels.items()]
 
     @property
@@ -38,15 +39,20 @@ class Report:
         return [step for step in steps if step.op == "call" and step.attrs["reason"]]
 
     def __str__(self) -> str:
-        launches, unfused = self.launches, self.unfused
+        groups, unfused = self.groups, self.unfused
         refusals = [refusal for each in self.compilations for refusal in each.plan.refusals]
-        kernels = len({name for name, _ in launches})
-        graphs = len(self.compilations)
-        lines = [f"graphs: {graphs}, launches: {len(launches)}, kernels: {kernels}, unfused ops: {len(unfused)}"]
-        lines += _table("Fused", ((name, fused.line) for name, fused in launches))
-        lines += _table(
-            "Unfused", ((f"{node.attrs['op']}: {node.attrs['reason']}", node.origin.line) for node in unfused)
-        )
+        counts = {
+            "graphs": len(self.compilations),
+            "groups": len(groups),
+            "kernels": len({name for name, _ in groups}),
+            "launches": sum(
+                isinstance(step, Launch) for each in self.compilations for step in each.program.instructions
+            ),
+            "unfused ops": len(unfused),
+        }
+        lines = [", ".join(f"{what}: {count}" for what, count in counts.items())]
+        lines += _table("Fused", ((name, fused.line) for name, fused in groups))
+        lines += _table("Unfused", ((f"{n.attrs['op']}: {n.attrs['reason']}", n.origin.line) for n in unfused))
         apart = ((f"{r.first.origin.op} and {r.second.origin.op}: {r.reason}", r.second.origin.line) for r in refusals)
         return "\n".join(lines + _table("Left apart", apart))
 

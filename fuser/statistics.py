@@ -15,7 +15,7 @@ _counts: Counter[str] = Counter()
 @dataclass(frozen=True)
 class Stats:
     graphs: int
-    groups: int  # one for each launch in a graph, even where several share a kernel
+    groups: int  # each counts, even where several share a kernel or a launch
     kernels_compiled: int
     cache_hits: int  # kernels that were found already built, in memory or on disk
 

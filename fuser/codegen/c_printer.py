@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -65,7 +66,7 @@ class CPrinter(PointwisePrinter):
 
     @contextmanager
     def each_task(self, more: Mapping[str, Size] | None = None) -> Iterator[None]:
-        counts: dict[Axis | str, Size] = {**(more or {}), **self.schedule.counts(reduced=False)}  # type: ignore[dict-item]
+        counts: dict[Any, Size] = {**(more or {}), **self.schedule.counts(reduced=False)}
         self.tasks = sizes.product(counts.values())
         with self.odometer("task", "begin", "end", counts):
             yield
@@ -150,7 +151,7 @@ class CPrinter(PointwisePrinter):
         if self.column:
             self.start_accumulators(each.reductions, self.schedule.blocks[inner])
         body = self.kernel.needed_for(each.roots, self.names.__contains__)
-        with self.odometer("step", begin, end, self.schedule.counts(reduced=True)):  # type: ignore[arg-type]
+        with self.odometer("step", begin, end, self.schedule.counts(reduced=True)):
             self.emit(ref for ref in body if ref not in each.reductions and inner not in self.kernel.varies[ref])
             if self.column:
                 self.column_step(each, end)

@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
+from typing import Any
 
 import torch
 
@@ -72,18 +73,15 @@ class CWriter(Printer):
     # Loops
 
     @contextmanager
-    def odometer(self, name: str, begin: str, end: str, counts: Mapping[Axis | str, Size]) -> Iterator[None]:
-        """Walk a run of the points of several counters, dividing only to find the first."""
-        wheels = {str(key): count for key, count in counts.items() if count != 1}
+    def odometer(self, name: str, begin: str, end: str, counts: Mapping[Any, Size]) -> Iterator[None]:
+        """Walk a run of the points of several counters, dividing only to find the first. Each is an axis or a name."""
+        wheels = {key: count for key, count in counts.items() if count != 1}
         with self.scope("{", "}"):
-            for key in counts:
-                inside = (
-                    sizes.product(list(wheels.values())[list(wheels).index(str(key)) + 1 :])
-                    if str(key) in wheels
-                    else 0
-                )
-                first = f"{begin} / {self.size(sizes.maximum(inside, 1))} % {self.size(sizes.maximum(counts[key], 1))}"
-                self.line(f"int64_t {key} = {first if str(key) in wheels and begin != '0' else 0};")
+            rest = begin
+            for key, count in reversed([*counts.items()]):
+                divisor = self.size(sizes.maximum(count, 1)) if key in wheels and begin != "0" else None
+                self.line(f"int64_t {key} = {f'{rest} % {divisor}' if divisor else 0};")
+                rest = f"{rest} / {divisor}" if divisor else rest
             with self.scope(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++) {{", "}"):
                 for key in counts:
                     if isinstance(key, Axis) and (block := self.schedule.blocks.get(key)):

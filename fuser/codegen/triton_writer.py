@@ -189,5 +189,5 @@ class TritonWriter(Printer):
 
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
         op = ELEMENTWISE[name]
-        use_rough = rough and op.rough_triton and dtype == torch.float32
-        return (op.rough_triton if use_rough else pick(op.triton, dtype)).format(*args)  # type: ignore[union-attr]
+        cheaper = op.rough_triton if rough and dtype == torch.float32 else None
+        return (cheaper or pick(op.triton, dtype)).format(*args)

@@ -1,1 +1,1 @@
-"""From a graph to groups: what to keep in memory, what shares a kernel, and in which loops."""
+"""From a graph to kernels: what to keep in memory, what shares a kernel, and in which loops."""

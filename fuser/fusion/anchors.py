@@ -133,7 +133,7 @@ def place_anchors(graph: Graph) -> None:
         its_users = users.get(value, [])
         # Others may as well read a store that is there anyway, unless they could read its source for no more.
         is_free = not price.bytes_from or (node.op in MOVEMENT and price.instructions <= 1)
-        store = next((user for user in its_users if user.op == "store" and not is_free), None)  # type: ignore[assignment]
+        store = next((user for user in its_users if user.op == "store" and not is_free), None)
         if store is None and _worth_storing(node, price, its_users):
             store = _new_store(value, node)
         if store is not None:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuser.fusion.group import make_group
-from fuser.fusion.space import Route, Space
+from fuser.fusion.lower import lower
+from fuser.fusion.space import Space
 from fuser.graph.ir import Node, Value
 from fuser.kernel.ir import Kernel, Load
-from fuser.kernel.lower import lower
 from symbolic import sizes
 from symbolic.facts import Facts
 from symbolic.index import Axis, Index, dot, flatten
+from symbolic.route import Route
 
 MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and takes long to compile.
 
@@ -35,7 +36,7 @@ class FusionOp:
 
     def along(self, route: Route) -> FusionOp:
         reads, writes = (tuple(Access(buffer, route(at)) for buffer, at in each) for each in (self.reads, self.writes))
-        return FusionOp(self.anchors, route.space(self.space), reads, writes, self.ops)
+        return FusionOp(self.anchors, self.space.along(route), reads, writes, self.ops)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     reduced = [axes[dim] for dim in reduction.attrs["axes"]] if reduction else []
     at = tuple(Index.of(axis) for axis in axes if axis not in reduced)
     alignment = {reduction: tuple(map(Index.of, axes)), anchor: at} if reduction else {anchor: at}
-    space = Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)  # type: ignore[arg-type]
+    space = Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)
 
     group, buffers = make_group([anchor], space, [anchor.output] if anchor.op == "store" else [], facts)
     if group.text not in lowered:
@@ -63,10 +64,7 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     kernel = lowered[group.text]
     buffer_of = {argument.buffer: buffer for argument, buffer in zip(group.arguments, buffers)}
     reads = [Access(buffer_of[op.buffer], op.index) for op in kernel.body if isinstance(op, Load)]
-    node_of = {
-        op.result: node for op, node in zip((op for op in group.ops if op.result in group.space.alignment), alignment)
-    }
-    space = Space(group.space.reduced, {node_of[value]: point for value, point in group.space.alignment.items()})  # type: ignore[index]
+    space = Space(group.space.reduced, dict(zip(alignment, group.space.alignment.values())))  # under its axes' numbers
     written = Access(anchor.output, dot(space.alignment[anchor], anchor.output.strides or ()))
 
     route = Route(facts, space.axes)

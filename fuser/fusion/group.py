@@ -209,7 +209,7 @@ def make_group(
         ops=tuple(GroupOp(n.op, tuple(number[v] for v in n.inputs), n.attrs, number[n.output]) for n in nodes),
         dtypes=tuple(value.dtype for value in number),
         shapes={i: ShapeOrData(value.shape) if value.is_buffer else value.sizes for value, i in number.items()},
-        space=Space(frozenset(axes[axis] for axis in space.reduced), alignment),  # type: ignore[arg-type]
+        space=Space(frozenset(axes[axis] for axis in space.reduced), alignment),
         facts=facts,
     )
     return group, values

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
+from fuser.fusion.lower import lower
 from fuser.kernel.ir import Kernel
 from fuser.kernel.loops import tidy_loops
-from fuser.kernel.lower import lower
 from runtime import formula
 from runtime.formula import Formula
 from runtime.program import Choice, Variant

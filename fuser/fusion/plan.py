@@ -138,4 +138,4 @@ class _Planner:
 
 def _in_graph_order(unit: FusionOp, position: dict[Node, int]) -> Space:
     """So that the numbering of axes does not depend on the order of merges."""
-    return Space(unit.space.reduced, dict(sorted(unit.space.alignment.items(), key=lambda item: position[item[0]])))  # type: ignore[index]
+    return Space(unit.space.reduced, dict(sorted(unit.space.alignment.items(), key=lambda item: position[item[0]])))

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.fusion.space import Route
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Below, Kernel, Load, Reduce, Ref, Store
 from fuser.ops.reductions import REDUCTIONS
 from symbolic import sizes
 from symbolic.index import Axis, Index
+from symbolic.route import Route
 from symbolic.sizes import exact_quotient, typical
 
 MOST_UNROLLED_OPS = 1200  # Compile time grows with this; a padded 7x7 window fits.

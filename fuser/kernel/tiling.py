@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.fusion.space import Route
 from fuser.kernel.ir import Below, Kernel, Load, Op, Store
 from fuser.kernel.loops import follow
 from symbolic import sizes
-from symbolic.index import Axis, Index, Quotient, unflatten
+from symbolic.index import Atom, Axis, Index, Quotient, unflatten
+from symbolic.route import Route
 from symbolic.sizes import Size, exact_quotient
 
 
@@ -49,15 +49,18 @@ def assume_multiples(kernel: Kernel, multiples: Sequence[Size], length: int) -> 
                 return sizes.product([rest, length, sizes.floordiv(base, length)])
         return size
 
-    def atom(old: object) -> object:
-        if isinstance(old, Axis):
-            return Axis(old.number, exposed(old.extent))
-        return Quotient(move(old.numerator), old.divisor) if isinstance(old, Quotient) else old
+    def axis(old: Axis) -> Axis:
+        return Axis(old.number, exposed(old.extent))
+
+    def atom(old: Atom) -> Atom:
+        if isinstance(old, Quotient):
+            return Quotient(move(old.numerator), old.divisor)
+        return axis(old) if isinstance(old, Axis) else old
 
     def move(index: Index) -> Index:
-        return Index(tuple((atom(old), exposed(weight)) for old, weight in index.terms), exposed(index.constant))  # type: ignore[misc]
+        return Index(tuple((atom(old), exposed(weight)) for old, weight in index.terms), exposed(index.constant))
 
-    kernel = kernel.with_axes(map(atom, kernel.axes), map(atom, kernel.reduced), move)  # type: ignore[arg-type]
+    kernel = kernel.with_axes(map(axis, kernel.axes), map(axis, kernel.reduced), move)
     body = (replace(op, limit=exposed(op.limit)) if isinstance(op, Below) else op for op in kernel.body)
     return replace(kernel, body=tuple(body))
 

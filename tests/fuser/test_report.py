@@ -19,7 +19,7 @@ def double(x):
 @pytest.mark.parametrize("wrap", [lambda fn: fn, fuser.compile], ids=["plain", "compiled"])
 def test_the_report_says_what_fused_and_why_the_rest_did_not(wrap):
     text = str(fuser.explain(wrap(layer), (torch.randn(3, 4),)))
-    assert text.startswith("graphs: 1, launches: 1, kernels: 1, unfused ops: 2\n")
+    assert text.startswith("graphs: 1, groups: 1, kernels: 1, launches: 1, unfused ops: 2\n")
     assert "1 x fn_relu_add_" in text
     assert "aten.mm.default: a library does it best" in text
     assert "fuser has no rule for it" in text
@@ -31,8 +31,8 @@ def test_reports_neither_use_up_dynamos_limit_nor_change_what_it_compiles_later(
     with torch._dynamo.config.patch(recompile_limit=3):
         fast(x)
         for rows in range(5, 9):
-            assert len(fuser.explain(double, (torch.randn(rows, 2),), dynamic=False).launches) == 1
-            assert len(fuser.explain(double, (torch.randn(rows, 4),)).launches) == 1
+            assert len(fuser.explain(double, (torch.randn(rows, 2),), dynamic=False).groups) == 1
+            assert len(fuser.explain(double, (torch.randn(rows, 4),)).groups) == 1
         before = fuser.stats().graphs
         fast(x)
         assert fuser.stats().graphs == before

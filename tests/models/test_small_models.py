@@ -68,7 +68,7 @@ def test_a_gpu_users_graph_fuses_and_builds_without_spills(zoo, target, monkeypa
     left = [node.attrs["op"] for node in report.unfused if node.attrs["reason"] != "a library does it best"]
     assert len(left) <= 0.1 * eager.total(), left
     assert len(report.compilations) == 1
-    assert len({name for name, _ in report.launches}) < len(report.launches), "the layers share no kernel"
+    assert len({name for name, _ in report.groups}) < len(report.groups), "the layers share no kernel"
     assert {binary.target for binary in built} == {target}
     assert {binary.name: spilled for binary in built if (spilled := resources(binary)[1])} == {}
 
@@ -78,6 +78,6 @@ def test_more_layers_need_no_more_kernels():
     def kernels(layers):
         model = MODELS["gpt2"].random(layers)
         report = fuser.explain(model, (), MODELS["gpt2"].inputs(model.config, 2, 13))
-        return {name for name, _ in report.launches}
+        return {name for name, _ in report.groups}
 
     assert kernels(4) <= kernels(3)

@@ -290,3 +290,27 @@ def test_a_lazily_negated_result_keeps_its_sign():
     g = fuser.Builder()
     program = fuser.build(g.finish(g.imag(g.conj(g.input("z", [1], torch.complex64))) + 1))
     assert program(torch.tensor([1 + 2j])).item() == -1
+
+
+@pytest.mark.parametrize(
+    ("op", "settings"),
+    [
+        ("conv2d", {"stride": 2, "padding": [1, 0], "groups": 2}),
+        ("conv2d", {"padding": "same", "dilation": 2, "groups": 2}),
+        ("conv_transpose2d", {"stride": 3, "padding": 1, "output_padding": 1}),
+    ],
+)
+def test_a_convolutions_sizes_are_inferred(op, settings):
+    g = fuser.Builder()
+    y = g.call(op, g.input("x", ["n", "c", "h", "w"]), g.input("weight", [4, 2, 3, 3]), **settings)
+    graph = g.finish(g.relu(y))
+    assert "?" not in str(graph)
+    program, weight = fuser.build(graph), torch.randn(4, 2, 3, 3)
+    assert_close(program(x := torch.randn(2, 4, 7, 10), weight), getattr(F, op)(x, weight, **settings).relu())
+    with pytest.raises(fuser.UsageError, match="the input has 6 channels, but the weight takes 4"):
+        program(torch.randn(2, 6, 7, 10), weight)
+
+
+def test_a_lazily_negated_input_is_read_as_its_value():
+    program = fuser.build("graph(x: f32[n]):\n y = add(x, 1)\n return y")
+    assert program(torch.tensor([1 + 2j]).conj().imag).item() == -1

@@ -8,10 +8,10 @@ import torch
 import fuser
 from fuser.builder.elaborate import to_primitives
 from fuser.fusion.dag import Dag
+from fuser.fusion.lower import lower
 from fuser.fusion.plan import Fused, plan_fusion
 from fuser.kernel.ir import Below, Load
 from fuser.kernel.loops import tidy_loops
-from fuser.kernel.lower import lower
 from fuser.ops.kinds import Kind
 from fuser.pipeline import PASSES
 from runtime.errors import CompilerError

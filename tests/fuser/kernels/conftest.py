@@ -2,7 +2,7 @@
 
     def test_softmax(target):
         report = target.check(lambda x: x.softmax(-1), torch.randn(3, 5))
-        assert len(report.launches) == 1
+        assert len(report.groups) == 1
 
 A test runs natively, as compiled PTX under ptxsim, and on CUDA where there is a GPU. To choose otherwise:
 

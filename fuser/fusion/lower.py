@@ -6,10 +6,9 @@ float32 until it is stored, cast, or meets a discontinuous op.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
+from fuser.fusion.group import GroupOp, OpLoweringGroup
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Check, Kernel, Load, Position, Reduce, Ref, Store
 from fuser.ops import dtypes
@@ -19,9 +18,6 @@ from runtime.program import Failure
 from symbolic import sizes
 from symbolic.index import Index, Indirect, dot
 from symbolic.sizes import Size
-
-if TYPE_CHECKING:
-    from fuser.fusion.group import GroupOp, OpLoweringGroup
 
 
 def lower(group: OpLoweringGroup) -> Kernel:
