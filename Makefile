@@ -37,7 +37,7 @@ bench: $(READY)
 	$(BIN)/python tests/performance/traffic.py $(ARGS)
 	$(BIN)/python tests/performance/traffic.py --dynamic $(ARGS)
 	$(BIN)/python tests/performance/speed.py $(ARGS)
-	$(BIN)/python tests/performance/speed.py --dynamic $(ARGS)
+	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
 
 gpu: $(READY)
 	$(BIN)/python tests/performance/gpu.py --out $(FIGURES) $(ARGS)

@@ -1,0 +1,35 @@
+"""The manual's examples work."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import fuser
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md"])
+def test_python_examples_run(page):
+    before = fuser.stats().graphs
+    for example in blocks(page, "python"):
+        exec(example, {})
+    assert fuser.stats().graphs > before
+
+
+def test_the_example_of_graph_text_runs():
+    gate, value, count = fuser.build(blocks("docs/graphs.md", "text")[0])(torch.randn(3, 8), torch.ones(8), 0.5)
+    assert (gate.shape, value.shape, count) == ((3, 4), (3, 4), 6)
+
+
+def test_links_lead_to_files():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert links
+    assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
