@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 from fuser.codegen.buckets import Questions, greatest
 from fuser.kernel import passes, tiling
 from fuser.kernel.ir import Buffer, Kernel
-from fuser.kernel.loops import crossing_axis
+from fuser.kernel.loops import crossing_axis, unroll_pieces
 from fuser.kernel.online import fold_dependent_reductions
 from symbolic import sizes
 from symbolic.index import Axis
@@ -92,9 +92,11 @@ class Scheduler:
                     return (length, buffers) if ask.aligned(buffers) else (1, frozenset())
         return 1, frozenset()
 
-    def _prepare(self, lanes: int, looped: bool) -> tuple[Kernel, Axis, Axis, Axis]:
+    def _prepare(self, lanes: int, looped: bool, pieces: int = 1) -> tuple[Kernel, Axis, Axis, Axis]:
         """The kernel over the axes x, r and lane, any of which may have extent 1."""
         kernel = fold_dependent_reductions(self.kernel) if looped else self.kernel
+        if pieces > 1:
+            kernel = unroll_pieces(kernel, kernel.axes[-1], kernel.axes[-1].extent // pieces)
         if lanes > 1:
             kernel = tiling.assume_multiples(kernel, tiling.sizes_to_divide(kernel, kernel.axes[-1]), lanes)
             kernel = tiling.split_lanes(kernel, lanes)
@@ -144,9 +146,15 @@ class Scheduler:
         if block > longest:
             return self.long_rows(ask, lanes, aligned)
 
-        kernel, x, r, lane = self.prepared(lanes, False)
-        vectors = max(block // lanes, 1)
-        if vectors <= 32:  # Several rows to a program, none of them across warps.
+        # A row of 768 is three pieces of 256, where padding it to 1,024 would idle a quarter of the threads.
+        is_one_run = len(self.kernel.reduced) == 1 and isinstance(length, int) and length > 0
+        pieces = length // (length & -length) if is_one_run else 1
+        pieces = pieces if pieces * lanes <= most and pieces > 1 and 32 <= length // pieces // lanes <= 512 else 1
+        kernel, x, r, lane = self.prepared(lanes, False, pieces)
+        vectors = max((block if pieces == 1 else length // pieces) // lanes, 1)
+        if pieces > 1:
+            count, warps = 1, vectors // 32
+        elif vectors <= 32:  # Several rows to a program, none of them across warps.
             count = power_of_two(x.extent, 128 * max(min(most, 16) // lanes, 1) // vectors)
             warps = min(max(count * vectors // 32, 1), 4)
         else:
@@ -156,7 +164,7 @@ class Scheduler:
             Dimension("r", r, vectors, True),
             Dimension("lane", lane, lanes, True),
         )
-        return Schedule(f"rows{vectors}x{lanes}", kernel, dimensions, warps, aligned)
+        return Schedule(f"rows{f'{pieces}x' * (pieces > 1)}{vectors}x{lanes}", kernel, dimensions, warps, aligned)
 
     def long_rows(self, ask: Questions, lanes: int, aligned: frozenset[Buffer]) -> Schedule:
         kernel, x, r, lane = self.prepared(lanes, True)

@@ -13,7 +13,7 @@ from fuser.ops.reductions import REDUCTIONS
 from symbolic import sizes
 from symbolic.index import Axis, Index
 from symbolic.route import Route
-from symbolic.sizes import exact_quotient, typical
+from symbolic.sizes import Size, exact_quotient, typical
 
 MOST_UNROLLED_OPS = 1200  # Compile time grows with this; a padded 7x7 window fits.
 MOST_PIECES = 32
@@ -99,8 +99,15 @@ def unroll(kernel: Kernel, axes: Sequence[Axis]) -> Kernel:
     return body.finish(replace(kernel, axes=tuple(axis for axis in kernel.axes if axis not in axes), reduced=reduced))
 
 
+def unroll_pieces(kernel: Kernel, axis: Axis, piece: Size) -> Kernel:
+    """Shorten an axis to one piece, and do all the pieces at each of its points."""
+    route = Route(kernel.facts, kernel.axes)
+    outer, _ = route.split(axis, piece)
+    return unroll(follow(kernel, route), [outer])
+
+
 def unroll_concatenations(kernel: Kernel) -> Kernel:
-    """Where masks cut an axis into equal pieces, do all the pieces at each point of one: the masks then fold away."""
+    """Where masks cut an axis into equal pieces, unroll those: the masks then fold away."""
     for axis in kernel.axes:
         cuts = {op.limit for op in kernel.body if isinstance(op, Below) and op.index == Index.of(axis)}
         if not cuts:
@@ -110,9 +117,7 @@ def unroll_concatenations(kernel: Kernel) -> Kernel:
         if not isinstance(count, int) or any(exact_quotient(cut, piece) is None for cut in cuts):
             continue
         if count <= min(max(len(cuts) + 1, 4), MOST_PIECES):
-            route = Route(kernel.facts, kernel.axes)
-            outer, _ = route.split(axis, piece)
-            unrolled = unroll(follow(kernel, route), [outer])
+            unrolled = unroll_pieces(kernel, axis, piece)
             if len(unrolled.body) <= MOST_UNROLLED_OPS:
                 return unroll_concatenations(unrolled)
     return kernel

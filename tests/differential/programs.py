@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from cases.run import TOLERANCE, copy_calls, mismatches, observe
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 33)
-LONG = (64, 130, 1024, 4100, 20000)
+LONG = (64, 130, 768, 1024, 4100, 20000)
 DTYPES = (torch.float32,) * 6 + (torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 MOST_ELEMENTS = 100_000
 HALVES = (torch.float16, torch.bfloat16)

@@ -38,6 +38,12 @@ def test_reductions(target, shape, dim, label, dynamic):
     assert ran(target, label), launched(target)
 
 
+@pytest.mark.parametrize(("length", "label"), [(768, "rows3x64x4"), (640, "rows5x32x4"), (1408, "rows512x4")])
+def test_a_row_of_a_few_equal_pieces_is_not_padded(target, length, label):
+    target.check(lambda x, w: F.layer_norm(x, w.shape, w), torch.randn(3, length), torch.randn(length))
+    assert ran(target, label), launched(target)
+
+
 @pytest.mark.parametrize("length", [40, 20_000, 40_000])
 def test_special_values_survive_each_kind_of_row(target, length):
     x = torch.randn(6, length)
