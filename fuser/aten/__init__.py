@@ -1,11 +1,13 @@
 """ATen ops written in primitives. Importing a module registers its rules."""
 
 from fuser.aten import (  # noqa: F401
+    activation_gradients,
     activations,
     creation,
     diagonals,
     indexing,
     losses,
+    norm_gradients,
     norms,
     pointwise,
     pooling,

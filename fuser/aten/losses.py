@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from fuser.aten.registry import lowers
-from fuser.graph.emitter import Emitter
+from fuser.aten.registry import in_float, lowers
+from fuser.graph.emitter import Emitter, replaced
 from fuser.graph.ir import Value
 from runtime.errors import UsageError
 from runtime.program import Failure
@@ -43,3 +43,30 @@ def nll_loss(
         return b.narrow(loss, x.dtype), b.full((), 0, x.dtype, x.device)
     loss, total = (b.reduce("sum", each, range(target.rank)) for each in (loss, share))
     return b.narrow(b.div(loss, total) if reduction == MEAN else loss, x.dtype), b.narrow(total, x.dtype)
+
+
+@lowers("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(
+    b: Emitter, grad: Value, x: Value, target: Value, weight: Value | None,
+    reduction: int, ignore_index: Size, total_weight: Value,
+) -> Value:  # fmt: skip
+    """Each score asks whether it is the target, so this fuses with the softmax's gradient where a scatter cannot."""
+    axis = min(x.rank - 1, 1)
+    per_sample = replaced(x.shape, axis, 1)
+    target = b.cast(b.reshape(target, per_sample), torch.int64)
+    counted = b.ne(target, ignore_index)
+    grad = b.widen(b.reshape(grad, per_sample if reduction == NONE else ()))
+    grad = b.neg(b.div(grad, b.widen(total_weight)) if reduction == MEAN else grad)
+    if weight:
+        weights = b.gather(b.reshape(weight, [weight.numel]), [b.where(counted, target, 0)], per_sample, BAD_TARGET)
+        grad = b.mul(b.widen(weights), grad)
+    narrowest = torch.int32 if b.facts.less(x.shape[axis], 1 << 31) else torch.int64
+    chosen = b.eq(*(b.cast(each, narrowest) for each in (b.positions(x, axis), b.where(counted, target, -1))))
+    return b.narrow(b.where(chosen, grad, 0), x.dtype)
+
+
+@lowers("mse_loss_backward")
+@in_float
+def mse_loss_backward(b: Emitter, grad: Value, x: Value, target: Value, reduction: int) -> Value:
+    scale = b.div(2, b.full((), x.numel if reduction == MEAN else 1, x.dtype, x.device))
+    return b.mul(b.mul(scale, b.sub(x, target)), grad)

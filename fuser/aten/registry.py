@@ -7,8 +7,11 @@ serves a traced graph and a built one alike.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
@@ -51,6 +54,16 @@ def _for_each(rule: Rule, b: Emitter, *args: Any, **kwargs: Any) -> list[Value]:
     return [rule(b, *(arg[i] if isinstance(arg, list) else arg for arg in args), **kwargs) for i in range(count)]
 
 
+@contextmanager
+def roughly(b: Emitter, dtype: torch.dtype) -> Iterator[None]:
+    """Around the steps of a result that is rounded to `dtype`: 16 bits allow a GPU's approximate instructions."""
+    was_rough, b.rough = b.rough, b.rough or dtype in dtypes.HALVES
+    try:
+        yield
+    finally:
+        b.rough = was_rough
+
+
 def in_float(rule: Rule) -> Rule:
     """For an elementwise op of several steps: do them all in its float type, or in float32 if that is narrower."""
 
@@ -58,11 +71,8 @@ def in_float(rule: Rule) -> Rule:
     def widened(b: Emitter, *args: Any, **kwargs: Any) -> Value:
         dtype = b.float_type(*(arg for arg in args if isinstance(arg, Value)))
         inputs = [b.cast(arg, dtypes.wide(dtype)) if isinstance(arg, Value) else arg for arg in args]
-        was_rough, b.rough = b.rough, b.rough or dtype in dtypes.HALVES
-        try:
+        with roughly(b, dtype):
             return b.narrow(rule(b, *inputs, **kwargs), dtype)
-        finally:
-            b.rough = was_rough
 
     return widened
 

@@ -208,23 +208,25 @@ def constant_pad(b: Emitter, x: Value, pad: Sequence[Size], value: Scalar = 0) -
     return x
 
 
+def among_zeros(b: Emitter, x: Value, axis: int, start: Size, step: Size, size: Size) -> Value:
+    """`x` at every `step`th place from `start` on, along an axis of `size` places."""
+    if step != 1:
+        spaced = b.pad(unsqueeze(b, x, axis + 1), axis + 1, 0, sizes.sub(step, 1), 0)
+        x = b.reshape(spaced, replaced(x.shape, axis, sizes.mul(x.shape[axis], step)))
+    after = sizes.sub(size, sizes.add(start, x.shape[axis]))
+    after = after if step == 1 else b.facts.maximum(after, 0)
+    return b.slice(b.pad(x, axis, start, after, 0), axis, 0, size)
+
+
 def _overlay(b: Emitter, x: Value, source: Value, axis: int, start: Size, step: Size) -> Value:
     """`x` is read at every element's own place, so the result can be written over it."""
     count, size = source.shape[axis], x.shape[axis]
     source = b.relabel(b.cast(source, x.dtype), replaced(x.shape, axis, count))
     if count == size:
         return source
-
-    def placed(each: Value) -> Value:
-        """With zeros at the places that are not written."""
-        if step != 1:
-            spaced = b.pad(unsqueeze(b, each, axis + 1), axis + 1, 0, sizes.sub(step, 1), 0)
-            each = b.reshape(spaced, replaced(x.shape, axis, sizes.mul(count, step)))
-        after = sizes.sub(size, sizes.add(start, each.shape[axis]))
-        after = after if step == 1 else b.facts.maximum(after, 0)
-        return b.slice(b.pad(each, axis, start, after, 0), axis, 0, size)
-
-    return b.where(placed(b.full(source.shape, True, torch.bool, x.device)), placed(source), x)
+    written = b.full(source.shape, True, torch.bool, x.device)
+    written, source = (among_zeros(b, each, axis, start, step, size) for each in (written, source))
+    return b.where(written, source, x)
 
 
 @lowers("slice_scatter")
@@ -252,6 +254,21 @@ def select_scatter(b: Emitter, x: Value, source: Value, dim: int, index: Size) -
     for pair in zip(source.shape, replaced(x.shape, axis, 1)):
         b.require_equal(*pair, "cannot write size {} into a slice of size {}")
     return _overlay(b, x, source, axis, position, 1)
+
+
+@lowers("slice_backward")
+def slice_backward(
+    b: Emitter, grad: Value, shape: Sequence[Size], dim: int, start: Size, end: Size, step: Size
+) -> Value:
+    axis = axis_of(dim, len(shape))
+    first, length = _slice_bounds(b, shape[axis], start, end, step)
+    return among_zeros(b, b.relabel(grad, replaced(tuple(shape), axis, length)), axis, first, step, shape[axis])
+
+
+@lowers("select_backward")
+def select_backward(b: Emitter, grad: Value, shape: Sequence[Size], dim: int, index: Size) -> Value:
+    axis = axis_of(dim, len(shape))
+    return among_zeros(b, unsqueeze(b, grad, axis), axis, _position(b, index, shape[axis]), 1, shape[axis])
 
 
 @lowers("narrow_copy")

@@ -20,12 +20,8 @@ _MOVEMENT = """
     reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d rot90 _unsafe_masked_index
 """
 _BACKWARD = """
-    binary_cross_entropy_backward elu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward
-    huber_loss_backward leaky_relu_backward log_sigmoid_backward logit_backward _log_softmax_backward_data mish_backward
-    mse_loss_backward native_batch_norm_backward native_dropout_backward native_group_norm_backward
-    native_layer_norm_backward _fused_rms_norm_backward _prelu_kernel_backward select_backward sigmoid_backward
-    silu_backward slice_backward smooth_l1_loss_backward _softmax_backward_data softplus_backward tanh_backward
-    threshold_backward
+    binary_cross_entropy_backward elu_backward glu_backward huber_loss_backward log_sigmoid_backward logit_backward
+    mish_backward _prelu_kernel_backward smooth_l1_loss_backward softplus_backward
 """
 
 GRADIENTS = _BACKWARD.split()

@@ -185,8 +185,8 @@ class _Importer:
         if isinstance(results, Value):
             return traced(results, node.meta["val"])
         return [
-            traced(*pair, i > 0 and "norm" in name)
-            for i, pair in enumerate(zip(results, node.meta["val"], strict=True))
+            None if pure is None or example is None else traced(pure, example, i > 0 and "norm" in name)
+            for i, (pure, example) in enumerate(zip(results, node.meta["val"], strict=True))
         ]
 
     def as_traced(self, pure: Value, example: torch.Tensor) -> Value:

@@ -101,6 +101,10 @@ def for_norms(dtype):
     return random(x=(2, 4, 3, 5), w=(4,), b=(4,), r=(5,))(dtype) | {"v": (torch.rand(4) + 0.5).to(dtype)}
 
 
+def for_norm_gradients(dtype):
+    return for_norms(dtype) | {"g": torch.randn(2, 4, 3, 5), "m": torch.randn(2, 4, 3), "s": torch.rand(2, 4, 3) / 4}
+
+
 TABLE = {
     "library functions": Row(
         singles, (f32, f64, bf16),
@@ -284,6 +288,39 @@ TABLE = {
         torch.linalg.cross(x[:, :3], y[:, :3])
         """,
     ),
+    "activation gradients": Row(
+        pairs, (f32, bf16),
+        each_of("aten.?_backward(y, x)", "sigmoid tanh silu hardsigmoid") + """
+        aten.threshold_backward(y, x, 0); aten.threshold_backward(y, x, 0.5)
+        aten.hardtanh_backward(y, x.nan_to_num(), -1, 2.5)
+        aten.leaky_relu_backward(y, x, 0.1, False); aten.hardswish_backward(y, x.nan_to_num())
+        aten.native_dropout_backward(x, y > 0, 1.25); aten.mse_loss_backward(d, x, y, 0)
+        """,
+    ),
+    "softmax and loss gradients": Row(
+        with_indices, (f32,),
+        """
+        aten._softmax_backward_data(x, x.softmax(1), 1, f32); aten.mse_loss_backward(w[0], x, x.flip(0), 1)
+        aten._log_softmax_backward_data(x, x.log_softmax(2), 2, f32)
+        aten._softmax_backward_data(x.masked_fill(x == x.max(), inf), x.softmax(2), 2, f32)
+        aten.nll_loss_backward(w[0], x[..., 0], i, w, 1, 0, w[1])
+        aten.nll_loss_backward(w[:4], x[..., 0], i, None, 0, -100, w[1])
+        aten.nll_loss_backward(w[0], w, i[0], None, 2, -100, w[1])
+        aten.nll_loss2d_backward(w[0], x[:3, :, :2, None].repeat(1, 1, 1, 4), j, w, 1, 2, w[1])
+        aten.slice_backward(x, (4, 16, 6), 1, 2, 99, 3); aten.select_backward(x, (4, 3, 5, 6), 1, -1)
+        """,
+        dynamic=True,
+    ),
+    "norm gradients": Row(
+        for_norm_gradients, (f32,),
+        """
+        aten.native_layer_norm_backward(g, x, (5,), m[..., None], s[..., None], r, r, [True] * 3)
+        aten.native_layer_norm_backward(g, x, (5,), m[..., None], s[..., None], None, None, [True, False, False])[0]
+        aten.native_group_norm_backward(g, x, m[:, :2, 0].clone(), s[:, :2, 0].clone(), w, 2, 4, 15, 2, [True] * 3)
+        aten.native_batch_norm_backward(g, x, w, None, None, b, v, True, 1e-3, [True] * 3)
+        aten.native_batch_norm_backward(g, x, None, b, v, None, None, False, 1e-3, [True, False, False])[0]
+        """,
+    ),
     "empty": Row(
         random(x=(3, 0)), (f32,),
         each_of("x.?(1)", "sum prod mean any all logsumexp softmax flip") + """
@@ -327,7 +364,7 @@ def test_interpreted(target, name):
 # That the table is complete
 
 
-ONLY_TRACED_ON_GPUS = {"_fused_rms_norm"}  # test_ops_corners.py applies these rules itself
+ONLY_TRACED_ON_GPUS = {"_fused_rms_norm", "_fused_rms_norm_backward"}  # test_ops_corners.py applies these rules itself
 
 
 class Reached(NamedTuple):

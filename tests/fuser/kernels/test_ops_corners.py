@@ -121,14 +121,14 @@ def test_what_a_rule_declines_runs_unfused(target):
     target.check(fn, torch.randn(10), torch.arange(3), unfused=unfused)
 
 
-def graph_of(op, inputs, arguments, results):
+def graph_of(op, inputs, arguments, results, wanted=0):
     """One call, which tracing on this machine would not leave whole."""
     graph = fx.Graph()
     placeholders = [graph.placeholder(f"x{i}") for i in range(len(inputs))]
     call = graph.call_function(op, arguments(*placeholders))
     for node, example in zip([*placeholders, call], [*inputs, results]):
         node.meta["val"] = example
-    graph.output([call if isinstance(results, torch.Tensor) else graph.call_function(operator.getitem, (call, 0))])
+    graph.output([call if isinstance(results, torch.Tensor) else graph.call_function(operator.getitem, (call, wanted))])
     return import_graph(fx.GraphModule({}, graph), ["cpu", "cuda"]).graph
 
 
@@ -138,6 +138,16 @@ def test_fused_rms_norm():
     graph = graph_of(aten._fused_rms_norm.default, [x, weight], lambda x, w: (x, [8], w, 1e-3), results)
     (got,) = Executor(compile_graph(graph, Options()).program).consume([x, weight])
     torch.testing.assert_close(got, F.rms_norm(x, [8], weight, 1e-3))
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_fused_rms_norm_backward(wanted):
+    x, weight, grad = torch.randn(3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(3, 8)
+    want = torch.autograd.grad(F.rms_norm(x, [8], weight, 1e-3), [x, weight], grad)
+    inputs = [each.detach() for each in (grad, x, (x.square().mean(1, True) + 1e-3).rsqrt(), weight)]
+    op, mask = aten._fused_rms_norm_backward.default, [True, True]
+    graph = graph_of(op, inputs, lambda grad, x, rstd, weight: (grad, x, [8], rstd, weight, mask), want, wanted)
+    torch.testing.assert_close(Executor(compile_graph(graph, Options()).program).consume(inputs)[0], want[wanted])
 
 
 @pytest.mark.parametrize(("shape", "transfers"), [((3,), 1), ((), 0)])
