@@ -85,10 +85,11 @@ def explain(
 
     def record(compilation: Compilation, module: fx.GraphModule, is_backward: bool) -> Runner:
         report.compilations.append(compilation)
-        return lambda inputs: module(*inputs)
+        return list  # It is never called.
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compile_traced(module, inputs, settings, record)
+        compile_traced(module, inputs, settings, record, lazy_backward=False)
+        return module.forward
 
     def around(arguments: list[Any], trace: Callable[[], Any]) -> Any:
         return torch_private.trace_aside(lambda: trace_frame(dynamic, arguments, trace))

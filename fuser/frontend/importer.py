@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
 from fuser.graph.calls import add_call, returns_a_view
 from fuser.graph.emitter import on_host
-from fuser.graph.ir import Input, Opaque, Origin, Value, leaves, map_leaves
+from fuser.graph.ir import Graph, Input, Opaque, Origin, Phase, Value, leaves, map_leaves
+from fuser.options import Options
 from runtime.errors import CompilerError, UnsupportedError
 from symbolic import sizes
 
@@ -39,14 +40,12 @@ _ARITHMETIC = {
 _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
 
 
-def import_graph(module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None] = ()) -> TracedEmitter:
+def import_graph(
+    module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None] = (), options: Options | None = None
+) -> TracedEmitter:
     """Ops on `devices` are fused. `labels` name the inputs."""
-    importer = _Importer(module, devices, labels)
-    for node in module.graph.nodes:
-        name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
-        floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
-        importer.b.origin = Origin(name, _users_line(node), floats)
-        importer.values[node] = getattr(importer, node.op)(node)
+    importer = Importer(module, devices, labels, options or Options())
+    importer.run()
     return importer.b
 
 
@@ -57,13 +56,15 @@ def _users_line(node: fx.Node) -> str:
     return "{}:{}: {}".format(*theirs[-1]).rstrip(": ") if theirs else ""
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     return node.target is operator.getitem or (isinstance(node.target, OpOverload) and returns_a_view(node.target))
 
 
-class _Importer:
-    def __init__(self, module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None]) -> None:
-        self.module, self.labels = module, labels
+class Importer:
+    def __init__(
+        self, module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None], options: Options
+    ) -> None:
+        self.module, self.labels, self.options = module, labels, options
         self.b = TracedEmitter()
         self.graph = self.b.graph
         self.values: dict[fx.Node, Any] = {}
@@ -71,8 +72,16 @@ class _Importer:
         self.buffers = Buffers(self.b, devices)
         self.escaping = set(module.graph.output_node().all_input_nodes)
         for node in reversed(module.graph.nodes):
-            if node in self.escaping and _is_view(node):
+            if node in self.escaping and is_view(node):
                 self.escaping.update(node.all_input_nodes[:1])
+
+    def run(self, phase_of: Callable[[fx.Node], Phase] = lambda node: Phase.FORWARD) -> Graph:
+        for node in self.module.graph.nodes:
+            name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
+            floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
+            self.b.origin = Origin(name, _users_line(node), floats, phase_of(node))
+            self.values[node] = getattr(self, node.op)(node)
+        return self.graph
 
     def arguments(self, node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def lookup(leaf: Any) -> Any:
@@ -88,7 +97,8 @@ class _Importer:
         if isinstance(example, torch.Tensor):
             value = self.buffers.like(example)
             self.graph.inputs.append(Input(label, value, self.buffers.offset(example)))
-            self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
+            if self.b.origin.phase is not Phase.BACKWARD:  # A gradient's size may be one that forward has yet to learn.
+                self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
             return Traced(example, value, value)
         scalar = (
             self.b.scalar(example) if isinstance(example, torch_private.Symbolic | int | float) else Opaque(node.name)
@@ -194,7 +204,7 @@ class _Importer:
         wanted = self.buffers.like(example)
         pairs = ((self.b.example(a), self.b.example(b)) for a, b in zip(pure.shape, wanted.shape) if a != b)
         if (pure.dtype, pure.rank) != (wanted.dtype, wanted.rank) or any(None not in p and p[0] != p[1] for p in pairs):
-            op, line, _ = self.b.origin
+            op, line, *_ = self.b.origin
             raise CompilerError(
                 f"{op} gives {pure.dtype}{pure.sizes}, but eager gives {wanted.dtype}{wanted.sizes}, at {line}"
             )

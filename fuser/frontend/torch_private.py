@@ -14,23 +14,29 @@ import sympy
 import torch
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dynamo import compiled_autograd, optimize, pgo
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import optimize, pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import utils as aot_utils
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput
 from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental._backward_state import BackwardState
 
 from fuser.frontend import attention_layers
 from runtime.errors import FuserError
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+# Given a joint graph, its number of forward outputs, and which inputs are mutated and which need a gradient.
+Partitioner = Callable[[fx.GraphModule, int, Sequence[int], Sequence[int]], tuple[fx.GraphModule, fx.GraphModule]]
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload"]
@@ -41,6 +47,7 @@ def trace_to_aten(
     inputs: Sequence[Any],
     forward: GraphCompiler,
     backward: GraphCompiler,
+    partition: Partitioner,
     decomposed: Iterable[str],
 ) -> Callable[..., Any]:
     """The graphs are functional, but for a last `copy_` into each input that was mutated."""
@@ -49,15 +56,56 @@ def trace_to_aten(
     table[torch.ops.aten.native_group_norm.default] = _group_norm_keeping_layout
     table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention
     table[torch.ops.aten._transformer_encoder_layer_fwd.default] = attention_layers.encoder_layer
+
+    def partition_fn(joint: fx.GraphModule, examples: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
+        if not _needs_real_graphs(joint, examples):
+            mutated = _inputs_behind(joint, InputMutationAOTOutput, "mutated_input")
+            return partition(joint, num_fwd_outputs, mutated, _inputs_behind(joint, GradAOTOutput, "grad_of"))
+        for node in joint.graph.nodes:  # With a checkpoint, PyTorch may recompute from a mutated input.
+            node.meta.pop("recompute", None)
+        return default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **more)
+
     trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
-        partition_fn=default_partition,
+        partition_fn=partition_fn,
         decompositions=table,
         keep_inference_input_mutations=True,
     )
     with _floats_left_symbolic():
         return trace(module, inputs)
+
+
+def _needs_real_graphs(joint: fx.GraphModule, examples: Any) -> bool:
+    """A nested region's two halves are called as ATen graphs, and compiled autograd and traced hooks rewrite them."""
+    return (
+        not examples
+        or dynamo_config.compiled_autograd
+        or compiled_autograd.compiled_autograd_enabled
+        or any(isinstance(node.meta.get("val"), BackwardState) for node in joint.graph.find_nodes(op="placeholder"))
+        or aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
+    )
+
+
+def _inputs_behind(joint: fx.GraphModule, kind: type, field: str) -> list[int]:
+    """The inputs for which the graph returns a new value, or a gradient. A subclass's parts count as one."""
+
+    def whole(description: Any) -> Any:
+        return whole(description.base) if hasattr(description, "base") else description
+
+    outputs = map(whole, joint.graph.output_node().meta["desc"])
+    found = {whole(getattr(each, field)) for each in outputs if isinstance(each, kind)}
+    return [i for i, node in enumerate(joint.graph.find_nodes(op="placeholder")) if whole(node.meta["desc"]) in found]
+
+
+def lazy_module(graph: fx.Graph) -> fx.GraphModule:
+    """Its Python is not generated unless it is called."""
+    return _LazyGraphModule(torch.nn.Module(), graph)
+
+
+def fake_scalar() -> torch.Tensor:
+    with detect_fake_mode() or FakeTensorMode():
+        return torch.empty(())
 
 
 def _group_norm_keeping_layout(x: torch.Tensor, *args: Any) -> Any:

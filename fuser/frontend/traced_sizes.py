@@ -56,6 +56,7 @@ class TracedEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self.examples: dict[sympy.Symbol, Scalar] = {}
+        self.some_symbol: Any = None  # any of PyTorch's own symbolic numbers
         self._translated: dict[sympy.Basic, Scalar] = {}
 
     def example(self, size: Size) -> int | None:
@@ -93,6 +94,7 @@ class TracedEmitter(Emitter):
     def scalar(self, value: Any) -> Scalar:
         if not isinstance(value, torch_private.Symbolic):
             return value
+        self.some_symbol = value
         return self._translate(*torch_private.expression_of(value))
 
     def shape(self, values: Iterable[Any]) -> Shape:

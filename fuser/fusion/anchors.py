@@ -13,12 +13,12 @@ import torch
 
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.passes import users_of
+from fuser.graph.views import dense_strides
 from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.kinds import KIND_OF, Kind
 from fuser.ops.movement import MOVEMENT
-from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Shape, typical
+from symbolic.sizes import typical
 
 # In the instructions of `Elementwise.cost`. A GPU issues about this many in the time that it writes and reads a value.
 WORTH_STORING = 18
@@ -75,14 +75,6 @@ def _worth_storing(node: Node, price: Price, users: Sequence[Node]) -> bool:
     if price.instructions > WORTH_STORING:
         return is_shared or is_expanded
     return reads_more and (is_shared or (is_expanded and _elements(value) > SMALL))
-
-
-def dense_strides(value: Value) -> Shape:
-    """With the dimensions in the order of eager's layout, where that is known."""
-    preferred = value.eager_strides or sizes.contiguous_strides(value.shape)
-    order = sorted(range(value.rank), key=lambda dim: -typical(preferred[dim]) or -(1 << 62))
-    strides = sizes.contiguous_strides([value.shape[dim] for dim in order])
-    return tuple(strides[order.index(dim)] for dim in range(value.rank))
 
 
 def _new_store(value: Value, node: Node) -> Node:

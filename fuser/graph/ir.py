@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +25,19 @@ from symbolic.shape_or_data import ShapeOrData
 from symbolic.sizes import Scalar, Shape, Size
 
 
+class Phase(Enum):
+    FORWARD = "forward"
+    CHECKPOINTED = "forward, and to be computed again in backward"
+    BACKWARD = "backward"
+
+
 class Origin(NamedTuple):
     """Where a node came from."""
 
     op: str = ""  # what the user's op is called: "softmax"
     line: str = ""  # "model.py:12: y = x.softmax(-1)"
     floats: tuple[float, ...] = ()  # those among the op's arguments that tracing has taken for constants
+    phase: Phase = Phase.FORWARD
 
 
 @dataclass(eq=False, repr=False)

@@ -1,12 +1,13 @@
-"""Whether a pure value is a strided view of a buffer."""
+"""The layouts of pure values: whether one is a strided view of a buffer, and how to store one that is not."""
 
 from __future__ import annotations
 
 from fuser.graph.ir import Value
 from fuser.ops.movement import MOVEMENT
+from symbolic import sizes
 from symbolic.facts import Facts
 from symbolic.index import Axis, Index, dot
-from symbolic.sizes import Shape, Size
+from symbolic.sizes import Shape, Size, typical
 
 
 def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | None:
@@ -23,3 +24,11 @@ def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | No
     if offset.is_affine and all(facts.at_most(0, stride) for stride in strides):
         return value, strides, offset.constant
     return None
+
+
+def dense_strides(value: Value) -> Shape:
+    """With the dimensions in the order of eager's layout, where that is known."""
+    preferred = value.eager_strides or sizes.contiguous_strides(value.shape)
+    order = sorted(range(value.rank), key=lambda dim: -typical(preferred[dim]) or -(1 << 62))
+    strides = sizes.contiguous_strides([value.shape[dim] for dim in order])
+    return tuple(strides[order.index(dim)] for dim in range(value.rank))
