@@ -27,10 +27,12 @@ _check_not_hidden("symbolic")
 from runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError  # noqa: E402
 
 if TYPE_CHECKING:
+    from fuser.aot.export import export
     from fuser.builder.builder import Builder
     from fuser.builder.parser import parse
     from fuser.builder.program import build
     from fuser.frontend.compile import compile
+    from fuser.loading import load
     from fuser.report import explain
     from fuser.statistics import stats
 
@@ -40,6 +42,8 @@ _HOMES = {
     "parse": "fuser.builder.parser",
     "compile": "fuser.frontend.compile",
     "explain": "fuser.report",
+    "export": "fuser.aot.export",
+    "load": "fuser.loading",
     "stats": "fuser.statistics",
 }
 
@@ -52,6 +56,8 @@ __all__ = [
     "build",
     "compile",
     "explain",
+    "export",
+    "load",
     "parse",
     "stats",
 ]

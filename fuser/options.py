@@ -23,13 +23,23 @@ def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} {given!r}; did you mean {nearest!r}? The choices are: {', '.join(valid)}")
 
 
-def _target(given: object) -> str:
+def target_named(given: object, valid: Iterable[str] = TARGETS) -> str:
     name = str(given).strip().lower()
     if gpu := re.fullmatch(r"(?:sm[_-]?)?(\d+)\.?(\d)", name):
         name = f"sm_{gpu[1]}{gpu[2]}"
-    if name not in TARGETS:
-        raise unknown("target", given, TARGETS)
+    if name not in valid:
+        raise unknown("target", given, valid)
     return name
+
+
+def export_targets(given: object) -> list[str]:
+    """From a list, or from one text with commas. Each comes once, and in a fixed order."""
+    valid = ("cpu", *GPUS)
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = {target_named(word, valid) for item in items for word in re.findall(r"[^,;\s]+", str(item))}
+    if not names:
+        raise UsageError(f"no target was named. The choices are: {', '.join(valid)}")
+    return [name for name in valid if name in names]
 
 
 def _workers(given: object) -> int:
@@ -60,5 +70,5 @@ class Options:
             if name not in names:
                 raise unknown("option", name, names)
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
-        parsers: dict[str, Any] = {"target": _target, "workers": _workers, "precompile": _precompile}
+        parsers: dict[str, Any] = {"target": target_named, "workers": _workers, "precompile": _precompile}
         return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})

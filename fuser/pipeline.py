@@ -34,14 +34,22 @@ class Compilation:
 
 
 def compile_graph(
-    graph: Graph, options: Options, examples: Examples | None = None, exact_inputs: bool = True
+    graph: Graph,
+    options: Options,
+    examples: Examples | None = None,
+    exact_inputs: bool = True,
+    ahead_of_time: bool = False,
 ) -> Compilation:
-    """`examples` come with a traced graph. The variants that they choose are built now, others when first launched."""
+    """`examples` come with a traced graph. The variants that they choose are built now, others when first launched.
+
+    `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
+    """
     for run_pass in PASSES:
         run_pass(graph)
     plan = plan_fusion(graph)
-    kernels = lower_groups(plan, options, is_traced=examples is not None)
+    kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
     steps = plan_launches(plan, kernels, {**(examples or {}), **graph.floats})
-    build_kernels(steps, options)
+    if not ahead_of_time:
+        build_kernels(steps, options)
     count_graph(groups=len(kernels))
     return Compilation(graph, plan, kernels, assemble(graph, steps, exact_inputs))

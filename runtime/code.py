@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import dataclass
+from typing import Any
+
+_SCALARS = {
+    "i8": ctypes.c_int8, "i16": ctypes.c_int16, "i32": ctypes.c_int32, "i64": ctypes.c_int64,
+    "u8": ctypes.c_uint8, "u32": ctypes.c_uint32, "u64": ctypes.c_uint64,
+    "fp32": ctypes.c_float, "fp64": ctypes.c_double,
+}  # fmt: skip
+
+
+def c_type_of(type_: str) -> Any:
+    return ctypes.c_void_p if type_.startswith("*") else _SCALARS[type_]
 
 
 @dataclass(frozen=True)

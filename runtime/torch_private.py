@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import SUPPORTED_NODES
 
 from runtime.errors import UnsupportedError
 
+Operator = torch._ops.OpOverload
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
@@ -21,11 +23,29 @@ def allocator(device: torch.device) -> Allocator:
 
 
 def find_op(name: str) -> Callable[..., Any]:
+    op = find_operator(name)
+    return op._op if type(op) is Operator else op
+
+
+def find_operator(name: str) -> Any:
+    """The overload itself, or a higher-order op."""
     try:
-        op: Any = functools.reduce(getattr, name.split("."), torch.ops)
-    except AttributeError:
-        raise UnsupportedError(f"the program calls torch.ops.{name}; import the library that defines it") from None
-    return op._op if type(op) is torch._ops.OpOverload else op
+        op = functools.reduce(getattr, name.split("."), torch.ops)
+    except (AttributeError, RuntimeError):
+        op = None
+    if not isinstance(op, Operator | torch._ops.HigherOrderOperator):
+        raise UnsupportedError(f"the program calls torch.ops.{name}; import the library that defines it")
+    return op
+
+
+def schema_text(name: str) -> str:
+    return str(op._schema) if isinstance(op := find_operator(name), Operator) else ""
+
+
+def children_of(value: Any) -> list[Any] | None:
+    """The parts of an object whose class is registered with PyTorch as a container."""
+    registered = SUPPORTED_NODES.get(type(value))
+    return registered.flatten_fn(value)[0] if registered else None
 
 
 def extension_path() -> str:

@@ -42,6 +42,15 @@ GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload"]
 
 
+def decompositions(decomposed: Iterable[str]) -> dict[Any, Any]:
+    aten = torch.ops.aten
+    table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
+    table[torch.ops.aten.native_group_norm.default] = _group_norm_keeping_layout
+    table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention
+    table[torch.ops.aten._transformer_encoder_layer_fwd.default] = attention_layers.encoder_layer
+    return table
+
+
 def trace_to_aten(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -51,11 +60,6 @@ def trace_to_aten(
     decomposed: Iterable[str],
 ) -> Callable[..., Any]:
     """The graphs are functional, but for a last `copy_` into each input that was mutated."""
-    aten = torch.ops.aten
-    table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
-    table[torch.ops.aten.native_group_norm.default] = _group_norm_keeping_layout
-    table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention
-    table[torch.ops.aten._transformer_encoder_layer_fwd.default] = attention_layers.encoder_layer
 
     def partition_fn(joint: fx.GraphModule, examples: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         if not _needs_real_graphs(joint, examples):
@@ -69,7 +73,7 @@ def trace_to_aten(
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=partition_fn,
-        decompositions=table,
+        decompositions=decompositions(decomposed),
         keep_inference_input_mutations=True,
     )
     with _floats_left_symbolic():

@@ -83,8 +83,11 @@ def build(code: Code, path: Path) -> Binary:
         raise BuildError(code.name, path, _with_causes(error)) from error
 
 
-def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., None]:
-    """Touches no driver: a device gets the module at its first launch, and keeps it."""
+def load(code: Code, binary: Binary, cache: DiskCache, exact: bool = True) -> Callable[..., None]:
+    """Touches no driver: a device gets the module at its first launch, and keeps it.
+
+    Without `exact`, the caller has found that the binary serves the GPU, though it may have been built for another.
+    """
     from runtime.toolchain import triton_adapter
 
     active_driver, count = triton_adapter.active_driver, len(code.parameters)
@@ -105,7 +108,7 @@ def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., None]:
 
     def load_on(driver: Any, device: int) -> tuple[Callable[..., None], int, tuple[int, int, int]]:
         gpu = active_gpu()
-        if gpu is None or gpu.target != binary.target:
+        if gpu is None or (exact and gpu.target != binary.target):
             raise _wrong_gpu(binary, gpu) from None
         if binary.metadata["shared"] > gpu.shared_bytes:
             raise UnsupportedError(

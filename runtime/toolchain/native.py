@@ -1,5 +1,7 @@
 """The "cpu" target: C, built as a shared library for this very processor and called through ctypes.
 
+A target such as "cpu-avx2" is the same for any processor that has that instruction set.
+
 A library links no OpenMP runtime. It is handed PyTorch's, since two thread pools would fight over the cores.
 """
 
@@ -17,10 +19,10 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from runtime.code import Code
+from runtime.code import Code, c_type_of
 from runtime.errors import UnsupportedError
+from runtime.toolchain import processors
 from runtime.toolchain.binary import Binary, BuildError
 from runtime.toolchain.cache import DiskCache, program_identity
 from runtime.torch_private import extension_path
@@ -44,14 +46,6 @@ _GCC_FLAGS = (
     "-fno-tree-slp-vectorize",  # outside loops, gcc 12 vectorises the maximum of some truth values wrongly
 )
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
-_SCALARS: dict[str, Any] = {
-    "i32": ctypes.c_int32,
-    "u32": ctypes.c_uint32,
-    "i64": ctypes.c_int64,
-    "u64": ctypes.c_uint64,
-    "fp32": ctypes.c_float,
-    "fp64": ctypes.c_double,
-}
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's runtime has them too
 
 
@@ -68,20 +62,20 @@ def c_compiler() -> tuple[str, ...]:
     )
 
 
-def c_flags() -> list[str]:
+def c_flags(target: str = "cpu") -> list[str]:
     """How `c_compiler()` compiles a kernel. Linking adds `-shared` and `-lm`."""
-    return [*_COMMON_FLAGS, *(_CLANG_FLAGS if _is_clang(c_compiler()) else _GCC_FLAGS), *_isa_flags()]
+    return [*_COMMON_FLAGS, *(_CLANG_FLAGS if _is_clang(c_compiler()) else _GCC_FLAGS), *_isa_flags(target)]
 
 
 def fingerprint(code: Code) -> object:
     compiler = [program_identity(word) or word for word in c_compiler()]
-    return compiler, _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(), _processor(), platform.libc_ver()
+    return compiler, _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(code.target), _processor(), platform.libc_ver()
 
 
 def build(code: Code, path: Path) -> Binary:
     with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
         library = Path(folder, "kernel.so")
-        command = [*c_compiler(), *c_flags(), "-shared", str(path), "-o", str(library), "-lm"]
+        command = [*c_compiler(), *c_flags(code.target), "-shared", str(path), "-o", str(library), "-lm"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
@@ -93,7 +87,7 @@ def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
     if openmp := _torch_openmp():
         library.fuser_use_openmp.restype = None
         library.fuser_use_openmp(*openmp)
-    types = [ctypes.c_void_p if each.type.startswith("*") else _SCALARS[each.type] for each in code.parameters]
+    types = [c_type_of(each.type) for each in code.parameters]
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *types)((code.name, library))
 
 
@@ -103,7 +97,9 @@ def _is_clang(compiler: tuple[str, ...]) -> bool:
     return b"clang" in subprocess.run([*compiler, "--version"], capture_output=True).stdout
 
 
-def _isa_flags() -> list[str]:
+def _isa_flags(target: str) -> list[str]:
+    if target != "cpu":
+        return list(processors.instruction_sets()[target.removeprefix("cpu-")])
     machine = platform.machine()
     if machine == "x86_64":
         return ["-march=native"]

@@ -96,7 +96,7 @@ def _users_cache() -> str:
 
 
 def _target(code: Code) -> Target:
-    if code.target == "cpu":
+    if code.target.partition("-")[0] == "cpu":
         return native
     if code.target == "interpreter":
         return interpreter

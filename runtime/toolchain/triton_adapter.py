@@ -153,6 +153,11 @@ def active_driver() -> Any:
     return _drivers._active or _drivers.active
 
 
+def driver_is_replaced() -> bool:
+    """Whether a driver that is not Triton's own, such as a simulator, has been made active."""
+    return _drivers._active is not None and not type(_drivers._active).__module__.startswith("triton.")
+
+
 def load_kernel(
     driver: Any, device: int, code: Code, binary: Binary
 ) -> tuple[Callable[..., None], int, tuple[int, int, int]]:

@@ -46,17 +46,18 @@ def calls(*instructions, outputs):
 
 def test_a_program_goes_to_json_and_runs_in_a_process_that_has_no_sympy(program, run_script, tmp_path):
     (tmp_path / "program.json").write_text(text := to_json(program))
-    assert to_json(from_json(text)) == text
+    assert to_json(from_json(text, Program)) == text
     args = arguments(9)
     torch.save((args, eager(*args)), tmp_path / "data.pt")
     script = f"""
         import pathlib, sys, torch
         from runtime.executor import Executor
+        from runtime.program import Program
         from runtime.serial import from_json
 
         folder = pathlib.Path({str(tmp_path)!r})
         args, want = torch.load(folder / "data.pt")
-        got = Executor(from_json((folder / "program.json").read_text()))(*args)
+        got = Executor(from_json((folder / "program.json").read_text(), Program))(*args)
         print({{"sympy", "fuser", "symbolic", "triton", "torch._dynamo"}} & sys.modules.keys())
         torch.save(got, folder / "got.pt")
     """

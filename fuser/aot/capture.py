@@ -1,0 +1,86 @@
+"""Run `torch.export` on a model, and keep what it forgets of the user's declarations."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from fuser.aot import torch_private
+from fuser.aot.weight_table import order_of
+from fuser.frontend.torch_private import uncompiled
+from runtime.errors import UsageError
+
+OWNER = "owner"  # what a method's module is called while it is traced
+
+
+class Declared(NamedTuple):
+    name: str | None
+    least: int | None
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: ExportedProgram
+    declared: Mapping[tuple[int, int], Declared] = field(default_factory=dict)  # by leaf of the arguments and dimension
+    positional: Sequence[str] | None = None  # the parameters that the model takes by position
+    prefix: str = ""  # of each weight's name, which the user's own lack
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+        if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+            self.add_module(OWNER, owner)
+
+
+def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Captured:
+    if not callable(model):
+        raise UsageError(
+            f"cannot export a {type(model).__name__}; expected a module, a function, an ExportedProgram or a graph"
+        )
+    if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
+        raise UsageError(
+            f"the example arguments are a {type(args).__name__} and a {type(kwargs).__name__}; "
+            "expected a tuple and a dict, as in export(model, (x,), {'mask': mask})"
+        )
+    model, args, kwargs = (
+        uncompiled(model) if isinstance(model, torch.nn.Module) else model,
+        tuple(args or ()),
+        dict(kwargs or {}),
+    )
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    signature = inspect.signature(module.forward)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"the example arguments do not fit the model: {error}") from None
+
+    with torch_private.explaining_export_errors(), torch.no_grad():
+        dynamic_shapes, dims = torch_private.declared_dims(module, args, kwargs, dynamic_shapes)
+        leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
+        examples = [_example(leaf, dims.get(id(leaf), {})) for leaf in leaves]
+        program = torch.export.export(module, *structure.unflatten(examples), dynamic_shapes=dynamic_shapes)
+    declared = {
+        (position, dim): Declared(getattr(each, "__name__", None), each.min)
+        for position, leaf in enumerate(leaves)
+        for dim, each in dims.get(id(leaf), {}).items()
+    }
+    positional = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return Captured(program, declared, positional, f"{OWNER}." if module is not model else "")
+
+
+def _example(leaf: Any, dims: Mapping[int, Any]) -> Any:
+    """Tracing takes a size of 0 or 1 for a constant, and a tensor that is given twice for one argument."""
+    if type(leaf) is not torch.Tensor or leaf.layout != torch.strided:
+        return leaf
+    shape = list(leaf.shape)
+    for dim, each in dims.items():
+        if dim < len(shape) and shape[dim] < 2 and torch_private.must_be_dynamic(each):
+            shape[dim] = 2
+    return torch.empty_permuted(shape, order_of(leaf), dtype=leaf.dtype, device=leaf.device)

@@ -1,0 +1,97 @@
+"""Make an archive ready to run in one place: check its ops, and give each entry point an executor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from runtime import serial
+from runtime.archive import weights
+from runtime.archive.manifest import Archive, Branch, Entry, Slot, kernel_member, program_member
+from runtime.archive.placement import Placement
+from runtime.code import Code
+from runtime.errors import UnsupportedError, UsageError
+from runtime.executor import Executor
+from runtime.program import Program
+from runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
+from runtime.torch_private import schema_text
+
+
+class _Prebuilt(Toolchain):
+    """Loads what the archive holds, and never builds."""
+
+    def __init__(self, archive: Archive, placement: Placement) -> None:
+        super().__init__()
+        self.archive, self.placement = archive, placement
+
+    def load(self, code: Code) -> Callable[..., Any]:
+        archive, placement, target = self.archive, self.placement, self.placement.target
+
+        def member(extension: str) -> bytes:
+            return archive.members[kernel_member(target, code.name, extension)]
+
+        if target == "cpu":
+            try:
+                return native.load(
+                    code, Binary(code.name, target, member(f"{placement.instruction_set}.so")), self._cache
+                )
+            except OSError as error:
+                raise UnsupportedError(f"{archive.origin}: this system cannot load its C kernels: {error}") from None
+        metadata = dict(archive.manifest.targets[target].kernels[code.name])
+        binary = Binary(code.name, target, member("cubin"), member("ptx").decode(), metadata=metadata)
+        if placement.through_triton:
+            return gpu.load(code, binary, self._cache, exact=False)
+        return cuda_launcher.load(code, binary, placement.device, placement.from_ptx)
+
+
+def bind(archive: Archive, placement: Placement) -> dict[str, Executor]:
+    """Each executor takes its entry point's operands and then its state. The other weights are constants."""
+    _check_operators(archive, placement.target)
+    constants, toolchain = weights.placed(archive, placement.device, state=False), _Prebuilt(archive, placement)
+    executors = {}
+    for name, entry in archive.manifest.entries.items():
+        member = program_member(placement.target, name)
+        try:
+            program = serial.from_json(archive.members[member], Program, placement.device)
+            executors[name] = Executor(_with_constants(program, entry, constants), toolchain)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{archive.origin}: {error}") from None
+        except (ValueError, LookupError, TypeError, SyntaxError, RecursionError) as error:
+            raise UsageError(f"{archive.origin}: the file is damaged: in {member}, {error}") from None
+    return executors
+
+
+def _check_operators(archive: Archive, target: str) -> None:
+    for name, built_for in archive.manifest.targets[target].operators.items():
+        try:
+            here = schema_text(name)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{archive.origin}: {error}") from None
+        if here != built_for:
+            raise UnsupportedError(
+                f"{archive.origin}: the op {name} was `{built_for}` when the file was built, but is `{here}` here; "
+                "export the model again"
+            )
+
+
+def _with_constants(program: Program, entry: Entry, constants: Mapping[str, torch.Tensor]) -> Program:
+    count = len(entry.operands)
+    slots = [each.position for each in serial.parts_of(entry.parameters) if isinstance(each, Slot)]
+    results = [each.position for each in serial.parts_of(entry.result) if isinstance(each, Slot)]
+    branches = [each for each in serial.parts_of(entry) if isinstance(each, Branch)]
+    if (
+        len(program.inputs) != count + len(entry.weights)
+        or sorted(slots) != [*range(count)]
+        or not all(0 <= each < len(program.outputs) for each in results)
+        or any(len(each.keys) != len(each.children) * (each.kind in ("dict", "namedtuple")) for each in branches)
+    ):
+        raise ValueError("the inputs and outputs are not those of the manifest")
+    held = list(zip(program.inputs[count:], entry.weights))
+    return replace(
+        program,
+        inputs=(*program.inputs[:count], *(each for each, name in held if name not in constants)),
+        constants={**program.constants, **{each.name: constants[name] for each, name in held if name in constants}},
+    )

@@ -1,0 +1,117 @@
+"""From a caller's arguments to a program's inputs, and from its outputs to the caller's result."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
+from runtime.errors import UsageError
+from runtime.torch_private import children_of
+
+
+def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    names = list(entry.parameters)
+    if len(args) > entry.by_position or kwargs.keys() != set(names[len(args) :]):
+        shown = [*names[: entry.by_position], *["*"] * (entry.by_position < len(names)), *names[entry.by_position :]]
+        given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
+        raise UsageError(f"the program takes the arguments ({', '.join(shown)}), but was given {given}")
+    operands: list[Any] = [None] * len(entry.operands)
+    for name, value in itertools.chain(zip(names, args), kwargs.items()):
+        _flatten(entry.parameters[name], value, name, operands)
+    return operands
+
+
+def label_of(parent: str, key: object) -> str:
+    return f"{parent}.{key}"
+
+
+def keys_of(branch: Branch) -> Iterable[Any]:
+    return branch.keys or range(len(branch.children))
+
+
+def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
+    match tree:
+        case Slot(position):
+            operands[position] = value
+        case Fixed(constant):
+            if isinstance(value, torch.Tensor) or (value != constant and repr(value) != repr(constant)):
+                raise UsageError(f"argument {label!r} is {_shown(value)}, but was fixed at {constant!r} when exported")
+        case Branch(children=children):
+            for key, child, item in zip(keys_of(tree), children, _items(tree, value, label)):
+                _flatten(child, item, label_of(label, key), operands)
+
+
+def _items(branch: Branch, value: Any, label: str) -> Sequence[Any]:
+    """A class of the model's own may be missing here, so a dict serves in its place."""
+    is_named = branch.kind in ("dict", "namedtuple")
+    items: Sequence[Any] | None
+    if isinstance(value, Mapping):
+        items = [value[key] for key in branch.keys] if is_named and value.keys() == set(branch.keys) else None
+    elif is_named and not isinstance(value, torch.Tensor) and all(hasattr(value, str(key)) for key in branch.keys):
+        items = [getattr(value, key) for key in branch.keys]
+    else:
+        items = value if isinstance(value, tuple | list) else children_of(value)
+    if items is not None and len(items) == len(branch.children):
+        return items
+    expected = f"the keys {list(branch.keys)}" if is_named else f"a {branch.kind} of {len(branch.children)}"
+    raise UsageError(f"argument {label!r} is {_shown(value)}; expected {expected}")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+
+
+def result_of(tree: Tree, outputs: Sequence[Any]) -> Any:
+    if not isinstance(tree, Branch):
+        return outputs[tree.position] if isinstance(tree, Slot) else tree.value
+    items = [result_of(child, outputs) for child in tree.children]
+    if tree.kind == "namedtuple":
+        return _named_tuple(tree.name, tree.keys)(*items)
+    return dict(zip(tree.keys, items)) if tree.kind == "dict" else tuple(items) if tree.kind == "tuple" else items
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def stand_ins(entry: Entry, operands: list[Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Swap each written operand that is not laid out as traced for a copy that is. Returns the pairs to copy back."""
+    pairs = []
+    for position, operand in enumerate(entry.operands):
+        given, order = operands[position], operand.written
+        if order is None or not isinstance(given, torch.Tensor) or given.dim() != len(order):
+            continue  # The program refuses what is wrong with it.
+        for other, tensor in zip(entry.operands, operands):
+            if other is not operand and isinstance(tensor, torch.Tensor) and overlap(given, tensor):
+                raise UsageError(
+                    f"argument {operand.label!r} is written, so it cannot share memory with {other.label!r}"
+                )
+        if not given.permute(order).is_contiguous():
+            operands[position] = torch.empty_permuted(given.shape, order, dtype=given.dtype, device=given.device)
+            pairs.append((given, operands[position].copy_(given)))
+    return pairs
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the stretches of memory that they span meet."""
+    if a.layout != torch.strided or b.layout != torch.strided or a.untyped_storage() is not b.untyped_storage():
+        return False
+    first, second = _span(a), _span(b)
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _span(tensor: torch.Tensor) -> range:
+    start = int(tensor.storage_offset())
+    length = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return range(start * tensor.itemsize, (start + length) * tensor.itemsize)

@@ -1,0 +1,178 @@
+"""An archive as a zip file. Every byte of every member is checked before any is used, and nothing is extracted."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import torch
+
+from runtime import files, serial
+from runtime.archive import tensors
+from runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest, members_of
+from runtime.errors import FuserError, UnsupportedError, UsageError
+
+MANIFEST, CHECKSUMS, WEIGHTS = "manifest.json", "checksums.json", "weights.safetensors"
+MOST_MANIFEST_BYTES = 16 << 20
+MOST_CODE_BYTES = 1 << 30  # all members but the weights, unpacked
+BLOCK = 16 << 20  # A checksum covers this much, so that threads can share the weights.
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra fields
+_ZIP64_FIELD_BYTES, _PADDING_FIELD = 20, 0xD935
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError, OverflowError
+
+
+def write(archive: Archive, path: files.FileName) -> None:
+    manifest = serial.to_json(archive.manifest, indent=1).encode()
+    if len(manifest) > MOST_MANIFEST_BYTES or sum(map(len, archive.members.values())) > MOST_CODE_BYTES:
+        raise UnsupportedError(f"{path}: too much for one file; export fewer targets or entry points to each")
+    members = {MANIFEST: manifest, **dict(sorted(archive.members.items()))}
+    checksums = {name: _checksums([content]) for name, content in members.items()}
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as container:
+        for name, content in members.items():
+            container.writestr(_info(name), content, zipfile.ZIP_DEFLATED)
+        info = _info(WEIGHTS)
+        padding = -(file.tell() + _LOCAL_HEADER.size + len(WEIGHTS) + _ZIP64_FIELD_BYTES + 4) % tensors.ALIGNMENT
+        info.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
+        pieces = tensors.pieces(archive.tensors)
+        with container.open(info, "w", force_zip64=True) as member:
+            for piece in pieces:
+                member.write(piece)
+        checksums[WEIGHTS] = _checksums(pieces)
+        container.writestr(_info(CHECKSUMS), json.dumps(checksums), zipfile.ZIP_DEFLATED)
+
+
+def _info(name: str) -> zipfile.ZipInfo:
+    """Its date is the format's earliest, so that the same archive gives the same bytes."""
+    info = zipfile.ZipInfo(name)
+    info.create_system, info.external_attr = 3, 0o100644 << 16
+    return info
+
+
+def _checksums(pieces: Iterable[Any]) -> list[int]:
+    """The CRC-32 of each block of the pieces, joined."""
+    found, room = [], 0
+    for piece in (memoryview(each) for each in pieces):
+        while piece:
+            if not room:
+                found.append(0)
+                room = BLOCK
+            part, piece = piece[:room], piece[room:]
+            found[-1], room = zlib.crc32(part, found[-1]), room - len(part)
+    return found
+
+
+def read(path: files.FileName) -> Archive:
+    found = files.existing(path)
+    try:
+        with found.open("rb") as file:
+            return _read(file, str(path))
+    except FuserError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except PermissionError as error:
+        raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
+    except _ZIP_ERRORS as error:
+        raise UsageError(f"{path}: the file is damaged: {' '.join(str(error).split())[:200]}") from None
+
+
+def _damaged(cause: str) -> UsageError:
+    return UsageError(f"the file is damaged or was altered: {cause}")
+
+
+def _read(file: BinaryIO, origin: str) -> Archive:
+    is_a_zip = file.read(4) == b"PK\3\4"
+    if not zipfile.is_zipfile(file):
+        raise UsageError("the file is cut short or damaged" if is_a_zip else "it is not a fuser file")
+    container = zipfile.ZipFile(file)
+    infos = {info.filename: info for info in container.infolist() if not info.filename.endswith("/")}
+    if MANIFEST not in infos:
+        is_pt2 = any(name.endswith("/archive_format") for name in infos)
+        raise UsageError("it is not a fuser file" + "; make one from it with `fuserc compile`" * is_pt2)
+    _check_limits(infos)
+    text = container.read(MANIFEST)
+    _check_version(text)
+    for name in sorted({CHECKSUMS, WEIGHTS} - infos.keys()):
+        raise _damaged(f"it has no {name}")
+    checksums = json.loads(container.read(CHECKSUMS))
+
+    def checked(name: str, content: Any, found: list[int] | None = None) -> Any:
+        if not isinstance(checksums, dict) or checksums.get(name) != (found or _checksums([content])):
+            raise _damaged(f"{name} does not match its checksum")
+        return content
+
+    manifest = _manifest(checked(MANIFEST, text))
+    names = members_of(manifest)
+    for name in sorted(names ^ infos.keys() - {MANIFEST, CHECKSUMS, WEIGHTS}):
+        raise _damaged(f"{name!r:.200} is {'missing' if name in names else 'not in its manifest'}")
+    memory = _weights(container, file, infos[WEIGHTS], manifest)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        blocks = pool.map(zlib.crc32, (block.numpy() for block in memory.split(BLOCK)))
+        members = {name: checked(name, container.read(name)) for name in sorted(names)}
+        checked(WEIGHTS, memory, list(blocks))
+    return Archive(manifest, members, tensors.mapped(memory, manifest.weights), origin)
+
+
+def _check_limits(infos: Mapping[str, zipfile.ZipInfo]) -> None:
+    """From the zip's directory, so before anything is unpacked."""
+    for name in (MANIFEST, CHECKSUMS):
+        if name in infos and (size := infos[name].file_size) > MOST_MANIFEST_BYTES:
+            raise UsageError(f"its {name} has {size:,} bytes, and the limit is {MOST_MANIFEST_BYTES:,}")
+    if (size := sum(info.file_size for name, info in infos.items() if name != WEIGHTS)) > MOST_CODE_BYTES:
+        raise UsageError(f"its programs and kernels have {size:,} bytes, and the limit is {MOST_CODE_BYTES:,}")
+    if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in infos.values()):
+        raise _damaged("a member is neither stored nor deflated")
+
+
+def _check_version(text: bytes) -> None:
+    """These two fields are all that a later version is sure to keep."""
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise _damaged(f"{MANIFEST} is not JSON") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise UsageError("it is not a fuser file")
+    if type(version := fields.get("version")) is not int or version < 1:
+        raise _damaged(f"its format's version is {version!r:.40}")
+    if version > VERSION:
+        raise UnsupportedError(f"its format is version {version}, newer than this fuser's {VERSION}; upgrade fuser")
+
+
+def _manifest(text: bytes) -> Manifest:
+    try:
+        manifest = serial.from_json(text, Manifest)
+    except UsageError as error:
+        raise _damaged(f"in {MANIFEST}, {error}") from None
+    words = [
+        *manifest.entries,
+        *(w for each in manifest.targets.values() for w in (*each.kernels, *each.instruction_sets)),
+    ]
+    strange = [word for word in words if not re.fullmatch(r"\w+", word)]
+    strange += [name for name in manifest.targets if not re.fullmatch(r"cpu|sm_[0-9]{2,3}", name)]
+    strange += {name for each in manifest.entries.values() for name in each.weights}.difference(
+        name for weight in manifest.weights for name in weight.names[:1]
+    )
+    if strange:
+        raise _damaged(f"{MANIFEST} has the name {strange[0]!r:.100}, which stands for nothing")
+    for weight in manifest.weights:
+        if not weight.names or sorted(weight.order) != [*range(len(weight.shape))] or min(weight.shape, default=0) < 0:
+            raise _damaged(f"{MANIFEST} gives the weight {weight.key!r:.100} no name or an impossible layout")
+    return manifest
+
+
+def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, manifest: Manifest) -> torch.Tensor:
+    """The member's bytes: the file's own pages, unless another tool has packed it again and moved or deflated them."""
+    if not 8 < info.file_size <= tensors.most_bytes(manifest.weights):
+        raise _damaged(f"{WEIGHTS} has {info.file_size:,} bytes, which its manifest does not explain")
+    file.seek(info.header_offset)
+    start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+    if info.compress_type == zipfile.ZIP_STORED and start % tensors.ALIGNMENT == 0:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=info.file_size)
+    return torch.frombuffer(bytearray(container.read(info)), dtype=torch.uint8)

@@ -1,0 +1,120 @@
+"""What `fuser.export` and `fuser.load` return."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from runtime.archive import calling, container, weights
+from runtime.archive.binding import bind
+from runtime.archive.manifest import Archive
+from runtime.archive.placement import Placement, place
+from runtime.errors import UsageError
+from runtime.executor import Executor
+from runtime.files import FileName
+
+T = TypeVar("T")
+
+
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    lock, cached = threading.Lock(), functools.cache(make)
+
+    def get() -> T:
+        with lock:
+            return cached()
+
+    return get
+
+
+class Instance:
+    """A program that was built ahead of time, with its own copy of the state that it writes.
+
+    Nothing is placed or bound until it is needed, since a machine may build a program that it cannot run.
+    """
+
+    def __init__(
+        self, archive: Archive, placement: Callable[[], Placement], executors: Callable[[], Mapping[str, Executor]]
+    ) -> None:
+        self._archive, self._placement, self._executors = archive, placement, executors
+        self._state = _once(lambda: weights.placed(archive, placement().device, state=True))
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(self._archive.manifest.entries)
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(self._archive.manifest.targets)
+
+    @property
+    def target(self) -> str:
+        """The one that runs."""
+        return self._placement().target
+
+    @property
+    def device(self) -> torch.device:
+        """Where its arguments must be."""
+        return self._placement().device
+
+    def instance(self) -> Instance:
+        """Another, with the same kernels and weights, and with the state as it was exported."""
+        return Instance(self._archive, self._placement, self._executors)
+
+    def save(self, path: FileName, *, weights: bool = True) -> None:
+        """Without `weights`, what the model's state dict holds is left out, to be given to `fuser.load`."""
+        archive = self._archive
+        kept = {each.key for each in archive.manifest.weights if weights or not each.in_state_dict}
+        container.write(replace(archive, tensors={key: t for key, t in archive.tensors.items() if key in kept}), path)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name not in self._archive.manifest.entries:
+            raise UsageError(
+                f"{self._archive.origin}: it has no entry point {name!r}; it has {', '.join(self.entries)}"
+            )
+        return functools.partial(self._run, name)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_") or name not in self._archive.manifest.entries:
+            raise AttributeError(f"the program has no attribute or entry point {name!r}")
+        return self[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(main_entry(self._archive), *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<fuser program: {', '.join(self.entries)}; for {', '.join(self.targets)}>"
+
+    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        entry, executor = self._archive.manifest.entries[name], self._executors()[name]
+        operands = calling.operands_of(entry, args, kwargs)
+        # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            state, copies = self._state(), calling.stand_ins(entry, operands)
+            outputs = executor.consume([*operands, *(state[each] for each in entry.weights if each in state)])
+            for given, copy in copies:
+                given.copy_(copy)
+        return calling.result_of(entry.result, outputs)
+
+
+def main_entry(archive: Archive) -> str:
+    names = list(archive.manifest.entries)
+    if len(names) != 1 and "forward" not in names:
+        raise UsageError(f"{archive.origin}: choose one of its entry points: {', '.join(names)}")
+    return names[0] if len(names) == 1 else "forward"
+
+
+def instance_of(archive: Archive) -> Instance:
+    placement = _once(lambda: place(archive, None, None))
+    return Instance(archive, placement, _once(lambda: bind(archive, placement())))
+
+
+def loaded(archive: Archive, target: str | None, device: torch.device | str | int | None) -> Instance:
+    """Whatever keeps it from running here is raised now."""
+    placement = place(archive, target, device)
+    executors = bind(archive, placement)
+    return Instance(archive, lambda: placement, lambda: executors)

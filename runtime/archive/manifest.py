@@ -1,0 +1,128 @@
+"""What an archive holds, as records, and what its members are called."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+FORMAT, VERSION = "fuser", 1
+
+
+# Arguments and results are trees
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of the program's inputs or outputs."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An argument that tracing took for a constant."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Branch:
+    kind: Literal["tuple", "list", "dict", "namedtuple"]
+    children: tuple[Slot | Fixed | Branch, ...]
+    keys: tuple[Any, ...] = ()  # one for each child of a dict or a named tuple
+    name: str = ""  # of a named tuple
+
+
+Tree: TypeAlias = Slot | Fixed | Branch
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input that the caller gives. The program checks it; this describes it."""
+
+    label: str
+    dtype: torch.dtype | Literal["int", "float"]
+    shape: tuple[int | str, ...]
+    example: tuple[int, ...] | int | float  # its shape when traced, or a number's value
+    written: tuple[int, ...] | None = None  # if the program writes it: its dimensions, from the outermost in memory
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An entry point. Its program takes the operands, and then the weights."""
+
+    parameters: Mapping[str, Slot | Fixed | Branch]
+    by_position: int  # how many of the first parameters can be given without their names
+    operands: tuple[Operand, ...]
+    weights: tuple[str, ...]
+    result: Slot | Fixed | Branch
+    dimensions: Mapping[str, tuple[int, int | None]]  # the least and greatest of each name in the operands' shapes
+    conditions: tuple[str, ...] = ()  # what else those must meet
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, buffer or constant. It is stored as it lies in memory: `weight.permute(order)` is contiguous."""
+
+    names: tuple[str, ...]  # several, if it is tied
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    key: str  # in the safetensors member. A weight and its transpose have the same one.
+    in_state_dict: bool  # Only these can be left out.
+    is_state: bool = False  # The program writes it, so each instance has a copy.
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[dim] for dim in self.order)
+
+
+@dataclass(frozen=True)
+class Target:
+    kernels: Mapping[str, Mapping[str, int]]  # each function, with Triton's launch and scratch fields
+    operators: Mapping[str, str]  # each unfused op, with its schema
+    platform: str = ""  # of C kernels: "Linux x86_64"
+    instruction_sets: tuple[str, ...] = ()  # of C kernels, from the baseline up
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    version: int
+    built_with: Mapping[str, str]
+    entries: Mapping[str, Entry]
+    targets: Mapping[str, Target]
+    weights: tuple[Weight, ...]
+    unused: tuple[str, ...] = ()  # names in the model's state dict that no entry point reads
+
+
+@dataclass(frozen=True)
+class Archive:
+    manifest: Manifest
+    members: Mapping[str, bytes]  # programs, sources and binaries
+    tensors: Mapping[str, torch.Tensor]  # by `Weight.key`, contiguous, less those that were left out
+    origin: str  # what messages call it
+
+
+def program_member(target: str, entry: str) -> str:
+    return f"programs/{target}/{entry}.json"
+
+
+def kernel_member(target: str, kernel: str, extension: str) -> str:
+    return f"kernels/{target}/{kernel}.{extension}"
+
+
+def source_member(target: str, kernel: str) -> str:
+    return kernel_member(target, kernel, "c" if target == "cpu" else "py")
+
+
+def members_of(manifest: Manifest) -> set[str]:
+    names = {program_member(target, entry) for target in manifest.targets for entry in manifest.entries}
+    for name, target in manifest.targets.items():
+        extensions = [f"{each}.so" for each in target.instruction_sets] if name == "cpu" else ["ptx", "cubin"]
+        for kernel in target.kernels:
+            names |= {source_member(name, kernel), *(kernel_member(name, kernel, each) for each in extensions)}
+    return names
