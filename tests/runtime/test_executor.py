@@ -71,7 +71,7 @@ def test_a_program_goes_to_json_and_runs_in_a_process_that_has_no_sympy(program,
     ids=repr,
 )
 def test_constants_come_back_from_json_as_they_were(value):
-    assert repr(from_json(to_json(Program((), (), (), {}, {}, (), (value,)))).outputs[0]) == repr(value)
+    assert repr(from_json(to_json(Program((), (), (), {}, {}, (), (value,))), Program).outputs[0]) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_constants_come_back_from_json_as_they_were(value):
     ids=["transposed", "0-d", "empty", "sliced"],
 )
 def test_tensors_come_back_from_json_with_their_strides(tensor):
-    restored = from_json(to_json(Program((), (), (), {"t0": tensor}, {}, (), ()))).constants["t0"]
+    restored = from_json(to_json(Program((), (), (), {"t0": tensor}, {}, (), ())), Program).constants["t0"]
     assert_close(restored, tensor, rtol=0, atol=0, check_stride=True)
 
 
