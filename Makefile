@@ -28,7 +28,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 conformance: $(READY)
-	$(BIN)/python tests/conformance/run.py $(ARGS)
+	$(BIN)/python tests/conformance/run.py --log build/conformance $(ARGS)
 
 differential: $(READY)
 	$(BIN)/python tests/differential/sweep.py $(ARGS)

@@ -6,14 +6,17 @@ from fuser.aten import (  # noqa: F401
     creation,
     diagonals,
     indexing,
+    interpolation,
     losses,
     norm_gradients,
     norms,
+    padding,
     pointwise,
     pooling,
     reductions,
     shapes,
     special,
+    window_gradients,
 )
 from fuser.aten.registry import Unfusible, rule_for
 

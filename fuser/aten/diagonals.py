@@ -79,3 +79,8 @@ def diag_embed(b: Emitter, x: Value, offset: Size = 0, dim1: int = -2, dim2: int
     others = iter(x.shape)
     zeros = b.full([side if axis in plane else next(others) for axis in range(x.rank + 1)], 0, x.dtype, x.device)
     return diagonal_scatter(b, zeros, x, offset, *plane)
+
+
+@lowers("diagonal_backward")
+def diagonal_backward(b: Emitter, grad: Value, shape: Shape, offset: Size, dim1: int, dim2: int) -> Value:
+    return diagonal_scatter(b, b.full(shape, 0, grad.dtype, grad.device), grad, offset, dim1, dim2)

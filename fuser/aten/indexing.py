@@ -10,13 +10,10 @@ import torch
 from fuser.aten.registry import Unfusible, axis_of, lowers
 from fuser.graph.calls import add_transfer
 from fuser.graph.emitter import Emitter, replaced
-from fuser.graph.ir import Node, Value
+from fuser.graph.ir import Value
 from runtime.errors import UsageError
 from runtime.program import Failure
-from symbolic import sizes
-from symbolic.sizes import Scalar, Size
-
-_EXACT_SCALES = {1 / copies: copies for copies in (1, 2, 4, 8)}  # A float holds these, so no place is rounded down.
+from symbolic.sizes import Size
 
 
 def _check_indices(x: Value, *indices: Value) -> None:
@@ -87,7 +84,7 @@ def gather(b: Emitter, x: Value, dim: int, index: Value, *, sparse_grad: bool = 
     return b.reshape(b.gather(source, followed, places.shape, failure), index.shape)
 
 
-@lowers("index.Tensor")
+@lowers("index.Tensor", "_unsafe_index")
 def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
@@ -99,53 +96,6 @@ def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
     if max(given) - first >= len(given):  # Indexed dimensions that are not neighbours go to the front.
         x, first = b.permute(x, [*given, *(axis for axis in range(x.rank) if axis not in given)]), 0
     return _take_rows(b, x, first, wrapped, Failure("IndexError", "index is out of bounds for its dimension"))
-
-
-def _made_by(x: Value, op: str) -> Node | None:
-    """Looking through the ops that only rename or regroup elements."""
-    while x.node and (x.op == "reshape" or (x.op == "broadcast" and set(x.node.attrs["steps"]) == {1})):
-        x = x.node.inputs[0]
-    return x.node if x.op == op else None
-
-
-def _with_constant(x: Value, op: str) -> tuple[Value, Scalar] | None:
-    if (node := _made_by(x, op)) and (constant := _made_by(node.inputs[1], "full")):
-        return node.inputs[0], constant.attrs["value"]
-    return None
-
-
-def _copies(places: Value) -> int | None:
-    """`k`, if `places` is 0, 1, 2... with each `k` times, as nearest interpolation computes it."""
-    if not (rounded := _made_by(places, "cast")) or not (scaled := _with_constant(rounded.inputs[0], "mul")):
-        return None
-    line, scale = scaled
-    line, offset = _with_constant(line, "add") or (line, 0)
-    counts = line.dtype == torch.float32 and (cast := _made_by(line, "cast")) and _made_by(cast.inputs[0], "iota")
-    return _EXACT_SCALES.get(scale) if counts and offset in (0, 0.5) else None
-
-
-def _repeated(b: Emitter, x: Value, axis: int, copies: int) -> Value:
-    spread = b.reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
-    if axis == x.rank - 1:  # Pieces are unrolled, where a broadcast would leave a very short innermost loop.
-        spread = b.concat([spread] * copies, axis + 1)
-    else:
-        spread = b.broadcast(spread, replaced(spread.shape, axis + 1, copies))
-    return b.reshape(spread, replaced(x.shape, axis, sizes.mul(x.shape[axis], copies)))
-
-
-@lowers("_unsafe_index")
-def resample(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
-    """Interpolation and padding are traced as this, with a line of places for each of the last dimensions."""
-    given = {axis: each for axis, each in enumerate(indices) if each is not None}
-    copies = {axis: _copies(each) for axis, each in given.items()}
-    if list(given) == list(range(min(given), x.rank)) and all(
-        count and given[axis].shape == (sizes.mul(x.shape[axis], count), *[1] * (x.rank - axis - 1))
-        for axis, count in copies.items()
-    ):
-        for axis, count in copies.items():
-            x = _repeated(b, x, axis, count or 1)
-        return x
-    return index(b, x, indices)
 
 
 @lowers("take")

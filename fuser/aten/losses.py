@@ -1,9 +1,10 @@
-"""The losses that index by class. PyTorch's decompositions serve for the others."""
+"""The losses that check their arguments, and the commonest gradients. PyTorch's decompositions serve for the others."""
 
 from __future__ import annotations
 
 import torch
 
+from fuser.aten.pointwise import rounded
 from fuser.aten.registry import in_float, lowers
 from fuser.graph.emitter import Emitter, replaced
 from fuser.graph.ir import Value
@@ -12,6 +13,7 @@ from runtime.program import Failure
 from symbolic.sizes import Size
 
 NONE, MEAN, SUM = range(3)
+LEAST_LOGARITHM = -100  # as in eager
 BAD_TARGET = Failure("IndexError", "Target is out of bounds.")
 
 
@@ -63,6 +65,23 @@ def nll_loss_backward(
     narrowest = torch.int32 if b.facts.less(x.shape[axis], 1 << 31) else torch.int64
     chosen = b.eq(*(b.cast(each, narrowest) for each in (b.positions(x, axis), b.where(counted, target, -1))))
     return b.narrow(b.where(chosen, grad, 0), x.dtype)
+
+
+def _probability(b: Emitter, x: Value, name: str) -> Value:
+    failure = Failure("RuntimeError", f"all elements of {name} should be between 0 and 1")
+    return b.widen(b.checked(rounded(b, x), b.and_(b.ge(x, 0), b.le(x, 1)), failure))
+
+
+@lowers("binary_cross_entropy")
+def binary_cross_entropy(
+    b: Emitter, x: Value, target: Value, weight: Value | None = None, reduction: int = MEAN
+) -> Value:
+    p, q = _probability(b, x, "input"), _probability(b, b.reshape(target, x.shape), "target")
+    miss, hit = (b.maximum(each, LEAST_LOGARITHM) for each in (b.log1p(b.neg(p)), b.log(p)))
+    loss = b.sub(b.mul(b.sub(q, 1), miss), b.mul(q, hit))
+    loss = b.mul(loss, b.widen(weight)) if weight else loss
+    total = loss if reduction == NONE else b.reduce("sum", loss, range(x.rank))
+    return b.narrow(b.div(total, x.numel) if reduction == MEAN else total, x.dtype)
 
 
 @lowers("mse_loss_backward")

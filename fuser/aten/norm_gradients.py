@@ -38,6 +38,11 @@ def _weighted(b: Emitter, x: Value, weight: Value | None) -> Value:
     return b.mul(x, b.widen(weight)) if weight else x
 
 
+def _unrounded(b: Emitter, statistic: Value) -> Value:
+    """On the CPU a norm's statistics are rounded to its input's type, which its gradient can do without."""
+    return statistic.node.inputs[0] if statistic.node and statistic.op == "narrow" else b.widen(statistic)
+
+
 def _mean(b: Emitter, x: Value, axes: Sequence[int]) -> Value:
     return b.div(b.reduce("sum", x, axes, True), count_of(x, axes))
 
@@ -70,7 +75,7 @@ def layer_norm_backward(
     weight: Value | None, bias: Value | None, mask: Sequence[bool],
 ) -> Gradients:  # fmt: skip
     first = x.rank - len(shape)
-    centre, rstd = (b.reshape(b.widen(each), [*x.shape[:first], *[1] * len(shape)]) for each in (centre, rstd))
+    centre, rstd = (b.reshape(_unrounded(b, each), [*x.shape[:first], *[1] * len(shape)]) for each in (centre, rstd))
     grad, standard = b.widen(grad), b.mul(b.sub(b.widen(x), centre), rstd)
     of_input = b.mul(_through_standardising(b, _weighted(b, grad, weight), standard, range(first, x.rank)), rstd)
     return _wanted(b, [of_input, *_of_scale_and_shift(b, grad, standard, range(first))], [x, weight, bias], mask)
@@ -94,7 +99,7 @@ def group_norm_backward(
 ) -> Gradients:  # fmt: skip
     members, ones = sizes.floordiv(channels, groups), [1] * (x.rank - 2)
     grad, grouped = (b.reshape(b.widen(each), [batch, groups, members, *x.shape[2:]]) for each in (grad, x))
-    centre, rstd = (b.reshape(b.widen(each), [batch, groups, 1, *ones]) for each in (centre, rstd))
+    centre, rstd = (b.reshape(_unrounded(b, each), [batch, groups, 1, *ones]) for each in (centre, rstd))
     standard = b.mul(b.sub(grouped, centre), rstd)
     weighted = _weighted(b, grad, weight and b.reshape(weight, [groups, members, *ones]))
     of_input = b.mul(_through_standardising(b, weighted, standard, range(2, grouped.rank)), rstd)
@@ -102,16 +107,16 @@ def group_norm_backward(
     return _wanted(b, [of_input, *others], [x, weight, weight], mask)
 
 
-@lowers("native_batch_norm_backward")
+@lowers("native_batch_norm_backward", "batch_norm_backward")
 def batch_norm_backward(
     b: Emitter, grad: Value, x: Value, weight: Value | None, running_mean: Value | None, running_var: Value | None,
-    centre: Value | None, rstd: Value | None, training: bool, eps: Scalar, mask: Sequence[bool],
+    centre: Value | None, rstd: Value | None, training: bool, eps: Scalar, mask: Sequence[bool], *reserve: Value,
 ) -> Gradients:  # fmt: skip
     if not training:
         centre, rstd = running_mean, running_var and b.rsqrt(b.add(b.widen(running_var), eps))
     assert centre and rstd
     axes = [0, *range(2, x.rank)]
-    centre, rstd = (along(b, b.widen(each), 1, x.rank) for each in (centre, rstd))
+    centre, rstd = (along(b, _unrounded(b, each), 1, x.rank) for each in (centre, rstd))
     grad, standard = b.widen(grad), b.mul(b.sub(b.widen(x), centre), rstd)
     scale = _weighted(b, rstd, weight and along(b, weight, 1, x.rank))
     of_input = b.mul(_through_standardising(b, grad, standard, axes) if training else grad, scale)

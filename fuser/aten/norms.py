@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fuser.aten.reductions import mean, moments
-from fuser.aten.registry import along, axes_of, count_of, lowers
+from fuser.aten.registry import Unfusible, along, axes_of, count_of, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from symbolic import sizes
@@ -152,3 +153,13 @@ def batch_norm_without_statistics(
     b: Emitter, x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: Scalar, eps: Scalar
 ) -> tuple[Value | None, ...]:
     return batch_norm(b, x, weight, bias, None, None, training, momentum, eps)[:3]
+
+
+@lowers("_batch_norm_with_update_functional")
+def batch_norm_with_update(b: Emitter, x: Value, *args: Any) -> tuple[Value | None, ...]:
+    """Its fourth result is space that only cuDNN uses."""
+    if x.device.type != "cpu":
+        raise Unfusible("only the library knows the size of its reserved space")
+    weight, bias, running_mean, running_var, momentum, eps = args
+    results = batch_norm(b, x, weight, bias, running_mean, running_var, True, momentum, eps)
+    return *results[:3], b.full([0], 0, torch.uint8, x.device), *results[3:]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from fuser.aten.pointwise import isnan
-from fuser.aten.registry import RULES, Unfusible, along
-from fuser.graph.emitter import Emitter
+from fuser.aten.registry import RULES, along
+from fuser.graph.emitter import Emitter, Term
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
 from runtime.program import Failure
@@ -31,7 +31,7 @@ class Sweep(NamedTuple):
     dilation: Size
 
 
-def _sweeps(
+def sweeps_of(
     b: Emitter, x: Value, spatial: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> list[Sweep]:
     settings = (list(each) * (spatial // len(each)) for each in (size, stride or size, padding, dilation))
@@ -72,7 +72,7 @@ def max_pool(
     spatial: int, b: Emitter, x: Value,
     size: Sizes, stride: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,), ceil_mode: bool = False,
 ) -> tuple[Value, Value]:  # fmt: skip
-    sweeps = _sweeps(b, x, spatial, size, stride, padding, dilation, ceil_mode)
+    sweeps = sweeps_of(b, x, spatial, size, stride, padding, dilation, ceil_mode)
     return _greatest(b, x, spatial, lambda each, fill: _windows(b, each, sweeps, fill))
 
 
@@ -84,21 +84,24 @@ def _covered(b: Emitter, x: Value, sweep: Sweep, with_padding: bool) -> Value:
     return along(b, b.sub(end, b.maximum(start, sizes.mul(margin, -1))), sweep.axis, x.rank)
 
 
+def divisor(b: Emitter, x: Value, sweeps: Sequence[Sweep], ceil_mode: bool, with_padding: bool) -> Term:
+    """Of each window's average."""
+    if not ceil_mode and (with_padding or all(sweep.padding == 0 for sweep in sweeps)):
+        return sizes.product(sweep.size for sweep in sweeps)
+    return functools.reduce(b.mul, (_covered(b, x, sweep, with_padding) for sweep in sweeps))
+
+
 def avg_pool(
     spatial: int, b: Emitter, x: Value, size: Sizes, stride: Sizes = (), padding: Sizes = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: Size | None = None,
 ) -> Value:  # fmt: skip
-    if not x.dtype.is_floating_point:
-        raise Unfusible("it averages integers")
-    sweeps = _sweeps(b, x, spatial, size, stride, padding, (1,), ceil_mode)
+    sweeps = sweeps_of(b, x, spatial, size, stride, padding, (1,), ceil_mode)
     total = b.reduce("sum", _windows(b, b.widen(x), sweeps, 0), range(x.rank, x.rank + spatial))
-    if divisor_override is not None or (not ceil_mode and (count_include_pad or all(pad == 0 for pad in padding))):
-        return b.narrow(b.div(total, divisor_override or sizes.product(sweep.size for sweep in sweeps)), x.dtype)
-    counts = functools.reduce(b.mul, (_covered(b, x, sweep, count_include_pad) for sweep in sweeps))
-    return b.narrow(b.div(total, counts), x.dtype)
+    divide = b.div if x.dtype.is_floating_point else b.quotient
+    return b.narrow(divide(total, divisor_override or divisor(b, x, sweeps, ceil_mode, count_include_pad)), x.dtype)
 
 
-def _even_windows(x: Value, counts: Sizes) -> list[Size] | None:
+def even_windows(x: Value, counts: Sizes) -> list[Size] | None:
     lengths = [
         sizes.exact_quotient(size, count) if count != 0 else None
         for size, count in zip(x.shape[-len(counts) :], counts)
@@ -114,7 +117,7 @@ def _adaptive_bounds(b: Emitter, x: Value, axis: int, count: Size) -> tuple[Valu
     return start, b.sub(b.quotient(b.add(scaled, sizes.total([size, parts, -1])), parts), start)
 
 
-def _adaptive_windows(b: Emitter, counts: Sizes, x: Value, fill: Scalar) -> Value:
+def adaptive_windows(b: Emitter, counts: Sizes, x: Value, fill: Scalar) -> Value:
     """As `_windows`. Each is filled out to the length of the longest."""
     spatial, first = len(counts), x.rank - len(counts)
     rank, places, inside, longest = x.rank + spatial, [], [], []
@@ -132,18 +135,21 @@ def _adaptive_windows(b: Emitter, counts: Sizes, x: Value, fill: Scalar) -> Valu
 
 
 def adaptive_max_pool(spatial: int, b: Emitter, x: Value, counts: Sizes) -> tuple[Value, Value]:
-    if lengths := _even_windows(x, counts):
+    if lengths := even_windows(x, counts):
         return max_pool(spatial, b, x, lengths)
-    return _greatest(b, x, spatial, functools.partial(_adaptive_windows, b, counts))
+    return _greatest(b, x, spatial, functools.partial(adaptive_windows, b, counts))
+
+
+def adaptive_areas(b: Emitter, x: Value, counts: Sizes) -> Value:
+    axes = enumerate(counts, x.rank - len(counts))
+    return functools.reduce(b.mul, (along(b, _adaptive_bounds(b, x, axis, n)[1], axis, x.rank) for axis, n in axes))
 
 
 def adaptive_avg_pool(spatial: int, b: Emitter, x: Value, counts: Sizes) -> Value:
-    if lengths := _even_windows(x, counts):
+    if lengths := even_windows(x, counts):
         return avg_pool(spatial, b, x, lengths)
-    total = b.reduce("sum", _adaptive_windows(b, counts, b.widen(x), 0), range(x.rank, x.rank + spatial))
-    axes = enumerate(counts, x.rank - spatial)
-    areas = (along(b, _adaptive_bounds(b, x, axis, count)[1], axis, x.rank) for axis, count in axes)
-    return b.narrow(b.div(total, functools.reduce(b.mul, areas)), x.dtype)
+    total = b.reduce("sum", adaptive_windows(b, counts, b.widen(x), 0), range(x.rank, x.rank + spatial))
+    return b.narrow(b.div(total, adaptive_areas(b, x, counts)), x.dtype)
 
 
 for _n in (2, 3):

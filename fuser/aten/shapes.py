@@ -194,13 +194,13 @@ def roll(b: Emitter, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
     return x
 
 
-def _paddings(x: Value, pad: Sequence[Size]) -> list[tuple[int, Size, Size]]:
+def paddings(x: Value, pad: Sequence[Size]) -> list[tuple[int, Size, Size]]:
     return [(x.rank - 1 - i, pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)]
 
 
 @lowers("constant_pad_nd")
 def constant_pad(b: Emitter, x: Value, pad: Sequence[Size], value: Scalar = 0) -> Value:
-    for axis, before, after in _paddings(x, pad):
+    for axis, before, after in paddings(x, pad):
         length = sizes.total([before, x.shape[axis], after])
         b.require_at_most(0, length, "the padded size must be at least {}, but is {}")
         x = b.pad(x, axis, b.facts.maximum(before, 0), b.facts.maximum(after, 0), value)

@@ -12,16 +12,15 @@ _ELEMENTWISE = """
     special_entr special_xlog1py xlogy
 """
 _LOSSES = """
-    binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss
+    binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss
 """
 _REDUCTIONS = "count_nonzero dist nansum renorm trace _weight_norm_interface"
 _MOVEMENT = """
-    block_diag channel_shuffle eye im2col linspace logspace pixel_shuffle pixel_unshuffle reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d rot90 _unsafe_masked_index
+    block_diag channel_shuffle eye im2col linspace logspace pixel_shuffle pixel_unshuffle rot90 _unsafe_masked_index
 """
 _BACKWARD = """
     binary_cross_entropy_backward elu_backward glu_backward huber_loss_backward log_sigmoid_backward logit_backward
-    mish_backward _prelu_kernel_backward smooth_l1_loss_backward softplus_backward
+    mish_backward _prelu_kernel_backward smooth_l1_loss_backward soft_margin_loss_backward softplus_backward
 """
 
 GRADIENTS = _BACKWARD.split()

@@ -26,12 +26,11 @@ from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutat
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
-from fuser.frontend import attention_layers
+from fuser.frontend import attention_layers, eager_layouts, whole_interpolation
 from runtime.errors import FuserError
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -45,7 +44,7 @@ __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload"]
 def decompositions(decomposed: Iterable[str]) -> dict[Any, Any]:
     aten = torch.ops.aten
     table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
-    table[torch.ops.aten.native_group_norm.default] = _group_norm_keeping_layout
+    eager_layouts.add_to(table)
     table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention
     table[torch.ops.aten._transformer_encoder_layer_fwd.default] = attention_layers.encoder_layer
     return table
@@ -76,7 +75,7 @@ def trace_to_aten(
         decompositions=decompositions(decomposed),
         keep_inference_input_mutations=True,
     )
-    with _floats_left_symbolic():
+    with _floats_left_symbolic(), whole_interpolation.kept_whole():
         return trace(module, inputs)
 
 
@@ -110,15 +109,6 @@ def lazy_module(graph: fx.Graph) -> fx.GraphModule:
 def fake_scalar() -> torch.Tensor:
     with detect_fake_mode() or FakeTensorMode():
         return torch.empty(())
-
-
-def _group_norm_keeping_layout(x: torch.Tensor, *args: Any) -> Any:
-    """Eager gives channels-last for channels-last, where the tracer would predict a contiguous result."""
-    layout = suggest_memory_format(x)
-    if x.device.type != "cpu" or layout == torch.contiguous_format or x.is_contiguous():
-        return NotImplemented
-    result, *statistics = torch.ops.aten.native_group_norm.default(x.contiguous(), *args)
-    return result.contiguous(memory_format=layout), *statistics
 
 
 @contextmanager

@@ -31,6 +31,14 @@ NAMES = {"torch": torch, "F": torch.nn.functional, "S": torch.special, "aten": t
 NAMES |= {name: globals()[name] for name in ("inf", "nan", "f16", "bf16", "f32", "f64", "u8", "i8", "i32", "i64")}
 
 
+def gradient(fn, x, *args, **kwargs):
+    result, pull_back = torch.func.vjp(lambda x: fn(x, *args, **kwargs), x)
+    return pull_back(torch.arange(result.numel(), dtype=x.dtype, device=x.device).view(result.shape) % 7 - 3)[0]
+
+
+NAMES["gradient"] = gradient
+
+
 class Row(NamedTuple):
     inputs: Callable[[torch.dtype], dict[str, torch.Tensor]]
     dtypes: tuple[torch.dtype, ...]
@@ -207,12 +215,12 @@ TABLE = {
         """,
         exact=True, dynamic=True,
     ),
-    "decomposed copies": Row(
+    "more copies": Row(
         random(x=(1, 4, 4, 4)), (f32,),
         each_of("F.pad(x[0], (1, 2), '?'); F.pad(x, (1, 2, 2, 1), '?'); F.pad(x, (1,) * 6, '?')", "reflect replicate")
         + """
         F.pixel_shuffle(x, 2); F.pixel_unshuffle(x, 2); F.channel_shuffle(x, 2); F.unfold(x, 2, padding=1)
-        torch.block_diag(x[0, 0], x[0, 1]); F.interpolate(x, scale_factor=2); F.interpolate(x, (5, 3), mode='bilinear')
+        torch.block_diag(x[0, 0], x[0, 1])
         """,
     ),
     "resampling": Row(
@@ -257,6 +265,7 @@ TABLE = {
         F.batch_norm(x, b, v, w, b); F.batch_norm(x, None, None, w, None, True)
         aten._native_batch_norm_legit_no_training(x, None, b, w, v, 0.1, 1e-3)[0]
         aten._native_batch_norm_legit_functional(x, w, b, w, v, True, 0.1, 1e-3)[0]
+        aten._batch_norm_with_update_functional(x, w, b, w, v, 0.1, 1e-3)[0] if x.is_cpu else x
         aten._native_batch_norm_legit(x, None, None, True, 0.1, 1e-3)[0]; F.batch_norm(x, w, v, None, None, True)
         """,
     ),
@@ -319,6 +328,32 @@ TABLE = {
         aten.native_group_norm_backward(g, x, m[:, :2, 0].clone(), s[:, :2, 0].clone(), w, 2, 4, 15, 2, [True] * 3)
         aten.native_batch_norm_backward(g, x, w, None, None, b, v, True, 1e-3, [True] * 3)
         aten.native_batch_norm_backward(g, x, None, b, v, None, None, False, 1e-3, [True, False, False])[0]
+        """,
+    ),
+    "pooling gradients": Row(
+        random(x=(2, 3, 7, 6)), (f32,),
+        each_of("gradient(F.max_pool2d, x.round(), ?)", "2 3,2,1 3,(1,2),1,2,True") + """
+        gradient(F.max_pool3d, x, 2, 1); gradient(F.avg_pool2d, x, 3, 2, 1, True, False)
+        gradient(F.avg_pool2d, x, 2, 3)
+        gradient(F.avg_pool3d, x, 2, 1, 1, divisor_override=3); gradient(F.adaptive_avg_pool2d, x, (3, 8))
+        gradient(F.adaptive_avg_pool3d, x, (1, 7, 2)); gradient(F.adaptive_max_pool2d, x, (3, 4))
+        gradient(F.adaptive_max_pool3d, x, (3, 1, 2)); F.avg_pool2d(x.long(), 3, 2, 1) if x.is_cpu else x
+        """,
+    ),
+    "gradients of copies": Row(
+        random(x=(2, 4, 7)), (f32,),
+        each_of("gradient(F.pad, x, (6, -2), '?'); gradient(F.pad, x, (1, 2, 3, 0), '?')", "reflect replicate") + """
+        gradient(lambda x: x.unfold(2, 3, 2), x); gradient(lambda x: x.unfold(1, 1, 2), x)
+        gradient(torch.diagonal, x, 1); F.fold(x[..., :6], (3, 5), 2, (1, 2), (0, 1), (1, 2))
+        """,
+        dynamic=True,
+    ),
+    "interpolation": Row(
+        random(x=(1, 2, 4, 5)), (f32,),
+        each_of("F.interpolate(x, (9, 3), mode='?'); gradient(F.interpolate, x, (9, 3), mode='?')", "nearest bicubic")
+        + each_of("gradient(F.interpolate, x[0], scale_factor=1.7, mode='?')", "nearest-exact linear") + """
+        F.interpolate(x, scale_factor=(0.6, 2), mode='bilinear'); gradient(F.interpolate, x, scale_factor=(1, 2))
+        gradient(F.interpolate, x[:, :, :1], (3, 11), mode='bilinear', align_corners=True)
         """,
     ),
     "empty": Row(

@@ -173,3 +173,30 @@ def test_subscripts_on_the_cpu(target):
 def test_doubling_an_image_of_any_size_gathers_nothing(target):
     report = target.check(lambda x: F.interpolate(x, scale_factor=2.0), torch.randn(2, 3, 4, 5), dynamic=None)
     assert "gather" not in {node.op for node in report.compilations[0].graph.nodes}
+
+
+@natively
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_factor_that_eager_may_ignore_is_left_to_eager(target, mode):
+    op = f"aten.upsample_{mode}2d.default"
+    target.check(lambda x: F.interpolate(x, scale_factor=1.1, mode=mode), torch.randn(1, 2, 5, 5), unfused=[op])
+
+
+@natively
+def test_strides_that_the_tracer_would_mispredict(target):
+    def fn(x, y, v):
+        pairs = [op(x, y) for op in (torch.copysign, torch.floor_divide, torch.logaddexp, torch.logical_and)]
+        return pairs, x.heaviside(y[0]), F.batch_norm(x, v, v), F.batch_norm(x, None, None, training=True)
+
+    x, y = torch.randn(3, 5, 4).transpose(1, 2), torch.randn(4, 3, 5).transpose(0, 1)
+    target.check(fn, x, y, torch.rand(4))
+
+
+@natively
+@pytest.mark.parametrize("bad", [1.5, -0.5, torch.nan])
+def test_binary_cross_entropy_refuses_what_is_no_probability(target, bad):
+    compiled, good = target.compile(F.binary_cross_entropy), torch.tensor([0, 0.5, 1])
+    compiled.check(good, good.flip(0))
+    for args, name in (((good * bad, good.clone()), "input"), ((good, good * bad), "target")):
+        with pytest.raises(RuntimeError, match=f"all elements of {name} should be between 0 and 1"):
+            compiled(*args)

@@ -1,0 +1,56 @@
+"""Where the tracer would mispredict the strides of an op's result, give the op operands from which it predicts eager's.
+
+The copies that this adds are fused away.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuser import operators
+
+aten = torch.ops.aten
+
+# Eager orders these results' dimensions by the first operand and then the second. The tracer works them out in steps.
+_OF_TWO_OPERANDS = """
+    copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default logaddexp2.default
+    logical_and.default logical_or.default logical_xor.default rsub.Tensor special_xlog1py.default xlogy.Tensor
+"""
+_NORMS = """
+    native_group_norm.default _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional.default
+    _native_batch_norm_legit_no_training.default
+"""
+
+
+def _unchanged(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
+
+
+def _two_operands(op: Any, otherwise: Callable[..., Any], a: Any, b: Any, **kwargs: Any) -> Any:
+    if all(isinstance(each, Tensor) and each.dim() and each.layout == torch.strided for each in (a, b)):
+        alike = a.shape == b.shape and a.stride() == b.stride()
+        if not alike and not (a.is_contiguous() and b.is_contiguous()):
+            layout = a == b
+            return op(*(aten.copy(torch.empty_like(layout, dtype=each.dtype), each) for each in (a, b)), **kwargs)
+    return otherwise(a, b, **kwargs)
+
+
+def _norm(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """On the CPU, eager gives channels-last for channels-last, and a contiguous result for all else."""
+    layout = operators.suggest_memory_format(x)
+    if x.device.type != "cpu" or x.is_contiguous():
+        return otherwise(x, *args)
+    result, *statistics = op(x.contiguous(), *args)
+    return result.contiguous(memory_format=layout), *statistics
+
+
+def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
+    correct: Callable[..., Any]
+    for names, correct in ((_OF_TWO_OPERANDS, _two_operands), (_NORMS, _norm)):
+        for op in (functools.reduce(getattr, name.split("."), aten) for name in names.split()):
+            decompositions[op] = functools.partial(correct, op, decompositions.get(op, _unchanged))
