@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from runtime.errors import UsageError
@@ -48,10 +49,10 @@ def _workers(given: object) -> int:
     return int(str(given))
 
 
-def _precompile(given: object) -> bool:
+def _switch(name: str, given: object) -> bool:
     words = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
     if (word := str(given).strip().lower()) not in words:
-        raise UsageError(f"the option 'precompile' is {given!r}; expected true or false")
+        raise UsageError(f"the option {name!r} is {given!r}; expected true or false")
     return words[word]
 
 
@@ -60,6 +61,8 @@ class Options:
     target: str = "auto"
     workers: int = min(os.cpu_count() or 1, 16)
     precompile: bool = False  # build every variant now, not each when it is first needed
+    eager_random: bool = False  # draw eager's own random numbers, with unfused ops
+    eager_rounding: bool = False  # round a half-precision result after every op
 
     @staticmethod
     def read(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
@@ -70,5 +73,6 @@ class Options:
             if name not in names:
                 raise unknown("option", name, names)
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
-        parsers: dict[str, Any] = {"target": target_named, "workers": _workers, "precompile": _precompile}
+        parsers: dict[str, Any] = {"target": target_named, "workers": _workers}
+        parsers |= {each.name: partial(_switch, each.name) for each in fields(Options) if each.type == "bool"}
         return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})

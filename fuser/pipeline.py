@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fuser.assemble import assemble
 from fuser.fusion.anchors import place_anchors, read_before_writing
+from fuser.fusion.in_place import write_scatters_in_place
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.ir import Graph
 from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
@@ -22,6 +23,7 @@ PASSES = (
     read_before_writing,
     place_anchors,
     remove_dead_nodes,
+    write_scatters_in_place,
 )
 
 

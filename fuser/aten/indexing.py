@@ -24,16 +24,16 @@ def _check_indices(x: Value, *indices: Value) -> None:
             raise UsageError(f"the indices are on {index.device}, but the tensor is on {x.device}")
 
 
-def _beside(b: Emitter, index: Value, x: Value) -> Value:
-    """Subscripts, unlike other indices, may be on the CPU wherever the tensor is."""
-    if index.device == x.device or index.device.type != "cpu":
+def beside(b: Emitter, index: Any, x: Value) -> Any:
+    """Subscripts, and what is written at them, may be on the CPU wherever the tensor is."""
+    if not isinstance(index, Value) or index.device == x.device or index.device.type != "cpu":
         return index
     if not index.rank:
-        return b.add(b.full((), 0, index.dtype, x.device), index)
+        return b.where(b.full((), True, torch.bool, x.device), index, index)
     return add_transfer(b, index, x.device)
 
 
-def _from_the_end(b: Emitter, index: Value, size: Size) -> Value:
+def from_the_end(b: Emitter, index: Value, size: Size) -> Value:
     index = b.cast(index, torch.int64)
     return b.where(b.lt(index, 0), b.add(index, size), index)
 
@@ -59,14 +59,17 @@ def embedding(b: Emitter, weight: Value, indices: Value, *for_backward: Any) -> 
     return _take_rows(b, weight, 0, [indices], Failure("IndexError", "index out of range in self"))
 
 
+def rows(b: Emitter, x: Value, dim: int, index: Value, failure: Failure) -> Value:
+    _check_indices(x, index)
+    taken = _take_rows(b, _at_least_1d(b, x), axis_of(dim, x.rank), [_at_least_1d(b, index)], failure)
+    return taken if x.rank or taken.shape != (1,) else b.reshape(taken, ())
+
+
 @lowers("index_select")
 def index_select(b: Emitter, x: Value, dim: int, index: Value) -> Value:
-    _check_indices(x, index)
-    axis = axis_of(dim, x.rank)
     # Eager's exception depends on which of its loops meets the index.
-    failure = Failure("IndexError" if axis != 1 else "RuntimeError", "index out of range in self")
-    taken = _take_rows(b, _at_least_1d(b, x), axis, [_at_least_1d(b, index)], failure)
-    return taken if x.rank else b.reshape(taken, ())
+    exception = "IndexError" if axis_of(dim, x.rank) != 1 else "RuntimeError"
+    return rows(b, x, dim, index, Failure(exception, "index out of range in self"))
 
 
 @lowers("gather")
@@ -89,9 +92,9 @@ def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
         raise Unfusible("the size of its result depends on a mask")
-    given = {axis: _beside(b, each, x) for axis, each in given.items()}
+    given = {axis: beside(b, each, x) for axis, each in given.items()}
     _check_indices(x, *given.values())
-    wrapped = [_from_the_end(b, each, x.shape[axis]) for axis, each in given.items()]
+    wrapped = [from_the_end(b, each, x.shape[axis]) for axis, each in given.items()]
     first = min(given)
     if max(given) - first >= len(given):  # Indexed dimensions that are not neighbours go to the front.
         x, first = b.permute(x, [*given, *(axis for axis in range(x.rank) if axis not in given)]), 0
@@ -102,17 +105,4 @@ def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
 def take(b: Emitter, x: Value, index: Value) -> Value:
     _check_indices(x, index)
     failure = Failure("IndexError", "out of range: tried to access an index past the tensor's elements")
-    return _take_rows(b, b.reshape(x, [x.numel]), 0, [_from_the_end(b, index, x.numel)], failure)
-
-
-@lowers("index_put")
-def index_put(b: Emitter, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
-    """Only `x[mask] = scalar`, which is no scatter."""
-    (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
-    if others or mask.dtype != torch.bool or values.numel != 1 or mask.device != x.device:
-        raise Unfusible("it is a scatter")
-    for pair in zip(mask.shape, x.shape[axis:]):
-        b.require_equal(*pair, "the mask has size {} where the tensor has {}")
-    mask = b.reshape(mask, (*mask.shape, *[1] * (x.rank - axis - mask.rank)))
-    value = b.cast(b.reshape(values, ()), x.dtype)
-    return b.where(mask, b.add(x, value) if accumulate else value, x)
+    return _take_rows(b, b.reshape(x, [x.numel]), 0, [from_the_end(b, index, x.numel)], failure)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from fuser.aten.registry import RULES, Unfusible, axis_of, lowers
+from fuser.graph import routes
 from fuser.graph.emitter import Emitter, on_host, replaced
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
@@ -218,6 +219,11 @@ def among_zeros(b: Emitter, x: Value, axis: int, start: Size, step: Size, size: 
     return b.slice(b.pad(x, axis, start, after, 0), axis, 0, size)
 
 
+def _rewritten(b: Emitter, x: Value, source: Value, place: Callable[[Value], Value]) -> Value:
+    """For an input, such as a cache, of which only these elements need then be written."""
+    return routes.scatter(b, x, place, lambda shape: source)
+
+
 def _overlay(b: Emitter, x: Value, source: Value, axis: int, start: Size, step: Size) -> Value:
     """`x` is read at every element's own place, so the result can be written over it."""
     count, size = source.shape[axis], x.shape[axis]
@@ -243,6 +249,8 @@ def slice_scatter(
     first, length = _slice_bounds(b, x.shape[axis], start, end, step)
     for pair in zip(source.shape, replaced(x.shape, axis, length)):
         b.require_equal(*pair, "cannot write size {} into a slice of size {}")
+    if b.writes_input:
+        return _rewritten(b, x, source, lambda each: slice_(b, each, dim, start, end, step))
     return _overlay(b, x, source, axis, first, step)
 
 
@@ -250,6 +258,8 @@ def slice_scatter(
 def select_scatter(b: Emitter, x: Value, source: Value, dim: int, index: Size) -> Value:
     axis = axis_of(dim, x.rank)
     position = _position(b, index, x.shape[axis])
+    if b.writes_input:
+        return _rewritten(b, x, source, lambda each: select(b, each, dim, index))
     source = unsqueeze(b, source, axis)
     for pair in zip(source.shape, replaced(x.shape, axis, 1)):
         b.require_equal(*pair, "cannot write size {} into a slice of size {}")

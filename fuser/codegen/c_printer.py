@@ -14,7 +14,7 @@ import torch
 from fuser.codegen.c_pointwise import PointwisePrinter
 from fuser.codegen.c_schedule import Schedule
 from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Compute, Reduce, Ref
+from fuser.kernel.ir import Buffer, Compute, Reduce, Ref, Scan, Scatter
 from fuser.kernel.passes import Pass
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.elementwise import ELEMENTWISE
@@ -131,6 +131,21 @@ class CPrinter(PointwisePrinter):
             with self.simd(str(length)):
                 self.line(f"acc{ref}[lane] = {self.identity(ref)};")
 
+    def start_scans(self, scans: Sequence[Scan]) -> None:
+        """Eager keeps a running float32 sum or product in float64."""
+        for op in scans:
+            name, along = f"carry{len(self.lines)}", self.column in self.kernel.varies[self.kernel.body.index(op)]
+            wide = op.dtype == torch.float32 and op.kind in ("sum", "prod")
+            array = f"[{self.schedule.blocks[self.column]}]" if self.column and along else ""
+            self.line(f"{SPELLINGS[torch.float64 if wide else op.dtype].c} {name}{array};")
+            self.names[op] = f"{name}[lane]" if along else name
+            with self.each_column():
+                self.line(f"{self.names[op]} = {self.literal(REDUCTIONS[op.kind].identity(op.dtype), op.dtype)};")
+
+    def scan(self, op: Scan) -> str:
+        carry = self.names[op]
+        return f"({carry} = {self.compute(REDUCTIONS[op.kind].combine, [self.names[op.args[0]], carry], op.dtype)})"
+
     def per_row(self, refs: Sequence[Ref]) -> None:
         """Print values that are the same along a row."""
         kernel, needed = self.kernel, self.kernel.needed_for(refs, self.names.__contains__)
@@ -151,6 +166,8 @@ class CPrinter(PointwisePrinter):
         if self.column:
             self.start_accumulators(each.reductions, self.schedule.blocks[inner])
         body = self.kernel.needed_for(each.roots, self.names.__contains__)
+        self.start_scans(scans := self.scans_in(each))
+        self.in_order = not self.column and bool(scans or any(isinstance(op, Scatter) for op in self.kernel.body))
         with self.odometer("step", begin, end, self.schedule.counts(reduced=True)):
             self.emit(ref for ref in body if ref not in each.reductions and inner not in self.kernel.varies[ref])
             if self.column:
@@ -160,6 +177,7 @@ class CPrinter(PointwisePrinter):
             else:
                 with self.each_of_block(inner):
                     self.element(each)
+        self.in_order = False
         for ref in self.kept.keys() & set(body):
             self.names[ref] = f"{self.kept[ref]}[place]"
 

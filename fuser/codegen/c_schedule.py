@@ -8,14 +8,14 @@ so results repeat exactly.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuser.codegen.buckets import Questions
 from fuser.kernel import passes
-from fuser.kernel.ir import Kernel
+from fuser.kernel.ir import Kernel, Scatter
 from fuser.kernel.loops import crossing_axis, unroll_short_axis
 from symbolic import sizes
-from symbolic.index import Axis
+from symbolic.index import Axis, Index, Quotient
 from symbolic.sizes import Size, ceildiv
 
 SEGMENT = 4096  # Elements of a row that are summed in float32 before they join the row's float64 total.
@@ -40,7 +40,22 @@ class Schedule:
         return {axis: ceildiv(axis.extent, self.blocks.get(axis, 1)) for axis in axes}
 
 
+def _colliding_axes(kernel: Kernel) -> frozenset[Axis]:
+    """Those along which a scatter may write to one place twice."""
+    scatters = ((ref, op) for ref, op in enumerate(kernel.body) if isinstance(op, Scatter))
+    return frozenset().union(*(kernel.varies[ref] - _own_terms(op.index) for ref, op in scatters))
+
+
+def _own_terms(index: Index) -> set[Axis]:
+    divided = (atom.numerator.axes for atom in index.atoms if isinstance(atom, Quotient))
+    return set(index.axes).difference(*divided)
+
+
 def choose_schedule(kernel: Kernel, ask: Questions) -> Schedule:
+    if colliding := _colliding_axes(kernel):
+        # One task walks them in order, as it would reduced axes, so nothing is atomic and the last write wins.
+        block = SEGMENT if kernel.axes[-1] in colliding else 256
+        return Schedule("scatter", replace(kernel, reduced=colliding), {kernel.axes[-1]: block})
     if not kernel.reduced:
         kernel = unroll_short_axis(kernel)
         if across := crossing_axis(kernel):
@@ -54,7 +69,7 @@ def choose_schedule(kernel: Kernel, ask: Questions) -> Schedule:
         schedule, least = Schedule("columns", kernel, {kernel.axes[-1]: 1024 if one_pass else 64}), 128
     tasks, steps = (sizes.product(schedule.counts(reduced).values()) for reduced in (False, True))
     few = ENOUGH_TASKS // 2 if one_pass else 7  # Splitting several passes costs a trip to memory for each.
-    if not passes.can_split(kernel) or ask.at_most(steps, 2 * least) or not ask.at_most(tasks, few):
+    if kernel.scans or not passes.can_split(kernel) or ask.at_most(steps, 2 * least) or not ask.at_most(tasks, few):
         return schedule
     share = sizes.maximum(ceildiv(steps, ceildiv(ENOUGH_TASKS, sizes.maximum(tasks, 1))), least)
     return Schedule(f"split_{schedule.label}", kernel, schedule.blocks, share)

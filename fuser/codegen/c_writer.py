@@ -18,11 +18,12 @@ import torch
 
 from fuser.codegen.c_schedule import Schedule
 from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
-from fuser.kernel.ir import Buffer, Check, Load, Ref, Store
+from fuser.kernel.ir import Buffer, Check, Load, Ref, Scatter, Store
 from fuser.kernel.tiling import runs_along
 from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.elementwise import ELEMENTWISE, pick
+from fuser.ops.reductions import REDUCTIONS
 from runtime.code import Code
 from runtime.program import Step
 from symbolic import sizes
@@ -45,6 +46,7 @@ class CWriter(Printer):
         self.schedule = schedule
         self.headers = ["c_math.h", "c_index.h", "c_threads.h"]
         self.tasks: Size = 1
+        self.in_order = False  # whether the lanes now being printed depend on each other
         self.elements = sizes.product(axis.extent for axis in self.kernel.axes)
 
     def step(self, comment: str, label: str) -> Step:
@@ -100,7 +102,8 @@ class CWriter(Printer):
 
     @contextmanager
     def simd(self, count: str, first: str = "0") -> Iterator[None]:
-        self.line("#pragma omp simd" + (" reduction(|:status)" if failures_of(self.kernel) else ""))
+        if not self.in_order:
+            self.line("#pragma omp simd" + (" reduction(|:status)" if failures_of(self.kernel) else ""))
         with self.scope(f"for (int64_t lane = {first}; lane < {count}; lane++) {{", "}"):
             yield
 
@@ -118,7 +121,11 @@ class CWriter(Printer):
         self.emit(refs)
         for op in (self.kernel.body[ref] for ref in refs):
             value = self.names[op.args[0]]
-            if isinstance(op, Store):
+            if isinstance(op, Scatter):
+                place = f"{self.address_of(op.buffer)}[{self.index(op.index)}]"
+                value = self.compute(REDUCTIONS[op.kind].combine, [place, value], op.dtype) if op.kind else value
+                self.line(f"if ({self.names[op.args[1]]}) {place} = {value};")
+            elif isinstance(op, Store):
                 self.line(f"{self.address_of(op.buffer)}[{self.index(op.index)}] = {value};")
             elif isinstance(op, Check):
                 self.line(f"status |= {value} ? 0 : {1 << failures_of(self.kernel).index(op.failure)};")
@@ -167,6 +174,9 @@ class CWriter(Printer):
             way, half = ("from", source) if source in dtypes.HALVES else ("to", target)
             return f"fz_{way}_{dtypes.short_name(half)}({value})"
         return f"{value} != 0" if target == torch.bool else f"({SPELLINGS[target].c}){value}"
+
+    def bitcast(self, value: str, target: torch.dtype) -> str:
+        return f"fzm_float({value})" if target == torch.float32 else f"(int32_t)fzm_bits({value})"
 
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
         suffix = "f" if dtype == torch.float32 else ""

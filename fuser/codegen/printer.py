@@ -10,7 +10,22 @@ from contextlib import contextmanager
 import torch
 
 from fuser.formulas import to_formula
-from fuser.kernel.ir import Below, Buffer, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref, Store
+from fuser.kernel.ir import (
+    Below,
+    Bitcast,
+    Buffer,
+    Cast,
+    Check,
+    Compute,
+    Constant,
+    Kernel,
+    Load,
+    Op,
+    Position,
+    Ref,
+    Scan,
+    Store,
+)
 from fuser.kernel.passes import Pass, in_loop, stages_of
 from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
@@ -105,6 +120,10 @@ class Printer:
         needed = self.kernel.needed_for(each.roots, self.names.__contains__)
         return [ref for ref in needed if not in_loop(self.kernel, ref) and ref not in each.reductions]
 
+    def scans_in(self, each: Pass) -> list[Scan]:
+        ops = (self.kernel.body[ref] for ref in self.kernel.needed_for(each.roots, self.names.__contains__))
+        return [op for op in ops if isinstance(op, Scan)]
+
     def place_of_partial(self, workspace: Buffer, share: str, parallel: Sequence[Axis]) -> str:
         rows = sizes.product(axis.extent for axis in parallel)
         self.workspaces[workspace] = sizes.mul(self.shares, rows)
@@ -127,6 +146,10 @@ class Printer:
                 return self.load(op)
             case Cast():
                 return self.cast(args[0], self.kernel.body[op.args[0]].dtype, op.dtype)
+            case Bitcast():
+                return args[0] if op.dtype.itemsize == 1 else self.bitcast(args[0], op.dtype)
+            case Scan():
+                return self.scan(op)
             case Compute():
                 return self.compute(op.name, args, self.kernel.body[op.args[-1]].dtype, op.rough)
         raise CompilerError(f"{self.kernel.name} uses {op} before its pass")
@@ -164,6 +187,13 @@ class Printer:
         raise NotImplementedError
 
     def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
+        raise NotImplementedError
+
+    def bitcast(self, value: str, target: torch.dtype) -> str:
+        """Between float32 and int32."""
+        raise NotImplementedError
+
+    def scan(self, op: Scan) -> str:
         raise NotImplementedError
 
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:

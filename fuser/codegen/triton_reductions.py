@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fuser.kernel.ir import Reduce, Ref
+from fuser.kernel.ir import Op, Reduce, Scan
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.reductions import REDUCTIONS
 
@@ -22,7 +22,7 @@ State = list[str]
 
 
 class Accumulator:
-    def __init__(self, printer: TritonPrinter, op: Reduce) -> None:
+    def __init__(self, printer: TritonPrinter, op: Reduce | Scan) -> None:
         self.printer, self.kind, self.dtype = printer, op.kind, op.dtype
         self.let = printer.temporary
         last = printer.tile[-1]
@@ -132,7 +132,6 @@ class Moments(Accumulator):
         return [count, mean, self.reduce("sum", f"{m2} + {counts} * ({means} - {mean}) * ({means} - {mean})")]
 
 
-def accumulator_for(printer: TritonPrinter, ref: Ref) -> Accumulator:
-    op = printer.kernel.body[ref]
-    assert isinstance(op, Reduce)
+def accumulator_for(printer: TritonPrinter, op: Op) -> Accumulator:
+    assert isinstance(op, Reduce | Scan)
     return {"softmax": Softmax, "moments": Moments}.get(op.kind, Accumulator)(printer, op)

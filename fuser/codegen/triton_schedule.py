@@ -147,7 +147,7 @@ class Scheduler:
             return self.long_rows(ask, lanes, aligned)
 
         # A row of 768 is three pieces of 256, where padding it to 1,024 would idle a quarter of the threads.
-        is_one_run = len(self.kernel.reduced) == 1 and isinstance(length, int) and length > 0
+        is_one_run = len(self.kernel.reduced) == 1 and not self.kernel.scans and isinstance(length, int) and length > 0
         pieces = length // (length & -length) if is_one_run else 1
         pieces = pieces if pieces * lanes <= most and pieces > 1 and 32 <= length // pieces // lanes <= 512 else 1
         kernel, x, r, lane = self.prepared(lanes, False, pieces)
@@ -201,4 +201,5 @@ class Scheduler:
         shares = sizes.minimum(ceildiv(4 * self.multiprocessors, programs), most)
         share = sizes.mul(ceildiv(sizes.maximum(ceildiv(r.extent, shares), least), block), block)
         most = max(power_of_two(ceildiv(r.extent, share), most), 2)
-        return replace(schedule, label=f"split_{schedule.label}", share=share, most_shares=most)
+        kernel = passes.with_split_scans(schedule.kernel)
+        return replace(schedule, label=f"split_{schedule.label}", kernel=kernel, share=share, most_shares=most)

@@ -12,7 +12,7 @@ from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
 from fuser.codegen.triton_schedule import Dimension, Schedule
 from fuser.formulas import to_formula
 from fuser.kernel import passes
-from fuser.kernel.ir import Check, Load, Op, Part, Ref, Store
+from fuser.kernel.ir import Check, Load, Op, Part, Ref, Scatter, Store
 from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.elementwise import ELEMENTWISE, pick
@@ -23,6 +23,7 @@ from symbolic.index import Axis, Index, Indirect, Quotient
 from symbolic.sizes import Size, ceildiv
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+ATOMICS = {"sum": "add", "max": "max", "min": "min"}
 DIVIDE = """@triton.jit
 def divide{bits}(n, multiplier, shift):
     n = n.to(tl.uint{bits})
@@ -134,7 +135,11 @@ class TritonWriter(Printer):
             value = self.names[op.args[0]]
             if isinstance(op, Store):
                 value = f"{value}.to(tl.uint8)" if op.dtype == torch.bool else value
-                self.line(f"tl.store({self.address(op, axes)}, {value}{self.mask_argument(axes)})")
+                mask = self.mask_argument(axes, *(self.names[each] for each in op.args[1:2]))
+                if isinstance(op, Scatter) and op.kind:
+                    self.line(f'tl.atomic_{ATOMICS[op.kind]}({self.address(op, axes)}, {value}{mask}, sem="relaxed")')
+                else:
+                    self.line(f"tl.store({self.address(op, axes)}, {value}{mask})")
             elif isinstance(op, Check):
                 ok = f"{value} | (({mask}) == 0)" if (mask := self.mask(axes)) else value
                 self.line(f"tl.device_assert({ok}, {op.failure.message!r})")
@@ -187,7 +192,11 @@ class TritonWriter(Printer):
     def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
         return f"{value} != 0" if target == torch.bool else f"{value}.to({SPELLINGS[target].triton})"
 
+    def bitcast(self, value: str, target: torch.dtype) -> str:
+        return f"{value}.to({SPELLINGS[target].triton}, bitcast=True)"
+
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
         op = ELEMENTWISE[name]
+        self.helpers |= dict.fromkeys(filter(None, [op.triton_helper]))
         cheaper = op.rough_triton if rough and dtype == torch.float32 else None
         return (cheaper or pick(op.triton, dtype)).format(*args)

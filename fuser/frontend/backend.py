@@ -7,6 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -50,9 +51,10 @@ def compile_traced(
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
     stages = _Stages(module, options, make_runner)
-    compiled = torch_private.trace_to_aten(
-        module, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
-    )
+    with torch_private.keeping_unused_draws() if options.eager_random else nullcontext():
+        compiled = torch_private.trace_to_aten(
+            module, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
+        )
     if stages.halves and not lazy_backward:
         stages.runner(stages.halves.backward, module, is_backward=True)
     return overlap.guarded(compiled, module, inputs, stages.written)

@@ -15,6 +15,7 @@ from torch import fx
 
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
+from fuser.aten.pointwise import rounded
 from fuser.frontend import torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
@@ -22,6 +23,8 @@ from fuser.frontend.traced_sizes import TracedEmitter
 from fuser.graph.calls import add_call, returns_a_view
 from fuser.graph.emitter import on_host
 from fuser.graph.ir import Graph, Input, Opaque, Origin, Phase, Value, leaves, map_leaves
+from fuser.ops import dtypes
+from fuser.ops.movement import MOVEMENT
 from fuser.options import Options
 from runtime.errors import CompilerError, UnsupportedError
 from symbolic import sizes
@@ -37,6 +40,7 @@ _ARITHMETIC = {
     operator.add: "+", operator.sub: "-", operator.mul: "*", operator.neg: "*", operator.truediv: "/",
     operator.pow: "**", operator.abs: "abs", torch.sym_float: "float", torch.sym_min: "min", torch.sym_max: "max",
 }  # fmt: skip
+_COPIES = ("_to_copy", "convert_element_type", "clone", "copy", "copy_", "embedding", "index", "index_select", "gather")
 _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
 
 
@@ -60,13 +64,37 @@ def is_view(node: fx.Node) -> bool:
     return node.target is operator.getitem or (isinstance(node.target, OpOverload) and returns_a_view(node.target))
 
 
+def _is_rounded(value: Value) -> bool:
+    while value.node and value.op in MOVEMENT:
+        value = value.node.inputs[0]
+    return value.is_buffer or value.op in ("cast", "full")
+
+
+def _moves(op: OpOverload) -> bool:
+    """Whether it only copies or converts elements, which is all that kernels do with 8-bit floats."""
+    return returns_a_view(op) or operators.names_of(op)[0] in _COPIES
+
+
+def _written_back(module: fx.GraphModule) -> set[fx.Node]:
+    """The writes to slices that end up in an input."""
+    aten, found = torch.ops.aten, set()
+    pending = [node.args[1] for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)]
+    while pending:
+        if getattr(node := pending.pop(), "target", None) in (aten.slice_scatter.default, aten.select_scatter.default):
+            pending += () if node in found else node.args[:2]
+            found.add(node)
+    return found
+
+
 class Importer:
     def __init__(
         self, module: fx.GraphModule, devices: Sequence[str], labels: Sequence[str | None], options: Options
     ) -> None:
         self.module, self.labels, self.options = module, labels, options
         self.b = TracedEmitter()
+        self.b.eager_random, self.b.eager_rounding = options.eager_random, options.eager_rounding
         self.graph = self.b.graph
+        self.written_back = _written_back(module)
         self.values: dict[fx.Node, Any] = {}
         self.bound: set[Any] = set()
         self.buffers = Buffers(self.b, devices)
@@ -165,7 +193,7 @@ class Importer:
         examples = [each for each in leaves(node.meta["val"]) if isinstance(each, torch.Tensor)]
         given = list(leaves((args, kwargs)))
         for each in (*examples, *(each.example for each in given if isinstance(each, Traced))):
-            if not self.buffers.can_fuse(each):
+            if not self.buffers.can_fuse(each) or (each.dtype in dtypes.QUARTERS and not _moves(op)):
                 kind = "lazily negated" if each.is_neg() else each.layout
                 raise Unfusible(f"kernels do not handle {kind} tensors of {each.dtype} on {each.device.type}")
         if kwargs.get("pin_memory") or any(isinstance(each, complex) for each in given):
@@ -180,6 +208,9 @@ class Importer:
                 raise Unfusible("only running it tells its result's size or place")
 
         self.b.device = examples[0].device if examples else self.b.device
+        self.b.writes_input = node in self.written_back
+        uses_triton = self.b.device.type != "cpu" or self.options.target not in ("auto", "cpu")
+        self.b.must_repeat = uses_triton and torch.are_deterministic_algorithms_enabled()
         pure_args, pure_kwargs = map_leaves(
             lambda each: each.pure if isinstance(each, Traced) else each, (args, kwargs)
         )
@@ -209,6 +240,8 @@ class Importer:
                 f"{op} gives {pure.dtype}{pure.sizes}, but eager gives {wanted.dtype}{wanted.sizes}, at {line}"
             )
         pure = self.b.relabel(pure, wanted.shape)
+        if self.options.eager_rounding and pure.dtype in dtypes.HALVES and not _is_rounded(pure):
+            pure = rounded(self.b, pure)
         pure.eager_strides = pure.eager_strides or wanted.strides
         return pure
 

@@ -118,6 +118,14 @@ def _floats_left_symbolic() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def keeping_unused_draws() -> Iterator[None]:
+    """Tracing would drop a random op whose result is not used, though it moves the generator on."""
+    is_impure = fx.Node.is_impure
+    with compile_lock, mock.patch.object(fx.Node, "is_impure", lambda node, *_, **__: is_impure(node, True)):
+        yield
+
+
 def mutated_inputs() -> list[int]:
     """Of the forward graph that is being compiled."""
     metadata: Any = TracingContext.get().fw_metadata

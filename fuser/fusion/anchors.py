@@ -66,7 +66,12 @@ def _price(node: Node, prices: Mapping[Value, Price]) -> Price:
 
 def _worth_storing(node: Node, price: Price, users: Sequence[Node]) -> bool:
     value = node.output
-    if node.op == "reduce" or price.depth > DEEPEST or price.instructions > COSTLIEST or len(price.bytes_from) > 32:
+    if (
+        KIND_OF[node.op] >= Kind.REDUCTION
+        or price.depth > DEEPEST
+        or price.instructions > COSTLIEST
+        or len(price.bytes_from) > 32
+    ):
         return True
     if any(_expands(node, operand) for operand in node.inputs) and node.op != "gather":
         return False
@@ -77,7 +82,7 @@ def _worth_storing(node: Node, price: Price, users: Sequence[Node]) -> bool:
     return reads_more and (is_shared or (is_expanded and _elements(value) > SMALL))
 
 
-def _new_store(value: Value, node: Node) -> Node:
+def new_store(value: Value, node: Node) -> Node:
     buffer = Value(value.dtype, ShapeOrData(value.shape), value.device, dense_strides(value))
     buffer.node = Node("store", (value,), {}, (buffer,), node.origin)
     return buffer.node
@@ -95,7 +100,7 @@ def read_before_writing(graph: Graph) -> None:
         if node.op == "assign":
             target, source = node.inputs
             if source not in stores:
-                early.append(_new_store(source, node))
+                early.append(new_store(source, node))
                 stores[source] = early[-1].output
             node.inputs = target, stores[source]
         is_call = node.op == "call"
@@ -108,7 +113,7 @@ def read_before_writing(graph: Graph) -> None:
 
 
 def place_anchors(graph: Graph) -> None:
-    """Afterwards every reduction has one user, a store."""
+    """Afterwards every reduction, scan and scatter has one user, a store."""
     users = users_of(graph)
     prices: dict[Value, Price] = {}
     home: dict[Value, Value] = {}
@@ -121,13 +126,14 @@ def place_anchors(graph: Graph) -> None:
         if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
             continue
         value = node.output
-        price = prices[value] = _price(node, prices)
+        price = prices[value] = _price(node, prices) if node.op != "scatter" else Price()
         its_users = users.get(value, [])
         # Others may as well read a store that is there anyway, unless they could read its source for no more.
         is_free = not price.bytes_from or (node.op in MOVEMENT and price.instructions <= 1)
+        is_free = is_free and KIND_OF[node.op] < Kind.REDUCTION
         store = next((user for user in its_users if user.op == "store" and not is_free), None)
         if store is None and _worth_storing(node, price, its_users):
-            store = _new_store(value, node)
+            store = new_store(value, node)
         if store is not None:
             placed[store] = None
             home[value] = store.output

@@ -48,13 +48,17 @@ class Refusal:
     reason: str
 
 
+def _scatters(anchor: Node) -> bool:
+    return "route" in anchor.attrs
+
+
 def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     """One store or assignment, with the pure ops that it takes in. `lowered` spares repeated layers the work."""
     source = anchor.inputs[-1]
-    reduction = source.node if source.op == "reduce" else None
+    reduction = source.node if source.op in ("reduce", "scan") else None
     axes = [Axis(number, size) for number, size in enumerate(reduction.inputs[0].shape if reduction else source.shape)]
     reduced = [axes[dim] for dim in reduction.attrs["axes"]] if reduction else []
-    at = tuple(Index.of(axis) for axis in axes if axis not in reduced)
+    at = tuple(Index.of(axis) for axis in axes if axis not in reduced or source.op == "scan")
     alignment = {reduction: tuple(map(Index.of, axes)), anchor: at} if reduction else {anchor: at}
     space = Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)
 
@@ -65,7 +69,8 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     buffer_of = {argument.buffer: buffer for argument, buffer in zip(group.arguments, buffers)}
     reads = [Access(buffer_of[op.buffer], op.index) for op in kernel.body if isinstance(op, Load)]
     space = Space(group.space.reduced, dict(zip(alignment, group.space.alignment.values())))  # under its axes' numbers
-    written = Access(anchor.output, dot(space.alignment[anchor], anchor.output.strides or ()))
+    place = Index() if _scatters(anchor) else dot(space.alignment[anchor], anchor.output.strides or ())
+    written = Access(anchor.output, place)
 
     route = Route(facts, space.axes)
     route.remove_divisions([each.offset for each in reads])
@@ -101,14 +106,26 @@ def _extents(axes: Sequence[Axis]) -> str:
     return f"[{', '.join(sizes.show(axis.extent) for axis in axes)}]"
 
 
+def _scan_orders(unit: FusionOp) -> Iterator[Index]:
+    return (at[node.attrs["axes"][0]] for node, at in unit.space.alignment.items() if node.op == "scan")
+
+
 def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
     """What stops two FusionOps, already in one space, from being one kernel."""
+    for one, other in ((a, b), (b, a)):
+        scattered = {anchor.output.memory for anchor in one.anchors if _scatters(anchor)}
+        if any(access.buffer.memory in scattered for access in (*other.reads, *other.writes)):
+            return "one scatters to memory that the other reads or writes"
+        if scattered and other.space.reduced:
+            return "one scatters and the other reduces"
     for write, read in (*_hazards(a, b), *_hazards(b, a)):
         if write.offset != read.offset or read.buffer not in (write.buffer, write.buffer.base):
             return "one reads elements other than those that the other writes at the same point"
     reduced = a.space.reduced | b.space.reduced
     if a.space.reduced and b.space.reduced and a.space.reduced != b.space.reduced:
         return "they reduce over different axes"
+    if len({*_scan_orders(a), *_scan_orders(b)}) > 1:
+        return "they scan in different orders"
     everything = {*a.space.axes, *b.space.axes}
     if any(set(each.space.axes) not in (everything, everything - reduced) for each in (a, b)):
         return f"cannot prove that loops {_extents(a.space.axes)} and {_extents(b.space.axes)} are the same"

@@ -6,18 +6,20 @@ float32 until it is stored, cast, or meets a discontinuous op.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from fuser.fusion.group import GroupOp, OpLoweringGroup
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Check, Kernel, Load, Position, Reduce, Ref, Store
-from fuser.ops import dtypes
+from fuser.kernel.ir import Check, Kernel, Load, Position, Reduce, Ref, Scan, Scatter, Store
 from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.movement import MOVEMENT, Point
 from runtime.program import Failure
 from symbolic import sizes
 from symbolic.index import Index, Indirect, dot
-from symbolic.sizes import Size
+from symbolic.sizes import Shape, Size
 
 
 def lower(group: OpLoweringGroup) -> Kernel:
@@ -45,12 +47,31 @@ class _Lowering:
     def write(self, op: GroupOp) -> None:
         at = self.group.space.alignment[op.result]
         ref = self.value(op.inputs[-1], at, self.always)
-        if argument := self.arguments.get(op.inputs[0] if op.op == "assign" else op.result):
+        if "route" in op.attrs:
+            self.scatter(op, at, ref)
+        elif argument := self.arguments.get(op.inputs[0] if op.op == "assign" else op.result):
             # Later ops here must see the very number that other kernels will read.
             ref = self.body.cast(ref, argument.buffer.dtype)
             index = dot(at, argument.strides)
             self.body.add(Store(dtype=argument.buffer.dtype, args=(ref,), index=index, buffer=argument.buffer))
         self.anchors[op.result] = ref
+
+    def scatter(self, op: GroupOp, at: Point, ref: Ref) -> None:
+        body, (target, *indices, source) = self.body, op.inputs
+        number = body.add(
+            Position(dtype=torch.int64, index=dot(at, sizes.contiguous_strides(self.group.shape(source))))
+        )
+        in_range = self.always
+        for name, shape, operand_shape, attrs in op.attrs["route"]:
+            if name == "gather":
+                at, in_range = self.follow(dict(attrs), indices, operand_shape, at, in_range, writes=True)
+            else:
+                at = MOVEMENT[name](at, dict(attrs), shape, operand_shape, self.group.facts)
+        _, buffer, strides = self.arguments[target]
+        args = body.cast(ref, buffer.dtype), in_range, number
+        body.add(
+            Scatter(dtype=buffer.dtype, args=args, index=dot(at, strides), buffer=buffer, kind=op.attrs["combine"])
+        )
 
     def value(self, value: int, at: Point, guard: Ref) -> Ref:
         if value in self.anchors:  # Fusion has made sure that `at` is its own place.
@@ -84,7 +105,7 @@ class _Lowering:
             case "narrow":
                 return self.value(op.inputs[0], at, guard)
             case "cast":
-                widens = dtype.is_floating_point and dtype not in dtypes.HALVES
+                widens = dtype.is_floating_point and dtype.itemsize >= 4
                 return body.cast((self.value if widens else self.rounded)(op.inputs[0], at, guard), dtype)
             case "checked":
                 self.check(self.value(op.inputs[1], at, guard), guard, op.attrs["failure"])
@@ -94,7 +115,12 @@ class _Lowering:
             case "concat":
                 return self.concat(op, at, guard)
             case "gather":
-                return self.gather(op, at, guard)
+                source, *indices = op.inputs
+                return self.value(source, *self.follow(op.attrs, indices, group.shape(source), at, guard))
+            case "scan":
+                operand, place = self.value(op.inputs[0], at, guard), at[op.attrs["axes"][0]]
+                scan = Scan(dtype=dtype, args=(operand,), index=place, kind=op.attrs["kind"])
+                return body.add(scan) if group.space.reduced else operand
             case "reduce":
                 operand = self.value(op.inputs[0], group.space.alignment[op.result], self.always)
                 axes = group.space.reduced
@@ -126,10 +152,16 @@ class _Lowering:
             result = body.select(condition, choice, result)
         return result
 
-    def gather(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
-        body, (source, *indices) = self.body, op.inputs
+    def follow(
+        self, attrs: Mapping[str, Any], indices: list[int], shape: Shape, at: Point, guard: Ref, writes: bool = False
+    ) -> tuple[Point, Ref]:
+        """Where a gather's indices lead, and whether that place may be touched. It uses them up.
+
+        A bad index reads element 0, if there is one, and writes nothing.
+        """
+        body = self.body
         zero, point, reachable = body.constant(0, torch.int64), [], guard
-        for axis, size in zip(op.attrs["axes"], self.group.shape(source)):
+        for axis, size in zip(attrs["axes"], shape):
             if axis is not None:
                 point.append(at[axis])
                 continue
@@ -139,11 +171,10 @@ class _Lowering:
             if isinstance(wanted, Position):
                 low_enough = body.below(wanted.index, size)
             ok = body.compute("and", body.compute("ge", ref, zero), low_enough)
-            self.check(ok, guard, op.attrs["failure"])
-            if isinstance(wanted, Position) and body.truth(ok):
+            self.check(ok, guard, attrs["failure"])
+            if isinstance(wanted, Position) and body.truth(ok) and not writes:  # Positions may repeat.
                 point.append(wanted.index)
             else:
-                # A bad index reads element 0, if there is one, and nothing else.
                 point.append(Index.of(Indirect(body.select(ok, ref, zero), size)))
-                reachable = body.compute("and", reachable, body.below(Index(), size))
-        return self.value(source, tuple(point), reachable)
+                reachable = body.compute("and", reachable, ok if writes else body.below(Index(), size))
+        return tuple(point), reachable

@@ -33,7 +33,7 @@ class Fused:
     @property
     def line(self) -> str:
         """Of the user's op that can fail, if one can, or else of the last."""
-        nodes = [node for node in self.nodes if "failure" in node.attrs] or self.nodes[::-1]
+        nodes = [node for node in self.nodes if node.attrs.keys() & {"failure", "route"}] or self.nodes[::-1]
         return next((node.origin.line for node in nodes if node.origin.line), "")
 
 

@@ -34,6 +34,11 @@ class Emitter:
         self.device = device  # of tensors made from nothing
         self.origin = Origin()
         self.rough = False  # Inside a composite op whose result is rounded to 16 bits.
+        self.eager_random = self.eager_rounding = False  # as the options
+        self.must_repeat = False  # No result may depend on the order in which a GPU's threads run.
+        self.writes_input = False  # Inside an op whose result is written back over the input that it changes.
+        self.seeds: dict[Any, Value] = {}
+        self.draws = 0  # of random tensors
         self._existing: dict[Any, Value] = {}
         self._required: set[Scalar] = set()
 
@@ -179,13 +184,16 @@ class Emitter:
         if dtype == torch.bool and op.on_bool:
             return self.apply(op.on_bool, *operands)
 
+        # Eager does not round a scalar to half precision before it does arithmetic with it, but for a sum on the CPU.
+        rounds = op.jumps or (self.eager_rounding and self.device.type == "cpu" and name in ("add", "sub"))
+
         def operand_type(each: Term) -> torch.dtype:
-            """Eager does not round a scalar to half precision before it does arithmetic with it."""
             scalar = not isinstance(each, Value) or (not each.rank and each.dtype != dtype)
-            return dtypes.wide(dtype) if scalar and not op.jumps else dtype
+            return dtypes.wide(dtype) if scalar and not rounds else dtype
 
         inputs, device = self.align(operands, [operand_type(each) for each in operands])
-        attrs = {"rough": True} if op.rough_triton and (self.rough or dtype in dtypes.HALVES) else {}
+        is_rough = (self.rough or dtype in dtypes.HALVES) and not self.eager_rounding
+        attrs = {"rough": True} if op.rough_triton and is_rough else {}
         result = torch.bool if op.typing is Typing.COMPARE else dtype
         return self.pure(name, inputs, inputs[0].shape, result, device, **attrs)
 
@@ -270,13 +278,19 @@ class Emitter:
         elif all(x.shape[axis] == 1 for axis in axes):
             result = self.reshape(x, kept)
         else:
-            # Lanes narrower than 32 bits do not reduce across threads.
-            working = x.dtype if x.dtype.itemsize >= 4 else torch.float32 if x.dtype in dtypes.HALVES else torch.int32
+            working = dtypes.working(x.dtype)
             result = self.pure("reduce", [self.cast(x, working)], kept, kind=kind, axes=tuple(sorted(axes)))
             result = self.narrow(result, x.dtype)
         return self.reshape(
             result, [1 if axis in axes else size for axis, size in enumerate(x.shape)] if keepdim else kept
         )
+
+    def scan(self, kind: str, x: Value, axis: int) -> Value:
+        """Each element is the reduction of those up to it."""
+        if x.shape[axis] == 1:
+            return x
+        operand = self.cast(x, dtypes.working(x.dtype))
+        return self.narrow(self.pure("scan", [operand], x.shape, kind=kind, axes=(axis,)), x.dtype)
 
     # Memory
 

@@ -4,6 +4,7 @@ Fusible ops are pure algebra, and their results have no layout. Memory is explic
 
     store(x)            a new buffer that holds x
     assign(buffer, x)   overwrites a buffer; a pure value always means what the buffer held before
+                        With a route and indices, it is a scatter done in place.
     view(buffer)        another layout over the same memory
     call(buffers...)    an unfused op
 
@@ -72,7 +73,7 @@ class Value:
 
     @property
     def memory(self) -> Value:
-        return self.base or self
+        return self.base.memory if self.base else self
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{self.sizes}>"

@@ -47,10 +47,15 @@ def unify_sizes(graph: Graph) -> None:
 
 
 def pass_floats_as_arguments(graph: Graph) -> None:
-    """Dynamo takes a float for a constant until it changes, and in some ops always. One kernel serves either way."""
+    """Dynamo takes a float for a constant until it changes, and in some ops always. One kernel serves either way.
+
+    A number that is one op's `own` is passed too, so that layers which differ only in those share a kernel.
+    """
     symbols: dict[float, Any] = {}
     for node in graph.nodes:
-        if node.op == "full" and isinstance(value := node.attrs["value"], float) and 0 < abs(value) < math.inf:
+        if node.op == "full" and "own" in node.attrs:
+            node.attrs = {"value": symbols.setdefault(node.attrs["value"], sizes.symbol(f"own {len(symbols):06}"))}
+        elif node.op == "full" and isinstance(value := node.attrs["value"], float) and 0 < abs(value) < math.inf:
             given = (dtypes.convert(each, node.output.dtype) for each in node.origin.floats)
             if value in given:
                 node.attrs = {"value": symbols.setdefault(value, sizes.float_symbol(f"float {len(symbols):06}"))}

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from fuser.kernel.ir import Below, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref
+from fuser.kernel import float8
+from fuser.kernel.ir import Below, Bitcast, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref
 from fuser.ops import dtypes
 from fuser.ops.elementwise import ELEMENTWISE, Typing
 from symbolic import sizes
@@ -57,6 +58,8 @@ class Body:
         return bool(op.value) if isinstance(op, Constant) and op.dtype == torch.bool else None
 
     def constant(self, value: Scalar, dtype: torch.dtype) -> Ref:
+        if dtype in dtypes.QUARTERS:
+            return self.cast(self.constant(value, torch.float32), dtype)
         if sizes.is_symbolic(value):
             passed = torch.int64 if dtypes.of_scalar(value) == torch.int64 else torch.float64
             passed = dtypes.wide(dtype) if dtype.is_floating_point else passed  # The host converts it, and only once.
@@ -66,11 +69,18 @@ class Body:
 
     def cast(self, ref: Ref, dtype: torch.dtype) -> Ref:
         source = self.dtype(ref)
+        if source != dtype and source in dtypes.QUARTERS:
+            return self.cast(float8.decode(self, ref), dtype)
+        if source != dtype and dtype in dtypes.QUARTERS:
+            return float8.encode(self, self.cast(ref, torch.float32), dtype)
         if source != dtype and torch.float32 not in (source, dtype) and {source, dtype} & {*dtypes.HALVES}:
             return self.cast(self.cast(ref, torch.float32), dtype)  # as in eager; targets need convert nothing else
         if source.is_floating_point and dtypes.category(dtype) == 1 and dtype.itemsize < 4:
             ref = self.cast(ref, torch.int64)  # so that it wraps, as in eager, and does not saturate
         return self.add(Cast(dtype=dtype, args=(ref,)))
+
+    def bitcast(self, ref: Ref, dtype: torch.dtype) -> Ref:
+        return self.add(Bitcast(dtype=dtype, args=(ref,)))
 
     def widen(self, ref: Ref) -> Ref:
         return self.cast(ref, dtypes.wide(self.dtype(ref)))

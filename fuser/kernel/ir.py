@@ -73,6 +73,11 @@ class Cast(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bitcast(Op):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compute(Op):
     """An elementwise primitive. Only `select` takes half-precision operands."""
 
@@ -84,6 +89,14 @@ class Compute(Op):
 class Reduce(Op):
     kind: str
     axes: frozenset[Axis]
+    before: bool = False  # In a split kernel: over the earlier shares of the row only.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scan(Op):
+    """A running reduction over all the reduced axes, in the order of its index. A second argument starts it off."""
+
+    kind: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +114,16 @@ class Check(Op):
 @dataclass(frozen=True, kw_only=True)
 class Store(Op):
     buffer: Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scatter(Store):
+    """Its arguments are a value, a mask, and the value's position in the source, which tells equal writes apart.
+
+    Points that differ along an axis with a term of its own in the index never write to one place. Others may.
+    """
+
+    kind: str  # how it combines with what is there; "" replaces that
 
 
 @dataclass(frozen=True)
@@ -128,6 +151,10 @@ class Kernel:
     @property
     def accesses(self) -> list[Load | Store]:
         return [op for op in self.body if isinstance(op, Load | Store) and not op.buffer.by_value]
+
+    @property
+    def scans(self) -> list[Ref]:
+        return [ref for ref, op in enumerate(self.body) if isinstance(op, Scan)]
 
     @property
     def effects(self) -> list[Ref]:
@@ -181,4 +208,6 @@ def _describe(op: Op) -> str:
         case Compute(rough=True):
             args.append("rough")
     name = op.name if isinstance(op, Compute) else op.kind if isinstance(op, Reduce) else type(op).__name__.lower()
+    if isinstance(op, Scan | Scatter):
+        args += [op.kind or "replace", *[str(op.index)] * isinstance(op, Scan)]
     return f"{name}({', '.join(args)})"

@@ -65,6 +65,9 @@ def order_axes(kernel: Kernel) -> Kernel:
         return [abs(typical(op.index.coefficient(axis))) or math.inf for op in accesses]
 
     ordered, route = sorted(kernel.axes, key=strides, reverse=True), Route(kernel.facts, ())
+    for ref in kernel.scans[:1]:  # It must be walked in its own order.
+        walk = iter(sorted(kernel.reduced, key=lambda axis: -typical(kernel.body[ref].index.coefficient(axis))))
+        ordered = [next(walk) if axis in kernel.reduced else axis for axis in ordered]
     route.mapping = {axis: Index.of(route.new_axis(axis.extent)) for axis in ordered}
     return follow(replace(kernel, axes=tuple(ordered)), route)
 
@@ -110,7 +113,7 @@ def unroll_concatenations(kernel: Kernel) -> Kernel:
     """Where masks cut an axis into equal pieces, unroll those: the masks then fold away."""
     for axis in kernel.axes:
         cuts = {op.limit for op in kernel.body if isinstance(op, Below) and op.index == Index.of(axis)}
-        if not cuts:
+        if not cuts or (kernel.scans and axis in kernel.reduced):
             continue
         piece = min(cuts, key=typical)
         count = exact_quotient(axis.extent, piece)
@@ -127,7 +130,7 @@ def unroll_small_reduction(kernel: Kernel) -> Kernel:
     """A window, or a few rows, is best summed by one thread. A contiguous row is not, unless it is tiny."""
     axes = [axis for axis in kernel.axes if axis in kernel.reduced]
     count = sizes.product(axis.extent for axis in axes)
-    if not axes or not isinstance(count, int) or count * len(kernel.body) > MOST_UNROLLED_OPS:
+    if not axes or kernel.scans or not isinstance(count, int) or count * len(kernel.body) > MOST_UNROLLED_OPS:
         return kernel
     near = {
         axis

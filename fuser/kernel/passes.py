@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fuser.kernel.ir import Kernel, Load, Reduce, Ref, Store
+from fuser.kernel.body import Body
+from fuser.kernel.ir import Kernel, Load, Reduce, Ref, Scan, Store
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,17 @@ def stages_of(kernel: Kernel) -> list[tuple[list[Pass], Pass | None]]:
     passes = passes_of(kernel)
     stages: list[tuple[list[Pass], Pass | None]] = [(passes[:number], each) for number, each in enumerate(passes)]
     return [*stages, (passes, None)] if passes[-1].reductions else stages
+
+
+def with_split_scans(kernel: Kernel) -> Kernel:
+    """For a row that is shared out: each scan starts from the total of the shares before, which takes a pass."""
+    body = Body(kernel.facts)
+    moved: dict[Ref, Ref] = {}
+    for ref, op in enumerate(kernel.body):
+        if isinstance(op, Scan):
+            operand = moved[op.args[0]]
+            start = body.add(Reduce(dtype=op.dtype, args=(operand,), kind=op.kind, axes=kernel.reduced, before=True))
+            moved[ref] = body.add(replace(op, args=(operand, start)))
+        else:
+            moved[ref] = body.copy(op, moved)
+    return body.finish(kernel)

@@ -32,8 +32,12 @@ SPELLINGS = {
     torch.bfloat16: Spelling("bf16", "bf16", "tl.bfloat16", "uint16_t", "uint16_t"),
     torch.float32: Spelling("f32", "fp32", "tl.float32", "float", "float"),
     torch.float64: Spelling("f64", "fp64", "tl.float64", "double", "double"),
+    # Kernels only move and convert these, and hold them as bytes.
+    torch.float8_e4m3fn: Spelling("f8e4m3", "u8", "tl.uint8", "uint8_t", "uint8_t"),
+    torch.float8_e5m2: Spelling("f8e5m2", "u8", "tl.uint8", "uint8_t", "uint8_t"),
 }
 HALVES = (torch.float16, torch.bfloat16)
+QUARTERS = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def short_name(dtype: torch.dtype) -> str:
@@ -43,6 +47,11 @@ def short_name(dtype: torch.dtype) -> str:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type that arithmetic on `dtype` is done in."""
     return torch.float32 if dtype in HALVES else dtype
+
+
+def working(dtype: torch.dtype) -> torch.dtype:
+    """The type that `dtype` is combined in across threads, which takes at least 32 bits."""
+    return dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
 
 
 def category(dtype: torch.dtype) -> int:
@@ -82,6 +91,8 @@ def convert(value: bool | int | float, dtype: torch.dtype) -> bool | int | float
     if dtype.is_floating_point:
         with np.errstate(over="ignore"):
             single = np.float32(float(value))
+            if dtype in QUARTERS:  # A kernel rounds it further.
+                return float(single)
             if dtype == torch.bfloat16:  # NumPy lacks it: round to the upper half of the bits, ties to even.
                 bits = int(single.view(np.uint32))
                 return float(np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32))

@@ -34,6 +34,7 @@ class Elementwise:
     cost: int = 1  # roughly, instructions
     jumps: bool = False  # It is discontinuous, so half-precision operands are first rounded as eager's were.
     rough_triton: str | None = None  # cheaper float32 code, ample for a result that is rounded to 16 bits
+    triton_helper: str = ""  # a function that its Triton code calls
     on_bool: str | None = None  # the op that this one amounts to on truth values
 
 
@@ -98,6 +99,18 @@ define("xor", 2, "{0} ^ {1}")
 define("not", 1, {"bool": "{0} == 0", "": "~{0}"})
 define("shift_left", 2, "{0} << {1}", "(uint64_t){0} << ({1} & 63)")
 define("shift_right", 2, "{0} >> {1}", "(int64_t){0} >> ({1} & 63)")
+define(  # 64 random bits from a seed and a counter, as in c_index.h
+    "philox", 2, "philox({0}, {1})", "fz_philox({0}, {1})", cost=24,
+    triton_helper="""@triton.jit
+def philox(seed, counter):
+    key, low, high = seed.to(tl.uint32), counter.to(tl.uint32), ((counter >> 32) + (seed >> 32)).to(tl.uint32)
+    for _ in tl.static_range(10):
+        product = low.to(tl.uint64) * 0xD256D193
+        low, high = (product >> 32).to(tl.uint32) ^ key ^ high, product.to(tl.uint32)
+        key += 0x9E3779B9
+    return (high.to(tl.int64) << 32) | low.to(tl.int64)
+""",
+)  # fmt: skip
 define("select", 3, "tl.where({0}, {1}, {2})", "{0} ? {1} : {2}")
 
 define(

@@ -22,7 +22,8 @@ _KINDS = {
     Kind.ELEMENTWISE: (*ELEMENTWISE, "cast", "narrow", "checked", "full", "iota", "store", "assign"),
     Kind.BROADCAST: ("broadcast",),
     Kind.INJECTIVE: ("reshape", "permute", "slice", "window", "concat", "gather"),
-    Kind.REDUCTION: ("reduce",),
+    Kind.REDUCTION: ("reduce", "scan"),
+    Kind.OUTPUT_FUSIBLE: ("scatter",),
     Kind.NON_FUSIBLE: ("call", "view", "require"),
 }
 KIND_OF = {op: kind for kind, ops in _KINDS.items() for op in ops}

@@ -9,6 +9,7 @@ import networkx
 from fuser.graph.ir import Node, Phase, Value, leaves
 from fuser.graph.passes import has_effect
 from fuser.ops.elementwise import ELEMENTWISE, Typing
+from fuser.ops.kinds import KIND_OF, Kind
 from fuser.ops.movement import MOVEMENT
 from fuser.partition.joint import Joint
 from symbolic.sizes import typical
@@ -90,7 +91,12 @@ class _Costs:
         if self.is_checkpointed(value):
             return True
         is_stored = node.op == "store" and node in self.joint.forward
-        return not (is_stored or node.op in ("call", "reduce", "scan", "scatter") or node in self.distant)
+        return not (
+            is_stored
+            or node.op == "call"
+            or Kind.REDUCTION <= KIND_OF[node.op] < Kind.NON_FUSIBLE
+            or node in self.distant
+        )
 
     def sources(self, value: Value) -> list[Value]:
         assert value.node is not None

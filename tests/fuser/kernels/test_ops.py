@@ -101,6 +101,14 @@ def with_indices(dtype):
     return random(x=(4, 5, 6), table=(5, 3), w=(5,))(dtype) | indices
 
 
+def for_scatters(dtype):
+    """`p` names no place twice, for a GPU's threads would race to it."""
+    x, y = (torch.randint(-9, 9, (4, 5, 6)).to(dtype) for _ in range(2))
+    if dtype.is_floating_point:
+        x[0, 0, 0] = y[1, 1, 1] = nan
+    return with_indices(dtype) | {"x": x, "y": y, "p": torch.rand(3, 5, 2).argsort(1)[:, :3]}
+
+
 def probabilities(dtype):
     return {"x": torch.rand(4, 6).to(dtype), "y": torch.rand(4, 6).to(dtype), "w": torch.rand(6).to(dtype)}
 
@@ -239,6 +247,35 @@ TABLE = {
         aten._unsafe_masked_index(w, i > 0, [i + 1], 1)
         """,
         exact=True, dynamic=True,
+    ),
+    "scatters": Row(
+        for_scatters, (f32, bf16, i8), """
+        x.scatter(1, p, y); x.scatter(2, j[..., :1], 2); x.scatter_add(0, j, y); x.index_add(2, i, y[..., :4], alpha=2)
+        x.scatter_reduce(1, j, y, 'amax'); x.scatter_reduce(2, j, y, 'mean', include_self=False)
+        x.index_reduce(0, i, y, 'amin', include_self=False); x.index_copy(0, i[:2], y[:2])
+        x.index_fill(1, i[:2] - 4, 3)
+        x.put(i, y[0, 0, :4], accumulate=True); x.index_put((i, i - 2), y[0, 0], accumulate=True)
+        aten.index_put(x, [i[:2], None, i[2:]], y[0, :, 0])
+        """, dynamic=True,
+    ),
+    "table gradients": Row(
+        for_scatters, (f32,), """
+        aten.embedding_dense_backward(y[:2, :2], i.view(2, 2), 9, 3, True)
+        aten.embedding_dense_backward(y[:2, :2], i.view(2, 2), 4, -1, False)
+        """,
+    ),
+    "scans": Row(
+        with_ties, (f32, f16, i8, torch.bool),
+        "x.cumsum(0); x.cumsum(2) + 1; x.cumprod(1); x.cummax(2); x.cummin(0); x.flatten().cumsum(0, dtype=f64)",
+        dynamic=True,
+    ),
+    "what is certain of random numbers": Row(
+        probabilities, (f32, bf16, f64), """
+        torch.rand(9, dtype=x.dtype).floor(); torch.rand_like(x).floor(); torch.randn(3).abs() < 7
+        torch.randn_like(x).abs() < 9; torch.randint(4, 5, (3,)); torch.randint_like(x, 2) < 2
+        aten.uniform(x, 2, 3).floor(); torch.normal(x, 0.0); aten.normal_functional(x, 3, 0); aten.exponential(x) > 0
+        torch.bernoulli(x.round()); aten.bernoulli.p(x, 1.0); aten.native_dropout(x, 0.0, True)
+        """, exact=True,
     ),
     "extrema": Row(
         with_ties, (bf16, i8),

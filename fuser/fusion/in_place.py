@@ -1,0 +1,82 @@
+"""Give each scatter a buffer to write to: its operand's own where nothing needs that afterwards, and else a copy."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from fuser.fusion.anchors import new_store
+from fuser.fusion.group import covered_nodes
+from fuser.graph.ir import Graph, Node, Value, leaves
+from fuser.ops.kinds import KIND_OF, Kind
+
+
+def _memory_read(node: Node) -> set[Value]:
+    """A pure op reads nothing until it is stored."""
+    if KIND_OF[node.op] is Kind.NON_FUSIBLE:
+        return {each.memory for each in node.inputs}
+    if not node.output.is_buffer:
+        return set()
+    nodes = covered_nodes([node])
+    return {each.memory for op in nodes for each in op.inputs[op.op == "assign" :] if each.is_buffer}
+
+
+def _reads(value: Value, memory: Value) -> bool:
+    if value.is_buffer or value.node is None:
+        return value.memory is memory
+    return any(each.is_buffer and each.memory is memory for op in covered_nodes([value.node]) for each in op.inputs)
+
+
+def write_scatters_in_place(graph: Graph) -> None:
+    """`place_anchors` must have run. Afterwards a scatter is an assignment with a route."""
+    if not any(node.op == "scatter" for node in graph.nodes):
+        return
+    last_read = {memory: node for node in graph.nodes for memory in _memory_read(node)}
+    returned = {each.memory for each in leaves(graph.outputs) if isinstance(each, Value)}
+    operand_of = {node.output: node.inputs[0].node.inputs[0] for node in graph.nodes if _stores_a_scatter(node)}  # type: ignore[union-attr]
+
+    # The scatters that lead from an input to the value that is written back over it.
+    written_back: set[Value] = set()
+    for target, result in (node.inputs for node in graph.nodes if node.op == "assign"):
+        chain = [result]
+        while chain[-1] in operand_of and chain[-1] not in returned:
+            chain.append(operand_of[chain[-1]])
+        if chain[-1] is target and all(_is_free(old, new, last_read) for new, old in itertools.pairwise(chain)):
+            written_back.update(chain)
+
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if _stores_a_scatter(node):
+            result, old = node.output, operand_of[node.output]
+            is_ours = (old in operand_of or old.op == "store") and old not in returned
+            nodes += _assign(node, result in written_back or (is_ours and _is_free(old, result, last_read)))
+        elif node.op == "assign" and node.inputs[1] in written_back and node.inputs[1] in operand_of:
+            node.op, node.inputs, node.attrs = "view", node.inputs[1:], {"offset": 0}
+            nodes.append(node)
+        elif node.op != "scatter":
+            nodes.append(node)
+    graph.nodes = nodes
+
+
+def _stores_a_scatter(node: Node) -> bool:
+    return node.op == "store" and node.inputs[0].op == "scatter"
+
+
+def _is_free(old: Value, new: Value, last_read: dict[Value, Node]) -> bool:
+    return last_read.get(old) is new.node and old.strides == new.strides
+
+
+def _assign(store: Node, in_place: bool) -> list[Node]:
+    scatter, result = store.inputs[0].node, store.output
+    assert scatter is not None
+    target, *operands = scatter.inputs
+    before = []
+    if not in_place:
+        before.append(Node("store", (target,), {}, (target := replace(result),), scatter.origin))
+        target.node = before[-1]
+    for position, operand in enumerate(operands):
+        if _reads(operand, target.memory):  # One element's write could reach another's read.
+            before.append(new_store(operand, scatter))
+            operands[position] = before[-1].output
+    store.op, store.inputs, store.attrs, result.base = "assign", (target, *operands), scatter.attrs, target
+    return [*before, store]

@@ -1,0 +1,111 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+def written_bytes(target):
+    return sum(launch.bytes_written for launch in target.gpu.launches)
+
+
+def test_a_gather_does_not_fuse_with_the_scatter_that_feeds_it(target):
+    def count_and_look_up(x, i):
+        return torch.zeros(7).to(x).index_add(0, i, x)[i]
+
+    report = target.check(count_and_look_up, torch.ones(3000), torch.randint(7, (3000,)))
+    assert "one scatters to memory that the other reads or writes" in str(report)
+
+
+def test_a_scatter_in_place_reads_its_target_first(target):
+    def rotate(x, i):
+        x[i] = x[i.flip(0)] * 2
+        x[:, 1:] = x[:, :-1] + 1
+
+    target.check(rotate, torch.randn(50, 300), torch.randperm(50)[:40])
+
+
+def test_the_old_values_stay_readable_after_a_scatter(target):
+    def update(x, i, v):
+        old = x * 2
+        x.index_copy_(0, i, v)
+        return old + x.flip(0)
+
+    target.check(update, torch.randn(6, 8), torch.tensor([4, 1]), torch.randn(2, 8))
+
+
+def test_a_result_that_is_also_written_back_is_its_own_memory(target):
+    def update(x, i):
+        y = x.index_fill(0, i, 1)
+        x.copy_(y)
+        return y
+
+    target.check(update, torch.randn(6, 8), torch.tensor([4, 1]))
+
+
+UPDATES = {
+    "index_copy": lambda cache, at, new: cache.index_copy_(3, at, new),
+    "index_put": lambda cache, at, new: cache.__setitem__((slice(None), slice(None), slice(None), at), new),
+    "slice": lambda cache, at, new: cache[..., 5:7, :].copy_(new),
+    "layer by layer": lambda cache, at, new: [cache[k].index_copy_(2, at, new[k]) for k in range(2)],
+}
+
+
+@pytest.mark.parametrize("way", UPDATES)
+def test_a_cache_update_writes_only_the_new_rows(target, way):
+    def step(cache, at, new):
+        UPDATES[way](cache, at, new)
+
+    new = torch.randn(2, 1, 3, 2, 16)
+    target.check(step, torch.randn(2, 1, 3, 64, 16), torch.tensor([5, 6]), new)
+    assert not target.gpu or written_bytes(target) == new.nbytes
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, i: x.index_copy_(0, i, torch.ones(2, 3)),
+        lambda x, i: x.index_add_(0, i, torch.ones(2, 3)),
+        lambda x, i: x.index_put_((i,), torch.ones(3)),
+        lambda x, i: x.scatter_(0, i[:, None], 1.0),
+    ],
+)
+def test_a_bad_index_raises_as_in_eager_and_writes_nothing(target, write):
+    bad, x = torch.tensor([2, 4]), torch.zeros(4, 3)
+    with pytest.raises((IndexError, RuntimeError)) as eager:
+        write(x.clone(), bad)
+    with pytest.raises(eager.type):
+        target.compile(write).run(x, bad)
+    assert not x[:2].any()
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+def test_on_the_cpu_the_last_write_wins_and_sums_are_in_order(target):
+    def scatters(x, i, v):
+        return x.index_copy(0, i, v), x.index_add(0, i, v), x.scatter(0, i[:, None].expand(-1, 600), v)
+
+    target.check(scatters, torch.randn(5, 600), torch.randint(5, (200,)), torch.randn(200, 600), exact=True)
+
+
+def test_deterministic_algorithms_leave_no_atomic_sum_of_floats(target):
+    def look_up(table, i):
+        return torch.ops.aten.embedding_dense_backward(F.embedding(i, table), i, 9, -1, False)
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        unfused = () if target.name == "native" else ["aten.embedding_dense_backward.default"]
+        target.check(look_up, torch.randn(9, 8), torch.randint(9, (50,)), unfused=unfused)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_lanes_past_the_end_add_nothing(target):
+    def histogram(i):
+        return i.new_zeros(5).scatter_add(0, i, torch.ones_like(i))
+
+    compiled = target.compile(histogram, dynamic=None)
+    for length in (3, 1000, 4097):
+        compiled.check(torch.randint(5, (length,)))
+
+
+def test_equal_writes_are_each_made(target):
+    target.check(lambda x, i: x.index_add(0, i.expand(3), x[:1].expand(3, 2)), torch.ones(4, 2), torch.tensor([1]))
