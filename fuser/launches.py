@@ -23,7 +23,7 @@ from runtime.code import Code
 from runtime.errors import CompilerError
 from runtime.formula import Formula
 from runtime.program import Choice, Kernel, Variant, variants_of
-from runtime.toolchain import BuildError, Toolchain, run_parallel
+from runtime.toolchain import BuildError, Toolchain, batches, run_parallel
 from symbolic.sizes import Scalar
 
 Examples = Mapping[sympy.Symbol, Scalar]
@@ -111,11 +111,12 @@ def plan_launches(plan: Plan, kernels: Mapping[Fused, Kernel], examples: Example
     return [step if isinstance(step, Node) else launch(step) for step in steps]
 
 
-def _build(code: Code, described: str) -> None:
+def _build(batch: Sequence[Code], described: Mapping[Code, str]) -> None:
     try:
-        Toolchain().build(code)
+        Toolchain().build_batch(batch)
     except BuildError as error:
-        raise CompilerError(f"cannot build {described}. Its source is in {error.path}\n{error.message}") from error
+        what = next(described[code] for code in batch if code.name == error.name)
+        raise CompilerError(f"cannot build {what}. Its source is in {error.path}\n{error.message}") from error
 
 
 def build_kernels(steps: Sequence[PlannedLaunch | Node], options: Options) -> None:
@@ -125,4 +126,5 @@ def build_kernels(steps: Sequence[PlannedLaunch | Node], options: Options) -> No
         for variant in every if options.precompile else filter(None, [launch.usual]):
             for step in variant.steps:
                 wanted.setdefault(step.code, _described(launch.groups[0], launch.kernel.name))
-    run_parallel([partial(_build, *each) for each in wanted.items()], options.workers, "fuser: building kernels")
+    jobs = [partial(_build, batch, wanted) for batch in batches(wanted, options.workers)]
+    run_parallel(jobs, options.workers, "fuser: building kernels")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch.export import ExportedProgram
 from fuser.aot import torch_private
 from fuser.aot.weight_table import order_of
 from fuser.frontend.torch_private import uncompiled
+from runtime.archive.calling import label_of
 from runtime.errors import UsageError
 
 OWNER = "owner"  # what a method's module is called while it is traced
@@ -21,6 +23,7 @@ OWNER = "owner"  # what a method's module is called while it is traced
 class Declared(NamedTuple):
     name: str | None
     least: int | None
+    most: int | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class _Function(torch.nn.Module):
             self.add_module(OWNER, owner)
 
 
-def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Captured:
+def _bound(model: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
     if not callable(model):
         raise UsageError(
             f"cannot export a {type(model).__name__}; expected a module, a function, an ExportedProgram or a graph"
@@ -49,30 +52,48 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
             f"the example arguments are a {type(args).__name__} and a {type(kwargs).__name__}; "
             "expected a tuple and a dict, as in export(model, (x,), {'mask': mask})"
         )
-    model, args, kwargs = (
-        uncompiled(model) if isinstance(model, torch.nn.Module) else model,
-        tuple(args or ()),
-        dict(kwargs or {}),
-    )
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    signature = inspect.signature(module.forward)
+    function = uncompiled(model).forward if isinstance(model, torch.nn.Module) else model
     try:
-        signature.bind(*args, **kwargs)
+        return inspect.signature(function).bind(*args or (), **kwargs or {})
     except TypeError as error:
         raise UsageError(f"the example arguments do not fit the model: {error}") from None
 
+
+def tensors_by_label(model: Any, args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
+    """The example's tensors, under the labels that the program will give them."""
+    bound = _bound(model, args, kwargs)
+    named: dict[str, Any] = {}
+    for name, value in bound.arguments.items():
+        match bound.signature.parameters[name].kind:
+            case inspect.Parameter.VAR_POSITIONAL:
+                named |= {f"{name}_{position}": each for position, each in enumerate(value)}
+            case kind:
+                named |= value if kind == inspect.Parameter.VAR_KEYWORD else {name: value}
+    return {
+        functools.reduce(label_of, keys): leaf
+        for keys, leaf in torch_private.leaves_with_keys(named)
+        if isinstance(leaf, torch.Tensor)
+    }
+
+
+def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Captured:
+    signature, args, kwargs = _bound(model, args, kwargs).signature, tuple(args or ()), dict(kwargs or {})
+    is_module = isinstance(model, torch.nn.Module)
+    module = uncompiled(model) if is_module else _Function(model)
     with torch_private.explaining_export_errors(), torch.no_grad():
         dynamic_shapes, dims = torch_private.declared_dims(module, args, kwargs, dynamic_shapes)
         leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
         examples = [_example(leaf, dims.get(id(leaf), {})) for leaf in leaves]
         program = torch.export.export(module, *structure.unflatten(examples), dynamic_shapes=dynamic_shapes)
     declared = {
-        (position, dim): Declared(getattr(each, "__name__", None), each.min)
+        (position, dim): Declared(
+            getattr(each, "__name__", None), each.min, each.max if isinstance(each.max, int) else None
+        )
         for position, leaf in enumerate(leaves)
         for dim, each in dims.get(id(leaf), {}).items()
     }
     positional = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return Captured(program, declared, positional, f"{OWNER}." if module is not model else "")
+    return Captured(program, declared, positional, "" if is_module else f"{OWNER}.")
 
 
 def _example(leaf: Any, dims: Mapping[int, Any]) -> Any:

@@ -43,7 +43,8 @@ class Dimensions:
                 name = (known and known.name) or (label if symbol == expression else f"n{len(self._ours)}")
                 low, high = _range(torch_private.exported_range(captured.program, theirs, symbol), known)
                 ours = self._ours[symbol] = self.tracing.symbol(torch_private.hint_of(theirs, symbol), low, high)
-                self.names[str(ours)], self._declared[name] = name, (ours, (low, high))
+                asked = (known.least or low, known.most or high) if known else (low, high)
+                self.names[str(ours)], self._declared[name] = name, (ours, asked)
 
     def like(self, theirs: Any) -> Any:
         """Our stand-in for a tensor, which is dense and on the CPU, or for a number."""

@@ -56,9 +56,7 @@ def _kind(type_: Any, context: Any, count: int) -> tuple[Any, Sequence[Any], str
     if type_ in (tuple, list):
         return type_.__name__, (), ""
     for each in (context, type_):
-        if fields := getattr(each, "_fields", None) or (
-            (issubclass(each, tuple) if isinstance(each, type) else 0) and each.__match_args__
-        ):
+        if isinstance(each, type) and issubclass(each, tuple) and (fields := getattr(each, "__match_args__", ())):
             return "namedtuple", fields, each.__name__
     for keys in (context, *(context if isinstance(context, list | tuple) else ())):
         is_plain = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)

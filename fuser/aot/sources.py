@@ -73,13 +73,7 @@ def _traced(name: str, weights: WeightTable, captured: Captured) -> Source:
         return made, b.examples
 
     def shown(size: Any) -> int | str:
-        return (
-            size
-            if isinstance(size, int)
-            else int(text)
-            if (text := str(size)).isdecimal()
-            else renamed(text, traced.names)
-        )
+        return int(text) if (text := str(size)).isdecimal() else renamed(text, traced.names)
 
     operands = [
         Operand(label, fake.dtype, tuple(map(shown, fake.shape)), example, written)

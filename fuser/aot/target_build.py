@@ -13,11 +13,11 @@ from fuser.aot.sources import Source, renamed
 from fuser.options import Options
 from fuser.pipeline import compile_graph
 from runtime import serial
-from runtime.archive.manifest import Target, kernel_member, program_member, source_member
+from runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member
 from runtime.code import Code
 from runtime.errors import UnsupportedError
 from runtime.program import Call, Program, Require
-from runtime.toolchain import Binary, Toolchain, processors, run_parallel
+from runtime.toolchain import Toolchain, native, processors, run_parallel
 from runtime.torch_private import Operator, find_operator, schema_text
 
 
@@ -26,48 +26,48 @@ def build_targets(
 ) -> tuple[dict[str, Target], dict[str, bytes]]:
     """The manifest's records of the targets, and the archive's members."""
     members: dict[str, bytes] = {}
-    codes: dict[str, dict[str, Code]] = {}
+    codes: list[Code] = []
     schemas: dict[str, dict[str, str]] = {}
     for options in each_target:
         target, programs = options.target, {name: _compiled(source, options) for name, source in sources.items()}
         parts = list(serial.parts_of(programs))
-        codes[target] = {each.name: each for each in parts if isinstance(each, Code)}
+        codes += {each.name: each for each in parts if isinstance(each, Code)}.values()
         schemas[target] = _schemas(parts, target)
         for name, program in programs.items():
             saved = serial.rewritten(program, functools.partial(_as_saved, sources[name].names))
             members[program_member(target, name)] = serial.to_json(saved).encode()
 
-    sets = list(processors.instruction_sets())
-    wanted = [
-        replace(code, target=variant)
-        for target, named in codes.items()
-        for code in named.values()
-        for variant in ([f"cpu-{each}" for each in sets] if target == "cpu" else [target])
-    ]
-    jobs = [functools.partial(Toolchain().build, code) for code in wanted]
-    binaries = run_parallel(jobs, each_target[0].workers, "fuser: building kernels")
-    kernels: dict[str, dict[str, Mapping[str, int]]] = {target: {} for target in codes}
-    for code, binary in zip(wanted, binaries):
-        kernels[code.target.partition("-")[0]][code.name] = binary.metadata
-        members |= _members(code, binary)
-    host = {"cpu": (processors.platform_name(), tuple(sets))}
-    return {name: Target(kernels[name], schemas[name], *host.get(name, ())) for name in codes}, members
+    members |= {source_member(each.target, each.name): each.source.encode() for each in codes}
+    in_c, sets = [each for each in codes if each.target == "cpu"], tuple(processors.instruction_sets())
+    count = -(-len(in_c) // native.MOST_JOINED)  # The bytes must not depend on the number of workers.
+    libraries = [in_c[first::count] for first in range(count)]
+    wanted: dict[str | Code, Code] = {
+        library_member(number, each): replace(native.joined(library), target=f"cpu-{each}")
+        for number, library in enumerate(libraries)
+        for each in sets
+    }
+    wanted |= {each: each for each in codes if each.target != "cpu"}
+    jobs = [functools.partial(Toolchain().build, code) for code in wanted.values()]
+    kernels: dict[str, dict[str, Mapping[str, int]]] = {target: {} for target in schemas}
+    for key, binary in zip(wanted, run_parallel(jobs, each_target[0].workers, "fuser: building kernels")):
+        if isinstance(key, str):
+            members[key] = binary.image
+        else:
+            kernels[key.target][key.name] = binary.metadata
+            members[kernel_member(key.target, key.name, "cubin")] = binary.image
+            members[kernel_member(key.target, key.name, "ptx")] = binary.ptx.encode()
+    targets = {name: Target(kernels[name], schemas[name]) for name in schemas}
+    if "cpu" in targets:
+        held = tuple(tuple(each.name for each in library) for library in libraries)
+        targets["cpu"] = Target(
+            {each.name: {} for each in in_c}, schemas["cpu"], processors.platform_name(), sets, held
+        )
+    return targets, members
 
 
 def _compiled(source: Source, options: Options) -> Program:
     graph, examples = source.graph(options)
     return compile_graph(graph, options, examples, ahead_of_time=True).program
-
-
-def _members(code: Code, binary: Binary) -> dict[str, bytes]:
-    target, _, instruction_set = code.target.partition("-")
-    built = (
-        {f"{instruction_set}.so": binary.image}
-        if instruction_set
-        else {"cubin": binary.image, "ptx": binary.ptx.encode()}
-    )
-    found = {kernel_member(target, code.name, extension): content for extension, content in built.items()}
-    return found | {source_member(target, code.name): code.source.encode()}
 
 
 def _as_saved(names: Mapping[str, str], record: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -50,6 +52,13 @@ def explaining_export_errors() -> Iterator[None]:
         raise UsageError(f"torch.export refused the model or its dynamic sizes: {str(error).strip()}") from error
     except (TorchDynamoException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
         raise UnsupportedError(f"torch.export cannot trace the model: {str(error).strip()}") from error
+    except RuntimeError as error:
+        if not re.search(r"\bs\d+\b", str(error)):  # the name of a dynamic size
+            raise
+        raise UsageError(
+            f"the model does not take the declared sizes: {str(error).strip()}. "
+            "Dimensions that change together must all be declared dynamic"
+        ) from error
 
 
 def declared_dims(
@@ -70,6 +79,12 @@ def declared_dims(
         tree = named if isinstance(shapes, dict) else type(shapes)(named.values())
         dynamic_shapes._tree_map_with_path(note, tree, shapes, tree_name="inputs")
     return shapes, found
+
+
+def leaves_with_keys(tree: Any) -> Iterator[tuple[list[Any], Any]]:
+    found: Any = pytree.tree_flatten_with_path(tree)[0]
+    for path, leaf in found:
+        yield [getattr(step, dataclasses.fields(step)[0].name) for step in path], leaf
 
 
 def _is_dynamic(dim: Any) -> bool:
@@ -99,9 +114,8 @@ def parameters_of(program: ExportedProgram) -> tuple[dict[str, Any], dict[str, A
 def exported_range(program: ExportedProgram, environment: Any, symbol: sympy.Symbol) -> tuple[float, float]:
     if (known := program.range_constraints.get(symbol)) is None:
         return range_in(environment, symbol)
-    return int(known.lower) if known.lower.is_Integer else -math.inf, int(
-        known.upper
-    ) if known.upper.is_Integer else math.inf
+    low, high = known.lower, known.upper
+    return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 
 
 def hint_of(environment: Any, symbol: sympy.Symbol) -> int:

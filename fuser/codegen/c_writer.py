@@ -35,7 +35,9 @@ C_TYPES = {each.signature: each.c_memory for each in SPELLINGS.values()}
 
 @functools.cache
 def header(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
+    """Guarded, as a kernel's own names are prefixed, so that sources can be joined into one library."""
+    guard, text = f"FZ_{name.upper().replace('.', '_')}", resources.files(__package__).joinpath(name).read_text()
+    return f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
 
 
 class CWriter(Printer):
@@ -55,16 +57,17 @@ class CWriter(Printer):
         declared = [f"{C_TYPES[p.type.lstrip('*')]} {'*restrict ' * (p.type[0] == '*')}{p.name}" for p in parameters]
         names = [each.name for each in parameters]
         lines = [
-            f"typedef struct {{ {' '.join(each + ';' for each in declared)} }} arguments;\n",
-            f"static inline int run({', '.join(['int64_t begin', 'int64_t end', *declared])}) {{",
+            f"typedef struct {{ {' '.join(each + ';' for each in declared)} }} {NAME}_arguments;\n",
+            f"static inline int {NAME}_run({', '.join(['int64_t begin', 'int64_t end', *declared])}) {{",
             "    int status = 0;",
             *self.lines,
             "    return status;\n}\n",
-            "static int run_tasks(const void *shared, int64_t begin, int64_t end) {",
-            "    const arguments *a = shared;",
-            f"    return run({', '.join(['begin', 'end', *(f'a->{name}' for name in names)])});\n}}\n",
+            f"static int {NAME}_tasks(const void *shared, int64_t begin, int64_t end) {{",
+            f"    const {NAME}_arguments *a = shared;",
+            f"    return {NAME}_run({', '.join(['begin', 'end', *(f'a->{name}' for name in names)])});\n}}\n",
             f"int {NAME}({', '.join(['int threads', *declared])}) {{",
-            f"    return fz_parallel(threads, {counts}, run_tasks, &(arguments){{{', '.join(names)}}});\n}}\n",
+            f"    const {NAME}_arguments a = {{{', '.join(names)}}};",
+            f"    return fz_parallel(threads, {counts}, {NAME}_tasks, &a);\n}}\n",
         ]
         name = unique_name(self.kernel, label, lines)
         source = "\n".join(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from runtime import serial
 from runtime.archive import weights
-from runtime.archive.manifest import Archive, Branch, Entry, Slot, kernel_member, program_member
+from runtime.archive.manifest import Archive, Branch, Entry, Slot, kernel_member, library_member, program_member
 from runtime.archive.placement import Placement
 from runtime.code import Code
 from runtime.errors import UnsupportedError, UsageError
@@ -26,22 +27,22 @@ class _Prebuilt(Toolchain):
     def __init__(self, archive: Archive, placement: Placement) -> None:
         super().__init__()
         self.archive, self.placement = archive, placement
+        self.libraries: dict[str, ctypes.CDLL] = {}
+        for number, kernels in enumerate(archive.manifest.targets[placement.target].libraries):
+            image = archive.members[library_member(number, placement.instruction_set)]
+            try:
+                library = native.open_library(Binary("library", "cpu", image), self._cache)
+            except OSError as error:
+                raise UnsupportedError(f"{archive.origin}: this system cannot load its C kernels: {error}") from None
+            self.libraries |= dict.fromkeys(kernels, library)
 
     def load(self, code: Code) -> Callable[..., Any]:
         archive, placement, target = self.archive, self.placement, self.placement.target
-
-        def member(extension: str) -> bytes:
-            return archive.members[kernel_member(target, code.name, extension)]
-
         if target == "cpu":
-            try:
-                return native.load(
-                    code, Binary(code.name, target, member(f"{placement.instruction_set}.so")), self._cache
-                )
-            except OSError as error:
-                raise UnsupportedError(f"{archive.origin}: this system cannot load its C kernels: {error}") from None
+            return native.function_of(code, self.libraries[code.name])
+        cubin, ptx = (archive.members[kernel_member(target, code.name, each)] for each in ("cubin", "ptx"))
         metadata = dict(archive.manifest.targets[target].kernels[code.name])
-        binary = Binary(code.name, target, member("cubin"), member("ptx").decode(), metadata=metadata)
+        binary = Binary(code.name, target, cubin, ptx.decode(), metadata=metadata)
         if placement.through_triton:
             return gpu.load(code, binary, self._cache, exact=False)
         return cuda_launcher.load(code, binary, placement.device, placement.from_ptx)

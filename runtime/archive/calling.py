@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,20 @@ def label_of(parent: str, key: object) -> str:
 
 def keys_of(branch: Branch) -> Iterable[Any]:
     return branch.keys or range(len(branch.children))
+
+
+def leaves_of(tree: Tree, label: str) -> Iterator[tuple[str, Slot | Fixed]]:
+    if isinstance(tree, Branch):
+        for key, child in zip(keys_of(tree), tree.children):
+            yield from leaves_of(child, label_of(label, key))
+    else:
+        yield label, tree
+
+
+def labelled_results(entry: Entry) -> dict[str, Slot | Fixed]:
+    """ "output", or "output.0" for an item of a tuple, or "logits" for a field."""
+    has_fields = isinstance(entry.result, Branch) and entry.result.keys
+    return {label.removeprefix("output." * bool(has_fields)): each for label, each in leaves_of(entry.result, "output")}
 
 
 def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:

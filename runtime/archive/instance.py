@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ import torch
 
 from runtime.archive import calling, container, weights
 from runtime.archive.binding import bind
-from runtime.archive.manifest import Archive
+from runtime.archive.manifest import Archive, Entry
 from runtime.archive.placement import Placement, place
 from runtime.errors import UsageError
 from runtime.executor import Executor
@@ -72,11 +72,7 @@ class Instance:
         container.write(replace(archive, tensors={key: t for key, t in archive.tensors.items() if key in kept}), path)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        if name not in self._archive.manifest.entries:
-            raise UsageError(
-                f"{self._archive.origin}: it has no entry point {name!r}; it has {', '.join(self.entries)}"
-            )
-        return functools.partial(self._run, name)
+        return functools.partial(self._run, _entry_named(self._archive, name))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_") or name not in self._archive.manifest.entries:
@@ -84,28 +80,43 @@ class Instance:
         return self[name]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(main_entry(self._archive), *args, **kwargs)
+        return self._run(_entry_named(self._archive, None), *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<fuser program: {', '.join(self.entries)}; for {', '.join(self.targets)}>"
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        entry, executor = self._archive.manifest.entries[name], self._executors()[name]
-        operands = calling.operands_of(entry, args, kwargs)
+        entry = self._archive.manifest.entries[name]
+        return calling.result_of(entry.result, self._run_flat(name, calling.operands_of(entry, args, kwargs)))
+
+    def _run_flat(self, name: str, given: Sequence[Any]) -> list[Any]:
+        entry, executor, operands = self._archive.manifest.entries[name], self._executors()[name], list(given)
         # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             state, copies = self._state(), calling.stand_ins(entry, operands)
-            outputs = executor.consume([*operands, *(state[each] for each in entry.weights if each in state)])
-            for given, copy in copies:
-                given.copy_(copy)
-        return calling.result_of(entry.result, outputs)
+            held = [state[each] for each in entry.weights if each in state] if state else ()
+            outputs = executor.consume([*operands, *held])
+            for original, copy in copies:
+                original.copy_(copy)
+        return outputs
 
 
-def main_entry(archive: Archive) -> str:
-    names = list(archive.manifest.entries)
-    if len(names) != 1 and "forward" not in names:
-        raise UsageError(f"{archive.origin}: choose one of its entry points: {', '.join(names)}")
-    return names[0] if len(names) == 1 else "forward"
+def _entry_named(archive: Archive, name: str | None) -> str:
+    """With no name: the only one, or else "forward"."""
+    names = archive.manifest.entries
+    if name is None and len(names) == 1:
+        return next(iter(names))
+    if (found := "forward" if name is None else name) not in names:
+        problem = "choose an entry point" if name is None else f"it has no entry point {name!r}"
+        raise UsageError(f"{archive.origin}: {problem}; it has {', '.join(names)}")
+    return found
+
+
+def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Sequence[Any]], list[Any]]]:
+    """For the command line: an entry point's record, and a function from its operands to its outputs."""
+    name = _entry_named(instance._archive, name)
+    instance._state()
+    return instance._archive.manifest.entries[name], functools.partial(instance._run_flat, name)
 
 
 def instance_of(archive: Archive) -> Instance:

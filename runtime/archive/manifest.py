@@ -86,6 +86,7 @@ class Target:
     operators: Mapping[str, str]  # each unfused op, with its schema
     platform: str = ""  # of C kernels: "Linux x86_64"
     instruction_sets: tuple[str, ...] = ()  # of C kernels, from the baseline up
+    libraries: tuple[tuple[str, ...], ...] = ()  # the C kernels that each holds
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,10 @@ def kernel_member(target: str, kernel: str, extension: str) -> str:
     return f"kernels/{target}/{kernel}.{extension}"
 
 
+def library_member(number: int, instruction_set: str) -> str:
+    return f"kernels/cpu/library{number}.{instruction_set}.so"
+
+
 def source_member(target: str, kernel: str) -> str:
     return kernel_member(target, kernel, "c" if target == "cpu" else "py")
 
@@ -122,7 +127,8 @@ def source_member(target: str, kernel: str) -> str:
 def members_of(manifest: Manifest) -> set[str]:
     names = {program_member(target, entry) for target in manifest.targets for entry in manifest.entries}
     for name, target in manifest.targets.items():
-        extensions = [f"{each}.so" for each in target.instruction_sets] if name == "cpu" else ["ptx", "cubin"]
-        for kernel in target.kernels:
-            names |= {source_member(name, kernel), *(kernel_member(name, kernel, each) for each in extensions)}
+        names |= {source_member(name, kernel) for kernel in target.kernels}
+        names |= {library_member(n, each) for n in range(len(target.libraries)) for each in target.instruction_sets}
+        if name != "cpu":
+            names |= {kernel_member(name, kernel, each) for kernel in target.kernels for each in ("ptx", "cubin")}
     return names

@@ -6,7 +6,7 @@ from runtime.toolchain.gpu import Gpu, active_gpu, resources
 from runtime.toolchain.interpreter import DeviceAssertError
 from runtime.toolchain.native import c_compiler, c_flags
 from runtime.toolchain.parallel import run_parallel
-from runtime.toolchain.toolchain import Toolchain
+from runtime.toolchain.toolchain import Toolchain, batches
 
 __all__ = [
     "Binary",
@@ -15,6 +15,7 @@ __all__ = [
     "Gpu",
     "Toolchain",
     "active_gpu",
+    "batches",
     "c_compiler",
     "c_flags",
     "counters",

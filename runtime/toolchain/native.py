@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import re
@@ -17,7 +18,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from runtime.code import Code, c_type_of
@@ -28,6 +29,7 @@ from runtime.toolchain.cache import DiskCache, program_identity
 from runtime.torch_private import extension_path
 
 EXTENSION = ".c"
+MOST_JOINED = 8  # kernels in a library: by then the start of the compiler is under a tenth of its time
 
 _COMMON_FLAGS = (
     "-O2",
@@ -82,11 +84,25 @@ def build(code: Code, path: Path) -> Binary:
         return Binary(code.name, code.target, library.read_bytes())
 
 
+def joined(codes: Sequence[Code]) -> Code:
+    """One library with all of their functions. Starting the compiler costs about as much as a typical kernel."""
+    source = "\n".join(each.source for each in codes)
+    return Code(f"library_{hashlib.sha256(source.encode()).hexdigest()[:16]}", codes[0].target, source, ())
+
+
 def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
-    library = ctypes.CDLL(str(cache.file(code.name, ".so", binary.image)))
+    return function_of(code, open_library(binary, cache))
+
+
+def open_library(binary: Binary, cache: DiskCache) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(cache.file(binary.name, ".so", binary.image)))
     if openmp := _torch_openmp():
         library.fuser_use_openmp.restype = None
         library.fuser_use_openmp(*openmp)
+    return library
+
+
+def function_of(code: Code, library: ctypes.CDLL) -> Callable[..., int]:
     types = [c_type_of(each.type) for each in code.parameters]
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *types)((code.name, library))
 

@@ -6,7 +6,8 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 from runtime.code import Code
 from runtime.errors import UsageError
 from runtime.toolchain import gpu, interpreter, native
-from runtime.toolchain.binary import Binary
+from runtime.toolchain.binary import Binary, BuildError
 from runtime.toolchain.cache import DiskCache
 from runtime.toolchain.counting import counters
 
@@ -58,6 +59,31 @@ class Toolchain:
         with kernel.lock:
             return self._build(code, kernel)
 
+    def build_batch(self, codes: Sequence[Code]) -> None:
+        """As `build` on each of one of `batches`, but the C kernels that are missing take one run of the compiler."""
+        built = self._build_joined(codes) if len(codes) > 1 else ()
+        for code in codes:
+            if code not in built:
+                self.build(code)
+
+    def _build_joined(self, codes: Sequence[Code]) -> list[Code]:
+        """Those that it built. After a failure there are none, and building each alone finds the one at fault."""
+        kernels = {code: self._kernel(code) for code in codes}
+        with ExitStack() as locks, suppress(BuildError):
+            for kernel in sorted(kernels.values(), key=lambda each: each.key):
+                locks.enter_context(kernel.lock)
+                kernel.binary = kernel.binary or self._cache.get(kernel.key)
+            missing = [code for code in codes if kernels[code].binary is None]
+            if len(missing) > 1:
+                library = native.joined(missing)
+                binary = native.build(library, self.source_path(library))
+                for code in missing:
+                    kernels[code].binary = binary
+                    counters.count_compilation()
+                    self._cache.put(kernels[code].key, binary)
+                return missing
+        return []
+
     def load(self, code: Code) -> Callable[..., Any]:
         """The launcher, which is not counted if the kernel has been built.
 
@@ -87,6 +113,15 @@ class Toolchain:
         else:
             counters.count_hit()
         return kernel.binary
+
+
+def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:
+    """Jobs for `build_batch`: each Triton kernel alone, and C kernels of distinct names dealt out among the workers."""
+    codes = list(codes)
+    in_c = list({each.name: each for each in codes if each.target == "cpu"}.values())
+    count = min(len(in_c), workers * -(-len(in_c) // (workers * native.MOST_JOINED)))
+    dealt = set(in_c)
+    return [*([each] for each in codes if each not in dealt), *(in_c[first::count] for first in range(count))]
 
 
 def _users_cache() -> str:

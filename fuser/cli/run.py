@@ -1,0 +1,76 @@
+"""`fuserc run`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from fuser.cli.user_code import imported
+from fuser.loading import load
+from runtime import files
+from runtime.archive.calling import labelled_results
+from runtime.archive.instance import Instance, entry_of
+from runtime.archive.manifest import Entry, Slot
+from runtime.archive.weights import read_safetensors
+from runtime.errors import FuserError, UsageError
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.output is not None:
+        files.writable(arguments.output)
+    program = loaded(arguments)
+    entry, call = entry_of(program, arguments.entry)
+    operands = operands_in(arguments.inputs, entry, program.device)
+    with in_one_line(arguments.inputs or arguments.file):
+        outputs = call(operands)
+    results = {each.label: value for each, value in zip(entry.operands, operands) if each.written is not None}
+    for label, leaf in labelled_results(entry).items():
+        results[label] = outputs[leaf.position] if isinstance(leaf, Slot) else leaf.value
+    tensors = {label: _as_tensor(value) for label, value in results.items() if not isinstance(value, str | None)}
+    if arguments.output is not None:
+        content = safetensors.torch.save(tensors)
+        with files.replacing(arguments.output) as file:
+            file.write(content)
+    for label, tensor in tensors.items():
+        print(f"{label}: {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}")
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    """With memory of its own, as safetensors wants."""
+    tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    return tensor.to("cpu", copy=True).contiguous()
+
+
+def loaded(arguments: Namespace) -> Instance:
+    for name in arguments.imports:
+        imported(name)
+    return load(arguments.file, arguments.target, arguments.device, arguments.weights)
+
+
+def operands_in(path: str | None, entry: Entry, device: torch.device) -> list[Any]:
+    """A number is given as a tensor of one element."""
+    given, labels = {} if path is None else read_safetensors(path), [each.label for each in entry.operands]
+    if given.keys() != set(labels):
+        found = "there is no --inputs" if path is None else f"{path}: it holds {sorted(given)}"
+        raise UsageError(f"{found}, but the program takes {labels}")
+    operands: list[Any] = [given[each] for each in labels]
+    return [
+        tensor.item() if isinstance(each.dtype, str) and tensor.numel() == 1 else tensor.to(device)
+        for each, tensor in zip(entry.operands, operands)
+    ]
+
+
+@contextmanager
+def in_one_line(inputs: str) -> Iterator[None]:
+    """What a program raises as eager would, such as for an index out of range, is its inputs' doing."""
+    try:
+        yield
+    except (UsageError, IndexError, RuntimeError, ArithmeticError) as error:
+        kind = UsageError if isinstance(error, UsageError) else FuserError
+        message = ", ".join([str(error), *getattr(error, "__notes__", ())])
+        raise kind(f"{inputs}: {' '.join(message.split())}") from None
