@@ -2,40 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 
-from fuser.graph import ir
+from fuser.graph import blocks, ir
+from fuser.graph.calls import takes_memory
 from fuser.graph.ir import Graph, Node, Opaque, Operand, Value, leaves, map_leaves
 from fuser.host_code import HostCode, Witness
+from fuser.instructions import instruction_for
 from fuser.launches import PlannedLaunch
 from fuser.ops import dtypes
 from runtime.formula import Formula
-from runtime.program import Call, Conform, Input, Kernel, Launch, Program, Result, Tensor, Use, View
+from runtime.program import (
+    NO_HINTS,
+    Allocate,
+    Block,
+    Call,
+    Conform,
+    Feed,
+    If,
+    Input,
+    Kernel,
+    Launch,
+    Program,
+    Result,
+    Settings,
+    Tensor,
+    Use,
+    View,
+    While,
+)
 from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
 
+Steps = Sequence[PlannedLaunch | Node]
+Scope = blocks.Block | None  # None is the program's own
 
-def assemble(graph: Graph, steps: Sequence[PlannedLaunch | Node], exact_inputs: bool) -> Program:
+
+def assemble(
+    graphs: Mapping[Scope, Graph], steps: Mapping[Scope, Steps], exact_inputs: bool, settings: Settings
+) -> Program:
     """Without `exact_inputs`, an input that only unfused ops read may be other than it was traced."""
-    return _Assembler(graph, steps).program(exact_inputs)
+    return _Assembler(graphs, steps, {}, None).program(exact_inputs, settings)
 
 
 class _Assembler:
-    def __init__(self, graph: Graph, steps: Sequence[PlannedLaunch | Node]) -> None:
-        self.graph, self.steps = graph, steps
-        self.kernels: dict[str, Kernel] = {}
-        self.code = HostCode(graph.facts)
+    """Of one scope."""
+
+    def __init__(
+        self, graphs: Mapping[Scope, Graph], steps: Mapping[Scope, Steps], kernels: dict[str, Kernel], scope: Scope
+    ) -> None:
+        self.inner = functools.partial(_Assembler, graphs, steps, kernels)
+        self.graph, self.steps, self.kernels = graphs[scope], steps[scope], kernels
+        self.code = HostCode(self.graph.facts)
         self.names: dict[Value | Opaque, str] = {}
-        self.used = {leaf for leaf in leaves(graph.outputs) if isinstance(leaf, Value)}
+        self.uses = Counter(leaf for leaf in leaves(self.graph.outputs) if isinstance(leaf, Value))
         self.relied_on: set[Value] = set()  # Something addresses these by their strides.
-        for step in steps:
-            operands = step.inputs if isinstance(step, Node) else [v for each in step.groups for v in each.buffers]
-            self.used.update(operands)
-            if isinstance(step, PlannedLaunch) or any(each.base for each in step.outputs):
+        for step in self.steps:
+            if isinstance(step, Node):
+                self.uses.update(step.inputs)
+                self.relied_on.update(step.inputs if any(each.base for each in step.outputs) else ())
+            else:
+                operands = [each for fused in step.groups for each in fused.buffers if each not in fused.results]
+                self.uses.update(operands)
                 self.relied_on.update(operands)
 
     def name(self, value: Value | Opaque) -> str:
@@ -46,7 +81,7 @@ class _Assembler:
     def tensor(self, value: Value, name: str = "") -> Tensor:
         shape = tuple(map(self.code.computed, value.shape))
         strides = None if value.strides is None else tuple(map(self.code.computed, value.strides))
-        return Tensor(name or self.name(value), value.dtype, shape, strides, value.device)
+        return Tensor(name or self.name(value), value.dtype, shape, strides, value.device, _weight(value))
 
     def argument(self, item: Any) -> Any:
         if isinstance(item, Value | Opaque):
@@ -55,18 +90,29 @@ class _Assembler:
 
     def call(self, node: Node) -> None:
         attrs, line, label = node.attrs, node.origin.line, f"the result of {node.attrs['op']}"
+        if attrs["op"] == "aten.empty_strided.default" and node.output.device.type in ("cpu", "cuda"):
+            self.code.add(Allocate(self.tensor(node.output)))
+            return
 
         def argument(leaf: Any) -> Any:
             return self.argument(node.inputs[leaf.position] if isinstance(leaf, Operand) else leaf)
 
         args, kwargs = map_leaves(argument, (attrs["args"], attrs["kwargs"]))
-        tensors = [pair for pair in zip(attrs["paths"], node.outputs) if pair[1] in self.used or attrs["binds"]]
-        results = [Result(path, self.name(value)) for path, value in tensors]
+        tensors = [pair for pair in zip(attrs["paths"], node.outputs) if pair[1] in self.uses or attrs["binds"]]
+        results = [Result(path, self.name(value), _weight(value)) for path, value in tensors]
         scalars = []
         for path, other in attrs["others"]:
             results.append(Result(path, self.name(other if isinstance(other, Opaque) else Opaque(f"{id(node)}{path}"))))
             scalars.append(Witness(other, results[-1].name, label, line))
-        self.code.add(Call(attrs["op"], args, kwargs, tuple(results), line))
+        if attrs["blocks"]:
+            self.code.add(self.control_flow(node, args, tuple(results)))
+        else:
+            instruction = instruction_for(node, args, kwargs, tuple(results), self.name)
+            if isinstance(instruction, Call) and takes_memory(node):  # It has the layout that we give it, too.
+                out, op = self.tensor(node.output), instruction.op.replace(".default", ".out")
+                self.code.add(replace(instruction, op=op, kwargs=kwargs | {"out": Use(out.name)}, results=(), out=out))
+                return
+            self.code.add(instruction)
         if attrs["binds"]:
             layouts = (each for _, value in tensors for each in _witnesses(value, self.name(value), label, line))
             new = self.code.bind([*scalars, *layouts])
@@ -74,8 +120,31 @@ class _Assembler:
             # Tracing may have replaced a new symbol with what a later assertion says that it equals.
             self.code.require_agreement(each for each in scalars if _is_integer(each.value))
         for _, value in tensors:
-            if value.strides is not None and (value in self.relied_on or attrs["binds"]):
+            if attrs["op"] == "pop":
+                self.code.add(Feed(self.tensor(value), f"what is popped at {line}"))
+            elif value.strides is not None and (value in self.relied_on or attrs["binds"]):
                 self.code.add(Conform(self.tensor(value), label))
+
+    def control_flow(self, node: Node, args: tuple[Any, ...], results: tuple[Result, ...]) -> If | While:
+        (first, *captured), attrs = args, node.attrs
+        one, other = (self.inner(block).block(given) for block, given in zip(attrs["blocks"], captured))
+        common = results, node.origin.line, attrs["device"], attrs["synchronises"]
+        if attrs["op"] == "if":
+            return If(first.formula if isinstance(first, Use) else first, one, other, *common)
+        initial = list(first)
+        for position in attrs["owns"]:
+            initial[position] = self.own_copy(node.inputs[attrs["args"][0][position].position], node.origin.line)
+        return While(tuple(initial), one, other, *common, attrs["owns"], attrs["history"])
+
+    def own_copy(self, value: Value, line: str) -> Use:
+        """For a loop to change in place."""
+        is_empty = value.node is not None and value.node.attrs.get("op") == "aten.empty_strided.default"
+        if self.uses[value] == 1 and (value.op == "store" or is_empty):
+            return self.argument(value)
+        copy = Result((), self.name(Opaque(f"copy {len(self.names)}")), _weight(value))
+        clone = Call("aten.clone.default", (self.argument(value),), {}, (copy,), line, value.device)
+        self.code.add(replace(clone, ordered=False, contained=True))
+        return Use(copy.name)
 
     def launch(self, launch: PlannedLaunch) -> None:
         arguments: list[Formula] = []
@@ -86,7 +155,12 @@ class _Assembler:
             )
         results = tuple(self.tensor(value) for fused in launch.groups for value in fused.results)
         self.kernels |= {kernel.name: kernel for kernel in (*launch.members, launch.kernel)}
-        self.code.add(Launch(launch.kernel.name, tuple(arguments), results, launch.groups[0].line))
+        nodes = [node for fused in launch.groups for node in fused.nodes]
+        writes = tuple(dict.fromkeys(self.name(node.output) for node in nodes if node.op == "assign"))
+        in_place = tuple((self.name(f.results[0]), self.name(each)) for f in launch.groups for each in f.overwritable)
+        hints = next((node.origin.hints for node in reversed(nodes) if node.origin.hints != NO_HINTS), NO_HINTS)
+        line = launch.groups[0].line
+        self.code.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints))
 
     def step(self, step: PlannedLaunch | Node) -> None:
         if isinstance(step, PlannedLaunch):
@@ -100,7 +174,29 @@ class _Assembler:
         else:
             self.call(step)
 
-    def program(self, exact_inputs: bool) -> Program:
+    def check_sizes(self, known: Sequence[sympy.Symbol]) -> list[PlannedLaunch | Node]:
+        """Conditions on the inputs' sizes are all checked before any launch. Returns the other steps."""
+        rest = []
+        for step in self.steps:
+            if isinstance(step, Node) and step.op == "require" and sizes.symbols_of(step.attrs["shown"]) <= {*known}:
+                self.step(step)
+            else:
+                rest.append(step)
+        return rest
+
+    def block(self, captured: tuple[Any, ...]) -> Block:
+        given = [(self.input_name(position), each) for position, each in enumerate(self.graph.inputs)]
+        numbers_first = sorted(given, key=lambda pair: isinstance(pair[1].value, Value))
+        rest = self.check_sizes(self.code.bind(each for pair in numbers_first for each in _input_witnesses(*pair)))
+        for each in self.graph.inputs:
+            if isinstance(each.value, Value) and each.value in self.relied_on and each.value.strides is not None:
+                self.code.add(Conform(self.tensor(each.value), each.label))
+        for step in rest:
+            self.step(step)
+        outputs = tuple(map_leaves(self.argument, self.graph.outputs))
+        return Block(tuple(name for name, _ in given), captured, self.code.take(), outputs)
+
+    def program(self, exact_inputs: bool, settings: Settings) -> Program:
         given = [(self.input_name(position), _as_declared(each)) for position, each in enumerate(self.graph.inputs)]
         witnesses = [found for name, each in given for found in _input_witnesses(name, each)]
         symbols = self.code.bind(witnesses)
@@ -112,7 +208,7 @@ class _Assembler:
                 self.tensor(value, name) if isinstance(value, Value) and exact and value.strides is not None else None
             )
             number = ("int" if _is_integer(value) else "float") if sizes.is_symbolic(value) and exact_inputs else ""
-            inputs.append(Input(name, each.label, expected, number))
+            inputs.append(Input(name, each.label, expected, number, isinstance(value, ir.Stack)))
         prologue = self.code.take()
         self.code.require_limits(symbols)
         self.code.require_agreement(
@@ -122,13 +218,7 @@ class _Assembler:
         )
         ranges = self.code.take()
 
-        def is_early(step: PlannedLaunch | Node) -> bool:
-            """Conditions on the inputs' sizes are all checked before any launch."""
-            if not isinstance(step, Node) or step.op != "require":
-                return False
-            return sizes.symbols_of(step.attrs["shown"]) <= {*symbols}
-
-        for step in sorted(self.steps, key=lambda step: not is_early(step)):
+        for step in self.check_sizes(symbols):
             self.step(step)
         outputs = tuple(map_leaves(self.argument, self.graph.outputs))
         return Program(
@@ -139,11 +229,16 @@ class _Assembler:
             kernels=self.kernels,
             instructions=self.code.take(),
             outputs=outputs,
+            settings=settings,
         )
 
     def input_name(self, position: int) -> str:
         value = self.graph.inputs[position].value
         return self.name(value if isinstance(value, Value | Opaque) else Opaque(f"input {position}"))
+
+
+def _weight(value: Value) -> int:
+    return max(sizes.typical(value.numel), 0) * value.dtype.itemsize
 
 
 def _is_integer(value: Any) -> bool:

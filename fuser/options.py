@@ -11,10 +11,12 @@ from functools import partial
 from typing import Any
 
 from runtime.errors import UsageError
+from runtime.program import Settings
 
 # With the multiprocessors of a typical card, for building without one.
 GPUS = {"sm_80": 108, "sm_86": 72, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 170}
 TARGETS = ("auto", "triton", "interpreter", "cpu", *GPUS)
+CHOICES = {"order": ("dependency", "trace"), "check_values": ("off", "nan", "finite")}
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -43,6 +45,12 @@ def export_targets(given: object) -> list[str]:
     return [name for name in valid if name in names]
 
 
+def _choice(name: str, given: object) -> str:
+    if (word := str(given).strip().lower()) not in CHOICES[name]:
+        raise unknown(name, given, CHOICES[name])
+    return word
+
+
 def _workers(given: object) -> int:
     if isinstance(given, bool) or not str(given).strip().isdecimal() or int(str(given)) < 1:
         raise UsageError(f"the option 'workers' is {given!r}; expected a whole number, at least 1")
@@ -63,6 +71,15 @@ class Options:
     precompile: bool = False  # build every variant now, not each when it is first needed
     eager_random: bool = False  # draw eager's own random numbers, with unfused ops
     eager_rounding: bool = False  # round a half-precision result after every op
+    order: str = "dependency"
+    cuda_graphs: bool = False
+    log: bool = False
+    check_values: str = "off"
+
+    @property
+    def settings(self) -> Settings:
+        """Those that the executor reads."""
+        return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 
     @staticmethod
     def read(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
@@ -75,4 +92,5 @@ class Options:
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
         parsers: dict[str, Any] = {"target": target_named, "workers": _workers}
         parsers |= {each.name: partial(_switch, each.name) for each in fields(Options) if each.type == "bool"}
+        parsers |= {name: partial(_choice, name) for name in CHOICES}
         return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})

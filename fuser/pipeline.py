@@ -9,6 +9,7 @@ from fuser.assemble import assemble
 from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.in_place import write_scatters_in_place
 from fuser.fusion.plan import Fused, Plan, plan_fusion
+from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
 from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
 from fuser.launches import Examples, build_kernels, lower_groups, plan_launches
@@ -30,7 +31,7 @@ PASSES = (
 @dataclass(frozen=True)
 class Compilation:
     graph: Graph
-    plan: Plan
+    plan: Plan  # of its blocks too
     kernels: Mapping[Fused, Kernel]
     program: Program
 
@@ -46,12 +47,21 @@ def compile_graph(
 
     `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
     """
+    graphs = {block: _prepared(each) for block, each in with_blocks(graph)}
+    plans = {block: plan_fusion(each) for block, each in graphs.items()}
+    plan = Plan([s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals])
+    kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
+    steps = {}
+    for block, each in graphs.items():
+        its_kernels = {step: kernels[step] for step in plans[block].steps if isinstance(step, Fused)}
+        steps[block] = plan_launches(plans[block], its_kernels, {**(examples or {}), **each.floats})
+    if not ahead_of_time:
+        build_kernels([step for each in steps.values() for step in each], options)
+    count_graph(groups=len(kernels))
+    return Compilation(graph, plan, kernels, assemble(graphs, steps, exact_inputs, options.settings))
+
+
+def _prepared(graph: Graph) -> Graph:
     for run_pass in PASSES:
         run_pass(graph)
-    plan = plan_fusion(graph)
-    kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
-    steps = plan_launches(plan, kernels, {**(examples or {}), **graph.floats})
-    if not ahead_of_time:
-        build_kernels(steps, options)
-    count_graph(groups=len(kernels))
-    return Compilation(graph, plan, kernels, assemble(graph, steps, exact_inputs))
+    return graph

@@ -17,7 +17,7 @@ from fuser.graph.ir import Node
 from fuser.options import Options
 from fuser.pipeline import Compilation
 from runtime.errors import UsageError
-from runtime.program import Launch
+from runtime.program import Launch, walk
 
 ROWS_SHOWN = 12
 
@@ -46,7 +46,7 @@ class Report:
             "groups": len(groups),
             "kernels": len({name for name, _ in groups}),
             "launches": sum(
-                isinstance(step, Launch) for each in self.compilations for step in each.program.instructions
+                isinstance(step, Launch) for each in self.compilations for step in walk(each.program.instructions)
             ),
             "unfused ops": len(unfused),
         }

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import torch
 
 from runtime.errors import SizeError, UsageError
-from runtime.program import Failure, Input, Require
+from runtime.program import Failure, Feed, Input, Require
+from runtime.stack import Stack
 from runtime.toolchain import DeviceAssertError
 
 
@@ -29,22 +30,31 @@ def check_number(given: Any, parameter: Input) -> int | float:
     raise UsageError(f"argument {parameter.label!r} is this {type(given).__name__}; expected {expected}")
 
 
-def check_tensor(given: Any, parameter: Input) -> torch.Tensor:
-    expected = parameter.expected
-    assert expected is not None
+def check_stack(given: Any, parameter: Input) -> Stack:
+    if not isinstance(given, Stack):
+        raise UsageError(f"argument {parameter.label!r} is a {type(given).__name__}; expected a stack from a program")
+    return given
+
+
+def refuse_tensor(given: Any, parameter: Input) -> NoReturn:
+    assert parameter.expected is not None
     if not isinstance(given, torch.Tensor):
         problem = f"is a {type(given).__name__}; expected a tensor"
-    elif given.dtype != expected.dtype:
-        problem = f"has dtype {given.dtype}; expected {expected.dtype}"
-    elif given.device != expected.device:
-        problem = f"is on {given.device}; expected {expected.device}"
     elif given.layout != torch.strided:
         problem = f"has layout {given.layout}; expected a dense tensor"
-    elif given.dim() != len(expected.shape):
-        problem = f"has shape {list(given.shape)}; expected {len(expected.shape)} dimensions"
     else:
-        return given.resolve_neg()  # A kernel reads memory, where a lazy negation does not show.
+        problem = f"has shape {list(given.shape)}; expected {len(parameter.expected.shape)} dimensions"
     raise UsageError(f"argument {parameter.label!r} {problem}")
+
+
+def feed(given: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], wanted: Feed) -> torch.Tensor:
+    expected = wanted.tensor
+    if given.dtype != expected.dtype:
+        raise UsageError(f"{wanted.label} has dtype {given.dtype}; expected {expected.dtype}")
+    if given.is_meta and given.device != expected.device:
+        raise UsageError(f"{wanted.label} is on {given.device}; expected {expected.device}")
+    # A kernel reads memory, where a lazy negation does not show.
+    return conform(given.detach().resolve_neg().to(expected.device), shape, strides, wanted.label)
 
 
 def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], what: str) -> torch.Tensor:
@@ -57,6 +67,24 @@ def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
     copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
     copy[distinct] = tensor[distinct]
     return copy
+
+
+def copy_back(given: torch.Tensor, fed: torch.Tensor) -> None:
+    """For an input that the program has changed, and of which it may have had only a copy."""
+    if (fed.device, fed.data_ptr()) != (given.device, given.data_ptr()):
+        given.detach().copy_(fed)
+
+
+def apart(carried: Sequence[Any], initial: Sequence[Any], owned: Sequence[int]) -> list[Any]:
+    """A loop's results, which are new memory even if it never ran, or left a value as it was."""
+    return [
+        last.detach().clone() if last is first and isinstance(last, torch.Tensor) and place not in owned else last
+        for place, (last, first) in enumerate(zip(carried, initial))
+    ]
+
+
+def stacked(history: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    return [torch.stack(rows) for rows in zip(*history)]
 
 
 def refuse(broken: Require, shown: Sequence[Any], found: Sequence[Any]) -> NoReturn:

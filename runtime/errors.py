@@ -13,6 +13,10 @@ class SizeError(UsageError, RuntimeError):
     """Sizes that contradict what a program knows. It is a RuntimeError too, as eager's would be."""
 
 
+class EmptyStackError(UsageError, IndexError):
+    """A pop from an empty stack. It is an IndexError too, as a list's would be."""
+
+
 class UnsupportedError(FuserError):
     """A valid request that this machine or this version cannot serve. The message says what to do instead."""
 

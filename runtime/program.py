@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +10,8 @@ import torch
 
 from runtime.code import Code
 from runtime.formula import Formula, names_in
+
+HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Tensor:
     shape: tuple[Formula, ...]
     strides: tuple[Formula, ...] | None  # None where nothing depends on them
     device: torch.device
+    weight: int = 0  # a guess at its bytes, which steers the order and decides no result
 
 
 @dataclass(frozen=True)
@@ -120,11 +123,33 @@ class Require:
 
 
 @dataclass(frozen=True)
+class Hints:
+    """Where and how soon the author wants an op to run."""
+
+    stream: str = ""  # "compute" is the caller's
+    stream_priority: int = 0  # as CUDA has it: a lower number is more urgent
+    priority: int = 0  # Of the instructions that are ready, the highest goes first.
+
+
+NO_HINTS = Hints()
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: str
     arguments: tuple[Formula, ...]
     results: tuple[Tensor, ...]  # allocated first, and named among the arguments
     line: str
+    writes: tuple[str, ...] = ()  # the operands that it changes
+    in_place: tuple[tuple[str, str], ...] = ()  # a result, and an operand whose memory it could have
+    hints: Hints = NO_HINTS
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Memory that several instructions will fill."""
+
+    result: Tensor
 
 
 @dataclass(frozen=True)
@@ -135,23 +160,6 @@ class View:
 
 
 @dataclass(frozen=True)
-class Result:
-    path: tuple[int | str, ...]  # where it lies in what the op returns
-    name: str
-
-
-@dataclass(frozen=True)
-class Call:
-    """An unfused op."""
-
-    op: str  # as in `torch.ops`: "aten.mm.default"
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    results: tuple[Result, ...]
-    line: str
-
-
-@dataclass(frozen=True)
 class Conform:
     """Give a tensor the layout that later instructions rely on. A library does not always return the predicted one."""
 
@@ -159,27 +167,152 @@ class Conform:
     label: str
 
 
-Instruction: TypeAlias = Compute | Require | Launch | View | Call | Conform
+@dataclass(frozen=True)
+class Feed(Conform):
+    """The same for a tensor from outside the program, whose type is checked, and which may be on another device."""
 
 
-def reads(instruction: Instruction) -> Iterator[str]:
-    """The tensors and scalars that an instruction is given. Sizes in its layouts are left out."""
-    match instruction:
-        case Compute(_, formula) | Require(formula):
-            yield from names_in(formula)
-        case Launch(_, arguments):
-            yield from (name for argument in arguments for name in names_in(argument))
-        case View(_, name) | Conform(Tensor(name)):
-            yield name
-        case Call(_, args, kwargs):
-            yield from uses_in((args, kwargs))
+@dataclass(frozen=True)
+class Result:
+    path: tuple[int | str, ...]  # where it lies in what the op returns
+    name: str
+    weight: int = 0
 
 
-def defines(instruction: Instruction) -> list[str]:
-    """The tensors that an instruction makes."""
-    if isinstance(instruction, Launch | Call):
-        return [result.name for result in instruction.results]
-    return [instruction.result.name] if isinstance(instruction, View) else []
+@dataclass(frozen=True)
+class Call:
+    """An unfused op, with what its schema says of it."""
+
+    op: str  # as in `torch.ops`: "aten.mm.default"
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: tuple[Result, ...]
+    line: str
+    device: torch.device = HOST
+    writes: tuple[str, ...] = ()
+    base: str = ""  # the operand whose memory its results share
+    out: Tensor | None = None  # allocated first, and named among the arguments
+    ordered: bool = True  # It is random or has a side effect, so it keeps its place among such instructions.
+    barrier: bool = False  # It asserts something, which all that follows may rely on.
+    synchronises: bool = False  # It waits for the device, to read data back.
+    contained: bool = False  # It is known to keep no operand, and its results are memory that nothing else has.
+    hints: Hints = NO_HINTS
+
+
+@dataclass(frozen=True)
+class Copy(Call):
+    """Between the host and `device`."""
+
+    to_host: bool = False
+
+
+@dataclass(frozen=True)
+class Collective(Call):
+    """It only starts. Until its `Wait`, its process group's own stream reads its operands and writes its results."""
+
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Wait(Call):
+    """For the collective that made `base`."""
+
+    holds: tuple[str, ...] = ()  # that collective's operands
+
+
+@dataclass(frozen=True)
+class Print:
+    template: str  # for `str.format`
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    line: str
+    device: torch.device = HOST
+
+
+@dataclass(frozen=True)
+class NewStack:
+    name: str
+
+
+@dataclass(frozen=True)
+class Push:
+    stack: str
+    values: tuple[Any, ...]  # tensors, numbers and lists of them
+    line: str
+    device: torch.device = HOST
+
+
+@dataclass(frozen=True)
+class Pop:
+    stack: str
+    form: tuple[Any, ...]  # of what was pushed: "int", "float" or a tensor's rank for each value, and a list for a list
+    results: tuple[Result, ...]
+    line: str
+    device: torch.device = HOST
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How many entries a stack has."""
+
+    stack: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Block:
+    """Instructions with names of their own, which die with it. It sees nothing outside but what it is given."""
+
+    parameters: tuple[str, ...]  # a loop's carried values, and then one for each of `captured`
+    captured: tuple[Any, ...]  # in the names of the block around it
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Any, ...]  # Each tensor is new memory, or else the carried value in the same place.
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Formula  # a truth value, or the name of a tensor that holds one
+    then: Block
+    otherwise: Block
+    results: tuple[Result, ...]
+    line: str
+    device: torch.device = HOST
+    synchronises: bool = False  # The condition is on the device.
+
+    @property
+    def blocks(self) -> tuple[Block, Block]:
+        return self.then, self.otherwise
+
+
+@dataclass(frozen=True)
+class While:
+    initial: tuple[Any, ...]
+    condition: Block
+    body: Block
+    results: tuple[Result, ...]
+    line: str
+    device: torch.device = HOST
+    synchronises: bool = False
+    owns: tuple[int, ...] = ()  # the carried tensors that were made for it, and that its body changes in place
+    history: bool = False  # Each result has a row for each iteration, or for its initial value if there was none.
+
+    @property
+    def blocks(self) -> tuple[Block, Block]:
+        return self.condition, self.body
+
+
+Instruction: TypeAlias = (
+    Compute | Require | Launch | Allocate | View | Conform | Call | Print | NewStack | Push | Pop | Depth | If | While
+)
+
+
+def walk(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Each instruction, and then those of its blocks."""
+    for instruction in instructions:
+        yield instruction
+        if isinstance(instruction, If | While):
+            for block in instruction.blocks:
+                yield from walk(block.instructions)
 
 
 @dataclass(frozen=True)
@@ -188,6 +321,17 @@ class Input:
     label: str  # what the user calls it
     expected: Tensor | None  # for a dense tensor
     number: str = ""  # "int" or "float", for a number that is no constant
+    is_stack: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that decide how a program runs, and not what it holds."""
+
+    order: str = "dependency"  # or "trace"
+    cuda_graphs: bool = False
+    log: bool = False
+    check_values: str = "off"  # or "nan" or "finite"
 
 
 @dataclass(frozen=True)
@@ -196,6 +340,7 @@ class Program:
     symbols: tuple[Compute, ...]  # what the inputs' sizes bind
     ranges: tuple[Require, ...]  # what those symbols must meet, and the other sizes that they decide
     constants: Mapping[str, Any]
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, Kernel]  # of its blocks too
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]
+    settings: Settings = Settings()

@@ -22,9 +22,20 @@ def allocator(device: torch.device) -> Allocator:
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+# `as_strided` without the dispatcher or autograd's record of a view. Its offset is from the tensor's first element.
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+# PyTorch's own bindings parse their arguments in two thirds of the time that an overload takes.
+_BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+
+
+def has_static_address(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
 def find_op(name: str) -> Callable[..., Any]:
     op = find_operator(name)
-    return op._op if type(op) is Operator else op
+    return _BINDINGS.get(name) or (op._op if type(op) is Operator else op)
 
 
 def find_operator(name: str) -> Any:

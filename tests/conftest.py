@@ -1,4 +1,4 @@
-"""What every test shares: a cache of its own, a Dynamo that remembers nothing, and a way to run a script."""
+"""What every test shares: a cache of its own, checked plans, a fresh Dynamo, and a way to run a script."""
 
 import os
 import shutil
@@ -7,10 +7,14 @@ import sys
 import tempfile
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from performance.checkout import import_paths, use_checkout
+
+from runtime.plan import plan_program
+from runtime.plan.checker import check_plan
 
 use_checkout()
 
@@ -25,6 +29,16 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def every_plan_is_checked():
+    def checked(*args):
+        check_plan(plan := plan_program(*args))
+        return plan
+
+    with mock.patch("runtime.executor.plan_program", checked):
+        yield
 
 
 @pytest.fixture

@@ -54,7 +54,8 @@ class CWriter(Printer):
     def step(self, comment: str, label: str) -> Step:
         counts = f"{self.size(self.tasks)}, {self.size(self.elements)}"
         parameters, arguments = self.signature()
-        declared = [f"{C_TYPES[p.type.lstrip('*')]} {'*restrict ' * (p.type[0] == '*')}{p.name}" for p in parameters]
+        star = "*restrict " if self.kernel.reduced else "*"  # A pointwise result may be written over an operand.
+        declared = [f"{C_TYPES[p.type.lstrip('*')]} {star * (p.type[0] == '*')}{p.name}" for p in parameters]
         names = [each.name for each in parameters]
         lines = [
             f"typedef struct {{ {' '.join(each + ';' for each in declared)} }} {NAME}_arguments;\n",

@@ -10,6 +10,7 @@ from fuser.fusion.group import make_group
 from fuser.fusion.lower import lower
 from fuser.fusion.space import Space
 from fuser.graph.ir import Node, Value
+from fuser.graph.views import fills_its_span
 from fuser.kernel.ir import Kernel, Load
 from symbolic import sizes
 from symbolic.facts import Facts
@@ -147,3 +148,16 @@ def fuse(a: FusionOp, b: FusionOp, facts: Facts) -> FusionOp | Refusal:
     space = Space(left.space.reduced | right.space.reduced, {**left.space.alignment, **right.space.alignment})
     reads = tuple(dict.fromkeys((*left.reads, *right.reads)))
     return FusionOp((*a.anchors, *b.anchors), space, reads, (*left.writes, *right.writes), a.ops + b.ops)
+
+
+def overwritable(unit: FusionOp, results: Sequence[Value]) -> Iterator[Value]:
+    """The operands that a kernel with one pass and one store reads only where it then writes."""
+    anchors = unit.anchors
+    if len(results) != 1 or any(a.op != "store" or a.inputs[0].op in ("reduce", "scan") for a in anchors):
+        return
+    result, place = next(each for each in unit.writes if each.buffer is results[0])
+    elsewhere = {*(read.buffer for read in unit.reads if read.offset != place), *(each.output for each in anchors)}
+    for buffer in dict.fromkeys(read.buffer for read in unit.reads if read.buffer not in elsewhere):
+        is_alike = (buffer.dtype, buffer.device, buffer.numel) == (result.dtype, result.device, result.numel)
+        if is_alike and fills_its_span(buffer) and fills_its_span(result):
+            yield buffer

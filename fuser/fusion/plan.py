@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fuser.fusion.dag import Dag
-from fuser.fusion.fusion_op import FusionOp, Refusal, fuse, pattern
+from fuser.fusion.fusion_op import FusionOp, Refusal, fuse, overwritable, pattern
 from fuser.fusion.group import OpLoweringGroup, covered_nodes, make_group
 from fuser.fusion.space import Space
 from fuser.graph.ir import Graph, Node, Value, leaves
@@ -29,6 +29,7 @@ class Fused:
     buffers: list[Value]
     results: list[Value]
     nodes: list[Node]
+    overwritable: list[Value]  # operands whose memory its one result could have
 
     @property
     def line(self) -> str:
@@ -128,7 +129,7 @@ class _Planner:
                 v for v in stored if v in returned or any(find(each) != vertex for each in self.readers.get(v, []))
             ]
             group, buffers = make_group(anchors, _in_graph_order(unit, self.position), results, self.graph.facts)
-            steps.append(Fused(group, buffers, results, covered_nodes(anchors)))
+            steps.append(Fused(group, buffers, results, covered_nodes(anchors), list(overwritable(unit, results))))
 
         def still_apart(refusal: Refusal) -> bool:
             return find(self.maker[refusal.first.output]) != find(self.maker[refusal.second.output])

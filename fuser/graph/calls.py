@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Node, Operand, Value, map_leaves
+from fuser.graph.ir import Node, Operand, Value, leaves, map_leaves
+from fuser.graph.views import dense_strides
 from fuser.operators import schema_of
+from fuser.ops.dtypes import SPELLINGS
 from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
 
 Path = tuple[int | str, ...]
+Results = Sequence[tuple[Path, Any]]  # buffers, scalars or opaque values, each with its place in what an op returns
+
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+# A schema does not promise that an op keeps no operand and returns none. These are known not to.
+_CONTAINED = re.compile(r"aten\.(mm|addmm|bmm|baddbmm|convolution(_backward)?|_scaled_dot_product_\w+)\.default")
+_PRODUCTS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.baddbmm.default")
 
 
 def returns_a_view(op: Any) -> bool:
@@ -24,20 +33,21 @@ def returns_a_view(op: Any) -> bool:
     )
 
 
-def add_call(
-    b: Emitter,
-    op: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    results: Sequence[tuple[Path, Any]],
-    reason: str,
-    from_data: bool = False,
-) -> Node:
-    """`results` are buffers, scalars or opaque values, each with its place in what the op returns.
+def is_contained(call: Node) -> bool:
+    """Whether it is known to keep no operand, and to return memory that nothing else has."""
+    is_dense = all(each.strides is not None for each in (*call.inputs, *call.outputs))
+    return is_dense and bool(_CONTAINED.fullmatch(call.attrs["op"]))
 
-    `reason` says why the op is unfused; it is empty for one that moves no data. `from_data`: only running the op tells
-    its results' sizes.
-    """
+
+def takes_memory(call: Node) -> bool:
+    """Whether it has an `out=` form that writes straight into the memory that it is given."""
+    return call.attrs["op"] in _PRODUCTS and is_contained(call) and not call.attrs["binds"]
+
+
+def append_call(
+    b: Emitter, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], results: Results, **attrs: Any
+) -> Node:
+    """A call of an op or of one of the executor's own instructions. `attrs` replace the defaults below."""
     inputs: list[Value] = []
 
     def operand(leaf: Any) -> Any:
@@ -47,28 +57,60 @@ def add_call(
         return Operand(len(inputs) - 1)
 
     args, kwargs = map_leaves(operand, (tuple(args), kwargs))
-    tensors = [(path, each) for path, each in results if isinstance(each, Value)]
+    tensors = {path: each for path, each in results if isinstance(each, Value)}
     others = tuple((path, each) for path, each in results if not isinstance(each, Value))
-    if returns_a_view(op):
-        for _, value in tensors:
-            value.base = inputs[0].memory
-    schema = schema_of(op)
-    barrier = not results or bool(schema and schema.is_mutable)  # It writes its operands, or asserts something.
-    is_pure = op.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in op.tags
-    return b.append(
-        "call",
-        inputs,
-        [value for _, value in tensors],
-        op=str(op) if schema else f"{op.namespace}.{op.name()}",
-        args=args,
-        kwargs=kwargs,
-        paths=tuple(path for path, _ in tensors),
-        others=others,
-        binds=from_data or bool(others),
+    devices = (each.device for each in (*tensors.values(), *inputs) if each.device.type != "cpu")
+    defaults = {
+        "device": next(devices, torch.device("cpu")),
+        "reason": "",  # why it is unfused; empty if it moves no data
+        "ordered": True,  # It keeps its place among random ops and those with effects.
+        "barrier": False,  # It writes its operands, or asserts something.
+        "writes": (),  # the positions of those operands
+        "synchronises": False,
+        "blocks": (),
+    }
+    attrs |= {"binds": attrs.get("binds", False) or bool(others)}  # Only running it tells some size or number.
+    form = {"op": name, "args": args, "kwargs": kwargs, "paths": tuple(tensors), "others": others}
+    return b.append("call", inputs, list(tensors.values()), **form, **defaults | attrs)
+
+
+def add_call(
+    b: Emitter,
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: Results,
+    reason: str,
+    from_data: bool = False,
+) -> Node:
+    """`reason` says why the op is unfused. `from_data`: only running the op tells its results' sizes."""
+    schema, tags = schema_of(op), getattr(op, "tags", ())
+    operands = [each for each in leaves((args, kwargs)) if isinstance(each, Value)]
+    is_aten, is_mutable = op.namespace in ("aten", "prims"), bool(schema and schema.is_mutable)
+    written = _written(schema, args, kwargs) if is_mutable else [] if results or is_aten else operands
+    for _, value in results if returns_a_view(op) else ():
+        if isinstance(value, Value):
+            value.base = (written or operands)[0].memory
+    barrier = not results or is_mutable
+    return append_call(
+        b,
+        str(op) if schema else f"{op.namespace}.{op.name()}",
+        args,
+        kwargs,
+        results,
+        binds=from_data,
         barrier=barrier,
-        ordered=barrier or not is_pure,
-        reason="" if returns_a_view(op) or not (inputs or results) else reason,
+        writes=tuple(position for position, each in enumerate(operands) if each in written),
+        ordered=barrier or not is_aten or torch.Tag.nondeterministic_seeded in tags,
+        synchronises=torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
+        reason="" if returns_a_view(op) or not (operands or results) else reason,
     )
+
+
+def _written(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
+    given = {**dict(zip((each.name for each in schema.arguments), args)), **kwargs}
+    changed = [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [each for each in leaves(changed) if isinstance(each, Value)]
 
 
 def add_transfer(b: Emitter, x: Value, device: torch.device) -> Value:
@@ -77,3 +119,13 @@ def add_transfer(b: Emitter, x: Value, device: torch.device) -> Value:
     source, placement = x if x.is_buffer else b.store(x), {"device": device, "memory_format": torch.contiguous_format}
     add_call(b, torch.ops.aten._to_copy.default, [source], placement, [((), result)], "it copies between devices")
     return result
+
+
+def add_copy(b: Emitter, x: Value) -> Value:
+    """A buffer's contents in new memory, by a kernel where one can do it."""
+    strides = None if x.strides is None else dense_strides(replace(x, eager_strides=x.strides))
+    if strides is not None and x.dtype in SPELLINGS and x.device.type in ("cpu", "cuda"):
+        return b.store(x, strides)
+    copy = Value(x.dtype, ShapeOrData(x.shape), x.device, strides)
+    add_call(b, torch.ops.aten.clone.default, [x], {}, [((), copy)], "kernels cannot copy such a tensor")
+    return copy

@@ -6,7 +6,7 @@ Fusible ops are pure algebra, and their results have no layout. Memory is explic
     assign(buffer, x)   overwrites a buffer; a pure value always means what the buffer held before
                         With a route and indices, it is a scatter done in place.
     view(buffer)        another layout over the same memory
-    call(buffers...)    an unfused op
+    call(buffers...)    an unfused op, or a branch or a loop with its blocks
 
 So merging or simplifying pure ops can never change what aliases what.
 """
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runtime.program import NO_HINTS, Hints
 from symbolic import sizes
 from symbolic.facts import Facts
 from symbolic.shape_or_data import ShapeOrData
@@ -39,6 +40,7 @@ class Origin(NamedTuple):
     line: str = ""  # "model.py:12: y = x.softmax(-1)"
     floats: tuple[float, ...] = ()  # those among the op's arguments that tracing has taken for constants
     phase: Phase = Phase.FORWARD
+    hints: Hints = NO_HINTS
 
 
 @dataclass(eq=False, repr=False)
@@ -105,6 +107,10 @@ class Opaque:
     """An input or a call's result that is neither a tensor nor a number, or a constant that is no plain data."""
 
     name: str
+
+
+class Stack(Opaque):
+    """Of tuples of values."""
 
 
 @dataclass(frozen=True)

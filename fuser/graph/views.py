@@ -32,3 +32,13 @@ def dense_strides(value: Value) -> Shape:
     order = sorted(range(value.rank), key=lambda dim: -typical(preferred[dim]) or -(1 << 62))
     strides = sizes.contiguous_strides([value.shape[dim] for dim in order])
     return tuple(strides[order.index(dim)] for dim in range(value.rank))
+
+
+def fills_its_span(buffer: Value) -> bool:
+    """Whether its elements lie end to end, in some order of its dimensions."""
+    left = [(size, stride) for size, stride in zip(buffer.shape, buffer.strides or ()) if size != 1]
+    span: Size = 1
+    while following := next((each for each in left if each[1] == span), None):
+        left.remove(following)
+        span = sizes.mul(span, following[0])
+    return buffer.strides is not None and not left

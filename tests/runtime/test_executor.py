@@ -97,7 +97,7 @@ def test_each_value_is_freed_after_its_last_use(monkeypatch):
         made.append(weakref.ref(result := sum(tensors)))
         return result
 
-    monkeypatch.setattr("runtime.executor.find_op", lambda name: op)
+    monkeypatch.setattr("runtime.instruction_printer.find_op", lambda name: op)
     t0, t1, t3 = Use("t0"), Use("t1"), Use("t3")
     steps = ("t1", "op", (t0,)), ("t2", "op", (t1,)), ("t3", "op", (t1,)), ("t4", "op", (t3,))
     args = [torch.ones(2)]

@@ -1,0 +1,133 @@
+"""Control flow. A branch or a loop is a call that holds closed graphs, so fusion passes over it as over any other.
+
+A block's inputs are a loop's carried values, and then what it captures: tensors, symbols and opaque values. Each tensor
+that it returns is new memory, or else the carried value in the same place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+
+from fuser.graph.calls import Results, add_copy, append_call
+from fuser.graph.emitter import Emitter
+from fuser.graph.ir import Graph, Input, Node, Opaque, Value, leaves, map_leaves
+from fuser.graph.passes import remove_dead_nodes
+from symbolic import sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    graph: Graph
+
+
+Closure = tuple[Block, tuple[Any, ...]]  # with the outer graph's value for each thing that the block captures
+
+
+def close(
+    outer: Emitter,
+    inner: Emitter,
+    carried: int,
+    sources: Mapping[Any, Callable[[], Any]],
+    is_outer: Callable[[sympy.Symbol], bool],
+) -> Closure:
+    """Finish a block whose outputs are set. `sources` give the outer value of each input that is not carried.
+
+    Only those that the block needs are asked for, so that no other is computed or put in memory on its account.
+    """
+    graph = inner.graph
+    _separate_outputs(inner, [each.value for each in graph.inputs[:carried]])
+    remove_dead_nodes(graph)
+    used = dict.fromkeys(leaves([graph.outputs, [(node.inputs, node.attrs.get("args", ())) for node in graph.nodes]]))
+    used |= dict.fromkeys(leaves([node.attrs.get("kwargs", ()) for node in graph.nodes]))
+    captured = {each: sources[each.value]() for each in graph.inputs[carried:] if _is_among(each.value, used)}
+    for key, constant in graph.constants.items():
+        if key in used:
+            outside = replace(key) if isinstance(key, Value) else Opaque(f"{key.name} {len(outer.graph.constants)}")
+            outer.graph.constants[outside] = constant
+            captured[Input("a constant", key)] = outside
+    graph.inputs, graph.constants = [*graph.inputs[:carried], *captured], {}
+    symbols = sorted(filter(is_outer, _symbols(graph)), key=sizes.show)
+    graph.inputs += [Input(str(each), each) for each in symbols]
+    return Block(graph), (*captured.values(), *symbols)
+
+
+def _is_among(value: Any, used: Collection[Any]) -> bool:
+    """An outer symbol is captured under its own name, and so needs no input that stands for it."""
+    return isinstance(value, Value | Opaque) and value in used
+
+
+def _separate_outputs(b: Emitter, carried: Sequence[Any]) -> None:
+    taken: set[Value] = set()
+    for position, value in enumerate(b.graph.outputs):
+        if not isinstance(value, Value) or (position < len(carried) and value is carried[position]):
+            continue
+        if value.memory.node is None or value.memory in taken:
+            b.graph.outputs[position] = value = add_copy(b, value)
+        taken.add(value.memory)
+
+
+def _symbols(graph: Graph) -> set[sympy.Symbol]:
+    found = [[each.value for each in graph.inputs], graph.outputs, [(n.attrs, n.outputs) for n in graph.nodes]]
+    layouts = [(each.shape, each.strides) if isinstance(each, Value) else each for each in leaves(found)]
+    mentioned = sizes.symbols_of(list({each for each in leaves(layouts) if sizes.is_symbolic(each)}))
+    return mentioned | sizes.symbols_of(graph.facts.simplify(tuple(mentioned)))
+
+
+def add_if(b: Emitter, condition: Any, then: Closure, otherwise: Closure, results: Results, from_data: bool) -> Node:
+    reads_back = isinstance(condition, Value)
+    return _add(b, "if", condition, (then, otherwise), results, binds=from_data, synchronises=reads_back)
+
+
+def add_while(
+    b: Emitter,
+    initial: Sequence[Any],
+    condition: Closure,
+    body: Closure,
+    results: Results,
+    from_data: bool,
+    history: bool = False,
+) -> Node:
+    """With `history`, each result has a row for each iteration."""
+    graph, reads_back = body[0].graph, isinstance(condition[0].graph.outputs[0], Value)
+    changed = {node.inputs[0].memory for node in graph.nodes if node.op == "assign"}
+    owns = tuple(position for position, each in enumerate(graph.inputs[: len(initial)]) if each.value in changed)
+    how = {"binds": from_data, "synchronises": reads_back, "owns": owns, "history": history}
+    return _add(b, "while", tuple(initial), (condition, body), results, **how)
+
+
+def _add(b: Emitter, name: str, first: Any, closures: Sequence[Closure], results: Results, **attrs: Any) -> Node:
+    blocks, captured = zip(*closures)
+    inside = [node for block in blocks for node in block.graph.nodes]
+    ordered = any(node.op == "require" or (node.op == "call" and node.attrs["ordered"]) for node in inside)
+    devices = [each.device for node in inside for each in (*node.inputs, *node.outputs) if each.device.type != "cpu"]
+    attrs |= {"device": devices[0]} if devices else {}
+    return append_call(b, name, (first, *captured), {}, results, blocks=blocks, ordered=ordered, **attrs)
+
+
+def with_blocks(graph: Graph) -> Iterator[tuple[Block | None, Graph]]:
+    """`graph`, and then a copy of each block in it, at any depth. Forward and backward may share a block itself."""
+    yield None, graph
+    for block in [block for node in graph.nodes if node.op == "call" for block in node.attrs["blocks"]]:
+        yield from ((inner or block, each) for inner, each in with_blocks(_copy(block.graph)))
+
+
+def _copy(graph: Graph) -> Graph:
+    copies: dict[Value, Value] = {}
+
+    def copied(item: Any) -> Any:
+        if isinstance(item, Value) and item not in copies:
+            copies[item] = replace(item, base=copied(item.base))
+        return copies[item] if isinstance(item, Value) else item
+
+    inputs = [replace(each, value=copied(each.value)) for each in graph.inputs]
+    nodes = [
+        replace(n, inputs=map_leaves(copied, n.inputs), outputs=map_leaves(copied, n.outputs)) for n in graph.nodes
+    ]
+    for node in nodes:
+        for value in node.outputs:
+            value.node = node
+    return replace(graph, inputs=inputs, nodes=nodes, outputs=map_leaves(copied, graph.outputs))

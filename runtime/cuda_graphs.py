@@ -1,0 +1,171 @@
+"""Replay a program from CUDA graphs: one for each set of sizes that comes twice, and only so many.
+
+A graph has its addresses built in. An input that stays where it is, as a weight or a static cache does, is read in
+place, and its address is checked at each call. One that moves is copied. Results are always copied out.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from runtime.devices import Cuda
+from runtime.plan import Plan
+from runtime.plan.accesses import written
+from runtime.plan.listing import describe
+from runtime.plan.tasks import Mode, Task
+from runtime.program import Call, Collective, Copy, Depth, If, NewStack, Pop, Print, Push, While
+from runtime.torch_private import has_static_address
+
+MOST_GRAPHS = 16  # of one program; the least recently used goes first
+Run = Callable[[list[Any]], list[Any]]
+
+
+def obstacle(plan: Plan) -> str | None:
+    """Why a replay would not do what a run does."""
+    for task in plan.tasks[1:-1]:
+        if reason := _obstacle(task):
+            return f"{describe(task.instruction)} {reason}"
+        for reason in filter(None, map(obstacle, task.blocks)):
+            return reason
+    return None
+
+
+def _obstacle(task: Task) -> str | None:
+    instruction = task.instruction
+    if task.mode is Mode.SYNC:
+        return "reads data back from the device"
+    if isinstance(instruction, Print | NewStack | Push | Pop | Depth | Copy | Collective):
+        return "needs the host at each call"
+    if isinstance(instruction, Call) and not instruction.op.startswith(("aten.", "prims.")):
+        return "may need the host at each call"
+    reads_a_number = isinstance(instruction, Call) and instruction.op == "aten._local_scalar_dense.default"
+    is_scalar = reads_a_number or isinstance(instruction, If | While) or task.access.device is None
+    is_assert = isinstance(instruction, Call) and instruction.op == "aten._assert_scalar.default"
+    return "runs on the host" if task.mode is Mode.HOST and not (is_scalar or is_assert) else None
+
+
+def _span(tensor: torch.Tensor) -> torch.Tensor:
+    """All the memory from its first element to its last."""
+    length = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((length,), (1,))
+
+
+def _over(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
+
+
+@dataclass
+class _Alias:
+    """A result that is a view of an input."""
+
+    position: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int  # in bytes, from the input's first element
+
+    def of(self, given: torch.Tensor) -> torch.Tensor:
+        offset = (given.storage_offset() * given.itemsize + self.offset) // self.dtype.itemsize
+        return given.new_empty(0, dtype=self.dtype).set_(given.untyped_storage(), offset, self.shape, self.strides)
+
+
+@dataclass
+class _Entry:
+    addresses: dict[int, int]  # of the inputs that have not moved so far, by position
+    copies: dict[int, torch.Tensor] = field(default_factory=dict)  # where the graph reads the others
+    replay: Callable[[], None] | None = None
+    outputs: list[Any] = field(default_factory=list)
+
+
+class Replayer:
+    def __init__(self, run: Run, plan: Plan, inputs: Sequence[str], device: torch.device, accelerator: Cuda) -> None:
+        self.run, self.device, self.accelerator = run, device, accelerator
+        changed = written(task.access for task in sorted(plan.tasks, key=lambda task: task.number))
+        self.changed = {position for position, name in enumerate(inputs) if name in changed}
+        self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self.lock = threading.Lock()  # A graph's memory serves one call at a time.
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        with self.accelerator.on(self.device):
+            if self.accelerator.is_capturing() or None in (key := [self.key(*each) for each in enumerate(args)]):
+                return self.run(args)
+            with self.lock:
+                return self.serve((self.accelerator.current_stream(), torch.is_inference_mode_enabled(), *key), args)
+
+    def key(self, position: int, given: Any) -> Hashable | None:
+        """All about an input that a graph has built in. None for an input that no graph can take."""
+        if not isinstance(given, torch.Tensor):
+            return repr(given) if given is None or isinstance(given, int | float) else None
+        if given.device != self.device:
+            return (given.dtype, repr(given.item())) if given.is_cpu and not given.dim() else None
+        if given.layout != torch.strided or given.is_neg() or given.is_conj():
+            return None
+        stays = position in self.changed or has_static_address(given)
+        if not stays and given.data_ptr() % 16:  # A copy would be aligned, and need kernels that are not loaded yet.
+            return None
+        return given.dtype, given.shape, given.stride(), stays and given.data_ptr()
+
+    def serve(self, key: Hashable, args: list[Any]) -> list[Any]:
+        tensors = {
+            i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor) and each.device == self.device
+        }
+        if (entry := self.entries.get(key)) is None:  # A plain run loads the kernels, and warms the libraries.
+            entry = _Entry({position: each.data_ptr() for position, each in tensors.items()})
+            outputs = self.run(args)
+            self.entries[key] = entry
+            if len(self.entries) > MOST_GRAPHS:
+                self.entries.popitem(last=False)
+            return outputs
+
+        self.entries.move_to_end(key)
+        for position in [each for each, address in entry.addresses.items() if tensors[each].data_ptr() != address]:
+            del entry.addresses[position]
+            entry.copies[position], entry.replay = torch.empty_like(_span(tensors[position])), None
+        for position, copy in entry.copies.items():
+            copy.copy_(_span(tensors[position]).detach())
+        if entry.replay is None:
+            self.record(entry, args, tensors)
+        assert entry.replay is not None
+        entry.replay()
+        outputs = self.copied_out(entry.outputs, args)
+        args.clear()
+        return outputs
+
+    def record(self, entry: _Entry, args: list[Any], tensors: dict[int, torch.Tensor]) -> None:
+        given = tensors | {i: _over(copy.untyped_storage(), 0, tensors[i]) for i, copy in entry.copies.items()}
+        owner = {each.untyped_storage(): position for position, each in given.items()}
+
+        def kept(output: Any) -> Any:
+            if not isinstance(output, torch.Tensor) or (position := owner.get(output.untyped_storage())) is None:
+                return output
+            offset = (
+                output.storage_offset() * output.itemsize - given[position].storage_offset() * given[position].itemsize
+            )
+            return _Alias(position, output.dtype, output.shape, output.stride(), int(offset))
+
+        entry.outputs = []
+        entry.replay, outputs = self.accelerator.capture(
+            lambda: self.run([given.get(*each) for each in enumerate(args)])
+        )
+        entry.outputs = list(map(kept, outputs))
+
+    def copied_out(self, outputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        """Results that share memory go on sharing it."""
+        copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+
+        def copy(output: Any) -> Any:
+            if isinstance(output, _Alias):
+                return output.of(args[output.position])
+            if not isinstance(output, torch.Tensor):
+                return output
+            if (storage := output.untyped_storage()) not in copies:
+                copies[storage] = output.new_empty(0, dtype=torch.uint8).set_(storage).clone().untyped_storage()
+            return _over(copies[storage], int(output.storage_offset()), output)
+
+        return list(map(copy, outputs))

@@ -1,0 +1,77 @@
+"""Print each kernel's buckets as a Python function, which chooses a variant and launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runtime.code import Code
+from runtime.formula import Formula, checked_name, substitute, to_python
+from runtime.program import Choice, Kernel, Step, Variant
+from runtime.source import Source
+from runtime.toolchain import Toolchain
+
+
+class KernelPrinter:
+    """What it prints expects a local `threads`, for C kernels."""
+
+    def __init__(self, source: Source, kernels: Mapping[str, Kernel], toolchain: Toolchain) -> None:
+        self.source, self.kernels, self.toolchain = source, kernels, toolchain
+        self.functions = {name: f"kernel_{number}" for number, name in enumerate(kernels)}
+
+    def print_functions(self) -> None:
+        for name, kernel in self.kernels.items():
+            if not _is_plain(kernel.buckets):
+                parameters = ", ".join(["threads", *map(checked_name, kernel.parameters)])
+                with self.source.under(f"def {self.functions[name]}({parameters})"):
+                    self.buckets(kernel.buckets)
+
+    def launch(self, name: str, arguments: Sequence[Formula]) -> None:
+        kernel = self.kernels[name]
+        if isinstance(kernel.buckets, Variant) and _is_plain(kernel.buckets):
+            for step in kernel.buckets.steps:
+                self.step(step, dict(zip(kernel.parameters, arguments)))
+        else:
+            self.source.line(f"{self.functions[name]}({', '.join(['threads', *map(to_python, arguments)])})")
+
+    def buckets(self, tree: Choice | Variant) -> None:
+        """Each branch returns, so that only the `then` side nests."""
+        while isinstance(tree, Choice):
+            with self.source.under(f"if {to_python(tree.condition)}"):
+                self.buckets(tree.then)
+            tree = tree.otherwise
+        for workspace in tree.workspaces:
+            self.source.allocate(workspace)
+        for step in tree.steps:
+            self.step(step, {})
+        for delegate in tree.delegates:
+            self.launch(delegate.kernel, delegate.arguments)
+        self.source.line("return")
+
+    def step(self, step: Step, given: Mapping[str, Formula]) -> None:
+        source, launch = self.source, self.launcher(step.code)
+        arguments = ", ".join(to_python(substitute(each, given)) for each in step.grid + step.arguments)
+        if step.code.target == "cpu":
+            source.line(
+                f"if status := {launch}(threads, {arguments}): checks.fail({source.hold(step.failures)}, status)"
+            )
+        elif step.code.target == "interpreter" and step.failures:
+            source.line(f"with checks.as_in_eager({source.hold(step.failures)}): {launch}({arguments})")
+        else:
+            source.line(f"{launch}({arguments})")
+
+    def launcher(self, code: Code) -> str:
+        """A global that loads the variant when first called, and then is the variant."""
+        name, namespace, toolchain = self.source.hold(None, code.name), self.source.namespace, self.toolchain
+
+        def load_and_launch(*args: Any) -> Any:
+            launch = namespace[name] = toolchain.load(code)
+            return launch(*args)
+
+        namespace[name] = load_and_launch
+        return name
+
+
+def _is_plain(tree: Choice | Variant) -> bool:
+    """With nothing to choose or allocate, a kernel is launched where it is used, which saves a call."""
+    return isinstance(tree, Variant) and not tree.workspaces and not tree.delegates
