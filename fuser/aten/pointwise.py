@@ -283,6 +283,12 @@ def lerp(b: Emitter, start: Value, end: Value, weight: Term) -> Value:
     return b.fma(b.where(near, weight, b.sub(weight, 1)), gap, b.where(near, start, end))
 
 
+@lowers("fma")
+def fma(b: Emitter, x: Term, y: Term, z: Term) -> Value:
+    """Dynamo spells `add_` with an `alpha`, and `addcmul_`, with this."""
+    return b.fma(x, y, z) if b.common_type(x, y, z).is_floating_point else b.add(b.mul(x, y), z)
+
+
 @lowers("addcmul")
 def addcmul(b: Emitter, x: Value, y: Value, z: Value, value: Term = 1) -> Value:
     dtype = b.common_type(x, y, z)

@@ -94,7 +94,8 @@ def randn(b: Emitter, shape: Sequence[Size], *, dtype: torch.dtype | None = None
 
 @lowers("randint")
 def randint(b: Emitter, *arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Value:
-    low, high, shape = arguments if len(arguments) == 3 else (0, *arguments)
+    *bounds, shape = arguments
+    low, high = (0, *bounds)[-2:]
     dtype, count = dtype or torch.int64, sizes.sub(high, low)
     most = int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else dtypes.highest(dtype)
     fits = b.facts.at_most(max(dtypes.lowest(dtype), -most - 1), low) and b.facts.at_most(high, most + 1)

@@ -32,7 +32,7 @@ from symbolic import sizes
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _ONLY_FOR_TRACING = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 # The others that share a name with an ATen op differ from it in meaning or in arguments.
-_PRIMS = ("prims.convert_element_type.default", "prims.iota.default", "prims.rev.default")
+_PRIMS = ("prims.convert_element_type.default", "prims.iota.default", "prims.rev.default", "prims.fma.default")
 _CONDITIONS = {
     operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=",
 }  # fmt: skip

@@ -88,7 +88,9 @@ class Target:
 
         return tree_map_only(Tensor, copy, tree)
 
-    def compile(self, fn: Callable[..., Any], dynamic: bool | None = False, **options: Any) -> Compiled:
+    def compile(
+        self, fn: Callable[..., Any], dynamic: bool | None = False, fullgraph: bool = True, **options: Any
+    ) -> Compiled:
         """`dynamic` is as for `fuser.compile`: None makes the inputs' sizes symbolic."""
         report, settings = Report(), Options.read({"target": OPTION_OF[self.name], **options})
 
@@ -100,7 +102,7 @@ class Target:
             return compile_traced(module, inputs, settings, runner)
 
         torch.compiler.reset()
-        return Compiled(self, fn, compile_with(backend, fn, dynamic, True, {}), report)
+        return Compiled(self, fn, compile_with(backend, fn, dynamic, fullgraph, {}), report)
 
     def check(self, fn: Callable[..., Any], *args: Any, dynamic: bool | None = False, **how: Any) -> Report:
         """Compile, and `Compiled.check` one call."""

@@ -436,7 +436,8 @@ def test_interpreted(target, name):
 # That the table is complete
 
 
-ONLY_TRACED_ON_GPUS = {"_fused_rms_norm", "_fused_rms_norm_backward"}  # test_ops_corners.py applies these rules itself
+# test_ops_corners.py applies the rules that only a GPU's graphs reach; test_optimizers.py reaches Dynamo's `fma`.
+TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma"}
 
 
 class Reached(NamedTuple):
@@ -477,7 +478,7 @@ def test_the_table_has_every_rule():
     def identity(rule):
         return (rule.func, rule.args) if isinstance(rule, functools.partial) else rule
 
-    covered = {identity(RULES[name]) for name in (reached().rules | ONLY_TRACED_ON_GPUS) & RULES.keys()}
+    covered = {identity(RULES[name]) for name in (reached().rules | TESTED_ELSEWHERE) & RULES.keys()}
     assert [name for name, rule in RULES.items() if identity(rule) not in covered] == []
 
 
