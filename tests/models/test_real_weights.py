@@ -6,13 +6,14 @@ import sys
 import time
 
 import pytest
+import torch
 
 import fuser
 
 pytest.importorskip("transformers")
 
 from models.counting import memory_bound_calls
-from models.zoo import MODELS
+from models.zoo import MODELS, gradients, without_dropout
 
 pytestmark = pytest.mark.slow
 
@@ -51,8 +52,41 @@ def test_matches_eager_at_three_sizes(name):
     assert kernels <= KERNEL_LIMIT
 
 
-def test_the_example_generates_eagers_text(checkout):
-    result = subprocess.run([sys.executable, checkout / "examples" / "generate.py"], capture_output=True, text=True)
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_are_as_accurate_as_eagers(name):
+    zoo = MODELS[name]
+    model = without_dropout(zoo.pretrained())
+    inputs, exact = (
+        zoo.inputs(model.config, *(IMAGE_SIZES if name == "resnet" else TEXT_SIZES)[0]),
+        copy.deepcopy(model),
+    )
+    wide = {k: v.double() if k == "pixel_values" else v for k, v in inputs.items()}
+    with torch.enable_grad():
+        truth = gradients(exact.double(), exact, wide)
+        ours, eagers = (gradients(each, model, inputs) for each in (fuser.compile(model, dynamic=False), model))
+    errors = [torch.stack([(each[key] - truth[key]).norm() for key in truth]) for each in (ours, eagers)]
+    norms = torch.stack([each.norm() for each in truth.values()])
+    print(f"\n{name}: error against float64 {errors[0].norm() / norms.norm():.1e}", end="")
+    print(f", eager's {errors[1].norm() / norms.norm():.1e}")
+    assert errors[0].norm() <= 3 * errors[1].norm()
+    assert (errors[0] <= 10 * errors[1] + 1e-4 * norms).all()
+
+
+def run_example(checkout, name):
+    result = subprocess.run([sys.executable, checkout / "examples" / name], capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stderr
-    assert "same text as eager: True" in result.stdout
+    return result.stdout
+
+
+def test_the_example_generates_eagers_text(checkout):
+    assert "same text as eager: True" in run_example(checkout, "generate.py")
+
+
+def test_the_small_gpt_follows_eagers_loss(checkout):
+    assert float(run_example(checkout, "train_gpt.py").split()[-1]) < 1e-2
+
+
+def test_fine_tuning_compiles_twice_and_saves_the_usual_keys(checkout):
+    pytest.importorskip("peft")
+    assert "usual keys: True\ncompilations: 2\n" in run_example(checkout, "finetune_lora.py")

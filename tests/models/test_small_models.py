@@ -1,5 +1,7 @@
 """Two-layer versions of real models, with random weights, against eager."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ pytest.importorskip("transformers")
 
 from models.counting import memory_bound_calls
 from models.fake_cuda import on_fake_cuda
-from models.zoo import MODELS
+from models.zoo import MODELS, gradients, without_dropout
 
 each_model = pytest.mark.parametrize("zoo", MODELS.values(), ids=MODELS)
 
@@ -38,6 +40,15 @@ def test_triton_kernels_match_eager_under_ptxsim(zoo):
     with ptxsim.device(arch=90) as gpu:
         assert_matches_eager(fuser.compile(model, target="triton"), model, zoo.inputs(model.config, *zoo.sizes[0]))
     assert gpu.launches
+
+
+@each_model
+@pytest.mark.parametrize("target", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
+def test_gradients_match_eagers(zoo, target):
+    model = without_dropout(zoo.random())
+    inputs, fast = zoo.inputs(model.config, *zoo.sizes[0]), fuser.compile(model, dynamic=False, target=target)
+    with torch.enable_grad(), pytest.importorskip("ptxsim").device(arch=90) if target == "triton" else nullcontext():
+        torch.testing.assert_close(*(gradients(each, model, inputs) for each in (fast, model)), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.cuda

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 VOCABULARY = 211
@@ -28,6 +29,23 @@ def sentences(config, batch, length):
 
 def images(config, batch, side):
     return {"pixel_values": torch.randn(batch, 3, side, side)}
+
+
+def gradients(run, model, inputs):
+    """Of a cross-entropy over the logits, by name. Padding is left out."""
+    logits = run(**inputs).logits
+    labels = torch.arange(logits[..., 0].numel(), device=logits.device) % logits.shape[-1]
+    if "attention_mask" in inputs:
+        labels[inputs["attention_mask"].flatten() == 0] = -100
+    names, weights = zip(*model.named_parameters())
+    return dict(zip(names, torch.autograd.grad(F.cross_entropy(logits.flatten(0, -2), labels), weights)))
+
+
+def without_dropout(model):
+    """In training mode otherwise, so that batch norm uses the batch's statistics."""
+    for module in model.train().modules():
+        module.training = not isinstance(module, torch.nn.Dropout) and "Attention" not in type(module).__name__
+    return model
 
 
 @dataclass(frozen=True)
