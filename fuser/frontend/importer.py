@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +17,11 @@ from torch import fx
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.pointwise import rounded
-from fuser.frontend import torch_private
+from fuser.frontend import control_flow, torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
-from fuser.graph.calls import add_call, returns_a_view
+from fuser.graph.calls import Path, Results, add_call, append_call, returns_a_view
 from fuser.graph.emitter import on_host
 from fuser.graph.ir import Graph, Input, Opaque, Origin, Phase, Value, leaves, map_leaves
 from fuser.ops import dtypes
@@ -75,10 +76,9 @@ def _moves(op: OpOverload) -> bool:
     return returns_a_view(op) or operators.names_of(op)[0] in _COPIES
 
 
-def _written_back(module: fx.GraphModule) -> set[fx.Node]:
-    """The writes to slices that end up in an input."""
-    aten, found = torch.ops.aten, set()
-    pending = [node.args[1] for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)]
+def _written_back(written: Sequence[Any]) -> set[fx.Node]:
+    """The writes to slices that end up in one of these."""
+    aten, found, pending = torch.ops.aten, set(), list(written)
     while pending:
         if getattr(node := pending.pop(), "target", None) in (aten.slice_scatter.default, aten.select_scatter.default):
             pending += () if node in found else node.args[:2]
@@ -94,7 +94,9 @@ class Importer:
         self.b = TracedEmitter()
         self.b.eager_random, self.b.eager_rounding = options.eager_random, options.eager_rounding
         self.graph = self.b.graph
-        self.written_back = _written_back(module)
+        copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        self.written_back = _written_back([node.args[1] for node in copies])
+        self.depth, self.line = 0, ""  # of the block that this is
         self.values: dict[fx.Node, Any] = {}
         self.bound: set[Any] = set()
         self.buffers = Buffers(self.b, devices)
@@ -105,11 +107,40 @@ class Importer:
 
     def run(self, phase_of: Callable[[fx.Node], Phase] = lambda node: Phase.FORWARD) -> Graph:
         for node in self.module.graph.nodes:
-            name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
-            floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
-            self.b.origin = Origin(name, _users_line(node), floats, phase_of(node))
-            self.values[node] = getattr(self, node.op)(node)
+            self.visit(node, phase_of(node))
         return self.graph
+
+    def visit(self, node: fx.Node, phase: Phase = Phase.FORWARD) -> None:
+        name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
+        floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
+        self.b.origin = Origin(name, _users_line(node) or self.line, floats, phase)
+        self.values[node] = getattr(self, node.op)(node)
+
+    def nested(self, module: fx.GraphModule) -> Importer:
+        """For a block of the op that is being imported."""
+        inner = Importer(module, self.buffers.devices, (), self.options)
+        inner.depth, inner.line, inner.bound = self.depth + 1, self.b.origin.line, set(self.bound)
+        inner.b.origin, inner.b.examples, inner.graph.facts = Origin(line=inner.line), self.b.examples, self.b.facts
+        return inner
+
+    def write_back(self, count: int) -> None:
+        """The first results will be written over inputs."""
+        self.written_back |= _written_back(list(leaves(self.module.graph.output_node().args))[:count])
+
+    def inline(self, arguments: Sequence[Any]) -> list[Any]:
+        """The module's results for these arguments, not yet in memory."""
+        self.values |= zip(self.module.graph.find_nodes(op="placeholder"), arguments, strict=True)
+        for node in self.module.graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self.visit(node)
+        return list(leaves(self.arguments(self.module.graph.output_node())[0]))
+
+    def add_input(self, example: torch.Tensor, label: str) -> Traced:
+        value = self.buffers.like(example)
+        self.graph.inputs.append(Input(label, value, self.buffers.offset(example)))
+        if self.b.origin.phase is not Phase.BACKWARD:  # A gradient's size may be one that forward has yet to learn.
+            self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
+        return Traced(example, value, value)
 
     def arguments(self, node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def lookup(leaf: Any) -> Any:
@@ -123,11 +154,7 @@ class Importer:
         example, position = node.meta.get("val"), len(self.graph.inputs)
         label = (self.labels[position] if position < len(self.labels) else None) or node.name
         if isinstance(example, torch.Tensor):
-            value = self.buffers.like(example)
-            self.graph.inputs.append(Input(label, value, self.buffers.offset(example)))
-            if self.b.origin.phase is not Phase.BACKWARD:  # A gradient's size may be one that forward has yet to learn.
-                self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
-            return Traced(example, value, value)
+            return self.add_input(example, label)
         scalar = (
             self.b.scalar(example) if isinstance(example, torch_private.Symbolic | int | float) else Opaque(node.name)
         )
@@ -167,7 +194,7 @@ class Importer:
                 whole = not isinstance(example, torch.SymFloat | float)
                 return on_host(_ARITHMETIC[op], whole, *args, *([-1] if op is operator.neg else []))
         if isinstance(op, HigherOrderOperator):
-            return self.unfused(node, op, args, kwargs, "it is a higher-order op")
+            return self.higher_order(node, op, args, kwargs)
         if not isinstance(op, OpOverload):
             raise UnsupportedError(f"fuser cannot run {op}, at {self.b.origin.line or 'an unknown line'}")
         name = self.b.origin.op
@@ -181,6 +208,22 @@ class Importer:
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
         try:
             return self.fused(node, op, args, kwargs)
+        except Unfusible as reason:
+            return self.unfused(node, op, args, kwargs, str(reason))
+
+    def higher_order(self, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.name()
+        has_token = name == "with_effects" and isinstance(args[1], HigherOrderOperator) and args[1].name() == "print"
+        if has_token or name == "print":
+            shown, named = self.buffers.in_memory((args[2 * has_token :], kwargs))
+            append_call(self.b, "print", shown, named, [])
+            return args[:1] if has_token else None
+        if name == "flex_attention":
+            warnings.warn(f"fuser runs flex_attention unfused, which is slow, at {self.b.origin.line}", stacklevel=1)
+        try:
+            if name not in control_flow.RULES or kwargs:
+                raise Unfusible("it is a higher-order op")
+            return control_flow.RULES[name](self, node, *args)
         except Unfusible as reason:
             return self.unfused(node, op, args, kwargs, str(reason))
 
@@ -248,7 +291,14 @@ class Importer:
     def unfused(self, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         contiguous = torch.Tag.needs_contiguous_strides in getattr(op, "tags", ())
         args, kwargs = self.buffers.in_memory((args, kwargs), contiguous)
-        results: list[tuple[tuple[int | str, ...], Any]] = []
+        returned, results, from_data = self.results_of(node)
+        from_data = from_data or torch.Tag.dynamic_output_shape in getattr(op, "tags", ())
+        add_call(self.b, op, args, kwargs, results, reason, from_data)
+        return returned
+
+    def results_of(self, node: fx.Node) -> tuple[Any, Results, bool]:
+        """New values for what a call returns: in that form, and as a list. And whether they have new symbols."""
+        results: list[tuple[Path, Any]] = []
         paths = iter(operators.with_paths(node.meta.get("val")))
 
         def result(example: Any) -> Any:
@@ -269,7 +319,6 @@ class Importer:
         mentioned = sizes.symbols_of(
             [(each.shape, each.strides) if isinstance(each, Value) else each for _, each in results]
         )
-        from_data = torch.Tag.dynamic_output_shape in getattr(op, "tags", ()) or not mentioned <= self.bound
-        add_call(self.b, op, args, kwargs, results, reason, from_data)
+        from_data = not mentioned <= self.bound
         self.bound |= mentioned
-        return returned
+        return returned, results, from_data

@@ -6,7 +6,7 @@ that it returns is new memory, or else the carried value in the same place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from fuser.graph.calls import Results, add_copy, append_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, Input, Node, Opaque, Value, leaves, map_leaves
 from fuser.graph.passes import remove_dead_nodes
+from fuser.graph.views import fills_its_span
 from symbolic import sizes
 
 
@@ -41,23 +42,24 @@ def close(
     graph = inner.graph
     _separate_outputs(inner, [each.value for each in graph.inputs[:carried]])
     remove_dead_nodes(graph)
-    used = dict.fromkeys(leaves([graph.outputs, [(node.inputs, node.attrs.get("args", ())) for node in graph.nodes]]))
-    used |= dict.fromkeys(leaves([node.attrs.get("kwargs", ()) for node in graph.nodes]))
-    captured = {each: sources[each.value]() for each in graph.inputs[carried:] if _is_among(each.value, used)}
+    arguments = [(node.inputs, node.attrs.get("args"), node.attrs.get("kwargs")) for node in graph.nodes]
+    used = {each for each in leaves([graph.outputs, arguments]) if isinstance(each, Value | Opaque)}
+    needed = (
+        each for each in graph.inputs[carried:] if each.value in used or not all(map(is_outer, _symbols(each.value)))
+    )
+    captured = {each: sources[each.value]() for each in needed}
     for key, constant in graph.constants.items():
         if key in used:
             outside = replace(key) if isinstance(key, Value) else Opaque(f"{key.name} {len(outer.graph.constants)}")
             outer.graph.constants[outside] = constant
             captured[Input("a constant", key)] = outside
     graph.inputs, graph.constants = [*graph.inputs[:carried], *captured], {}
-    symbols = sorted(filter(is_outer, _symbols(graph)), key=sizes.show)
+    found = _symbols(
+        [[each.value for each in graph.inputs], graph.outputs, [(n.attrs, n.outputs) for n in graph.nodes]]
+    )
+    symbols = sorted(filter(is_outer, found | _symbols(graph.facts.simplify(tuple(found)))), key=sizes.show)
     graph.inputs += [Input(str(each), each) for each in symbols]
     return Block(graph), (*captured.values(), *symbols)
-
-
-def _is_among(value: Any, used: Collection[Any]) -> bool:
-    """An outer symbol is captured under its own name, and so needs no input that stands for it."""
-    return isinstance(value, Value | Opaque) and value in used
 
 
 def _separate_outputs(b: Emitter, carried: Sequence[Any]) -> None:
@@ -70,11 +72,17 @@ def _separate_outputs(b: Emitter, carried: Sequence[Any]) -> None:
         taken.add(value.memory)
 
 
-def _symbols(graph: Graph) -> set[sympy.Symbol]:
-    found = [[each.value for each in graph.inputs], graph.outputs, [(n.attrs, n.outputs) for n in graph.nodes]]
-    layouts = [(each.shape, each.strides) if isinstance(each, Value) else each for each in leaves(found)]
-    mentioned = sizes.symbols_of(list({each for each in leaves(layouts) if sizes.is_symbolic(each)}))
-    return mentioned | sizes.symbols_of(graph.facts.simplify(tuple(mentioned)))
+def _symbols(tree: Any) -> set[sympy.Symbol]:
+    layouts = [(each.shape, each.strides) if isinstance(each, Value) else each for each in leaves(tree)]
+    return sizes.symbols_of(list({each for each in leaves(layouts) if sizes.is_symbolic(each)}))
+
+
+def updates_in_place(carried: Value, result: Value) -> bool:
+    """Whether `result` is `carried` with some elements replaced, so that a loop should write only those."""
+    root = result
+    while root.node and root.op == "scatter":
+        root = root.node.inputs[0]
+    return root is carried and result is not carried and fills_its_span(carried)
 
 
 def add_if(b: Emitter, condition: Any, then: Closure, otherwise: Closure, results: Results, from_data: bool) -> Node:

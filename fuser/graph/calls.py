@@ -129,3 +129,10 @@ def add_copy(b: Emitter, x: Value) -> Value:
     copy = Value(x.dtype, ShapeOrData(x.shape), x.device, strides)
     add_call(b, torch.ops.aten.clone.default, [x], {}, [((), copy)], "kernels cannot copy such a tensor")
     return copy
+
+
+def add_empty(b: Emitter, like: Value) -> Value:
+    """Memory that assignments will fill."""
+    empty, placement = replace(like, node=None, base=None), {"dtype": like.dtype, "device": like.device}
+    add_call(b, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, [((), empty)], "")
+    return empty
