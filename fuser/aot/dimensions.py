@@ -15,7 +15,7 @@ import torch
 
 from fuser.aot import torch_private
 from fuser.aot.capture import Captured, Declared
-from fuser.aot.weight_table import order_of
+from fuser.aot.weight_table import Held, order_of
 from fuser.frontend.torch_private import expression_of, range_in
 from runtime.archive.weights import strides_of
 
@@ -54,6 +54,10 @@ class Dimensions:
             return theirs
         shape = tuple(map(self.like, theirs.shape))
         return self.tracing.tensor(shape, strides_of(shape, layout_of(theirs)), theirs.dtype)
+
+    def weight(self, held: Held) -> torch.Tensor:
+        shape = tuple(held.tensor.shape)
+        return self.tracing.tensor(shape, strides_of(shape, held.order), held.tensor.dtype)
 
     def ranges(self) -> dict[str, Range]:
         """After tracing, which may have narrowed them."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuser.aot.sources import source_of
+from fuser.aot.sources import sources_of
 from fuser.aot.target_build import build_targets
 from fuser.aot.weight_table import WeightTable
 from fuser.options import Options, export_targets
@@ -39,10 +39,7 @@ def export(
     if targets is None:
         targets = ["cpu", *(gpu.target for gpu in [torch.cuda.is_available() and active_gpu()] if gpu)]
     names, weights = export_targets(targets), WeightTable()
-    sources = {
-        name: source_of(name, weights, *given)
-        for name, given in _entry_points(model, args, kwargs, dynamic_shapes).items()
-    }
+    sources = sources_of(_entry_points(model, args, kwargs, dynamic_shapes), weights)
     records, tensors = weights.finish()
     built, members = build_targets(sources, [replace(settings, target=name) for name in names])
     entries = {name: source.entry for name, source in sources.items()}

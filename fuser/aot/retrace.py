@@ -9,7 +9,7 @@ import contextlib
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from fuser import operators
 from fuser.aot import torch_private
 from fuser.aot.capture import Captured
 from fuser.aot.dimensions import Dimensions, Range, example_of, layout_of
+from fuser.aot.layouts import convolved
 from fuser.aot.weight_table import Held
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.torch_private import OpOverload, decompositions
@@ -65,19 +66,20 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
     used = list(dict.fromkeys(held for name, held in weights.items() if nodes[name].users or name in updated))
     operands = {name: dimensions.like(nodes[name].meta["val"]) for name in given}
     squeezed: list[torch.SymBool] = []
+    relaid = {user for name, held in weights.items() if held.is_relaid for user in nodes[name].users}
 
     def run(*inputs: Any) -> list[Any]:
         held = dict(zip(used, inputs[len(given) :]))
         values: dict[str, Any] = {name: held.get(each) for name, each in weights.items()}
         values |= fixed | dict(zip(given, inputs))
-        outputs = _Neutral(program.graph_module, dimensions, squeezed).run(*map(values.get, nodes))
+        outputs = _Neutral(program.graph_module, dimensions, squeezed, relaid).run(*map(values.get, nodes))
         for name, value in zip(updated, outputs):
             if name:
                 values[name].copy_(value)
         return [value for name, value in zip(updated, outputs) if not name]
 
     torch_private.assume_guards(program, [(operands | fixed)[each.name] for each in user], dimensions.tracing)
-    inputs = [*operands.values(), *(dimensions.like(each.tensor) for each in used)]
+    inputs = [*operands.values(), *(dimensions.weight(each) for each in used)]
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
     module, written = dimensions.tracing.trace(run, inputs, table, KEPT_WHOLE)
     _name_devices(module)
@@ -96,10 +98,16 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
 class _Neutral(fx.Interpreter):
     """Runs a graph on the CPU, whichever device it was exported on."""
 
-    def __init__(self, module: fx.GraphModule, dimensions: Dimensions, squeezed: list[torch.SymBool]) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        dimensions: Dimensions,
+        squeezed: list[torch.SymBool],
+        relaid: Container[fx.Node] = (),
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self.dimensions, self.squeezed = dimensions, squeezed
+        self.dimensions, self.squeezed, self.relaid = dimensions, squeezed, relaid
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
@@ -126,6 +134,8 @@ class _Neutral(fx.Interpreter):
             torch_private.as_node(self, node),
             self.dimensions.tracing.unguarded() if unguarded else contextlib.nullcontext(),
         ):
+            if node in self.relaid:
+                return convolved(node, *args, **kwargs)
             if op is not ATTENTION and not is_picked:
                 return op(*args, **kwargs)
             schema = operators.schema_of(op)

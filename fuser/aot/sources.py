@@ -14,8 +14,9 @@ from torch.export import ExportedProgram
 
 from fuser.aot import signatures
 from fuser.aot.capture import Captured, capture
+from fuser.aot.layouts import choose_layouts
 from fuser.aot.retrace import retrace
-from fuser.aot.weight_table import WeightTable
+from fuser.aot.weight_table import Held, WeightTable
 from fuser.builder import source as built
 from fuser.builder.elaborate import to_primitives
 from fuser.builder.parser import parse
@@ -43,24 +44,32 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
     return re.sub(r"(?<![\w'.])s\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
 
 
-def source_of(
-    name: str, weights: WeightTable, model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None
-) -> Source:
+def sources_of(entries: Mapping[str, tuple[Any, ...]], table: WeightTable) -> dict[str, Source]:
+    """Each entry point is given as `export`'s first arguments."""
+    found = {name: _captured(*given) for name, given in entries.items()}
+    traced = {name: (each, table.held_by(name, each)) for name, each in found.items() if isinstance(each, Captured)}
+    choose_layouts(traced.values())
+    return {
+        name: _built(each) if isinstance(each, built.Graph) else _traced(*traced[name]) for name, each in found.items()
+    }
+
+
+def _captured(model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None) -> Captured | built.Graph:
     if not isinstance(model, ExportedProgram | built.Graph | BuiltProgram | str | os.PathLike):
-        return _traced(name, weights, capture(model, args, kwargs, dynamic_shapes))
+        return capture(model, args, kwargs, dynamic_shapes)
     if dynamic_shapes is not None:
         kind = "an ExportedProgram" if isinstance(model, ExportedProgram) else "a built graph"
         raise UsageError(f"{kind} has declared its sizes already, so no others can be made dynamic")
     if isinstance(model, ExportedProgram):
-        return _traced(name, weights, Captured(model))
-    return _built(
+        return Captured(model)
+    return (
         model._graph if isinstance(model, BuiltProgram) else model if isinstance(model, built.Graph) else parse(model)
     )
 
 
-def _traced(name: str, weights: WeightTable, captured: Captured) -> Source:
+def _traced(captured: Captured, weights: Mapping[str, Held]) -> Source:
     signature = signatures.signature_of(captured)
-    traced = retrace(captured, signature.labels, weights.held_by(name, captured))
+    traced = retrace(captured, signature.labels, weights)
     conditions = [renamed(str(each), traced.names) for each in traced.conditions]
 
     def graph(options: Options) -> tuple[Graph, Examples]:

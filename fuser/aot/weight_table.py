@@ -36,10 +36,12 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 @dataclass(eq=False)
 class Held:
     tensor: torch.Tensor
+    order: tuple[int, ...]  # as it is to be stored
     names: list[str] = field(default_factory=list)
     in_state_dict: bool = False
     is_read: bool = False
     is_written: bool = False
+    is_relaid: bool = False  # for convolutions that are to run channels-last
 
 
 class WeightTable:
@@ -60,7 +62,9 @@ class WeightTable:
             name = target.removeprefix(captured.prefix)
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
                 raise UnsupportedError(f"the weight {name!r} is not a plain, dense tensor, so it cannot be saved")
-            held = found[spec.arg.name] = self._held.setdefault(_identity(tensor), Held(tensor.detach()))
+            held = found[spec.arg.name] = self._held.setdefault(
+                _identity(tensor), Held(tensor.detach(), order_of(tensor))
+            )
             while self._named.setdefault(name, held) is not held:
                 name = f"{entry}.{name}"
             held.names += [name] * (name not in held.names)
@@ -74,7 +78,7 @@ class WeightTable:
         keys: dict[Hashable, str] = {}
         records, tensors = {}, {}
         for held in sorted(used, key=lambda each: not each.tensor.is_contiguous()):
-            tensor, order = held.tensor, order_of(held.tensor)
+            tensor, order = held.tensor, held.order
             suffix = "" if order == tuple(sorted(order)) else f"@{','.join(map(str, order))}"
             key = keys.setdefault(_identity(tensor.permute(order)), held.names[0] + suffix)
             layout = tensor.dtype, tuple(tensor.shape), order
