@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+from typing import Any
+
 import torch
 
-from fuser.options import target_named
+from fuser.options import Options, target_named
 from runtime.archive import container
 from runtime.archive.instance import Instance, loaded
 from runtime.archive.weights import Weights, replaced
@@ -24,4 +28,12 @@ def load(
     """
     name = "auto" if target is None else target_named(target)
     archive = container.read(path)
-    return loaded(archive if weights is None else replaced(archive, weights), None if name == "auto" else name, device)
+    if weights is not None:
+        archive = replaced(archive, weights)
+    return loaded(archive, None if name == "auto" else name, device, _settings_from_variables())
+
+
+def _settings_from_variables() -> dict[str, Any]:
+    """The executor's options can be changed with no rebuilding."""
+    settings = dataclasses.asdict(Options.read().settings)
+    return {name: value for name, value in settings.items() if os.environ.get(f"FUSER_{name.upper()}", "").strip()}

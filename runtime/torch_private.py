@@ -12,6 +12,7 @@ from torch.utils._pytree import SUPPORTED_NODES
 from runtime.errors import UnsupportedError
 
 Operator = torch._ops.OpOverload
+ONEDNN_LINEAR = "mkldnn._linear_pointwise.default"  # (x, weight, bias, activation, its scalars, its algorithm)
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 

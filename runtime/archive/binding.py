@@ -10,15 +10,18 @@ from typing import Any
 import torch
 
 from runtime import serial
-from runtime.archive import weights
-from runtime.archive.manifest import Archive, Branch, Entry, Slot, kernel_member, library_member, program_member
+from runtime.archive import products, weights
+from runtime.archive.manifest import Archive, Branch, Entry, Slot, Target, kernel_member, library_member, program_member
 from runtime.archive.placement import Placement
 from runtime.code import Code
-from runtime.errors import UnsupportedError, UsageError
+from runtime.errors import CompilerError, UnsupportedError, UsageError
 from runtime.executor import Executor
-from runtime.program import Program
+from runtime.program import Program, variants_of
 from runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
 from runtime.torch_private import schema_text
+
+# What planning and printing raise on instructions that are each well formed, but do not fit together.
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RuntimeError, CompilerError
 
 
 class _Prebuilt(Toolchain):
@@ -48,8 +51,11 @@ class _Prebuilt(Toolchain):
         return cuda_launcher.load(code, binary, placement.device, placement.from_ptx)
 
 
-def bind(archive: Archive, placement: Placement) -> dict[str, Executor]:
-    """Each executor takes its entry point's operands and then its state. The other weights are constants."""
+def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) -> dict[str, Executor]:
+    """Each executor takes its entry point's operands and then its state. The other weights are constants.
+
+    `settings` replace those of the same names that the programs were saved with.
+    """
     _check_operators(archive, placement.target)
     constants, toolchain = weights.placed(archive, placement.device, state=False), _Prebuilt(archive, placement)
     executors = {}
@@ -57,10 +63,14 @@ def bind(archive: Archive, placement: Placement) -> dict[str, Executor]:
         member = program_member(placement.target, name)
         try:
             program = serial.from_json(archive.members[member], Program, placement.device)
-            executors[name] = Executor(_with_constants(program, entry, constants), toolchain)
+            _check_agreement(program, entry, archive.manifest.targets[placement.target])
+            program = _with_constants(program, entry, constants)
+            if products.prefers_onednn(placement):
+                program = products.through_onednn(program)
+            executors[name] = Executor(replace(program, settings=replace(program.settings, **settings)), toolchain)
         except UnsupportedError as error:
             raise UnsupportedError(f"{archive.origin}: {error}") from None
-        except (ValueError, LookupError, TypeError, SyntaxError, RecursionError) as error:
+        except _MALFORMED as error:
             raise UsageError(f"{archive.origin}: the file is damaged: in {member}, {error}") from None
     return executors
 
@@ -78,7 +88,7 @@ def _check_operators(archive: Archive, target: str) -> None:
             )
 
 
-def _with_constants(program: Program, entry: Entry, constants: Mapping[str, torch.Tensor]) -> Program:
+def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
     count = len(entry.operands)
     slots = [each.position for each in serial.parts_of(entry.parameters) if isinstance(each, Slot)]
     results = [each.position for each in serial.parts_of(entry.result) if isinstance(each, Slot)]
@@ -90,6 +100,16 @@ def _with_constants(program: Program, entry: Entry, constants: Mapping[str, torc
         or any(len(each.keys) != len(each.children) * (each.kind in ("dict", "namedtuple")) for each in branches)
     ):
         raise ValueError("the inputs and outputs are not those of the manifest")
+    held = {name for each in target.libraries for name in each} if target.platform else target.kernels
+    steps = (
+        step for each in program.kernels.values() for variant in variants_of(each.buckets) for step in variant.steps
+    )
+    if missing := [each.code.name for each in steps if each.code.name not in held]:
+        raise ValueError(f"the kernel {missing[0]!r:.100} is not in the manifest")
+
+
+def _with_constants(program: Program, entry: Entry, constants: Mapping[str, torch.Tensor]) -> Program:
+    count = len(entry.operands)
     held = list(zip(program.inputs[count:], entry.weights))
     return replace(
         program,

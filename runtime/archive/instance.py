@@ -121,11 +121,13 @@ def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Seq
 
 def instance_of(archive: Archive) -> Instance:
     placement = _once(lambda: place(archive, None, None))
-    return Instance(archive, placement, _once(lambda: bind(archive, placement())))
+    return Instance(archive, placement, _once(lambda: bind(archive, placement(), {})))
 
 
-def loaded(archive: Archive, target: str | None, device: torch.device | str | int | None) -> Instance:
+def loaded(
+    archive: Archive, target: str | None, device: torch.device | str | int | None, settings: Mapping[str, Any]
+) -> Instance:
     """Whatever keeps it from running here is raised now."""
     placement = place(archive, target, device)
-    executors = bind(archive, placement)
+    executors = bind(archive, placement, settings)
     return Instance(archive, lambda: placement, lambda: executors)
