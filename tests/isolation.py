@@ -47,5 +47,9 @@ class Worker:
             raise Crashed(f"the process died, or ran for more than {MOST_SECONDS} seconds") from None
         finally:
             if self.trials == MOST_TRIALS:
-                self.pool.shutdown()
-                self.pool = None
+                self.close()
+
+    def close(self):
+        if self.pool:
+            self.pool.shutdown()
+        self.pool = None

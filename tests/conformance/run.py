@@ -73,6 +73,7 @@ def main(arguments=None):
             folder.mkdir(parents=True, exist_ok=True)
             (partial := folder / f"{name}.partial").write_text(json.dumps(records[name]))
             partial.replace(path)
+    worker.close()
 
     outcomes = Counter(sample["outcome"] for record in records.values() for sample in record["samples"])
     fused = sum(map(table.is_fused, records.values()))

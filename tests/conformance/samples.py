@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from cases.run import copy_calls, tensors
+from comparison import describe
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -47,11 +48,6 @@ class Sample:
         if all(t.layout == torch.strided for t in tensors(call)):
             return copy_calls([call], "cpu", self.needs_gradient)[0]
         return tree_map_only(Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), call)
-
-
-def describe(t):
-    strides = t.stride() if t.layout == torch.strided else t.layout
-    return f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}{strides}{' grad' * t.requires_grad}"
 
 
 @functools.cache

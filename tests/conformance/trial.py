@@ -4,48 +4,28 @@ The samples of one mode share a compiled graph, which is split only if something
 """
 
 import contextlib
+import functools
 import re
 from unittest import mock
 
 import torch
-from cases.run import Result, aliases, layout, tensors
-from conformance.samples import describe, draw, operators
+from comparison import mismatch, observed, on_target, wrong_values
+from conformance.samples import draw, operators
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from runtime.executor import Executor
 from runtime.program import Call
 
-TOLERANCES = {  # (relative, absolute)
-    torch.float64: (1e-9, 1e-10),
-    torch.float32: (1e-5, 1e-5),
-    torch.float16: (2e-3, 1e-4),
-    torch.bfloat16: (1.6e-2, 1e-4),
-    torch.complex32: (2e-3, 1e-4),
-    torch.complex64: (1e-5, 1e-5),
-    torch.complex128: (1e-9, 1e-10),
-}
 UNINITIALISED = re.compile("empty|resize")
 
 
 def observe(op, calls, compile=lambda fn: fn):
-    """A result for each call, with gradients for seeded cotangents."""
-
     def batch(calls):
         return [op(*args, **kwargs) for args, kwargs in calls]
 
     torch.manual_seed(0)
-    results = [Result(tensors(call), tree_leaves(found), [], []) for call, found in zip(calls, compile(batch)(calls))]
-    roots = []
-    for result in results:
-        generator, own = torch.Generator().manual_seed(1), [t for t in tensors(result.outputs) if t.requires_grad]
-        # Values that every float type holds, so that a run in float64 has the same.
-        result.cotangents = [(torch.randint(-32, 33, t.shape, generator=generator) / 16).to(t.dtype) for t in own]
-        roots += own
-    torch.autograd.backward(roots, [each for result in results for each in result.cotangents])
-    for result in results:
-        result.grads = [t.grad for t in result.inputs]
-    return results
+    return observed(calls, compile(batch)(calls))
 
 
 def _in_float64(op, sample):
@@ -59,44 +39,10 @@ def _in_float64(op, sample):
     return None
 
 
-def _wrong_values(got, want, wide=None):
-    """A float may be close to eager's, or at least as close to the float64 result as eager's worst is."""
-    got, want = got.detach().to_dense(), want.detach().to_dense()
-    if want.dtype in TOLERANCES and want.numel():
-        (relative, absolute), widest = TOLERANCES[want.dtype], torch.cdouble if want.is_complex() else torch.double
-        same = torch.isclose(got.to(widest), want.to(widest), relative, absolute, equal_nan=True)
-        if isinstance(wide, Tensor) and wide.shape == want.shape and want.dtype != widest:
-            wide = wide.detach().to_dense().to(want.dtype).to(widest)
-            absolute += (want.to(widest) - wide).abs().nan_to_num(0, 0, 0).max().item()
-            same |= torch.isclose(got.to(widest), wide, relative, absolute, equal_nan=True)
-    else:
-        same = got == want
-    if same.all():
-        return None
-    at = tuple((~same).nonzero()[0].tolist())
-    return f"{(~same).sum()} of {same.numel()} differ, first at {list(at)}: {got[at].item()}, eager {want[at].item()}"
-
-
-def mismatch(got, want, wide=None, values=True):
-    for kind in ("outputs", "inputs", "grads"):
-        ours, theirs = getattr(got, kind), getattr(want, kind)
-        if len(ours) != len(theirs):
-            return f"{len(ours)} {kind}, eager {len(theirs)}"
-        for i, (g, w, reference) in enumerate(zip(ours, theirs, getattr(wide or want, kind))):
-            if kind == "grads" and w is None and g is not None:  # A graph has one gradient for all that it is given.
-                w = reference = torch.zeros_like(g)
-            if not (isinstance(g, Tensor) and isinstance(w, Tensor)):
-                problem = repr(g) != repr(w) and f"{g!r}, eager {w!r}"
-            elif any(getattr(g, each) != getattr(w, each) for each in ("dtype", "shape", "layout", "requires_grad")):
-                problem = f"{describe(g)}, eager {describe(w)}"
-            else:
-                problem = values and _wrong_values(g, w, reference)
-                if kind != "grads" and all(t.layout == torch.strided for t in tensors([want.inputs, want.outputs])):
-                    problem = problem or (layout(g) != layout(w) and f"strides {g.stride()}, eager {w.stride()}")
-                    problem = problem or (aliases(g, got) != aliases(w, want) and f"aliases {aliases(g, got)}")
-            if problem:
-                return f"{kind}[{i}]: {problem}"
-    return None
+def _values_differ(op, sample, got, want, kind, position):
+    if not (problem := wrong_values(got, want)) or sample.is_random or not (wide := _in_float64(op, sample)):
+        return problem
+    return wrong_values(got, want, getattr(wide, kind)[position])
 
 
 def _attempt(info, samples, **how):
@@ -115,10 +61,10 @@ def _attempt(info, samples, **how):
     same_draws = how["backend"] != "fuser" or how["options"].get("eager_random")
     problems = []
     for sample, got, want in zip(samples, found, wanted):
-        values = not UNINITIALISED.search(info.name) and (same_draws or not sample.is_random)
-        problem = mismatch(got, want, None, values)
-        if problem and not sample.is_random:
-            problem = mismatch(got, want, _in_float64(info.op, sample), values)
+        is_known = not UNINITIALISED.search(info.name) and (same_draws or not sample.is_random)
+        problem = mismatch(
+            got, want, functools.partial(_values_differ, info.op, sample) if is_known else lambda *_: None
+        )
         problems.append(problem and ("wrong", problem))
     return problems
 
@@ -166,11 +112,7 @@ def run(name, seed=0, vary=False, simulate=True):
     for mode in sorted({each.mode for each in samples}):
         group = [each for each in samples if each.mode == mode]
         options = {"target": "triton" if mode.simulated else "cpu", "workers": 1}
-        with contextlib.ExitStack() as stack:
-            if mode.simulated:
-                import ptxsim
-
-                stack.enter_context(ptxsim.device(arch=90))
+        with on_target(mode.simulated):
             found = _outcomes(info, group, options, unfused)
             if any(each.is_random for each in group):
                 again = _outcomes(info, group, options | {"eager_random": True}, set())

@@ -1,39 +1,54 @@
-"""Compare many random programs with eager, and print each that differs."""
+"""Compare many random programs with eager, and print a small form of each that differs."""
 
 import argparse
-import contextlib
 import random
 import sys
-import warnings
+from collections import Counter
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from differential.programs import check, generate
+import torch._dynamo  # noqa: F401 (once, and not in each worker)
+from comparison import on_target
+from differential.verdict import Verdict, check, shrink
+from differential.writer import generate
+from isolation import Crashed, Worker
 from performance.checkout import use_checkout
+
+
+def trial(seed, simulated, shrunk):
+    program, target = generate(random.Random(seed)), "triton" if simulated else "cpu"
+    with on_target(simulated):
+        verdict = check(program, target)
+        if verdict.outcome in shrunk:
+            program, verdict = shrink(program, target, verdict)
+    return verdict, str(program)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--count", type=int, default=3000, help="not counting those that PyTorch's tracer gets wrong")
     parser.add_argument("--sim", action="store_true", help="run Triton kernels under ptxsim")
-    args = parser.parse_args()
+    parser.add_argument("--shrink", nargs="*", choices=["wrong", "raised", "tracer"], default=["wrong", "raised"])
+    args, worker, outcomes = parser.parse_args(), Worker(), Counter()
     use_checkout()
-    warnings.simplefilter("ignore")
-    failed = 0
-    with contextlib.ExitStack() as stack:
-        if args.sim:
-            import ptxsim
-
-            stack.enter_context(ptxsim.device(races=True))
-        for seed in range(args.first, args.first + args.count):
-            program = generate(random.Random(seed))
-            if problem := check(program, "triton" if args.sim else "cpu"):
-                failed += 1
-                print(f"# seed {seed}: {problem}\n{program}\n", flush=True)
-    print(f"{args.count - failed} passed, {failed} failed")
-    return int(failed > 0)
+    while outcomes.total() - outcomes["tracer"] < args.count:
+        seed = args.first + outcomes.total()
+        try:
+            verdict, program = worker.run(trial, seed, args.sim, args.shrink)
+        except Crashed as error:
+            verdict, program = Verdict("crashed", str(error)), ""
+        outcomes[verdict.outcome] += 1
+        if verdict.outcome != "ok":
+            shown = f"\n{program}\n" if verdict.outcome != "tracer" or "tracer" in args.shrink else ""
+            print(f"# seed {seed}, {verdict.outcome}: {verdict.why}{shown}", flush=True)
+        if outcomes.total() % 100 == 0:
+            print(f"# seeds {args.first} to {seed}: {dict(outcomes)}", flush=True)
+    worker.close()
+    print(dict(outcomes))
+    return int(outcomes["ok"] < args.count)
 
 
 if __name__ == "__main__":

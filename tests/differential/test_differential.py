@@ -1,22 +1,52 @@
+import random
+from unittest import mock
+
 import pytest
-from differential.programs import check, generate
-from hypothesis import HealthCheck, given, settings
+from comparison import on_target
+from differential.verdict import check, shrink
+from differential.writer import generate
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from fuser.aten.registry import RULES
+
 programs = st.randoms(use_true_random=False).map(generate)
-quick = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+# Each step of shrinking is a compilation, and `shrink` needs far fewer than Hypothesis's own.
+quick = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+)
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def assert_matches_eager(program, target):
+    if (verdict := check(program, target)).outcome not in ("ok", "tracer"):
+        pytest.fail("{1.why}\n{0}".format(*shrink(program, target, verdict)))
 
 
 @settings(quick, max_examples=25)
 @given(programs)
 def test_native_kernels_match_eager(program):
-    assert (problem := check(program, "cpu")) is None, f"{problem}\n{program}"
+    assert_matches_eager(program, "cpu")
 
 
 @settings(quick, max_examples=12)
 @given(programs)
 def test_compiled_ptx_matches_eager(program):
-    ptxsim = pytest.importorskip("ptxsim")
-    with ptxsim.device(races=True):
-        assert (problem := check(program, "triton")) is None, f"{problem}\n{program}"
+    pytest.importorskip("triton")
+    with on_target(simulated=True):
+        assert_matches_eager(program, "triton")
+
+
+def test_a_wrong_gradient_is_found_and_shrunk_to_its_line():
+    def will_do(program):
+        last = program.lines[-1].expression if len(program.lines) > 5 else ""
+        return last.endswith(".tanh()") and not program.dynamic and program.function()(*inputs(program))[-1].grad_fn
+
+    def inputs(program):
+        return program.arguments()[0].values()
+
+    program = next(filter(will_do, map(generate, map(random.Random, range(10_000)))))
+    with mock.patch.dict(RULES, tanh_backward=RULES["sigmoid_backward"]):
+        small, verdict = shrink(program, "cpu", check(program, "cpu"))
+    assert verdict.why.startswith("grads")
+    assert [line.expression.partition(".")[2] for line in small.lines] == ["tanh()"]

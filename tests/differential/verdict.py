@@ -1,0 +1,124 @@
+"""Compare a program with eager, and cut down one that differs."""
+
+import contextlib
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from cases.run import whole_storage
+from comparison import first_difference, mismatch, observed, wrong_values
+from differential.programs import copied, names_in, run_lines
+
+TOLERANCES = {torch.bfloat16: (2e-2, 1e-3), torch.float16: (4e-3, 2e-4), torch.float32: (1e-4, 1e-5)}  # coarsest first
+
+
+class Verdict(NamedTuple):
+    outcome: str  # "ok", "wrong", "raised", or "tracer" if the same goes wrong with no fuser in the way
+    why: str = ""
+
+
+def _observe(fn, calls):
+    """Every call is made before anything is compared, so a result that is overwritten later is caught."""
+    return observed(calls, [fn(*call.values()) for call in calls])
+
+
+def _identical(got, want, signed):
+    same = (got == want) & ((got.signbit() == want.signbit()) | (not signed)) | got.isnan() & want.isnan()
+    return first_difference(same, got, want)
+
+
+def _wrong_gradient(program, call, got, want, position):
+    """Its terms are rounded to the coarsest type on their way, and may cancel."""
+    dtypes = {t.dtype for t in run_lines(program.lines, copied(call)).values() if t.requires_grad}
+    relative, absolute = next((TOLERANCES[each] for each in TOLERANCES if each in dtypes), TOLERANCES[torch.float32])
+    greatest = want.abs().nan_to_num(0, 0, 0).max().item() if want.numel() else 0
+    tolerance, wide = (relative, absolute + relative * max(greatest, 1) / 4), None
+    if wrong_values(got, want, None, tolerance):
+        with contextlib.suppress(RuntimeError):
+            doubles = {name: t.double() if t.is_floating_point() else t for name, t in copied(call).items()}
+            doubles = {name: t.detach().requires_grad_(t.requires_grad) for name, t in doubles.items()}
+            wide = _observe(program.function(), [doubles])[0].grads[position]
+    return wrong_values(got, want, wide, tolerance)
+
+
+def _values_differ(program, call, got, want, kind, position):
+    if kind == "grads":
+        return _wrong_gradient(program, call, got, want, position)
+    name = program.outputs[position] if kind == "outputs" else list(call)[position]
+    if name in program.rounded:  # A float64 result may come from float32 steps.
+        return wrong_values(got, want, None, TOLERANCES.get(want.dtype, TOLERANCES[torch.float32]))
+    got, want = (whole_storage(t) if kind == "inputs" else t.detach() for t in (got, want))
+    return _identical(got, want, name not in program.unsigned)
+
+
+def _attempt(program, **how):
+    wanted = _observe(program.function(), program.arguments())
+    torch.compiler.reset()
+    try:
+        compiled = torch.compile(program.function(), dynamic=program.dynamic, fullgraph=True, **how)
+        found = _observe(compiled, program.arguments())
+    except Exception as error:
+        return Verdict("raised", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")
+    for call, got, want in zip(program.calls, found, wanted):
+        if problem := mismatch(got, want, functools.partial(_values_differ, program, call)):
+            return Verdict("wrong", problem)
+    return Verdict("ok")
+
+
+def check(program, target):
+    ours = _attempt(program, backend="fuser", options={"target": target, "workers": 1, **program.options})
+    if ours.outcome != "ok" and (theirs := _attempt(program, backend="aot_eager")).outcome == ours.outcome:
+        return Verdict("tracer", theirs.why)
+    return ours
+
+
+def _pruned(program):
+    """Without the lines and inputs that nothing needs."""
+    needed, lines = set(program.outputs), []
+    for line in reversed(program.lines):
+        if line.writes or line.name in needed:
+            needed.update(names_in(line.expression))
+            lines.insert(0, line)
+    calls = [{name: t for name, t in call.items() if name in needed} for call in program.calls]
+    return replace(program, lines=tuple(lines), calls=calls)
+
+
+def _with_input(program, position):
+    """With the value of one line passed in."""
+    name, calls = program.lines[position].name, []
+    for call in program.calls:
+        value = run_lines(program.lines[: position + 1], copied(call))[name]
+        calls.append(call | {name: value.detach().requires_grad_(value.requires_grad)})
+    return replace(program, calls=calls, lines=program.lines[:position] + program.lines[position + 1 :])
+
+
+def _simpler(program):
+    """The boldest first."""
+    yield from (replace(program, outputs=(name,)) for name in program.outputs if len(program.outputs) > 1)
+    yield replace(program, dynamic=False, calls=program.calls[:1])
+    yield replace(program, calls=program.calls[:1])
+    yield replace(program, calls=[{name: t.detach() for name, t in call.items()} for call in program.calls])
+    yield replace(program, options={})
+    for position in reversed(range(len(program.lines))):
+        yield _with_input(program, position)
+    for dropped in program.outputs if len(program.outputs) > 2 else ():
+        yield replace(program, outputs=tuple(name for name in program.outputs if name != dropped))
+    for line in program.lines:
+        if line.name not in program.outputs:
+            yield replace(program, outputs=(line.name,))
+
+
+def shrink(program, target, verdict):
+    """A small program that has the same outcome, and its verdict."""
+    tried = {str(program)}
+    while True:
+        for candidate in map(_pruned, _simpler(program)):
+            if str(candidate) not in tried:
+                tried.add(str(candidate))
+                with contextlib.suppress(RuntimeError):  # Eager refuses it.
+                    if (found := check(candidate, target)).outcome == verdict.outcome:
+                        program, verdict = candidate, found
+                        break
+        else:
+            return program, verdict
