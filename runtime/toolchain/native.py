@@ -45,6 +45,7 @@ _COMMON_FLAGS = (
 _GCC_FLAGS = (
     "-ftree-loop-vectorize",
     "-fvect-cost-model=dynamic",  # at -O2, gcc skips any loop that needs a remainder
+    "-fno-ivopts",  # gcc 12 addresses one array from another's base, and then drops the stores to it as unread
     "-fno-tree-slp-vectorize",  # outside loops, gcc 12 vectorises the maximum of some truth values wrongly
 )
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
