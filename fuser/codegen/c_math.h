@@ -27,6 +27,9 @@ FZM_INLINE float fzm_pick(int c, float a, float b) { return fzm_float(fzm_pick_b
 /* These two keep a NaN. */
 FZM_INLINE float fzm_at_least(float x, float low) { return fzm_pick(x < low, low, x); }
 FZM_INLINE float fzm_at_most(float x, float high) { return fzm_pick(x > high, high, x); }
+/* So do these. With branches, gcc does not vectorise the maximum of maxima, such as a pooling of a ReLU. */
+FZM_INLINE float fz_maximum_f32(float a, float b) { return fzm_pick((a >= b) | (a != a), a, b); }
+FZM_INLINE float fz_minimum_f32(float a, float b) { return fzm_pick((a <= b) | (a != a), a, b); }
 /* min(|x|, high) in one integer instruction. A NaN gives `high`. */
 FZM_INLINE float fzm_abs_up_to(float x, float high) {
     int32_t a = fzm_bits(x) & 0x7fffffff, limit = fzm_bits(high);

@@ -40,15 +40,27 @@ class PointwisePrinter(CWriter):
             return
         copies = MOST_COPIED_OPS // len(self.kernel.body)
         inner = self.ends(blocked[-1], copies)
-        candidates = (
-            (axis, self.ends(axis, copies // (len(inner) + 1))) for axis in self.kernel.axes if axis not in blocked
-        )
+        self.over_stretches(effects, blocked, inner, copies // (len(inner) + 1))
+
+    def over_stretches(
+        self,
+        effects: Sequence[Ref],
+        blocked: Sequence[Axis],
+        inner: Sequence[Size],
+        copies: int,
+        done: Sequence[Axis] = (),
+    ) -> None:
+        """Of one outer axis after another. GCC does not vectorise a loop in which a mask is the same in every lane."""
+        candidates = ((axis, self.ends(axis, copies)) for axis in self.kernel.axes if axis not in (*blocked, *done))
         axis, ends = max(candidates, key=lambda each: len(each[1]), default=(blocked[-1], []))
+        if not ends:
+            self.over_block(effects, blocked, inner)
+            return
         tests = [f"if ({axis} < {self.size(end)}) " for end in ends]
         for stretch, test in enumerate([*tests, ""]):
-            with self.scope(f"{'else ' * bool(stretch)}{test}{{", "}") if ends else nullcontext():
+            with self.scope(f"{'else ' * bool(stretch)}{test}{{", "}"):
                 self.assume(axis, ends, stretch)
-                self.over_block(effects, blocked, inner)
+                self.over_stretches(effects, blocked, inner, copies // (len(ends) + 1), [*done, axis])
 
     def ends(self, axis: Axis, copies: int) -> list[Size]:
         """Where masks cut `axis`, in order; nowhere, if the order is unknown or the stretches are too many."""

@@ -116,7 +116,9 @@ class CPrinter(PointwisePrinter):
 
     def combine(self, ref: Ref, into: str, value: str) -> None:
         op = self.reduction(ref)
-        self.line(f"{into} = {self.compute(REDUCTIONS[op.kind].combine, [into, value], op.dtype)};")
+        # As float64 spells it: an accumulator waits less for that select than for the mask of `fz_maximum_f32`.
+        spelling = torch.float64 if op.dtype == torch.float32 else op.dtype
+        self.line(f"{into} = {self.compute(REDUCTIONS[op.kind].combine, [into, value], spelling)};")
 
     def start_totals(self, reductions: Sequence[Ref]) -> None:
         array = f"[{self.schedule.blocks[self.column]}]" if self.column else ""

@@ -85,7 +85,8 @@ define(
 for _name, _sign, _logical in (("maximum", ">=", "or"), ("minimum", "<=", "and")):
     define(
         _name, 2, {"float": f"tl.{_name}({{0}}, {{1}}, tl.PropagateNan.ALL)", "": f"tl.{_name}({{0}}, {{1}})"},
-        f"({{0}} {_sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}", on_bool=_logical,
+        {"f32": f"fz_{_name}_f32({{0}}, {{1}})", "": f"({{0}} {_sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"},
+        on_bool=_logical,
     )  # fmt: skip
 for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
     _c = f"{{0}} {_sign} {{1}}"

@@ -1,10 +1,13 @@
 """Each schedule against eager, at sizes that reach it, with ragged edges."""
 
 import math
+import subprocess
 
 import pytest
 import torch
 import torch.nn.functional as F
+
+from runtime.toolchain import Toolchain, c_compiler, c_flags
 
 
 def launched(target):
@@ -170,3 +173,16 @@ def test_padding_and_joining_along_the_innermost_axis(target):
     compiled = target.compile(fn, None)
     for width in (2, 40, 4095, 5000):
         compiled.check(torch.randn(3, width), torch.randn(3, 9), exact=True)
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+def test_channels_last_pooling_of_a_relu_is_vectorised_in_its_interior_and_at_its_edges(target, monkeypatch, tmp_path):
+    if "-ftree-loop-vectorize" not in c_flags():
+        pytest.skip("reads gcc's remarks")
+    sources, build = [], Toolchain.build
+    monkeypatch.setattr(Toolchain, "build", lambda self, code: sources.append(code.source) or build(self, code))
+    x = torch.randn(2, 64, 10, 10).to(memory_format=torch.channels_last)
+    target.check(lambda x: torch.nn.functional.max_pool2d((x * 2).relu(), 3, 2, 1), x, exact=True)
+    command = [*c_compiler(), *c_flags(), "-fopt-info-vec-optimized", "-xc", "-c", "-", "-o", tmp_path / "kernel.o"]
+    remarks = subprocess.run(command, input=sources[0], capture_output=True, text=True, check=True).stderr
+    assert len({line.split(":")[1] for line in remarks.splitlines()}) == sources[0].count("#pragma omp simd") == 4
