@@ -20,7 +20,6 @@ from fuser.launches import PlannedLaunch
 from fuser.ops import dtypes
 from runtime.formula import Formula
 from runtime.program import (
-    NO_HINTS,
     Allocate,
     Block,
     Call,
@@ -158,8 +157,7 @@ class _Assembler:
         nodes = [node for fused in launch.groups for node in fused.nodes]
         writes = tuple(dict.fromkeys(self.name(node.output) for node in nodes if node.op == "assign"))
         in_place = tuple((self.name(f.results[0]), self.name(each)) for f in launch.groups for each in f.overwritable)
-        hints = next((node.origin.hints for node in reversed(nodes) if node.origin.hints != NO_HINTS), NO_HINTS)
-        line = launch.groups[0].line
+        line, hints = launch.groups[0].line, launch.groups[0].hints
         self.code.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints))
 
     def step(self, step: PlannedLaunch | Node) -> None:

@@ -96,7 +96,7 @@ def plan_launches(plan: Plan, kernels: Mapping[Fused, Kernel], examples: Example
         if not steps or steps[0].code.target == "cpu":  # A call on the CPU costs too little to be worth it.
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4
-        return fused.group.device, None if is_light else fused.group.label
+        return fused.group.device, fused.hints, None if is_light else fused.group.label
 
     def launch(siblings: list[Fused]) -> PlannedLaunch:
         members = [kernels[each] for each in siblings]

@@ -7,17 +7,32 @@ import linecache
 import numbers
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fuser.builder.elaborate import Elaborator, is_op, unknown_op
+from fuser.builder import control
+from fuser.builder.elaborate import Elaborator, checked_hints, is_op, unknown_op
 from fuser.builder.parser import DEEPEST
-from fuser.builder.source import Arithmetic, Dimension, Graph, Name, Parameter, Statement, spell
-from fuser.graph.ir import Value
+from fuser.builder.source import (
+    COMPARISONS,
+    Arithmetic,
+    Carried,
+    Dimension,
+    Graph,
+    Name,
+    Parameter,
+    Statement,
+    Type,
+    spell,
+)
+from fuser.graph import ir
 from runtime.errors import UsageError
+from runtime.program import NO_HINTS
 
 
 class _Handle:
@@ -28,11 +43,15 @@ class _Handle:
         return spell(self._item)
 
     def __bool__(self) -> bool:
-        raise UsageError(f"{self} has no value until the program runs")
+        raise UsageError(f"{self} has no value until the program runs; to branch on it, use the Builder's cond")
+
+
+def _comparisons(method: Callable[..., Any], names: Sequence[str]) -> list[Any]:
+    return [functools.partialmethod(method, name, True) for name in names]
 
 
 class Number(_Handle):
-    """A size, or another number that is known only when the program runs. Integers take `+ - * // %`."""
+    """A size, or another number that is known only when the program runs. Integers take `+ - * // %` and compare."""
 
     def _combine(self, operator: str, is_left: bool, other: Any) -> Number:
         if isinstance(other, Tensor):
@@ -50,10 +69,14 @@ class Number(_Handle):
     __floordiv__ = functools.partialmethod(_combine, "//", True)
     __rfloordiv__ = functools.partialmethod(_combine, "//", False)
     __mod__, __rmod__ = (functools.partialmethod(_combine, "%", True), functools.partialmethod(_combine, "%", False))
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = _comparisons(_combine, COMPARISONS)
+    __and__ = __rand__ = functools.partialmethod(_combine, "&", True)
+    __or__ = __ror__ = functools.partialmethod(_combine, "|", True)
+    __hash__ = _Handle.__hash__
 
 
 class Tensor(_Handle):
-    """A tensor of a graph being built. It takes `+ - * / @`."""
+    """A tensor of a graph being built. It takes `+ - * / @`, and compares."""
 
     def _apply(self, op: str, is_left: bool, other: Any) -> Tensor:
         return self._builder.call(op, *((self, other) if is_left else (other, self)))
@@ -64,20 +87,26 @@ class Tensor(_Handle):
     __truediv__ = functools.partialmethod(_apply, "div", True)
     __rtruediv__ = functools.partialmethod(_apply, "div", False)
     __matmul__ = functools.partialmethod(_apply, "matmul", True)
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = _comparisons(_apply, ("lt", "le", "gt", "ge", "eq", "ne"))
+    __hash__ = _Handle.__hash__
 
     def __neg__(self) -> Tensor:
         return self._builder.call("neg", self)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._builder._elaborator.values[self._item].dtype
+        return self._builder._elaborator.evaluate(self._item).dtype
 
     @property
     def shape(self) -> tuple[int | Number, ...]:
-        sizes = enumerate(self._builder._elaborator.values[self._item].shape)
+        sizes = enumerate(self._builder._elaborator.evaluate(self._item).shape)
         return tuple(
             n if isinstance(n, int) else Number(self._builder, Arithmetic("size", self._item, i)) for i, n in sizes
         )
+
+
+class Stack(_Handle):
+    """A stack of a graph being built."""
 
 
 class Builder:
@@ -89,6 +118,7 @@ class Builder:
     def __init__(self) -> None:
         self._elaborator = Elaborator(torch.device("cpu"))
         self._count = 0
+        self._hints = NO_HINTS
 
     def dim(self, name: str, *, min: int = 0, max: int | None = None, multiple_of: int = 1) -> Number:
         """Declare a dimension's limits, before any input uses it."""
@@ -97,11 +127,19 @@ class Builder:
 
     def input(self, name: str, shape: Sequence[int | str | Number], dtype: torch.dtype = torch.float32) -> Tensor:
         """A string in `shape` names a dimension. Inputs that share one must agree on its size."""
-        if isinstance(shape, str) or not isinstance(shape, Sequence) or not isinstance(dtype, torch.dtype):
-            raise UsageError(f"the input {name!r} needs a list of sizes and a torch.dtype, not {shape!r} and {dtype!r}")
-        sizes = tuple(_named(each) if isinstance(each, str) else self._plain(each) for each in shape)
+        sizes = self._shape(f"the input {name!r}", shape, dtype)
         self._elaborator.add_input(Parameter(_named(name), dtype, sizes, _callers_line()))
         return Tensor(self, Name(name))
+
+    def _shape(self, what: str, shape: Any, dtype: Any) -> tuple[Any, ...]:
+        if isinstance(shape, str) or not isinstance(shape, Sequence) or not isinstance(dtype, torch.dtype):
+            raise UsageError(f"{what} needs a list of sizes and a torch.dtype, not {shape!r} and {dtype!r}")
+        return tuple(_named(each) if isinstance(each, str) else self._plain(each) for each in shape)
+
+    def stack_input(self, name: str) -> Stack:
+        """An input that is a stack, as another program has returned it."""
+        self._elaborator.add_input(Parameter(_named(name), ir.Stack))
+        return Stack(self, Name(name))
 
     def scalar(self, name: str, type: type = float) -> Number:
         """An input that is a Python `int` or `float`."""
@@ -114,15 +152,79 @@ class Builder:
         """Apply an op, given by its name or from `torch.ops`. Several results come back as a tuple."""
         op, line = str(op), _callers_line()
         plain, named = self._plain(args), {key: self._plain(value) for key, value in kwargs.items()}
-        results = self._elaborator.run(op, plain, named, line)
-        values = results if isinstance(results, list) else [results]
-        names = tuple(Name(self._count + position) for position in range(len(values)))
-        self._count += len(values)
-        self._elaborator.record(Statement(names, op, plain, named, line), values)
-        handles = tuple(
-            (Tensor if isinstance(value, Value) else Number)(self, name) for name, value in zip(names, values)
-        )
-        return handles if isinstance(results, list) else handles[0]
+        results = self._elaborator.run(op, plain, named, line, self._hints)
+        statement = Statement((), op, plain, named, line, hints=self._hints)
+        return self._record(statement, results) if isinstance(results, list) else self._record(statement, [results])[0]
+
+    def _new_names(self, count: int) -> tuple[Name, ...]:
+        self._count += count
+        return tuple(map(Name, range(self._count - count, self._count)))
+
+    def _handles(self, names: Sequence[Name]) -> tuple[Any, ...]:
+        kinds: dict[type, type] = {ir.Value: Tensor, ir.Stack: Stack}
+        return tuple(kinds.get(type(self._elaborator.evaluate(name)), Number)(self, name) for name in names)
+
+    def _record(self, statement: Any, results: Sequence[Any]) -> tuple[Any, ...]:
+        names = self._new_names(len(results))
+        self._elaborator.record(replace(statement, results=names), results)
+        return self._handles(names)
+
+    def cond(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """The result of one of two blocks. Each function is called once, now, and returns a value, a tuple or None."""
+        returned: list[Any] = []
+        blocks = self._writer(then, (), returned), self._writer(otherwise, (), returned)
+        results = self._record(*control.branch(self._elaborator, self._plain(condition), *blocks, _callers_line()))
+        return results if isinstance(returned[0], tuple | list) else results[0] if results else None
+
+    def while_loop(
+        self,
+        condition: Callable[..., Any],
+        body: Callable[..., Any],
+        initial: Sequence[Any],
+        varying: Mapping[int, Sequence[int]] | None = None,
+    ) -> tuple[Any, ...]:
+        """The carried values once `condition` fails. Both functions take those values, and are called once, now.
+
+        `varying` gives, for the position of a carried tensor, the dimensions whose sizes `body` may change.
+        """
+        if not isinstance(initial, tuple | list):
+            raise UsageError(f"a loop's initial values must be a tuple, not this {type(initial).__name__}")
+        varying, names = varying or {}, self._new_names(len(initial))
+        if not isinstance(varying, Mapping) or not all(each in range(len(initial)) for each in varying):
+            raise UsageError(f"'varying' must map positions below {len(initial)} to lists of dimensions")
+        dimensions = (self._plain(_listed(varying.get(position))) for position in range(len(initial)))
+        carried = list(map(Carried, names, self._plain(initial), dimensions))
+        blocks = self._writer(condition, names, []), self._writer(body, names, [])
+        return self._record(*control.loop(self._elaborator, carried, *blocks, _callers_line()))
+
+    def _writer(self, function: Callable[..., Any], names: Sequence[Name], returned: list[Any]) -> control.Writer:
+        if not callable(function):
+            raise UsageError(f"a block must be a function that builds it, not this {type(function).__name__}")
+
+        def write() -> tuple[Any, ...]:
+            returned.append(function(*self._handles(names)))
+            return self._plain(_listed(returned[-1]))
+
+        return write
+
+    def tensor_type(self, shape: Sequence[int | str | Number | None], dtype: torch.dtype = torch.float32) -> Type:
+        """Of a tensor to pop. A size that is None is read from the tensor."""
+        return Type(dtype, self._shape("a type", shape, dtype))
+
+    def pop(self, stack: Stack, *types: Any) -> tuple[Any, ...]:
+        """The top entry, given the type of each of its values: `int`, `float`, a `tensor_type`, or a list of them."""
+        plain = ir.map_leaves(lambda each: Type(each) if each is int or each is float else each, types)
+        results = iter(self.call("pop", stack, *plain))
+        return ir.map_leaves(lambda _: next(results), types)
+
+    @contextmanager
+    def hints(self, *, stream: str = "", stream_priority: int = 0, priority: int = 0) -> Iterator[None]:
+        """Say where and how soon the ops inside are to run. It changes no result."""
+        outer, self._hints = self._hints, checked_hints(stream, stream_priority, priority)
+        try:
+            yield
+        finally:
+            self._hints = outer
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if op.startswith("__") or op == "_elaborator" or not is_op(op):
@@ -142,7 +244,7 @@ class Builder:
         match item:
             case _Handle() if item._builder is self:
                 return item._item
-            case None | bool() | str() | torch.dtype():
+            case None | bool() | str() | torch.dtype() | Type():
                 return item
             case numbers.Integral() if abs(int(item)) < 1 << 63:
                 return int(item)
@@ -152,6 +254,10 @@ class Builder:
                 return tuple(self._plain(each, depth + 1) for each in item)
         what = "a value of another Builder" if isinstance(item, _Handle) else f"this {type(item).__name__}"
         raise UsageError(f"a graph cannot hold {what}; it takes its own values, numbers, strings, dtypes and lists")
+
+
+def _listed(items: Any) -> Sequence[Any]:
+    return items if isinstance(items, tuple | list) else () if items is None else (items,)
 
 
 def _named(name: object) -> Name:

@@ -71,6 +71,9 @@ class BuiltEmitter(Emitter):
             self._buffers[x] = self.as_view(x) or self.store(x)
         return self._buffers[x]
 
+    def contiguous(self, x: Value) -> Value:
+        return x if x.is_buffer and x.strides == sizes.contiguous_strides(x.shape) else self.store(x)
+
     def as_view(self, x: Value) -> Value | None:
         """`x` with no copy, if it only rearranges a buffer, and by strides that a tensor can have."""
         if x.is_buffer:

@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from fuser.builder.elaborate import Elaborator, is_op, unknown_op
+from fuser.builder import control
+from fuser.builder.elaborate import Elaborator, checked_hints, is_op, unknown_op
 from fuser.builder.source import (
+    COMPARISONS,
     CONSTANTS,
     DTYPES,
     RESERVED,
     VERSION,
     Arithmetic,
+    Carried,
     Dimension,
     Graph,
     Name,
     Parameter,
     Statement,
+    Type,
 )
+from fuser.graph.ir import Stack
 from runtime.errors import UsageError
+from runtime.program import NO_HINTS, Hints
 
 MOST_CHARACTERS, DEEPEST = 1 << 24, 32
+_PRECEDENCE = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "//", "%"))
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _TOKEN = re.compile(
     rf"""(?P<blank>[^\S\n]+|\#[^\n]*) | (?P<newline>\n) | (?P<name>%(?:{_STRING}|\d{{1,9}}(?![\d.])))
        | (?P<word>[^\W\d]\w*(?:\.\w+)*) | (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
-       | (?P<string>{_STRING}) | (?P<sign>//|.)""",
+       | (?P<string>{_STRING}) | (?P<sign>//|[<>=!]=|.)""",
     re.VERBOSE,
 )
 
@@ -145,9 +154,7 @@ class _Parser:
         self.listed(self.parameter, ")")
         self.need(":")
         self.need("\n")
-        while self.token.text.lower() != "return":
-            self.statement()
-        at = self.advance()
+        at = self.statements("return")
         if self.token.kind == "newline":
             self.expected("something to return")
         outputs = tuple(self.listed(self.value, "\n"))
@@ -155,6 +162,41 @@ class _Parser:
             self.expected("the end of the text")
         with self.blaming(at):
             return self.elaborator.finish(outputs)
+
+    def statements(self, last: str) -> _Token:
+        while self.token.text.lower() != last:
+            if self.token.kind not in ("word", "name") or self.token.text.lower() in ("return", "yield", "else", "do"):
+                self.expected(f"a statement or {last!r}")
+            self.statement()
+        return self.advance()
+
+    def block(self, keyword: str = "") -> tuple[Any, ...]:
+        for text in (keyword, ":", "\n")[not keyword :]:
+            self.need(text)
+        self.statements("yield")
+        return tuple(self.listed(self.value, "\n"))
+
+    def carried(self) -> Carried:
+        name = self.name()
+        self.need("=")
+        initial = self.value()
+        if not self.take("varying"):
+            return Carried(name, initial)
+        self.need("[")
+        return Carried(name, initial, tuple(self.listed(self.number, "]")))
+
+    def hints(self) -> Hints:
+        at, given = self.token, {}
+
+        def hint() -> None:
+            unused = [key for key in vars(NO_HINTS) if key not in given]
+            key = self.take(*unused) or self.expected(" or ".join(map(repr, unused)) or "the end of the line")
+            self.need("=")
+            given[key] = self.value()
+
+        self.listed(hint, "\n") if self.take("@") else self.need("\n")
+        with self.blaming(at):
+            return checked_hints(**given)
 
     def dimension(self) -> None:
         at, name = self.token, self.name()
@@ -174,10 +216,10 @@ class _Parser:
     def parameter(self) -> None:
         at, name = self.token, self.name()
         self.need(":")
-        if self.following.text != "[" and (kind := self.take("int", "float")):
-            parameter = Parameter(name, int if kind == "int" else float)
+        if self.following.text != "[" and (kind := self.take("int", "float", "stack")):
+            parameter = Parameter(name, {"int": int, "float": float, "stack": Stack}[kind])
         else:
-            dtype = DTYPES[self.take(*DTYPES) or self.expected("a type such as f32[m, n], int or float")]
+            dtype = DTYPES[self.take(*DTYPES) or self.expected("a type such as f32[m, n], int, float or stack")]
             self.need("[")
             parameter = Parameter(
                 name, dtype, tuple(self.listed(lambda: self.value(declares=True), "]")), self.line_of(at)
@@ -187,9 +229,23 @@ class _Parser:
 
     def statement(self) -> None:
         first = self.token
-        if first.kind not in ("word", "name"):
-            self.expected("a statement or 'return'")
-        names = () if self.following.text == "(" else tuple(self.listed(self.name, "="))
+        is_bare = self.following.text == "(" or first.text.lower() == "if"
+        names, line = () if is_bare else tuple(self.listed(self.name, "=")), self.line_of(first)
+        statement: Any
+        with self.blaming(self.token):
+            if self.take("if"):
+                blocks = self.block, functools.partial(self.block, "else")
+                statement, results = control.branch(self.elaborator, self.value(), *blocks, line)
+            elif self.take("while"):
+                self.need("(")
+                blocks = self.block, functools.partial(self.block, "do")
+                statement, results = control.loop(self.elaborator, self.listed(self.carried, ")"), *blocks, line)
+            else:
+                statement, results = self.call(line)
+        with self.blaming(first):
+            self.elaborator.record(replace(statement, results=names), results)
+
+    def call(self, line: str) -> tuple[Statement, list[Any]]:
         at = self.advance() if self.token.kind == "word" else self.expected("an op")
         op = at.text if is_op(at.text) else at.text.lower()
         if not is_op(op):
@@ -208,13 +264,9 @@ class _Parser:
                 args.append(self.value())
 
         self.listed(argument, ")")
-        self.need("\n")
-        line = self.line_of(first)
-        with self.blaming(at):
-            results = self.elaborator.run(op, tuple(args), kwargs, line)
-        with self.blaming(first):
-            statement = Statement(names, op, tuple(args), kwargs, line)
-            self.elaborator.record(statement, results if isinstance(results, list) else [results])
+        statement = Statement((), op, tuple(args), kwargs, line, hints=self.hints())
+        results = self.elaborator.run(op, statement.args, kwargs, line, statement.hints)
+        return statement, results if isinstance(results, list) else [results]
 
     # Values
 
@@ -245,7 +297,7 @@ class _Parser:
     def value(self, declares: bool = False) -> Any:
         """`declares`: in an input's shape, where a name may be new."""
         at, outer = self.token, self.depth
-        item = self.chain(("+", "-"), lambda: self.chain(("*", "//", "%"), lambda: self.atom(declares)))
+        item = self.chain(0, declares)
         self.depth = outer
         if not declares:
             with self.blaming(at):
@@ -257,13 +309,17 @@ class _Parser:
         if self.depth > DEEPEST:
             self.fail(f"brackets and operators may nest {DEEPEST} deep at most")
 
-    def chain(self, operators: tuple[str, ...], operand: Callable[[], Any]) -> Any:
-        item = operand()
+    def chain(self, level: int, declares: bool) -> Any:
+        if level == len(_PRECEDENCE):
+            return self.atom(declares)
+        operators, item = _PRECEDENCE[level], self.chain(level + 1, declares)
         while True:
             if "%" in operators and self.token.kind == "name" and self.token.text[1] != '"':  # `n %2` is no name.
                 item = Arithmetic("%", item, int(self.advance().text[1:]))
             elif operator := self.take(*operators):
-                item = Arithmetic(operator, item, operand())
+                item = Arithmetic(operator, item, self.chain(level + 1, declares))
+                if operator in COMPARISONS and self.token.text in COMPARISONS:
+                    self.fail("comparisons do not chain; join them with &")
             else:
                 return item
             self.deeper()
@@ -276,6 +332,11 @@ class _Parser:
             text = self.string(token.text)
             self.advance()
             return text
+        if self.take("int", "float"):
+            return Type(int if word == "int" else float)
+        if word in DTYPES and self.following.text == "[":
+            self.advance()
+            return Type(DTYPES[word], self.atom(declares))
         if self.take(*CONSTANTS, *DTYPES):
             return CONSTANTS[word] if word in CONSTANTS else DTYPES[word]
         if token.kind == "name" or (token.kind == "word" and self.following.text != "("):

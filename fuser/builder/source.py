@@ -6,12 +6,14 @@ This level, and not the primitives that it becomes, is what gets saved: it stays
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fuser.ops.dtypes import short_name
+from runtime.program import NO_HINTS, Hints
 
 VERSION = 1
 CONSTANTS = {"true": True, "false": False, "none": None, "inf": float("inf"), "nan": float("nan")}
@@ -21,7 +23,9 @@ DTYPES = {
     if isinstance(dtype, torch.dtype)
     for spelling in (short_name(dtype), str(dtype).removeprefix("torch."))
 }
-RESERVED = {*CONSTANTS, *DTYPES, "version", "dim", "graph", "return"}
+KEYWORDS = ("version", "dim", "graph", "return", "if", "else", "while", "do", "yield", "int", "float")
+RESERVED = {*CONSTANTS, *DTYPES, *KEYWORDS}
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Name:
 class Arithmetic:
     """On sizes. `size(x, i)` is the size of a tensor's dimension."""
 
-    operator: str  # "+", "-", "*", "//", "%", "min", "max" or "size"
+    operator: str  # "+", "-", "*", "//", "%", "min", "max", "size", a comparison, "&" or "|"
     left: Any
     right: Any
 
@@ -59,9 +63,17 @@ class Dimension:
 
 
 @dataclass(frozen=True)
+class Type:
+    """Of a value that is popped. A size that is None is read from the tensor."""
+
+    dtype: torch.dtype | type
+    shape: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
 class Parameter:
     name: Name
-    dtype: torch.dtype | type  # `int` or `float` for a number
+    dtype: torch.dtype | type  # `int` or `float` for a number, or `Stack`
     shape: tuple[Any, ...] = ()
     line: str = ""
 
@@ -74,6 +86,43 @@ class Statement:
     kwargs: dict[str, Any]
     line: str = ""  # where its author wrote it
     inferred: str = ""  # its results' types, for the reader
+    hints: Hints = NO_HINTS
+
+
+@dataclass(frozen=True)
+class Body:
+    statements: tuple[Statement | Branch | Loop, ...]
+    outputs: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    results: tuple[Name, ...]
+    condition: Any
+    then: Body
+    otherwise: Body
+    line: str = ""
+    inferred: str = ""
+
+
+@dataclass(frozen=True)
+class Carried:
+    name: Name
+    initial: Any
+    varying: tuple[int, ...] = ()  # the dimensions whose sizes an iteration may change
+
+    def __str__(self) -> str:
+        return f"{self.name} = {spell(self.initial)}" + f" varying {spell(self.varying)}" * bool(self.varying)
+
+
+@dataclass(frozen=True)
+class Loop:
+    results: tuple[Name, ...]
+    carried: tuple[Carried, ...]
+    condition: Body
+    body: Body
+    line: str = ""
+    inferred: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,7 +131,7 @@ class Graph:
 
     dimensions: tuple[Dimension, ...]
     parameters: tuple[Parameter, ...]
-    statements: tuple[Statement, ...]
+    statements: tuple[Statement | Branch | Loop, ...]
     outputs: tuple[Any, ...]
 
     def __str__(self) -> str:
@@ -91,10 +140,7 @@ class Graph:
             limits = {key: value for key, value in vars(each).items() if value != getattr(Dimension, key, each.name)}
             lines += [f"dim {each.name}: {_arguments((), limits)}"] * bool(limits)
         lines.append(f"graph({', '.join(f'{each.name}: {_type(each)}' for each in self.parameters)}):")
-        for step in self.statements:
-            results = f"{', '.join(map(str, step.results))} = " if step.results else ""
-            lines.append(f"  {results}{step.op}({_arguments(step.args, step.kwargs)})  # {step.inferred}".rstrip("# "))
-        return "\n".join([*lines, f"  return {_arguments(self.outputs, {})}", ""])
+        return "\n".join([*lines, *_lines(Body(self.statements, self.outputs), "return"), ""])
 
     __repr__ = __str__
 
@@ -105,12 +151,25 @@ class Graph:
         return hash(str(self))
 
 
-def _type(parameter: Parameter) -> str:
-    return (
-        parameter.dtype.__name__
-        if isinstance(parameter.dtype, type)
-        else spell(parameter.dtype) + spell(parameter.shape)
-    )
+def _lines(body: Body, last: str = "yield") -> Iterator[str]:
+    for step in body.statements:
+        results = f"{', '.join(map(str, step.results))} = " if step.results else ""
+        if isinstance(step, Statement):
+            hints = {key: value for key, value in vars(step.hints).items() if value}
+            head = f"{step.op}({_arguments(step.args, step.kwargs)})" + f" @ {_arguments((), hints)}" * bool(hints)
+            rest = []
+        elif isinstance(step, Branch):
+            head, rest = f"if {spell(step.condition)}:", [*_lines(step.then), "else:", *_lines(step.otherwise)]
+        else:
+            head = f"while ({', '.join(map(str, step.carried))}):"
+            rest = [*_lines(step.condition), "do:", *_lines(step.body)]
+        yield f"  {results}{head}  # {step.inferred}".rstrip("# ")
+        yield from (f"  {line}" for line in rest)
+    yield f"  {last} {_arguments(body.outputs, {})}".rstrip()
+
+
+def _type(typed: Parameter | Type) -> str:
+    return typed.dtype.__name__.lower() if isinstance(typed.dtype, type) else spell(typed.dtype) + spell(typed.shape)
 
 
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -126,6 +185,8 @@ def spell(item: Any) -> str:
             return f" {operator} ".join(operands)
         case tuple():
             return f"[{_arguments(item, {})}]"
+        case Type():
+            return _type(item)
         case torch.dtype():
             return short_name(item)
         case str():

@@ -15,7 +15,7 @@ from torch import fx
 
 from fuser.aten import Unfusible
 from fuser.frontend.buffers import Traced
-from fuser.graph.blocks import Closure, add_if, add_while, close, updates_in_place
+from fuser.graph.blocks import Closure, add_if, add_while, close, updates_in_place, write_over
 from fuser.graph.calls import add_empty
 from fuser.graph.emitter import Emitter, on_host
 from fuser.graph.ir import Input, Value, leaves
@@ -73,16 +73,12 @@ class _Scope:
 
     def handed_on(self, before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
         """A carried tensor of which only some elements change, as in a cache, is written in place."""
-        outputs = self.inner.buffers.in_memory([None if _is_update(*pair) else pair[1] for pair in zip(before, after)])
+        outputs = list(after)
         for position, (old, new) in enumerate(zip(before, after)):
-            if _is_update(old, new):
-                self.inner.buffers.assign(old, new.pure)
+            if isinstance(old, Traced) and updates_in_place(self.b.graph, old.pure, new.pure):
+                write_over(self.b, old.pure, new.pure)
                 outputs[position] = old
         return outputs
-
-
-def _is_update(old: Any, new: Any) -> bool:
-    return isinstance(old, Traced) and updates_in_place(old.pure, new.pure)
 
 
 def _cond(importer: Importer, node: fx.Node, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
@@ -132,8 +128,7 @@ def _scan(importer: Importer, node: fx.Node, body: Any, initial: Any, sequences:
     after = step.inner.inline([*before, *read, *map(step.capture, operands, others)])
     outputs = step.handed_on(before, after[:count])
     for whole, row in zip(written, (each for each in after[count:] if each is not None), strict=True):
-        target = _view_of_row(step.b, whole.pure, counter)
-        step.b.append("assign", [target, step.b.relabel(row.pure, target.shape)], [replace(target)])
+        write_over(step.b, _view_of_row(step.b, whole.pure, counter), row.pure)
     carried = count + len(stacks) + 1
     closure = step.close([*outputs, *written, sizes.add(counter, 1)], carried)
 

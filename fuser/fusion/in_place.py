@@ -32,7 +32,8 @@ def write_scatters_in_place(graph: Graph) -> None:
     if not any(node.op == "scatter" for node in graph.nodes):
         return
     last_read = {memory: node for node in graph.nodes for memory in _memory_read(node)}
-    returned = {each.memory for each in leaves(graph.outputs) if isinstance(each, Value)}
+    kept = [node.inputs for node in graph.nodes if node.op == "call" and node.attrs["keeps"]]
+    returned = {each.memory for each in leaves([graph.outputs, kept]) if isinstance(each, Value)}
     operand_of = {node.output: node.inputs[0].node.inputs[0] for node in graph.nodes if _stores_a_scatter(node)}  # type: ignore[union-attr]
 
     # The scatters that lead from an input to the value that is written back over it.

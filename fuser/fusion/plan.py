@@ -16,6 +16,7 @@ from fuser.fusion.space import Space
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.kernel.ir import Kernel
 from fuser.ops.kinds import KIND_OF, Kind
+from runtime.program import NO_HINTS, Hints
 from symbolic.sizes import typical
 
 SIBLINGS_TRIED = 4  # the latest readers of a buffer; trying all would take quadratic time
@@ -36,6 +37,12 @@ class Fused:
         """Of the user's op that can fail, if one can, or else of the last."""
         nodes = [node for node in self.nodes if node.attrs.keys() & {"failure", "route"}] or self.nodes[::-1]
         return next((node.origin.line for node in nodes if node.origin.line), "")
+
+    @property
+    def hints(self) -> Hints:
+        """Of the last op that has any."""
+        given = (node.origin.hints for node in reversed(self.nodes) if node.op != "store")
+        return next((each for each in given if each != NO_HINTS), NO_HINTS)
 
 
 @dataclass(frozen=True)

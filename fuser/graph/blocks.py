@@ -77,12 +77,20 @@ def _symbols(tree: Any) -> set[sympy.Symbol]:
     return sizes.symbols_of(list({each for each in leaves(layouts) if sizes.is_symbolic(each)}))
 
 
-def updates_in_place(carried: Value, result: Value) -> bool:
+def updates_in_place(body: Graph, carried: Value, result: Value) -> bool:
     """Whether `result` is `carried` with some elements replaced, so that a loop should write only those."""
     root = result
     while root.node and root.op == "scatter":
         root = root.node.inputs[0]
-    return root is carried and result is not carried and fills_its_span(carried)
+    return root is carried and result is not carried and fills_its_span(carried) and not _keeps(body.nodes)
+
+
+def _keeps(nodes: Sequence[Node]) -> bool:
+    return any(node.op == "call" and node.attrs["keeps"] for node in nodes)
+
+
+def write_over(b: Emitter, buffer: Value, value: Value) -> Value:
+    return b.append("assign", [buffer, b.relabel(value, buffer.shape)], [replace(buffer, base=buffer.memory)]).output
 
 
 def add_if(b: Emitter, condition: Any, then: Closure, otherwise: Closure, results: Results, from_data: bool) -> Node:
@@ -113,7 +121,9 @@ def _add(b: Emitter, name: str, first: Any, closures: Sequence[Closure], results
     ordered = any(node.op == "require" or (node.op == "call" and node.attrs["ordered"]) for node in inside)
     devices = [each.device for node in inside for each in (*node.inputs, *node.outputs) if each.device.type != "cpu"]
     attrs |= {"device": devices[0]} if devices else {}
-    return append_call(b, name, (first, *captured), {}, results, blocks=blocks, ordered=ordered, **attrs)
+    return append_call(
+        b, name, (first, *captured), {}, results, blocks=blocks, ordered=ordered, keeps=_keeps(inside), **attrs
+    )
 
 
 def with_blocks(graph: Graph) -> Iterator[tuple[Block | None, Graph]]:

@@ -66,6 +66,7 @@ def append_call(
         "ordered": True,  # It keeps its place among random ops and those with effects.
         "barrier": False,  # It writes its operands, or asserts something.
         "writes": (),  # the positions of those operands
+        "keeps": False,  # It holds on to its operands, which nothing may then overwrite.
         "synchronises": False,
         "blocks": (),
     }
