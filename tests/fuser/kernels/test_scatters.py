@@ -109,9 +109,3 @@ def test_lanes_past_the_end_add_nothing(target):
 
 def test_equal_writes_are_each_made(target):
     target.check(lambda x, i: x.index_add(0, i.expand(3), x[:1].expand(3, 2)), torch.ones(4, 2), torch.tensor([1]))
-
-
-def test_a_source_that_is_scaled_by_column(target):
-    """The scales are kept in an array on the stack, whose stores gcc 12 could lose."""
-    x, index = torch.zeros(211, 64), torch.randint(211, (26,))
-    target.check(lambda x, i, y, w: x.index_add(0, i, y * w), x, index, torch.randn(26, 64), torch.randn(64))

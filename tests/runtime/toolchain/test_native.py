@@ -93,3 +93,29 @@ def test_works_with_triton_absent(codes, python):
     answer, *errors = python(script).splitlines()
     assert answer == "3 None"
     assert ["needs Triton, which is not installed" in error for error in errors] == [True, True]
+
+
+def test_stores_to_an_array_on_the_stack_are_kept(toolchain, codes):
+    """As in the gradient of a table whose rows are scaled. With its usual flags, gcc 12 drops them."""
+    body = """
+        int status = 0;
+        float *restrict into = table, *restrict terms = rows, kept[256];
+        for (int64_t task = 0; task < tasks; task++) {
+            #pragma omp simd reduction(|:status)
+            for (int64_t lane = 0; lane < 64; lane++) kept[lane] = scales[lane];
+            for (int64_t step = 0; step < 26; step++) {
+                const int32_t ok = (at[step] >= 0) & (at[step] < 211);
+                const int64_t row = ok ? at[step] : 0;
+                #pragma omp simd reduction(|:status)
+                for (int64_t lane = 0; lane < 64; lane++) {
+                    const float term = terms[step * 64 + lane] * kept[lane];
+                    status |= ok ? 0 : 1;
+                    if (ok) into[lane + row * 64] = into[lane + row * 64] + term;
+                }
+            }
+        }
+        return status;"""
+    code = codes.c(body, at="*i64", scales="*fp32", rows="*fp32", table="*fp32", tasks="i64")
+    tensors = at, scales, rows, table = torch.arange(26), torch.randn(64), torch.randn(26, 64), torch.zeros(211, 64)
+    assert toolchain.load(code)(1, *(each.data_ptr() for each in tensors), 1) == 0
+    assert torch.equal(table[at], rows * scales)
