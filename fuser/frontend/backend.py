@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import overlap, torch_private
+from fuser.frontend import overlap, returned_views, torch_private
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.importer import Importer
 from fuser.frontend.joint_graph import import_joint, phase_of
@@ -78,6 +78,7 @@ class _Stages:
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
         count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
         labels = self.labels if count == len(self.labels) and not is_backward else ()
+        returned_views.reroot(aten)
         importer = Importer(aten, DEVICES, labels, self.options)
         self.examples = importer.b.examples
         return importer

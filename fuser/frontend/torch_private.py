@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import compiled_autograd, optimize, pgo
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
@@ -22,10 +23,12 @@ from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd import utils as aot_utils
-from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput, PlainAOTOutput
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
@@ -75,7 +78,7 @@ def trace_to_aten(
         decompositions=decompositions(decomposed),
         keep_inference_input_mutations=True,
     )
-    with _floats_left_symbolic(), whole_interpolation.kept_whole():
+    with _floats_left_symbolic(), _dense_tangents(), whole_interpolation.kept_whole():
         return trace(module, inputs)
 
 
@@ -101,6 +104,20 @@ def _inputs_behind(joint: fx.GraphModule, kind: type, field: str) -> list[int]:
     return [i for i, node in enumerate(joint.graph.find_nodes(op="placeholder")) if whole(node.meta["desc"]) in found]
 
 
+def output_roles(module: fx.GraphModule) -> tuple[list[int], dict[int, fx.Node]]:
+    """The positions of the outputs that the user gets, and of those that are inputs' new values, with the inputs."""
+    inputs = {node.meta.get("desc"): node for node in module.graph.find_nodes(op="placeholder")}
+    outputs = list(enumerate(module.graph.output_node().meta.get("desc", ())))
+    updates = ((i, each.mutated_input) for i, each in outputs if isinstance(each, InputMutationAOTOutput))
+    results = [i for i, each in outputs if isinstance(each, PlainAOTOutput)]
+    return results, {i: inputs[each] for i, each in updates if each in inputs}
+
+
+def faked(op: Any, args: Any, kwargs: Any) -> Any:
+    with detect_fake_mode(args) or FakeTensorMode(), enable_python_dispatcher():
+        return op(*args, **kwargs)
+
+
 def lazy_module(graph: fx.Graph) -> fx.GraphModule:
     """Its Python is not generated unless it is called."""
     return _LazyGraphModule(torch.nn.Module(), graph)
@@ -116,6 +133,19 @@ def _floats_left_symbolic() -> Iterator[None]:
     """AOTAutograd would rewrite a changing float as a tensor, and retrace for each value where it cannot."""
     with compile_lock, mock.patch.object(graph_compile, "tensorify_python_scalars"):
         yield
+
+
+def _dense_tangents() -> Any:
+    """AOTAutograd would copy a result's gradient into that result's strides, even if they overlap, as `unfold`'s do."""
+    theirs = MemoryFormatMeta.from_tensor
+
+    def layout(result: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        found: Any = theirs(result, *args, **kwargs)
+        if found.stride is None or is_non_overlapping_and_dense_or_false(result):
+            return found
+        return MemoryFormatMeta(memory_format=suggest_memory_format(result))
+
+    return mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(layout))
 
 
 @contextmanager

@@ -276,7 +276,8 @@ class Emitter:
         if any(x.shape[axis] == 0 for axis in axes):
             result = self.full(kept, REDUCTIONS[kind].identity(x.dtype), x.dtype, x.device)
         elif all(x.shape[axis] == 1 for axis in axes):
-            result = self.reshape(x, kept)
+            is_signed = kind == "sum" and x.dtype.is_floating_point  # A sum starts from 0.0, so is never -0.0.
+            result = self.reshape(self.add(x, 0.0) if is_signed else x, kept)
         else:
             working = dtypes.working(x.dtype)
             result = self.pure("reduce", [self.cast(x, working)], kept, kind=kind, axes=tuple(sorted(axes)))
