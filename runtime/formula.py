@@ -83,6 +83,11 @@ def names_in(formula: Formula) -> Iterator[str]:
             yield from names_in(operand)
 
 
+def reads_a_tensor(formula: Formula) -> bool:
+    operator, *operands = formula if isinstance(formula, tuple) else [""]
+    return operator in ("size", "stride", "offset", "address", "item") or any(map(reads_a_tensor, operands))
+
+
 def substitute(formula: Formula, mapping: Mapping[str, Formula]) -> Formula:
     if isinstance(formula, tuple):
         return (formula[0], *(substitute(operand, mapping) for operand in formula[1:]))

@@ -35,7 +35,7 @@ class InstructionPrinter:
     def __init__(self, source: Source, kernels: KernelPrinter) -> None:
         self.source, self.kernels = source, kernels
 
-    def print(self, instruction: Any, blocks: Sequence[str] = ()) -> None:
+    def print(self, instruction: Any, blocks: Sequence[str] = (), known: dict[str, str] | None = None) -> None:
         """Its results' memory has been provided. `blocks` are the functions that its blocks have become."""
         line, hold, argument = self.source.line, self.source.hold, self.source.argument
         match instruction:
@@ -45,7 +45,7 @@ class InstructionPrinter:
                 values = f"{as_sizes(shown)}, {as_sizes(value for _, value in sources)}"
                 line(f"if not {to_python(condition)}: checks.refuse({hold(instruction)}, {values})")
             case Launch(kernel, arguments):
-                self.kernels.launch(kernel, arguments)
+                self.kernels.launch(kernel, arguments, known)
             case Allocate():
                 pass
             case View(result, base, offset):

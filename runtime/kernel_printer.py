@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runtime.code import Code
-from runtime.formula import Formula, checked_name, substitute, to_python
+from runtime.formula import Formula, checked_name, reads_a_tensor, substitute, to_python
 from runtime.program import Choice, Kernel, Step, Variant
 from runtime.source import Source
 from runtime.toolchain import Toolchain
@@ -26,11 +26,12 @@ class KernelPrinter:
                 with self.source.under(f"def {self.functions[name]}({parameters})"):
                     self.buckets(kernel.buckets)
 
-    def launch(self, name: str, arguments: Sequence[Formula]) -> None:
+    def launch(self, name: str, arguments: Sequence[Formula], known: dict[str, str] | None = None) -> None:
+        """`known` has the arithmetic on sizes that earlier launches of the block have done. This one adds to it."""
         kernel = self.kernels[name]
         if isinstance(kernel.buckets, Variant) and _is_plain(kernel.buckets):
             for step in kernel.buckets.steps:
-                self.step(step, dict(zip(kernel.parameters, arguments)))
+                self.step(step, dict(zip(kernel.parameters, arguments)), known)
         else:
             self.source.line(f"{self.functions[name]}({', '.join(['threads', *map(to_python, arguments)])})")
 
@@ -48,9 +49,9 @@ class KernelPrinter:
             self.launch(delegate.kernel, delegate.arguments)
         self.source.line("return")
 
-    def step(self, step: Step, given: Mapping[str, Formula]) -> None:
+    def step(self, step: Step, given: Mapping[str, Formula], known: dict[str, str] | None = None) -> None:
         source, launch = self.source, self.launcher(step.code)
-        arguments = ", ".join(to_python(substitute(each, given)) for each in step.grid + step.arguments)
+        arguments = ", ".join(self.once(substitute(each, given), known) for each in step.grid + step.arguments)
         if step.code.target == "cpu":
             source.line(
                 f"if status := {launch}(threads, {arguments}): checks.fail({source.hold(step.failures)}, status)"
@@ -59,6 +60,14 @@ class KernelPrinter:
             source.line(f"with checks.as_in_eager({source.hold(step.failures)}): {launch}({arguments})")
         else:
             source.line(f"{launch}({arguments})")
+
+    def once(self, formula: Formula, known: dict[str, str] | None) -> str:
+        if known is None or not isinstance(formula, tuple) or reads_a_tensor(formula):
+            return to_python(formula)
+        if (text := to_python(formula)) not in known:  # By text, since 1 and 1.0 are one key.
+            known[text] = f"scalar_{len(known)}"
+            self.source.line(f"{known[text]} = {text}")
+        return known[text]
 
     def launcher(self, code: Code) -> str:
         """A global that loads the variant when first called, and then is the variant."""

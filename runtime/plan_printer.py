@@ -109,6 +109,7 @@ class _BlockPrinter:
             if task.mode is not Mode.HOST and task.lane != COMPUTE:
                 self.side_streams[task.lane] = self.side_streams.get(task.lane) or task.hints.stream_priority
         self.stream = COMPUTE
+        self.scalars: dict[str, str] = {}  # the local that holds each expression that a launch has needed
 
     def print(self, fed_and_written: Iterable[str] = ()) -> None:
         source, line, hold = self.source, self.source.line, self.source.hold
@@ -176,7 +177,8 @@ class _BlockPrinter:
             self.provide_memory(task)
             first = len(self.printer.blocks)
             self.printer.blocks += task.blocks
-            self.printer.instructions.print(instruction, [f"block_{first + i}" for i in range(len(task.blocks))])
+            blocks = [f"block_{first + i}" for i in range(len(task.blocks))]
+            self.printer.instructions.print(instruction, blocks, None if task.lane == POOL else self.scalars)
 
     def provide_memory(self, task: Task) -> None:
         for tensor in task.access.allocates:

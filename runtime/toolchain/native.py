@@ -1,6 +1,7 @@
-"""The "cpu" target: C, built as a shared library for this very processor and called through ctypes.
+"""The "cpu" target: C, built as a shared library for this very processor and called as a built-in function.
 
-A target such as "cpu-avx2" is the same for any processor that has that instruction set.
+A target such as "cpu-avx2" is the same for any processor that has that instruction set. It knows nothing of Python,
+and is called through ctypes.
 
 A library links no OpenMP runtime. It is handed PyTorch's, since two thread pools would fight over the cores.
 """
@@ -23,7 +24,7 @@ from pathlib import Path
 
 from runtime.code import Code, c_type_of
 from runtime.errors import UnsupportedError
-from runtime.toolchain import processors
+from runtime.toolchain import processors, python_entry
 from runtime.toolchain.binary import Binary, BuildError
 from runtime.toolchain.cache import DiskCache, program_identity
 from runtime.torch_private import extension_path
@@ -49,6 +50,7 @@ _GCC_FLAGS = (
     "-fno-tree-slp-vectorize",  # outside loops, gcc 12 vectorises the maximum of some truth values wrongly
 )
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
+_LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's runtime has them too
 
 
@@ -72,14 +74,17 @@ def c_flags(target: str = "cpu") -> list[str]:
 
 def fingerprint(code: Code) -> object:
     compiler = [program_identity(word) or word for word in c_compiler()]
-    return compiler, _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(code.target), _processor(), platform.libc_ver()
+    flags = _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(code.target)
+    return compiler, flags, python_entry.source_for(code), _processor(), platform.libc_ver()
 
 
 def build(code: Code, path: Path) -> Binary:
     with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
         library = Path(folder, "kernel.so")
-        command = [*c_compiler(), *c_flags(code.target), "-shared", str(path), "-o", str(library), "-lm"]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        entry = python_entry.source_for(code) if code.target == "cpu" else ""
+        sources = ["-include", str(path), "-x", "c", "-"] if entry else [str(path)]
+        command = [*c_compiler(), *c_flags(code.target), *_LINK_FLAGS, *sources, "-o", str(library), "-lm"]
+        result = subprocess.run(command, input=entry, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
         return Binary(code.name, code.target, library.read_bytes())
@@ -92,7 +97,8 @@ def joined(codes: Sequence[Code]) -> Code:
 
 
 def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
-    return function_of(code, open_library(binary, cache))
+    library = open_library(binary, cache)
+    return python_entry.function_in(library) if code.target == "cpu" else function_of(code, library)
 
 
 def open_library(binary: Binary, cache: DiskCache) -> ctypes.CDLL:

@@ -17,6 +17,9 @@ def test_arguments_keep_their_types_and_the_status_comes_back(toolchain, codes):
     out = torch.zeros(6, dtype=torch.float64)
     assert launch(4, out.data_ptr(), -1, 2**32 - 1, 2**40, 0.1, 0.1) == -7
     assert out.tolist() == [-1, 2**32 - 1, 2**40, torch.tensor(0.1).item(), 0.1, 6]
+    for wrong in [(4, out.data_ptr()), (4, out.data_ptr(), 0.5, 0, 0, 0, 0)]:
+        with pytest.raises(TypeError):
+            launch(*wrong)
 
 
 def test_floats_round_twice_and_integers_wrap(toolchain, codes):
