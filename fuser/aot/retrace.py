@@ -23,6 +23,7 @@ from fuser.aot.capture import Captured
 from fuser.aot.dimensions import Dimensions, Range, example_of, layout_of
 from fuser.aot.layouts import convolved
 from fuser.aot.weight_table import Held
+from fuser.frontend import whole_interpolation
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.torch_private import OpOverload, decompositions
 from runtime.errors import UnsupportedError
@@ -81,7 +82,8 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
     torch_private.assume_guards(program, [(operands | fixed)[each.name] for each in user], dimensions.tracing)
     inputs = [*operands.values(), *(dimensions.weight(each) for each in used)]
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
-    module, written = dimensions.tracing.trace(run, inputs, table, KEPT_WHOLE)
+    with whole_interpolation.kept_whole():
+        module, written = dimensions.tracing.trace(run, inputs, table, KEPT_WHOLE)
     _name_devices(module)
     for position, each in enumerate(used, len(given)):
         each.is_read, each.is_written = True, each.is_written or position in written

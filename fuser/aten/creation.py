@@ -40,7 +40,7 @@ def _filled(rule: Any, value: float, *args: Any, **kwargs: Any) -> Value:
 for _word, _value in (("zeros", 0.0), ("ones", 1.0)):
     for _name, _rule in ((_word, full), (f"{_word}_like", full_like), (f"new_{_word}", new_full)):
         RULES[_name] = functools.partial(_filled, _rule, _value)
-RULES["zero"] = RULES["zeros_like"]
+RULES["zero"], RULES["_efficientzerotensor"] = RULES["zeros_like"], RULES["zeros"]
 
 
 @lowers("scalar_tensor")

@@ -69,6 +69,8 @@ def rows(b: Emitter, x: Value, dim: int, index: Value, failure: Failure) -> Valu
 def index_select(b: Emitter, x: Value, dim: int, index: Value) -> Value:
     # Eager's exception depends on which of its loops meets the index.
     exception = "IndexError" if axis_of(dim, x.rank) != 1 else "RuntimeError"
+    if not x.rank and index.numel != 1:
+        raise Unfusible("a 0-d tensor takes one index, and there may be more or fewer")
     return rows(b, x, dim, index, Failure(exception, "index out of range in self"))
 
 

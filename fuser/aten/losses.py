@@ -1,4 +1,4 @@
-"""The losses that check their arguments, and the commonest gradients. PyTorch's decompositions serve for the others."""
+"""The losses that check their arguments, and their gradients. PyTorch's decompositions serve for the others."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import torch
 
 from fuser.aten.pointwise import rounded
 from fuser.aten.registry import in_float, lowers
-from fuser.graph.emitter import Emitter, replaced
+from fuser.graph.emitter import Emitter, Term, replaced
 from fuser.graph.ir import Value
 from runtime.errors import UsageError
 from runtime.program import Failure
-from symbolic.sizes import Size
+from symbolic.sizes import Scalar, Size
 
 NONE, MEAN, SUM = range(3)
 LEAST_LOGARITHM = -100  # as in eager
@@ -82,6 +82,43 @@ def binary_cross_entropy(
     loss = b.mul(loss, b.widen(weight)) if weight else loss
     total = loss if reduction == NONE else b.reduce("sum", loss, range(x.rank))
     return b.narrow(b.div(total, x.numel) if reduction == MEAN else total, x.dtype)
+
+
+def _margins(b: Emitter, x: Value, target: Value, margin: Scalar, weight: Value | None) -> tuple[Value, Value, Term]:
+    """For each sample: by how much each rival falls short of the margin, which score is the target, and its weight."""
+    scores = b.reshape(b.widen(x), (1, 1, *x.shape)[-2:])
+    b.require_equal(target.numel, scores.shape[0], "there are {} targets for {} samples")
+    target, failure = b.reshape(target, [scores.shape[0], 1]), Failure("RuntimeError", "target out of range")
+    shortfall = b.add(b.sub(margin, b.gather(scores, [0, target], target.shape, failure)), scores)
+    is_target = b.eq(b.positions(scores, 1), target)
+    share = b.widen(b.gather(b.reshape(weight, [weight.numel]), [target], target.shape, failure)) if weight else 1
+    return b.where(b.and_(b.gt(shortfall, 0), b.not_(is_target)), shortfall, 0), is_target, share
+
+
+@lowers("multi_margin_loss")
+def multi_margin_loss(
+    b: Emitter, x: Value, target: Value, p: int = 1, margin: Scalar = 1, weight: Value | None = None,
+    reduction: int = MEAN,
+) -> Value:  # fmt: skip
+    shortfall, _, share = _margins(b, x, target, margin, weight)
+    terms = b.mul(shortfall if p == 1 else b.mul(shortfall, shortfall), share)
+    total = b.reduce("sum", b.where(b.gt(shortfall, 0), terms, 0), [1] if reduction == NONE else [0, 1])
+    loss = b.narrow(b.div(total, terms.numel if reduction == MEAN else terms.shape[1]), x.dtype)
+    return loss if target.rank else b.reshape(loss, ())
+
+
+@lowers("multi_margin_loss_backward")
+def multi_margin_loss_backward(
+    b: Emitter, grad: Value, x: Value, target: Value, p: int, margin: Scalar, weight: Value | None = None,
+    reduction: int = MEAN,
+) -> Value:  # fmt: skip
+    shortfall, is_target, share = _margins(b, x, target, margin, weight)
+    slope = b.where(
+        b.gt(shortfall, 0), b.mul(b.full((), 1, shortfall.dtype) if p == 1 else b.mul(shortfall, 2), share), 0
+    )
+    slope = b.where(is_target, b.neg(b.reduce("sum", slope, [1], True)), slope)
+    grad = b.div(b.reshape(b.widen(grad), [grad.numel, 1]), slope.numel if reduction == MEAN else slope.shape[1])
+    return b.narrow(b.reshape(b.mul(slope, grad), x.shape), x.dtype)
 
 
 @lowers("mse_loss_backward")

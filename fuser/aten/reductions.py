@@ -18,6 +18,7 @@ from symbolic import sizes
 from symbolic.sizes import Scalar
 
 Dims = int | Sequence[int] | None
+MOST_MEMBERS = 64  # Each element is compared with every one.
 
 
 def _accumulate(
@@ -67,6 +68,15 @@ for _kind, _logical in (("max", "any"), ("min", "all")):
     RULES[f"{_kind}.dim"] = functools.partial(extremum_and_position, _kind)
     RULES[f"arg{_kind}"] = functools.partial(_position, _kind)
     RULES[_logical] = functools.partial(_truth, _kind)
+
+
+@lowers("isin.Tensor_Tensor")
+def isin(b: Emitter, x: Value, members: Value, *, assume_unique: bool = False, invert: bool = False) -> Value:
+    if not b.facts.at_most(members.numel, MOST_MEMBERS):
+        raise Unfusible("there may be so many members that a library's sort does it best")
+    dtype, pairs = b.common_type(x, members), (b.reshape(x, (*x.shape, 1)), b.reshape(members, [members.numel]))
+    found = _truth("max", b, b.eq(*(b.cast(each, dtype) for each in pairs)), -1)
+    return b.not_(found) if invert else found
 
 
 @lowers("aminmax")

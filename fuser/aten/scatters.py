@@ -159,6 +159,27 @@ def index_put(b: Emitter, x: Value, indices: Sequence[Value | None], values: Val
     return b.where(mask, b.add(x, value) if accumulate else value, x)
 
 
+@lowers("masked_scatter")
+def masked_scatter(b: Emitter, x: Value, mask: Value, source: Value) -> Value:
+    """A gather: a chosen element's place in the source is the number of those chosen before it."""
+    shape = b.common_shape(x.shape, mask.shape)
+    if b.facts.less(0, source.numel) is not True:
+        raise Unfusible("its source may be empty")
+    mask = b.reshape(b.broadcast(mask, shape), [math.prod(shape)])
+    places = b.where(mask, b.sub(b.scan("sum", b.cast(mask, torch.int64), 0), 1), 0)
+    failure = Failure("RuntimeError", "Number of elements of source < number of ones in mask")
+    taken = b.gather(b.reshape(source, [source.numel]), [places], mask.shape, failure)
+    return b.where(b.reshape(mask, shape), b.reshape(taken, shape), x)
+
+
+@lowers("max_unpool2d", "max_unpool3d")
+def max_unpool(b: Emitter, x: Value, indices: Value, plane: Sequence[Size], *window: Sequence[Size]) -> Value:
+    planes = x.shape[: -len(plane)]
+    source, indices = (b.reshape(each, (*planes, math.prod(x.shape[-len(plane) :]))) for each in (x, indices))
+    zeros = b.full((*planes, math.prod(plane)), 0, x.dtype, x.device)
+    return b.reshape(scatter(b, zeros, -1, indices, source), (*planes, *plane))
+
+
 @lowers("embedding_dense_backward")
 def embedding_backward(
     b: Emitter, grad: Value, indices: Value, rows: Size, padding: Size, scale_by_frequency: bool

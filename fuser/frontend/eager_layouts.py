@@ -25,6 +25,7 @@ _NORMS = """
     native_group_norm.default _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional.default
     _native_batch_norm_legit_no_training.default
 """
+_UNIQUE = "unique_dim.default unique_consecutive.default"
 
 
 def _unchanged(*args: Any, **kwargs: Any) -> Any:
@@ -49,8 +50,17 @@ def _norm(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
     return result.contiguous(memory_format=layout), *statistics
 
 
+def _unique(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """Eager works along the first dimension, and moves it back."""
+    position = 2 if op is aten.unique_consecutive.default else 0
+    if len(args) <= position or not args[position]:
+        return otherwise(x, *args)
+    result, *others = op(x.movedim(args[position], 0), *args[:position], 0, *args[position + 1 :])
+    return result.movedim(0, args[position]), *others
+
+
 def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
     correct: Callable[..., Any]
-    for names, correct in ((_OF_TWO_OPERANDS, _two_operands), (_NORMS, _norm)):
+    for names, correct in ((_OF_TWO_OPERANDS, _two_operands), (_NORMS, _norm), (_UNIQUE, _unique)):
         for op in (functools.reduce(getattr, name.split("."), aten) for name in names.split()):
             decompositions[op] = functools.partial(correct, op, decompositions.get(op, _unchanged))

@@ -76,7 +76,8 @@ class Body:
         if source != dtype and torch.float32 not in (source, dtype) and {source, dtype} & {*dtypes.HALVES}:
             return self.cast(self.cast(ref, torch.float32), dtype)  # as in eager; targets need convert nothing else
         if source.is_floating_point and dtypes.category(dtype) == 1 and dtype.itemsize < 4:
-            ref = self.cast(ref, torch.int64)  # so that it wraps, as in eager, and does not saturate
+            # Through the type that eager goes through, so that it wraps and does not saturate.
+            ref = self.cast(ref, torch.int32 if dtype.is_signed else torch.int64)
         return self.add(Cast(dtype=dtype, args=(ref,)))
 
     def bitcast(self, ref: Ref, dtype: torch.dtype) -> Ref:

@@ -14,8 +14,8 @@ from conformance.samples import draw, operators
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from runtime.executor import Executor
-from runtime.program import Call
+from fuser.frontend import backend
+from fuser.report import Report
 
 UNINITIALISED = re.compile("empty|resize")
 
@@ -70,22 +70,22 @@ def _attempt(info, samples, **how):
 
 
 @contextlib.contextmanager
-def _noting_calls(noted, dynamic):
-    """Allocating moves no data, and nor does reading the tensor in which Dynamo passes a changing float."""
-    free = {"aten.empty_strided.default", *["aten._local_scalar_dense.default"] * dynamic}
-    start = Executor.__init__
+def _noting_unfused(noted):
+    """The ops that `fuser.explain` would list."""
+    report, compile_graph = Report(), backend.compile_graph
 
-    def spy(self, program, *args, **kwargs):
-        noted.update({each.op for each in program.instructions if isinstance(each, Call)} - free)
-        start(self, program, *args, **kwargs)
+    def spy(*args, **kwargs):
+        report.compilations.append(compile_graph(*args, **kwargs))
+        return report.compilations[-1]
 
-    with mock.patch.object(Executor, "__init__", spy):
+    with mock.patch.object(backend, "compile_graph", spy):
         yield
+    noted.update(node.attrs["op"] for node in report.unfused)
 
 
 def _outcomes(info, samples, options, unfused):
     """For each sample: "ok", "wrong", "raised" or "tracer", and the particulars."""
-    with _noting_calls(unfused, samples[0].mode.dynamic):
+    with _noting_unfused(unfused):
         problems = _attempt(info, samples, backend="fuser", options=options)
     if len(samples) == 1:
         # The fault is the tracer's only if the same kind of thing goes wrong with no fuser in the way.

@@ -6,6 +6,8 @@ from comparison import on_target
 from differential.programs import Line, Program
 from differential.verdict import check
 
+from fuser.frontend.torch_private import capturing_sizes_from_data
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -27,6 +29,12 @@ CASES = [
         "a view of an input that is written in training", "x0.mul_(x1); x0[len(x0) // 2 :]", True,
         x0=counting(20)[4::2], x1=counting(8).requires_grad_(),
     ),
+    case("floats past 16 bits", "x0.short()", x0=torch.tensor([4e4, -7e4, 3e9, -3e9])),
+    case("unique columns", "x0.unique(dim=1) + x0.unique_consecutive(dim=-1)", x0=counting(3, 4)),
+    case(
+        "the gradient of filling a 0-d tensor", "x0.index_fill(0, torch.zeros(1).long(), x1)",
+        x0=counting().requires_grad_(), x1=counting().requires_grad_(),
+    ),
 ]  # fmt: skip
 
 
@@ -34,5 +42,5 @@ CASES = [
 def test_matches_eager(program, target):
     if target == "triton":
         pytest.importorskip("triton")
-    with on_target(simulated=target == "triton"):
+    with on_target(simulated=target == "triton"), capturing_sizes_from_data():
         assert check(program, target) == ("ok", "")

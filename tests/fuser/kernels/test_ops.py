@@ -264,6 +264,13 @@ TABLE = {
         aten.embedding_dense_backward(y[:2, :2], i.view(2, 2), 4, -1, False)
         """,
     ),
+    "masks and members": Row(
+        with_ties, (f32,),
+        """
+        x.masked_scatter(x[0] > 0, x.flip(0)); torch.isin(x, x[0, 0, :3]); torch.isin(x, x[0, 0, 1], invert=True)
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        """,
+    ),
     "scans": Row(
         with_ties, (f32, f16, i8, torch.bool),
         "x.cumsum(0); x.cumsum(2) + 1; x.cumprod(1); x.cummax(2); x.cummin(0); x.flatten().cumsum(0, dtype=f64)",
@@ -323,7 +330,9 @@ TABLE = {
         """
         F.cross_entropy(x[..., 0], i); F.nll_loss(x[..., 0], i, w.abs(), ignore_index=0); F.nll_loss(w, i[0])
         F.nll_loss(x[:3, :, :2, None].expand(3, 5, 2, 4), j, reduction='none')
-        F.nll_loss(x[..., 1], i, reduction='sum')
+        F.nll_loss(x[..., 1], i, reduction='sum'); F.multi_margin_loss(x[..., 0], i, 2, 0.5, w, reduction='none')
+        F.multi_margin_loss(w, i[0]); gradient(F.multi_margin_loss, x[..., 0], i)
+        gradient(F.multi_margin_loss, x[..., 0], i, 2, 0.5, w, reduction='none')
         """,
     ),
     "decomposed sums": Row(
