@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runtime.errors import UsageError
-from runtime.program import Settings
+
+if TYPE_CHECKING:
+    from runtime.program import Settings
 
 # With the multiprocessors of a typical card, for building without one.
 GPUS = {"sm_80": 108, "sm_86": 72, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 170}
@@ -79,6 +81,8 @@ class Options:
     @property
     def settings(self) -> Settings:
         """Those that the executor reads."""
+        from runtime.program import Settings  # here, so that `fuserc --help` does not wait for PyTorch
+
         return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 
     @staticmethod

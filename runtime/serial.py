@@ -132,7 +132,9 @@ def _decode(records: Mapping[str, Any], device: torch.device | None, found: dict
     match kind := fields.pop(TAG), fields.get("value"):
         case str(), _ if kind in records:
             for name, value in fields.items():
-                if not _checks(records[kind]).get(name, lambda _: False)(value):
+                if name not in _checks(records[kind]):
+                    raise _unknown(f"a {kind} has the field {name!r:.60}")
+                if not _checks(records[kind])[name](value):
                     raise ValueError(f"a {kind} cannot have {name} = {value!r:.60}")
             return records[kind](**fields)
         case "float" | "complex", str(text):
@@ -150,7 +152,13 @@ def _decode(records: Mapping[str, Any], device: torch.device | None, found: dict
         case "tensor", (torch.dtype() as dtype, shape, strides, torch.device() as place, str(data)):
             raw = torch.tensor(bytearray(base64.b64decode(data)), dtype=torch.uint8)
             return raw.view(dtype).to(place).as_strided(shape, strides)
-    raise ValueError(f"{found!r:.100} is nothing that this version of fuser knows")
+        case str(), None if kind[:1].isupper():
+            raise _unknown(f"it holds a {kind!r:.60}")
+    raise ValueError(f"cannot read {found!r:.100}")
+
+
+def _unknown(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what}, which this version does not know; upgrade fuser")
 
 
 @functools.cache

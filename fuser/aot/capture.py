@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
 from fuser.aot import torch_private
+from fuser.aot.small_sizes import Trial, noting_questions, trial_of
 from fuser.aot.weight_table import order_of
 from fuser.frontend.torch_private import uncompiled
 from runtime.archive.calling import label_of
@@ -32,6 +34,8 @@ class Captured:
     declared: Mapping[tuple[int, int], Declared] = field(default_factory=dict)  # by leaf of the arguments and dimension
     positional: Sequence[str] | None = None  # the parameters that the model takes by position
     prefix: str = ""  # of each weight's name, which the user's own lack
+    trial: Trial | None = None
+    answers: Sequence[sympy.Basic] = ()  # to the questions that the model's own code asked about sizes
 
 
 class _Function(torch.nn.Module):
@@ -83,17 +87,19 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     with torch_private.explaining_export_errors(), torch.no_grad():
         dynamic_shapes, dims = torch_private.declared_dims(module, args, kwargs, dynamic_shapes)
         leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
-        examples = [_example(leaf, dims.get(id(leaf), {})) for leaf in leaves]
-        program = torch.export.export(module, *structure.unflatten(examples), dynamic_shapes=dynamic_shapes)
+        examples = list(map(_example, leaves, dims))
+        with noting_questions() as asked:
+            program = torch.export.export(module, *structure.unflatten(examples), dynamic_shapes=dynamic_shapes)
     declared = {
         (position, dim): Declared(
             getattr(each, "__name__", None), each.min, each.max if isinstance(each.max, int) else None
         )
-        for position, leaf in enumerate(leaves)
-        for dim, each in dims.get(id(leaf), {}).items()
+        for position, its_dims in enumerate(dims)
+        for dim, each in its_dims.items()
     }
     positional = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return Captured(program, declared, positional, "" if is_module else f"{OWNER}.")
+    prefix, trial = "" if is_module else f"{OWNER}.", trial_of(module, (args, kwargs), program)
+    return Captured(program, declared, positional, prefix, trial, tuple(dict.fromkeys(asked)))
 
 
 def _example(leaf: Any, dims: Mapping[int, Any]) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -18,6 +19,7 @@ from fuser.aot.capture import Captured, Declared
 from fuser.aot.weight_table import Held, order_of
 from fuser.frontend.torch_private import expression_of, range_in
 from runtime.archive.weights import strides_of
+from runtime.errors import UsageError
 
 Range = tuple[int, int | None]
 
@@ -29,6 +31,7 @@ class Dimensions:
         self._ours: dict[sympy.Symbol, torch.SymInt] = {}
         self._declared: dict[str, tuple[torch.SymInt, Range]] = {}
         self.names: dict[str, str] = {}
+        self._trial, self._answers, self._is_in_doubt = captured.trial, captured.answers, bool(captured.answers)
         places = [
             (size, captured.declared.get((position, dim)), f"{label}.shape[{dim}]" if size is not leaf else label)
             for position, (leaf, label) in enumerate(zip(leaves, labels))
@@ -59,6 +62,31 @@ class Dimensions:
         shape = tuple(held.tensor.shape)
         return self.tracing.tensor(shape, strides_of(shape, held.order), held.tensor.dtype)
 
+    def assume(self, guards: Iterable[Any]) -> None:
+        """To ask a guard again makes it a guard again. One that only rules out 0 or 1 is left to the trial."""
+        with self.tracing.mode:
+            for guard in guards:
+                if self._trial and isinstance(guard, torch.SymBool) and _only_rules_out_small(expression_of(guard)[0]):
+                    self._is_in_doubt = True
+                elif not guard:
+                    raise UsageError(f"the exported program's own example breaks its guard {guard}")
+
+    def exclude_other_paths(self, state: Sequence[torch.Tensor]) -> None:
+        """Leave out the least sizes, if there the model does something that was not traced. It writes `state`."""
+        if not (self._is_in_doubt and (trial := self._trial)):
+            return
+        for theirs, ours in self._ours.items():
+            expression, environment = expression_of(ours)
+            low = range_in(environment, expression)[0] if expression.is_Symbol else 2
+            if (size := next((n for n in (1, 0) if n >= low and trial.differs(theirs, n, state)), None)) is not None:
+                self.tracing.raise_least(expression, size + 1)
+                name = self.names[expression.name]
+                self._declared[name] = ours, (size + 1, self._declared[name][1][1])
+                warnings.warn(
+                    f"the model takes another path when {name} is {size}, so the program refuses that size",
+                    stacklevel=1,
+                )
+
     def ranges(self) -> dict[str, Range]:
         """After tracing, which may have narrowed them."""
         found = {}
@@ -68,14 +96,21 @@ class Dimensions:
                 low, high = range_in(environment, expression)
                 found[name] = int(low), None if high == math.inf else int(high)
             left = found.get(name, (int(expression),) * 2 if expression.is_Integer else declared)
-            if max(left[0], 2) != max(declared[0], 2) or left[1] != declared[1]:
+            if left[0] > max(declared[0], 1) or left[1] != declared[1]:
                 warnings.warn(
                     f"the model lets {name} range only from {left[0]} to {left[1] or 'any size'}", stacklevel=1
                 )
         return found
 
     def conditions(self) -> list[torch.SymBool]:
-        return [each for each in self.tracing.guards() if not _picks_a_layout(expression_of(each)[0])]
+        """What the model's own code asked about is one, though it may look like PyTorch's choice of a layout."""
+        own = (
+            torch_private.evaluated(each, self._ours)
+            for each in self._answers
+            if isinstance(each, sympy.Ne) and each.free_symbols <= self._ours.keys() and not _only_rules_out_small(each)
+        )
+        guards = (each for each in self.tracing.guards() if not _picks_a_layout(expression_of(each)[0]))
+        return [*guards, *(each for each in own if isinstance(each, torch.SymBool))]
 
 
 def example_of(value: Any) -> Any:
@@ -90,7 +125,7 @@ def _range(exported: tuple[float, float], declared: Declared | None) -> Range:
     """For `Dim.AUTO` and `Dim.DYNAMIC`, a least size of 2 is only the tracer's assumption."""
     low, high = max(int(exported[0]), 0) if exported[0] > -math.inf else 0, exported[1]
     if low <= 2 and declared:
-        low = 1 if declared.least is None else declared.least
+        low = min(low, 1) if declared.least is None else declared.least
     elif low == 2 and high == math.inf:
         low = 1
     return low, None if high == math.inf else int(high)
@@ -99,4 +134,14 @@ def _range(exported: tuple[float, float], declared: Declared | None) -> Range:
 def _picks_a_layout(guard: sympy.Basic) -> bool:
     """PyTorch asks whether a size is 0 or 1 to take a short cut, and the long way serves those sizes too."""
     has_remainder = any(type(each).__name__.endswith("Mod") for each in sympy.preorder_traversal(guard))
-    return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1) and not has_remainder
+    return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1) and not has_remainder and not _is_a_difference(guard.lhs)
+
+
+def _is_a_difference(size: sympy.Expr) -> bool:
+    return any(term.free_symbols and term.could_extract_minus_sign() for term in sympy.Add.make_args(size))
+
+
+def _only_rules_out_small(guard: sympy.Basic) -> bool:
+    """Whether it says no more than that a size, or a product of sizes, is not 0 or 1."""
+    bounds = {sympy.Ne: (0, 1), sympy.Gt: (0, 1), sympy.Ge: (1, 2)}.get(type(guard), ())
+    return bool(bounds) and guard.rhs in bounds and all(each.is_Symbol for each in sympy.Mul.make_args(guard.lhs))

@@ -20,7 +20,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from fuser import operators
 from fuser.aot import torch_private
 from fuser.aot.capture import Captured
-from fuser.aot.dimensions import Dimensions, Range, example_of, layout_of
+from fuser.aot.dimensions import Dimensions, Range, example_of
 from fuser.aot.layouts import convolved
 from fuser.aot.weight_table import Held
 from fuser.frontend import whole_interpolation
@@ -40,7 +40,7 @@ _CHOOSES_A_KERNEL = re.compile(r"scaled_dot_product_attention|_?convolution|conv
 @dataclass(frozen=True)
 class Retraced:
     module: fx.GraphModule  # It takes the operands and then the weights, and ends by copying into those that it writes.
-    operands: list[tuple[Any, Any, tuple[int, ...] | None]]  # each stand-in, its example, and its layout if written
+    operands: list[tuple[Any, Any, bool]]  # each stand-in, its example, and whether it is written
     weights: list[str]
     names: Mapping[str, str]
     dimensions: Mapping[str, Range]
@@ -52,8 +52,9 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
     program, signature = captured.program, captured.program.graph_signature
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     user = [each.arg for each in signature.input_specs if each.kind == InputKind.USER_INPUT]
-    for name in nodes.keys() - weights.keys() - {each.name for each in user}:
-        raise UnsupportedError(f"the program's input {name!r} is a script object or a token, which cannot be saved")
+    for each in signature.input_specs:
+        if each.kind == InputKind.CUSTOM_OBJ:
+            raise UnsupportedError(f"the model's {each.target!r} is a script object, which cannot be saved")
     fixed = {each.name: each.value for each in user if isinstance(each, ConstantArgument)}
     given = dict(zip((each.name for each in user if each.name not in fixed), labels))
     leaves = [fixed[each.name] if each.name in fixed else nodes[each.name].meta["val"] for each in user]
@@ -61,9 +62,7 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
 
     # A program that has been made functional returns its inputs' new values.
     placeholders = {each.target or each.arg.name: each.arg.name for each in signature.input_specs}
-    updated = [
-        None if o.kind == OutputKind.USER_OUTPUT else placeholders[str(o.target)] for o in signature.output_specs
-    ]
+    updated = [placeholders.get(each.target or "") for each in signature.output_specs]
     used = list(dict.fromkeys(held for name, held in weights.items() if nodes[name].users or name in updated))
     operands = {name: dimensions.like(nodes[name].meta["val"]) for name in given}
     squeezed: list[torch.SymBool] = []
@@ -77,18 +76,19 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
         for name, value in zip(updated, outputs):
             if name:
                 values[name].copy_(value)
-        return [value for name, value in zip(updated, outputs) if not name]
+        return [value for each, value in zip(signature.output_specs, outputs) if each.kind == OutputKind.USER_OUTPUT]
 
-    torch_private.assume_guards(program, [(operands | fixed)[each.name] for each in user], dimensions.tracing)
+    dimensions.assume(torch_private.guards_of(program, [(operands | fixed)[each.name] for each in user]))
     inputs = [*operands.values(), *(dimensions.weight(each) for each in used)]
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
     with whole_interpolation.kept_whole():
         module, written = dimensions.tracing.trace(run, inputs, table, KEPT_WHOLE)
     _name_devices(module)
-    for position, each in enumerate(used, len(given)):
-        each.is_read, each.is_written = True, each.is_written or position in written
+    for position, held in enumerate(used, len(given)):
+        held.is_read, held.is_written = True, held.is_written or position in written
+    dimensions.exclude_other_paths([each.tensor for each in used if each.is_written])
     described = [
-        (each, example_of(getattr(each, "shape", each)), layout_of(each) if position in written else None)
+        (each, example_of(getattr(each, "shape", each)), position in written)
         for position, each in enumerate(operands.values())
     ]
     conditions = list({str(each): each for each in (*dimensions.conditions(), *squeezed)}.values())
@@ -123,6 +123,9 @@ class _Neutral(fx.Interpreter):
         op: Any = node.target
         args, kwargs = fx.node.map_aggregate(self.fetch_args_kwargs_from_env(node), _on_the_cpu)
         name = operators.names_of(op)[0] if isinstance(op, OpOverload) and op.namespace == "aten" else ""
+        if getattr(op, "__name__", "") == "with_effects":  # It takes a token first, and gives one first.
+            result = args[1](*args[2:], **kwargs)
+            return None, *(result if isinstance(result, tuple) else [result])
         if getattr(op, "__name__", "") == "wrap_with_autocast":
             args = ("cpu", *args[1:])
         if name in ("squeeze", "squeeze_"):

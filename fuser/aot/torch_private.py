@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -17,8 +18,9 @@ from torch._dynamo.exc import TorchDynamoException, UserError
 from torch._dynamo.source import ConstantSource
 from torch._export.utils import _special_op_to_preserve_cia
 from torch._functorch._aot_autograd import functional_utils
+from torch._higher_order_ops import effects
 from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI, dispatch_functionalize
 from torch.export import ExportedProgram, dynamic_shapes
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _override_composite_implicit_decomp
@@ -61,24 +63,28 @@ def explaining_export_errors() -> Iterator[None]:
         ) from error
 
 
-def declared_dims(
-    module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any
-) -> tuple[Any, dict[int, dict[int, Any]]]:
-    """`shapes` as plain containers, and each tensor's dynamic dimensions by its `id`."""
+def declared_dims(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> tuple[Any, list[dict[int, Any]]]:
+    """`shapes` as plain containers, and the dynamic dimensions of each leaf of the arguments. An int has one, 0."""
     if hasattr(shapes, "dynamic_shapes"):
         shapes = shapes.dynamic_shapes(module, args, kwargs)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    # Each leaf that can be dynamic becomes an object of its own.
+    leaves = [dynamic_shapes._IntWrapper(each) if type(each) is int else each for each in leaves]
+    leaves = [each.detach() if isinstance(each, torch.Tensor) else each for each in leaves]
     found: dict[int, dict[int, Any]] = {}
 
     def note(path: Any, leaf: Any, dims: Any) -> None:
-        pairs = dims.items() if isinstance(dims, dict) else enumerate(dims if isinstance(dims, list | tuple) else ())
-        found.setdefault(id(leaf), {}).update({dim: each for dim, each in pairs if _is_dynamic(each)})
+        pairs = (
+            dims.items() if isinstance(dims, dict) else enumerate(dims if isinstance(dims, list | tuple) else [dims])
+        )
+        found[id(leaf)] = {dim: each for dim, each in pairs if _is_dynamic(each)}
 
     if shapes:
-        named: Any = dynamic_shapes._combine_args(module, args, kwargs)
+        named: Any = dynamic_shapes._combine_args(module, *structure.unflatten(leaves))
         dynamic_shapes._check_dynamic_shapes(named, shapes)
         tree = named if isinstance(shapes, dict) else type(shapes)(named.values())
         dynamic_shapes._tree_map_with_path(note, tree, shapes, tree_name="inputs")
-    return shapes, found
+    return shapes, [found.get(id(each), {}) for each in leaves]
 
 
 def leaves_with_keys(tree: Any) -> Iterator[tuple[list[Any], Any]]:
@@ -122,14 +128,11 @@ def hint_of(environment: Any, symbol: sympy.Symbol) -> int:
     return int(example_in(environment, symbol) or 2)
 
 
-def assume_guards(program: ExportedProgram, leaves: Sequence[Any], tracing: Tracing) -> None:
-    """Ask of `leaves` what the first tracing asked of its own, so that the answers become guards again."""
+def guards_of(program: ExportedProgram, leaves: Sequence[Any]) -> Iterator[Any]:
+    """What the first tracing asked of its own stand-ins, asked of `leaves`."""
     args, kwargs = program.call_spec.in_spec.unflatten(leaves)
     names = {**symbolic_shapes.SYMPY_INTERP, "inf": math.inf, "L": dict(zip(parameters_of(program)[0], args)) | kwargs}
-    for guard in program._guards_code:
-        with tracing.mode:
-            if not eval(guard, names):  # as `ExportedProgram.module` does with them
-                raise UsageError(f"the exported program's own example breaks its guard {guard}")
+    return (eval(guard, names) for guard in program._guards_code)  # as `ExportedProgram.module` does with them
 
 
 def evaluated(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
@@ -152,6 +155,14 @@ def as_node(interpreter: fx.Interpreter, node: fx.Node) -> Any:
 # Tracing it again
 
 
+def _without_a_token(discovering: bool, tokens: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """An op with an effect stays a plain call. Nothing here moves or removes it, and the importer keeps its place."""
+    functional = PythonFunctionalizeAPI()
+    args, kwargs = functional.unwrap_tensors((args, kwargs))
+    with functional.redispatch_to_next():
+        return functional.wrap_tensors(op(*args, **kwargs))
+
+
 class Tracing:
     def __init__(self) -> None:
         self.environment = symbolic_shapes.ShapeEnv(specialize_zero_one=False, duck_shape=False)
@@ -164,6 +175,9 @@ class Tracing:
         )
         self.environment.constrain_symbol_range(symbol, low, int_oo if high is None else high)
         return self.environment.create_symintnode(symbol, hint=example)
+
+    def raise_least(self, symbol: sympy.Symbol, low: int) -> None:
+        self.environment.constrain_symbol_range(symbol, low, int_oo)
 
     def tensor(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
         with self.mode, _sizes_may_be_one():
@@ -208,6 +222,7 @@ class Tracing:
             _sizes_may_be_one(),
             _ignore_backend_decomps(),
             _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
+            mock.patch.object(effects, "handle_effects", _without_a_token),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),
         ):

@@ -45,7 +45,7 @@ def _like_the_example(operand: Operand, device: torch.device) -> Any:
 def _milliseconds(program: Instance, name: str | None, operands: list[Any]) -> float:
     """Each call begins from the same state, since a cache would otherwise fill."""
     entry, call = entry_of(program.instance(), name)
-    operands = [value if each.written is None else value.clone() for each, value in zip(entry.operands, operands)]
+    operands = [value.clone() if each.is_written else value for each, value in zip(entry.operands, operands)]
     wait = getattr(torch, program.device.type).synchronize
     wait(program.device)
     start = time.perf_counter()

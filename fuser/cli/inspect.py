@@ -78,7 +78,7 @@ def _entry(entry: Entry) -> dict[str, Any]:
     leaves = (pair for name, tree in entry.parameters.items() for pair in leaves_of(tree, name))
     return {
         "inputs": {
-            each.label: {"dtype": _type_name(each.dtype), "shape": each.shape, "is_written": each.written is not None}
+            each.label: {"dtype": _type_name(each.dtype), "shape": each.shape, "is_written": each.is_written}
             for each in entry.operands
         },
         "fixed": {label: repr(leaf.value) for label, leaf in leaves if isinstance(leaf, Fixed)},

@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     operands = operands_in(arguments.inputs, entry, program.device)
     with in_one_line(arguments.inputs or arguments.file):
         outputs = call(operands)
-    results = {each.label: value for each, value in zip(entry.operands, operands) if each.written is not None}
+    results = {each.label: value for each, value in zip(entry.operands, operands) if each.is_written}
     for label, leaf in labelled_results(entry).items():
         results[label] = outputs[leaf.position] if isinstance(leaf, Slot) else leaf.value
     tensors = {label: _as_tensor(value) for label, value in results.items() if not isinstance(value, str | None)}

@@ -99,22 +99,15 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)
 
 
-def stand_ins(entry: Entry, operands: list[Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Swap each written operand that is not laid out as traced for a copy that is. Returns the pairs to copy back."""
-    pairs = []
-    for position, operand in enumerate(entry.operands):
-        given, order = operands[position], operand.written
-        if order is None or not isinstance(given, torch.Tensor) or given.dim() != len(order):
-            continue  # The program refuses what is wrong with it.
-        for other, tensor in zip(entry.operands, operands):
-            if other is not operand and isinstance(tensor, torch.Tensor) and overlap(given, tensor):
-                raise UsageError(
-                    f"argument {operand.label!r} is written, so it cannot share memory with {other.label!r}"
-                )
-        if not given.permute(order).is_contiguous():
-            operands[position] = torch.empty_permuted(given.shape, order, dtype=given.dtype, device=given.device)
-            pairs.append((given, operands[position].copy_(given)))
-    return pairs
+def check_apart(entry: Entry, operands: Sequence[Any]) -> None:
+    """It was traced with arguments that share no memory, which matters if it writes one."""
+    for operand, given in zip(entry.operands, operands):
+        if operand.is_written and isinstance(given, torch.Tensor):
+            for other, tensor in zip(entry.operands, operands):
+                if other is not operand and isinstance(tensor, torch.Tensor) and overlap(given, tensor):
+                    raise UsageError(
+                        f"argument {operand.label!r} is written, so it cannot share memory with {other.label!r}"
+                    )
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

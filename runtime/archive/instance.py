@@ -89,16 +89,13 @@ class Instance:
         entry = self._archive.manifest.entries[name]
         return calling.result_of(entry.result, self._run_flat(name, calling.operands_of(entry, args, kwargs)))
 
-    def _run_flat(self, name: str, given: Sequence[Any]) -> list[Any]:
-        entry, executor, operands = self._archive.manifest.entries[name], self._executors()[name], list(given)
+    def _run_flat(self, name: str, operands: Sequence[Any]) -> list[Any]:
+        entry, executor, state = self._archive.manifest.entries[name], self._executors()[name], self._state()
+        calling.check_apart(entry, operands)
+        held = [state[each] for each in entry.weights if each in state] if state else ()
         # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            state, copies = self._state(), calling.stand_ins(entry, operands)
-            held = [state[each] for each in entry.weights if each in state] if state else ()
-            outputs = executor.consume([*operands, *held])
-            for original, copy in copies:
-                original.copy_(copy)
-        return outputs
+            return executor.consume([*operands, *held])
 
 
 def _entry_named(archive: Archive, name: str | None) -> str:

@@ -47,7 +47,7 @@ class Operand:
     dtype: torch.dtype | Literal["int", "float"]
     shape: tuple[int | str, ...]
     example: tuple[int, ...] | int | float  # its shape when traced, or a number's value
-    written: tuple[int, ...] | None = None  # if the program writes it: its dimensions, from the outermost in memory
+    is_written: bool = False
 
 
 @dataclass(frozen=True)
