@@ -236,6 +236,8 @@ class NewStack:
 
 @dataclass(frozen=True)
 class Push:
+    """Nothing writes to what has been pushed, under this name or under the one that a pop gives it."""
+
     stack: str
     values: tuple[Any, ...]  # tensors, numbers and lists of them
     line: str

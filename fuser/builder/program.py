@@ -39,6 +39,10 @@ class BuiltProgram:
                 self._executors[device] = Executor(compilation.program)
             return self._executors[device]
 
+    def __str__(self) -> str:
+        """Its instructions, with their dependencies, streams and frees."""
+        return str(self._executors[self._usual_device])
+
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         rest = self._names[len(args) :]
         if len(args) > len(self._names) or set(rest) != set(kwargs):

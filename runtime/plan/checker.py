@@ -13,7 +13,7 @@ from typing import NoReturn
 from runtime.errors import CompilerError
 from runtime.plan.listing import describe
 from runtime.plan.tasks import POOL, Enter, Mode, Plan, Task
-from runtime.program import Call, Collective, Compute, Conform, Copy, If, Launch, Wait, While
+from runtime.program import Call, Collective, Compute, Conform, Copy, If, Launch, Pop, Push, Wait, While
 
 _GIVEN = "the inputs"
 
@@ -24,6 +24,7 @@ def check_plan(plan: Plan) -> None:
     checker.check_order()
     checker.check_lifetimes()
     checker.check_races()
+    checker.check_stacks()
     checker.check_hand_overs()
     checker.check_allocator()
     for task in plan.tasks:
@@ -155,6 +156,17 @@ class _Checker:
         for task, _ in others if isinstance(start.instruction, Collective) else ():
             if not isinstance(task.instruction, Wait) and not self.is_issued_before(wait, task):
                 _reject(task, f"touches the result of {start.number} before it is waited for")
+
+    def check_stacks(self) -> None:
+        frozen: set[str] = set()
+        for task in self.traced:
+            if not isinstance(task.instruction, Push | Pop | If | While) and frozen & {
+                *self.roots_of(task.access.writes)
+            }:
+                _reject(task, "writes to a value that has been on a stack")
+            if isinstance(task.instruction, Push | Pop):
+                values = task.access.reads[1:] + task.access.defines
+                frozen.update(root for root in self.roots_of(values) if root != _GIVEN)
 
     def check_hand_overs(self) -> None:
         taken: set[str] = set()

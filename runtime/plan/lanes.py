@@ -46,50 +46,68 @@ def _pays_to_offload(task: Task, main: torch.device | None) -> bool:
 
 
 def place_events(tasks: Sequence[Task], dependencies: Dependencies) -> None:
-    """`tasks` are in their final order. A stream waits for no event that its other waits imply."""
-    place = {task.number: position for position, task in enumerate(tasks)}
-    streams: dict[str, Clock] = {}
-    clocks: dict[int, Clock] = {}  # by place
-    behind: dict[int, set[int]] = {}  # by number: the device work that a task is, or that it has not waited for
-    unjoined: set[int] = set()
-    shared: set[tuple[str, str]] = set()
+    """`tasks` are in their final order. Nothing waits for an event that its earlier waits imply."""
+    placer = _EventPlacer(tasks, dependencies)
+    for position in range(len(tasks)):
+        placer.place(position)
+    for task in tasks:
+        for each in (placer.by_number[number] for number in (*task.waits, *task.joins)):
+            each.records = each.lane != POOL
 
-    def latest(places: Iterable[int]) -> Clock:
-        return {tasks[each].lane: each for each in sorted(places)}
 
-    for position, task in enumerate(tasks):
-        is_last = task is tasks[-1]
-        needed = {each for earlier in dependencies.hazards[task.number] for each in behind[earlier]}
-        joins = set(unjoined if is_last else unjoined & dependencies.before[task.number])
-        if task.mode is Mode.HOST or isinstance(task.instruction, If | While):
-            joins.update(tasks[each].number for each in needed if isinstance(tasks[each].instruction, Copy))
-        task.joins = tuple(sorted(joins))
-        unjoined -= joins
-        unjoined.update([task.number] if task.lane == POOL else [])
-        if task.mode is Mode.HOST:
-            behind[task.number] = needed
-            continue
+def _advance(clock: Clock, other: Clock) -> None:
+    clock |= {lane: max(known, clock.get(lane, -1)) for lane, known in other.items()}
 
-        needed.update((each for each in clocks if tasks[each].lingers) if is_last else [0] if position else [])
-        clock = streams.setdefault(task.lane, {})
-        missing = [each for lane, each in latest(needed).items() if clock.get(lane, -1) < each]
+
+class _EventPlacer:
+    """With vector clocks, over places in the order."""
+
+    def __init__(self, tasks: Sequence[Task], dependencies: Dependencies) -> None:
+        self.tasks, self.dependencies = tasks, dependencies
+        self.by_number = {task.number: task for task in tasks}
+        self.host: Clock = {}
+        self.streams: dict[str, Clock] = {}
+        self.clocks: dict[int, Clock] = {}  # by place
+        self.behind: dict[int, set[int]] = {}  # by number: the device work that a task is, or has not waited for
+        self.unjoined: set[int] = set()
+        self.shared: set[tuple[str, str]] = set()
+
+    def catch_up(self, clock: Clock, needed: Iterable[int]) -> list[int]:
+        """The numbers of the fewest tasks to wait for, so that all of `needed` are done."""
+        tasks, clocks = self.tasks, self.clocks
+        latest = {tasks[each].lane: each for each in sorted(needed)}
+        missing = [each for lane, each in latest.items() if clock.get(lane, -1) < each]
         waits = [a for a in missing if all(clocks[b].get(tasks[a].lane, -1) < a for b in missing if b != a)]
         for each in waits:
-            clock |= {lane: max(known, clock.get(lane, -1)) for lane, known in clocks[each].items()}
+            _advance(clock, clocks[each])
+        return [tasks[each].number for each in waits]
+
+    def place(self, position: int) -> None:
+        task, is_last = self.tasks[position], position == len(self.tasks) - 1
+        needed = {each for earlier in self.dependencies.hazards[task.number] for each in self.behind[earlier]}
+        pooled = self.unjoined if is_last else self.unjoined & self.dependencies.before[task.number]
+        reads_on_host = task.mode is Mode.HOST or isinstance(task.instruction, If | While)
+        copies = (each for each in needed if reads_on_host and isinstance(self.tasks[each].instruction, Copy))
+        task.joins = tuple(sorted([*pooled, *self.catch_up(self.host, copies)]))
+        self.unjoined = self.unjoined - pooled | ({task.number} if task.lane == POOL else set())
+        if task.mode is Mode.HOST:
+            self.behind[task.number] = needed
+            return
+
+        # A side stream starts behind the caller's, and the caller's ends behind them all.
+        needed.update((each for each in self.clocks if self.tasks[each].lingers) if is_last else [0] * bool(position))
+        _advance(clock := self.streams.setdefault(task.lane, {}), self.host)
+        task.waits = tuple(sorted(self.catch_up(clock, needed)))
         clock[task.lane] = position
-        clocks[position], behind[task.number] = dict(clock), {position} if task.lingers else set()
-        task.waits = tuple(sorted(tasks[each].number for each in waits))
-
-        def is_foreign(name: str, lane: str = task.lane) -> bool:
-            makers = (tasks[place[memory.maker]] for memory in dependencies.memories_of([name]))
-            return (name, lane) not in shared and any(
-                each.mode is not Mode.HOST and each.lane != lane for each in makers
-            )
-
+        self.clocks[position], self.behind[task.number] = dict(clock), {position} if task.lingers else set()
         if task.lingers:
-            task.shares = tuple(filter(is_foreign, dict.fromkeys((*task.access.reads, *task.access.writes))))
-            shared.update((name, task.lane) for name in task.shares if name not in task.access.defines)
+            operands = dict.fromkeys((*task.access.reads, *task.access.writes))
+            task.shares = tuple(name for name in operands if self.is_foreign(name, task.lane))
+            self.shared.update((name, task.lane) for name in task.shares if name not in task.access.defines)
+        else:
+            _advance(self.host, clock)
 
-    for task in tasks:
-        for number in (*task.waits, *task.joins):
-            tasks[place[number]].records = tasks[place[number]].lane != POOL
+    def is_foreign(self, name: str, lane: str) -> bool:
+        """Whether another stream's allocator has yet to hear that this one uses it."""
+        makers = (self.by_number[memory.maker] for memory in self.dependencies.memories_of([name]))
+        return (name, lane) not in self.shared and any(m.mode is not Mode.HOST and m.lane != lane for m in makers)
