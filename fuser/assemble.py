@@ -64,16 +64,19 @@ class _Assembler:
         self.uses = Counter(leaf for leaf in leaves(self.graph.outputs) if isinstance(leaf, Value))
         self.relied_on: set[Value] = set()  # Something addresses these by their strides.
         for step in self.steps:
-            if isinstance(step, Node):
+            if isinstance(step, Node) and _joins(step):
+                self.uses[step.inputs[0]] += 1
+            elif isinstance(step, Node):
                 self.uses.update(step.inputs)
-                self.relied_on.update(step.inputs if any(each.base for each in step.outputs) else ())
+                bases = {each.memory for each in step.outputs if each.base}
+                self.relied_on.update(each for each in step.inputs if each.memory in bases)
             else:
                 operands = [each for fused in step.groups for each in fused.buffers if each not in fused.results]
                 self.uses.update(operands)
                 self.relied_on.update(operands)
 
     def name(self, value: Value | Opaque) -> str:
-        if isinstance(value, Value) and value.node and value.op == "assign":
+        if isinstance(value, Value) and value.node and (value.op == "assign" or _joins(value.node)):
             return self.name(value.node.inputs[0])
         return self.names.setdefault(value, f"t{len(self.names)}")
 
@@ -163,6 +166,8 @@ class _Assembler:
     def step(self, step: PlannedLaunch | Node) -> None:
         if isinstance(step, PlannedLaunch):
             self.launch(step)
+        elif _joins(step):
+            pass
         elif step.op == "view":
             offset = self.code.computed(step.attrs["offset"])
             self.code.add(View(self.tensor(step.output), self.name(step.inputs[0]), offset))
@@ -233,6 +238,10 @@ class _Assembler:
     def input_name(self, position: int) -> str:
         value = self.graph.inputs[position].value
         return self.name(value if isinstance(value, Value | Opaque) else Opaque(f"input {position}"))
+
+
+def _joins(node: Node) -> bool:
+    return node.op == "view" and len(node.inputs) > 1
 
 
 def _weight(value: Value) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fuser.assemble import assemble
 from fuser.fusion.anchors import place_anchors, read_before_writing
+from fuser.fusion.concatenations import write_into_concatenations
 from fuser.fusion.in_place import write_scatters_in_place
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
@@ -25,6 +26,7 @@ PASSES = (
     place_anchors,
     remove_dead_nodes,
     write_scatters_in_place,
+    write_into_concatenations,
 )
 
 

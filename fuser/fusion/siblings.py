@@ -25,13 +25,16 @@ def find_siblings(
     latest: dict[Hashable, tuple[int, int]] = {}  # for each kind: a place, and the parameters taken there
     last_write: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
+    viewed_at: dict[Value, int] = {}
     for step in steps:
         if isinstance(step, Node):
+            viewed_at |= dict.fromkeys(step.outputs, len(placed))
             placed.append(step)
             latest = latest if step.op == "view" else {}
             continue
         used, written, kind = {each.memory for each in step.buffers}, _writes(step), kind_of(step)
         after = max([-1, *(last_write.get(each, -1) for each in used), *(last_use.get(each, -1) for each in written)])
+        after = max([after, *(viewed_at.get(each, -1) for each in step.buffers)])
         place, taken = latest.get(kind, (-1, 0))
         if place <= after or taken + parameters_of(step) > MOST_PARAMETERS:
             place, taken = len(placed), 0

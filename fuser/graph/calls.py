@@ -23,7 +23,7 @@ Results = Sequence[tuple[Path, Any]]  # buffers, scalars or opaque values, each 
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
 # A schema does not promise that an op keeps no operand and returns none. These are known not to.
 _CONTAINED = re.compile(
-    r"aten\.(mm|addmm|bmm|baddbmm|matmul|linear|conv[123]d|convolution(_backward)?|_?scaled_dot_product_\w+)\.default"
+    r"aten\.(mm|addmm|bmm|baddbmm|matmul|linear|conv[123]d|convolution(_backward)?|_?scaled_dot_product_\w+)\.\w+"
 )
 _PRODUCTS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.baddbmm.default")
 

@@ -6,6 +6,7 @@ Fusible ops are pure algebra, and their results have no layout. Memory is explic
     assign(buffer, x)   overwrites a buffer; a pure value always means what the buffer held before
                         With a route and indices, it is a scatter done in place.
     view(buffer)        another layout over the same memory
+                        With more operands, it is the buffer itself, once the ops that made those have filled it.
     call(buffers...)    an unfused op, or a branch or a loop with its blocks
 
 So merging or simplifying pure ops can never change what aliases what.
