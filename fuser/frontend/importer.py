@@ -17,7 +17,7 @@ from torch import fx
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.pointwise import rounded
-from fuser.frontend import control_flow, torch_private
+from fuser.frontend import control_flow, grouped_attention, torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
@@ -206,6 +206,8 @@ class Importer:
         if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
+        if name in grouped_attention.OPS and (results := grouped_attention.fold_groups(self, node, op, args, kwargs)):
+            return results
         try:
             return self.fused(node, op, args, kwargs)
         except Unfusible as reason:
