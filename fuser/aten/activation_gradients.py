@@ -66,5 +66,6 @@ def silu_backward(b: Emitter, grad: Value, x: Value) -> Value:
 @lowers("native_dropout_backward")
 def dropout_backward(b: Emitter, grad: Value, mask: Value, scale: Scalar) -> Value:
     """A product, so that a dropped NaN stays NaN as in eager."""
-    wide = b.widen(grad)
-    return b.narrow(b.mul(b.mul(wide, b.cast(mask, wide.dtype)), scale), grad.dtype)
+    dtype = b.float_type(grad)
+    wide = b.widen(b.cast(grad, dtype))
+    return b.narrow(b.mul(b.mul(wide, b.cast(mask, wide.dtype)), scale), dtype)
