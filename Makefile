@@ -38,6 +38,7 @@ bench: $(READY)
 	$(BIN)/python tests/performance/traffic.py --dynamic $(ARGS)
 	$(BIN)/python tests/performance/speed.py $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
+	$(BIN)/python tests/performance/calls.py
 
 gpu: $(READY)
 	$(BIN)/python tests/performance/gpu.py --out $(FIGURES) $(ARGS)

@@ -15,7 +15,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/executor.md"])
 def test_python_examples_run(page):
     before = fuser.stats().graphs
     for example in blocks(page, "python"):
@@ -26,6 +26,12 @@ def test_python_examples_run(page):
 def test_the_example_of_graph_text_runs():
     gate, value, count = fuser.build(blocks("docs/graphs.md", "text")[0])(torch.randn(3, 8), torch.ones(8), 0.5)
     assert (gate.shape, value.shape, count) == ((3, 4), (3, 4), 6)
+
+
+def test_the_example_of_blocks_in_text_runs():
+    stack = fuser.build("graph():\n tape = new_stack()\n return tape")()
+    rows, top = fuser.build(blocks("docs/graphs.md", "text")[1])(torch.zeros(3, 2), stack)
+    assert (rows.shape, top.tolist(), len(stack)) == ((12, 2), [[1, 1]] * 3, 2)
 
 
 def test_links_lead_to_files():

@@ -54,8 +54,21 @@ def trace_frame(dynamic: bool | None, arguments: list[Any], trace: Callable[[], 
 
     Dynamo fails, or gives up on the frame, if it goes on to branch on such a size. It is then traced again with a graph
     break at each of those ops, so that the code around them still compiles.
+
+    It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do. Such a frame
+    is traced with the sizes that it has.
     """
-    with torch_private.sizes_dynamic(list(_tensors_in(arguments, set())) if dynamic is None else []):
+    tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
+    try:
+        return _trace_through_data(tensors, trace)
+    except torch_private.UncapturedHigherOrderOpError:
+        if not tensors:
+            raise
+    return _trace_through_data([], trace)
+
+
+def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:
+    with torch_private.sizes_dynamic(dynamic):
         try:
             with torch_private.capturing_sizes_from_data():
                 if torch_private.has_compiled(traced := trace()):

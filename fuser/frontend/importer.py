@@ -5,6 +5,7 @@ An op goes through its rule if it has one that covers its arguments, and otherwi
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 import warnings
@@ -17,7 +18,7 @@ from torch import fx
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.pointwise import rounded
-from fuser.frontend import control_flow, grouped_attention, torch_private
+from fuser.frontend import control_flow, grouped_attention, mutations, torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
@@ -208,6 +209,8 @@ class Importer:
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
         if name in grouped_attention.OPS and (results := grouped_attention.fold_groups(self, node, op, args, kwargs)):
             return results
+        if op is torch.ops.aten.copy_.default and mutations.has_nothing_to_copy(node):
+            return args[1]
         try:
             return self.fused(node, op, args, kwargs)
         except Unfusible as reason:
@@ -220,6 +223,8 @@ class Importer:
             shown, named = self.buffers.in_memory((args[2 * has_token :], kwargs))
             append_call(self.b, "print", shown, named, [])
             return args[:1] if has_token else None
+        if name == mutations.WRAPPER and any(in_place := mutations.written_in_place(node)):
+            return self.mutation(node, op, args, kwargs, in_place)
         if name == "flex_attention":
             warnings.warn(f"fuser runs flex_attention unfused, which is slow, at {self.b.origin.line}", stacklevel=1)
         try:
@@ -229,12 +234,25 @@ class Importer:
         except Unfusible as reason:
             return self.unfused(node, op, args, kwargs, str(reason))
 
+    def mutation(self, node: fx.Node, op: Any, args: Any, kwargs: dict[str, Any], in_place: list[bool]) -> Any:
+        copied = tuple(position for position, each in enumerate(in_place) if not each)
+        returned = self.unfused(
+            node, op, args, kwargs | {"_only_clone_these_bases": copied}, "fuser has no rule for it"
+        )
+        call, written = self.graph.nodes[-1], []
+        for result, base in itertools.compress(zip(returned[-len(in_place) :], kwargs["_all_bases"]), in_place):
+            result.pure.base = base.buffer.memory
+            written.append(call.inputs.index(base.buffer))
+        call.attrs = {**call.attrs, "barrier": True, "writes": tuple(written)}
+        return returned
+
     def fused(self, node: fx.Node, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, overload = operators.names_of(op)
         is_copy = op is torch.ops.aten.copy_.default
         rule = rule_for("copy" if is_copy else name, overload) if op.namespace == "aten" or str(op) in _PRIMS else None
         if rule is None or (operators.schema_of(op).is_mutable and not is_copy):
-            raise Unfusible("a library does it best" if _LIBRARY.search(name) else "fuser has no rule for it")
+            is_a_librarys = _LIBRARY.search(name) or op.namespace == "_c10d_functional"
+            raise Unfusible("a library does it best" if is_a_librarys else "fuser has no rule for it")
         examples = [each for each in leaves(node.meta["val"]) if isinstance(each, torch.Tensor)]
         given = list(leaves((args, kwargs)))
         for each in (*examples, *(each.example for each in given if isinstance(each, Traced))):

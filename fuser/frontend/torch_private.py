@@ -20,7 +20,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_fn
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, UncapturedHigherOrderOpError
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd import utils as aot_utils
 from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput, PlainAOTOutput
@@ -41,7 +41,7 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 Partitioner = Callable[[fx.GraphModule, int, Sequence[int], Sequence[int]], tuple[fx.GraphModule, fx.GraphModule]]
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload"]
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "UncapturedHigherOrderOpError"]
 
 
 def decompositions(decomposed: Iterable[str]) -> dict[Any, Any]:

@@ -146,3 +146,31 @@ def test_many_threads_call_one_program(program):
         got = list(pool.map(lambda args: run(*args), batches))
     assert all(all(map(torch.equal, each, run(*args))) for each, args in zip(got, batches))
     assert_close(got[0], eager(*batches[0]))
+
+
+def test_a_feed_passes_a_fitting_input_as_it_is_and_writes_a_copy_back():
+    def fn(total, x):
+        return total.add_(x).T
+
+    (compilation,) = fuser.explain(fn, (torch.zeros(2, 3), torch.ones(2, 3)), dynamic=False).compilations
+    for total in (torch.zeros(2, 3), torch.zeros(3, 2).T):
+        Executor(compilation.program)(total, torch.ones(2, 3))
+        assert total.tolist() == [[1] * 3] * 2
+    x = torch.ones(2, 3)
+    assert fuser.build("graph(x: f32[m, n]):\n return x")(x) is x
+
+
+@pytest.mark.cuda
+def test_a_feed_moves_an_input_to_the_programs_device():
+    program = fuser.build("graph(x: f32[n], y: f32[n]):\n z = add(x, y)\n return z")
+    assert_close(program(torch.ones(3, device="cuda"), torch.ones(3)), torch.full((3,), 2.0, device="cuda"))
+
+
+def test_an_embedding_has_a_sparse_gradient(fresh_dynamo):
+    table, tokens = torch.randn(10, 4, requires_grad=True), torch.tensor([1, 2, 2])
+
+    def fn(tokens):
+        return torch.nn.functional.embedding(tokens, table, sparse=True).tanh().sum()
+
+    (got,), (want,) = (torch.autograd.grad(each(tokens), table) for each in (fuser.compile(fn, dynamic=False), fn))
+    assert_close(got, want)

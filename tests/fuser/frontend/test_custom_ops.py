@@ -86,3 +86,32 @@ def test_lists_optionals_and_sizes_as_arguments():
         return first + second * third
 
     assert_close(fuser.compile(fn)(x := torch.randn(3, 5)), fn(x))
+
+
+def noted(total, x):
+    addresses.append(total.data_ptr())
+    total.add_(x)
+    return total.sum()
+
+
+addresses = []
+NOTED = define("noted(Tensor(a!) total, Tensor x) -> Tensor", noted, lambda total, x: total.new_empty(()))
+
+
+@pytest.mark.parametrize(
+    ("fn", "in_place"),
+    [
+        (lambda cache, x: (NOTED(cache, x.exp()), cache * 2), [True]),
+        (lambda cache, x: (NOTED(cache[0], x[0]), NOTED(cache, x), cache.sum(0)), [True, True]),
+        (lambda cache, x: (cache.sin(), NOTED(cache, x), cache * 2), [False]),
+        (lambda cache, x: (NOTED(cache, x), cache.sin(), NOTED(cache, x)), [False, False]),
+        (lambda cache, x: (NOTED(cache, x), cache.mul_(2) + 1), [False]),
+    ],
+    ids=["once", "twice", "read before", "read between", "changed again"],
+)
+def test_an_op_writes_an_input_in_place_unless_its_old_values_are_read(fn, in_place):
+    ours, x = torch.randn(3, 4), torch.randn(3, 4)
+    want = fn(theirs := ours.clone(), x)
+    addresses.clear()
+    assert_close((fuser.compile(fn, dynamic=False)(ours, x), ours), (want, theirs))
+    assert [each == ours.data_ptr() for each in addresses] == in_place

@@ -125,6 +125,16 @@ def test_scan_along_another_axis_in_reverse_serves_any_length(target):
 
 
 @native_only
+def test_a_loop_whose_sizes_agree_only_as_numbers_is_traced_with_those(target):
+    def fn(x, w):
+        return torch.while_loop(lambda h: h.norm() > 0.1, lambda h: (h @ w,), (x,))
+
+    compiled = target.compile(fn, dynamic=None)
+    for rows in (3, 5):
+        compiled.check(torch.randn(rows, 4), torch.eye(4) / 2, unfused=["aten.mm.default"])
+
+
+@native_only
 def test_maps_nest_and_have_gradients(target):
     def fn(xs, w):
         return (map_rows(lambda rows: map_rows(lambda row: (row * w).softmax(0), rows).sin(), xs),)

@@ -1,0 +1,64 @@
+"""Let a custom op write its operands in place, where tracing has made it copy them first.
+
+Tracing wraps such an op so that it returns changed copies of its `bases`, after its own results. A base needs no copy
+if nothing else reads it, and it is either the graph's own or an input that ends up with the changed values anyway.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+WRAPPER = "auto_functionalized_v2"
+_COPY = torch.ops.aten.copy_.default
+
+
+def _source(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """The wrapped op and the base, if `node` is that base's changed copy."""
+    if node.target is not operator.getitem:
+        return None
+    call, position = node.all_input_nodes[0], node.args[1]
+    bases: Any = call.kwargs.get("_all_bases") if getattr(call.target, "__name__", "") == WRAPPER else None
+    if not bases or not isinstance(position, int) or (position := position - len(call.meta["val"]) + len(bases)) < 0:
+        return None
+    return call, bases[position]
+
+
+def _is_read_only_by(base: fx.Node, call: fx.Node) -> bool:
+    return all(user is call or (user.target is _COPY and user.args[1] is not base) for user in base.users)
+
+
+def _is_written_back(given: fx.Node) -> bool:
+    """Whether a chain of wrapped ops leads from this input back to it, with no other reader on the way."""
+    copies = [user for user in given.users if user.target is _COPY and user.args[0] is given]
+    node: Any = copies[0].args[1] if len(copies) == 1 else None
+    while isinstance(node, fx.Node) and (found := _source(node)) and _is_read_only_by(found[1], found[0]):
+        node = found[1]
+    return node is given and copies[0].args[1] is not given
+
+
+def _has_gradients(graph: fx.Graph) -> bool:
+    """Backward may then want the old values."""
+    return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
+def has_nothing_to_copy(copy: fx.Node) -> bool:
+    """Whether the input that it writes has been changed in place."""
+    target = copy.all_input_nodes[0]
+    return target.op == "placeholder" and _is_written_back(target) and not _has_gradients(copy.graph)
+
+
+def written_in_place(call: fx.Node) -> list[bool]:
+    """For each base."""
+
+    def is_free(base: fx.Node | None) -> bool:
+        if base is None or _has_gradients(call.graph) or not _is_read_only_by(base, call):
+            return False
+        is_new = getattr(base.target, "__name__", "").startswith(("empty", "new_empty")) or _source(base) is not None
+        return _is_written_back(base) if base.op == "placeholder" else is_new
+
+    bases: Any = call.kwargs["_all_bases"]
+    return list(map(is_free, bases))
