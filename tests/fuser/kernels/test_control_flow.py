@@ -153,7 +153,7 @@ def test_a_greedy_decoding_loop_is_one_program_that_writes_its_cache_in_place(ta
         x = table[tokens.index_select(0, i.view(1))]
         cache = cache.index_copy(0, i.view(1), x @ mix)
         scores = (cache * x).sum(1).masked_fill(torch.arange(len(cache)) > i, -torch.inf)
-        token = (scores.softmax(0)[None] @ cache @ table.T).argmax(1)
+        token = torch.nn.functional.linear(scores.softmax(0)[None] @ cache, table).argmax(1)
         return i + 1, tokens.index_copy(0, i.view(1) + 1, token), cache
 
     def goes_on(i, tokens, cache):
