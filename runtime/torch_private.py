@@ -60,6 +60,11 @@ def children_of(value: Any) -> list[Any] | None:
     return registered.flatten_fn(value)[0] if registered else None
 
 
+def current_raw_stream(device: torch.device) -> int:
+    """`torch.cuda.current_stream` makes an object, which takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 def extension_path() -> str:
     """PyTorch's extension module, which links all of its libraries."""
     return torch._C.__file__

@@ -15,7 +15,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/executor.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/executor.md", "docs/export.md"])
 def test_python_examples_run(page):
     before = fuser.stats().graphs
     for example in blocks(page, "python"):

@@ -89,7 +89,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
         examples = list(map(_example, leaves, dims))
         with noting_questions() as asked:
-            program = torch.export.export(module, *structure.unflatten(examples), dynamic_shapes=dynamic_shapes)
+            program = torch_private.exported(module, *structure.unflatten(examples), dynamic_shapes)
     declared = {
         (position, dim): Declared(
             getattr(each, "__name__", None), each.min, each.max if isinstance(each.max, int) else None

@@ -20,6 +20,7 @@ from torch._export.utils import _special_op_to_preserve_cia
 from torch._functorch._aot_autograd import functional_utils
 from torch._higher_order_ops import effects
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI, dispatch_functionalize
 from torch.export import ExportedProgram, dynamic_shapes
 from torch.export._trace import _ignore_backend_decomps
@@ -52,15 +53,32 @@ def explaining_export_errors() -> Iterator[None]:
         yield
     except (UserError, symbolic_shapes.ConstraintViolationError) as error:
         raise UsageError(f"torch.export refused the model or its dynamic sizes: {str(error).strip()}") from error
-    except (TorchDynamoException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
+    except (TorchDynamoException, UnsupportedOperatorException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
         raise UnsupportedError(f"torch.export cannot trace the model: {str(error).strip()}") from error
     except RuntimeError as error:
+        if strange := re.match(r"Found <class '(.*?)'> in output", str(error)):
+            raise UnsupportedError(
+                f"the model returns a {strange[1]}, which cannot be saved. Return tensors and containers of them, and "
+                "keep a cache in buffers; a `transformers` model returns none with use_cache=False"
+            ) from error
         if not re.search(r"\bs\d+\b", str(error)):  # the name of a dynamic size
             raise
         raise UsageError(
             f"the model does not take the declared sizes: {str(error).strip()}. "
             "Dimensions that change together must all be declared dynamic"
         ) from error
+
+
+def exported(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
+    """torch 2.11 cannot prove guards such as `min(16 * n, 32 * n) == 16 * n`, so those are left to run time."""
+    try:
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+    except UserError as error:
+        if not re.search(r"generated guard (min|max)\(", str(error)):
+            raise
+    return torch.export.export(
+        module, args, kwargs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
+    )
 
 
 def declared_dims(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> tuple[Any, list[dict[int, Any]]]:

@@ -12,6 +12,7 @@ import torch
 from runtime.code import Code, c_type_of
 from runtime.errors import UnsupportedError
 from runtime.toolchain.binary import Binary
+from runtime.torch_private import current_raw_stream
 
 _SCRATCH = ("global_scratch", "profile_scratch")  # Triton gives every kernel these two pointers after its own.
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -60,7 +61,7 @@ def load(code: Code, binary: Binary, device: torch.device, from_ptx: bool) -> Ca
         scratch = [torch.empty(n * programs, dtype=torch.uint8, device=device) if n else None for n in scratch_bytes]
         for cell, pointer, value in zip(arguments.cells, is_pointer, (*args, *scratch), strict=True):
             cell.value = value.data_ptr() if pointer and value is not None else value
-        stream, table = torch.cuda.current_stream(device).cuda_stream, ctypes.addressof(arguments.table)
+        stream, table = current_raw_stream(device), ctypes.addressof(arguments.table)
         checked(driver.cuLaunchKernel(function, grid_x, grid_y, 1, threads, 1, 1, shared, stream, table, 0))
 
     return launch

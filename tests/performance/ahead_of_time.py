@@ -88,8 +88,9 @@ def time_calls(name: str, paths: dict[str, Path], opts: argparse.Namespace) -> N
     model, example = model_of(name, opts.layers)
     programs = {"eager": model} | {side: load(side, str(path)) for side, path in paths.items()}
     if "fuser" in paths and not example.is_floating_point():
-        with torch.backends.mkldnn.flags(enabled=False):  # while loading, which is when the library is chosen
-            programs["fuser on eager's BLAS"] = load("fuser", str(paths["fuser"]))
+        torch.backends.mkldnn.enabled = False  # while loading, which is when the library is chosen
+        programs["fuser on eager's BLAS"] = load("fuser", str(paths["fuser"]))
+        torch.backends.mkldnn.enabled = True
     for shape in IMAGES if example.is_floating_point() else TOKENS:
         x = torch.randn(shape) if example.is_floating_point() else torch.randint(1000, shape)
         want = model(x)

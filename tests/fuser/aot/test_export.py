@@ -253,6 +253,11 @@ def test_a_model_traced_on_the_cpu_names_no_op_or_device_of_the_cpu(shipped):
         assert "aten.scaled_dot_product_attention.default" in program._archive.manifest.targets["cpu"].operators
 
 
+def test_a_result_that_is_no_container_is_refused_with_advice():
+    with pytest.raises(fuser.UnsupportedError, match=r"returns a .*Event, which cannot be saved"):
+        fuser.export(lambda x: (x + 1, threading.Event()), (torch.ones(2),))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import types
 from unittest import mock
 
 import pytest
@@ -103,7 +102,7 @@ def test_the_drivers_launcher_packs_arguments_and_appends_the_scratch_pointers(m
     for name, answer in answers.items():
         monkeypatch.setattr(real, name, mock.Mock(return_value=(success, answer)))
     monkeypatch.setattr(real, "cuLaunchKernel", launch_kernel)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=99))
+    monkeypatch.setattr(cuda_launcher, "current_raw_stream", lambda device: 99)
     code = Code("k", "sm_80", "", tuple(Parameter("p", each) for each in ("*fp32", "i32", "i64", "fp32", "fp64")))
     metadata = {"num_warps": 2, "shared": 1 << 16, "global_scratch_size": 8, "profile_scratch_size": 0}
     launch = cuda_launcher.load(

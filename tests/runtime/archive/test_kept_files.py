@@ -1,0 +1,48 @@
+"""A file of each version of the format goes on loading. None of them is ever written again after its release."""
+
+import contextlib
+import importlib
+import re
+import runpy
+from dataclasses import is_dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fuser
+from runtime import code, program
+from runtime.archive import manifest
+from runtime.toolchain import processors
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+@pytest.mark.parametrize("version", range(1, manifest.VERSION + 1))
+def test_it_runs_as_its_model_does(version, target):
+    if target == "cpu" and processors.platform_name() != "Linux x86_64":
+        pytest.skip("its C kernels are for Linux x86_64")
+    if target != "cpu":
+        pytest.importorskip("triton")
+    model, ids = runpy.run_path(str(HERE / "kept_file.py"))["Model"](), torch.tensor([3, 1, 4, 1, 5])
+    with contextlib.nullcontext() if target == "cpu" else importlib.import_module("ptxsim").device(arch=90):
+        loaded = fuser.load(HERE / f"version_{version}.fuser", target)
+        for each in (ids, ids[:1]):
+            result = loaded(each, scale=0.5)
+            assert_close(result["logits"], model(each, scale=0.5)["logits"])
+            assert result["length"] == (len(each), None)
+        for steps, shift in [(0, -1), (3, 1)]:
+            want = (model.seen + shift) / 2**steps
+            assert_close(loaded.settle(torch.tensor(steps)), ((want > 0).nonzero(), want))
+
+
+def test_the_specification_names_every_record(checkout):
+    records = {
+        name
+        for each in (code, program, manifest)
+        for name, kind in vars(each).items()
+        if is_dataclass(kind) and callable(kind)
+    }
+    assert records - {*re.findall(r"`(\w+)`", (checkout / "docs" / "format.md").read_text())} == {"Archive"}
