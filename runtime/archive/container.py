@@ -112,7 +112,7 @@ def _read(file: BinaryIO, origin: str) -> Archive:
     for name in sorted(names ^ infos.keys() - {MANIFEST, CHECKSUMS, WEIGHTS}):
         raise _damaged(f"{name!r:.200} is {'missing' if name in names else 'not in its manifest'}")
     memory = _weights(container, file, infos[WEIGHTS], manifest)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor() as pool:
         blocks = pool.map(zlib.crc32, (block.numpy() for block in memory.split(BLOCK)))
         members = {name: checked(name, container.read(name)) for name in sorted(names)}
         checked(WEIGHTS, memory, list(blocks))
