@@ -6,10 +6,13 @@ from collections.abc import Callable
 
 import sympy
 
+from runtime import formula
 from runtime.errors import CompilerError
 from runtime.formula import Formula
 from symbolic import sizes
 from symbolic.sizes import Scalar
+
+_NEUTRAL = {"+": 0, "*": 1, "and": True, "or": False}
 
 
 def to_formula(value: Scalar, name_of: Callable[[sympy.Symbol], str] = sizes.show) -> Formula:
@@ -25,3 +28,18 @@ def to_formula(value: Scalar, name_of: Callable[[sympy.Symbol], str] = sizes.sho
     if operator is None:
         raise CompilerError(f"cannot compute {value} at run time")
     return (operator, *(to_formula(arg, name_of) for arg in value.args))
+
+
+def folded(operator: str, *operands: Formula) -> Formula:
+    """The formula, less whatever can be worked out now."""
+    known = [each for each in operands if isinstance(each, int)]
+    unknown = [each for each in operands if not isinstance(each, int)]
+    if operator == "if" and isinstance(operands[0], int):
+        return operands[1] if operands[0] else operands[2]
+    if operator not in _NEUTRAL:
+        return (operator, *operands) if unknown else formula.evaluate((operator, *operands), {})
+    constant = formula.evaluate((operator, _NEUTRAL[operator], *known), {})
+    if not unknown or (operator != "+" and constant == (operator == "or")):
+        return constant
+    rest = unknown if constant == _NEUTRAL[operator] else [*unknown, constant]
+    return rest[0] if len(rest) == 1 else (operator, *rest)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import sympy
 
@@ -13,7 +13,7 @@ from fuser import reuse
 from fuser.codegen.triton_pack import Member, pack, parameters_taken
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan
-from fuser.fusion.siblings import find_siblings
+from fuser.fusion.siblings import MOST_PARAMETERS, find_siblings
 from fuser.graph.ir import Node
 from fuser.ops.kinds import Kind
 from fuser.options import Options
@@ -27,6 +27,7 @@ from runtime.toolchain import BuildError, Toolchain, batches, run_parallel
 from symbolic.sizes import Scalar
 
 Examples = Mapping[sympy.Symbol, Scalar]
+_ALIGNED = type("Aligned", (), {"data_ptr": lambda self: 0})()
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,40 @@ class PlannedLaunch:
     groups: Sequence[Fused]  # several, if the kernel is a pack
     members: Sequence[Kernel]  # each group's own kernel
     usual: Variant | None  # what the example's sizes choose, if they are known
+    is_followed: bool = False  # Its last group runs after the others, and not beside them.
+
+
+class Cost(NamedTuple):
+    """Of one launch, by the cost model."""
+
+    code: Code
+    grid: tuple[int, ...]
+    bytes: int
+
+
+def costs_of(launch: PlannedLaunch, examples: Examples) -> list[Cost] | None:
+    """What it launches when its symbols have these values; None if one that matters has none. Nothing is run."""
+    kernels = {each.name: each for each in launch.members}
+
+    def costs(kernel: Kernel, arguments: Sequence[object]) -> list[Cost]:
+        values, way = dict(zip(kernel.parameters, arguments)), _as_usual(kernel, arguments)
+        assert way is not None
+        found = [
+            Cost(
+                step.code,
+                tuple(formula.evaluate(each, values) for each in step.grid),
+                formula.evaluate(step.bytes, values),
+            )
+            for step in way.variant.steps
+        ]
+        for each in way.variant.delegates:
+            found += costs(kernels[each.kernel], [formula.evaluate(argument, values) for argument in each.arguments])
+        return found
+
+    symbols = (symbol for each in launch.groups for symbol in each.group.symbol_sources if symbol.is_integer)
+    if any(examples.get(symbol) is None for symbol in symbols):
+        return None
+    return costs(launch.kernel, [value for each in launch.groups for value in _usual_arguments(each, examples)])
 
 
 def _described(fused: Fused, name: str) -> str:
@@ -55,7 +90,7 @@ def lower_groups(plan: Plan, options: Options, is_traced: bool) -> dict[Fused, K
     distinct = {canonical[each.group.text].text: each for each in reversed(launches)}
     has_gpu = any(each.group.device.type == "cuda" for each in launches)
     groups = [canonical[each.group.text] for each in distinct.values()]
-    targets = [target_for(options.target, group.device, has_gpu) for group in groups]
+    targets = [replace(target_for(options.target, each.device, has_gpu), autotune=options.autotune) for each in groups]
     jobs = [
         partial(
             _lower, group, target, reuse.candidates(group, target) if is_traced else [], _described(fused, group.name)
@@ -68,10 +103,14 @@ def lower_groups(plan: Plan, options: Options, is_traced: bool) -> dict[Fused, K
     return {each: kernels[canonical[each.group.text].text] for each in launches}
 
 
-def _as_usual(kernel: Kernel, scalars: Sequence[Scalar | None]) -> Member | None:
-    """The way through a kernel's buckets for these scalars, and for tensors that are aligned."""
-    values: dict[str, object] = dict.fromkeys(kernel.parameters, SimpleNamespace(data_ptr=lambda: 0))
-    values |= zip(reversed(kernel.parameters), reversed(scalars))
+def _usual_arguments(fused: Fused, examples: Examples) -> tuple[object, ...]:
+    """Tensors are taken to be aligned. A scalar with no example is None."""
+    return *[_ALIGNED] * len(fused.buffers), *map(examples.get, fused.group.symbol_sources)
+
+
+def _as_usual(kernel: Kernel, arguments: Sequence[object]) -> Member | None:
+    """The way through a kernel's buckets."""
+    values = dict(zip(kernel.parameters, arguments, strict=True))
     conditions: list[Formula] = []
     tree = kernel.buckets
     while isinstance(tree, Choice):
@@ -84,7 +123,7 @@ def _as_usual(kernel: Kernel, scalars: Sequence[Scalar | None]) -> Member | None
 
 
 def plan_launches(plan: Plan, kernels: Mapping[Fused, Kernel], examples: Examples) -> list[PlannedLaunch | Node]:
-    keys = {fused: (kernel.name, *map(examples.get, fused.group.symbol_sources)) for fused, kernel in kernels.items()}
+    keys = {fused: (kernel.name, *_usual_arguments(fused, examples)) for fused, kernel in kernels.items()}
     ways = {
         key: _as_usual(kernels[fused], key[1:]) for key, fused in {key: fused for fused, key in keys.items()}.items()
     }
@@ -108,7 +147,42 @@ def plan_launches(plan: Plan, kernels: Mapping[Fused, Kernel], examples: Example
         return PlannedLaunch(kernel, siblings, members, next(variants_of(kernel.buckets)))
 
     steps = find_siblings(plan.steps, kind_of, lambda fused: parameters_taken(usual[fused]) if kind_of(fused) else 0)
-    return [step if isinstance(step, Node) else launch(step) for step in steps]
+    launches: list[PlannedLaunch | Node] = []
+    for step in steps:
+        if isinstance(step, Node):
+            launches.append(step)
+        elif not _follow(launches, step, usual, examples):
+            launches.append(launch(step))
+    return launches
+
+
+def _follow(
+    launches: list[PlannedLaunch | Node], groups: Sequence[Fused], usual: Mapping[Fused, Member], examples: Examples
+) -> bool:
+    """Have a small reduction done by the launch before it, if that reduces too: a loss after its rows, for instance."""
+    before = launches[-1] if launches else None
+    if not isinstance(before, PlannedLaunch) or before.is_followed or len(groups) > 1:
+        return False
+    every = [*before.groups, *groups]
+    if not all(each in usual and each.group.kind == Kind.REDUCTION and usual[each].variant.steps for each in every):
+        return False
+    *members, follower = (usual[each] for each in every)
+    last, *more = follower.variant.steps
+    if (
+        more
+        or last.counters
+        or last.code.target == "cpu"
+        or sum(map(parameters_taken, [*members, follower])) > MOST_PARAMETERS
+    ):
+        return False
+    if len({(each.group.device, each.hints) for each in every}) > 1:
+        return False
+    kernel = pack(members, follower)
+    way = _as_usual(kernel, [value for each in every for value in _usual_arguments(each, examples)])
+    if way is None or not way.variant.steps:
+        return False
+    launches[-1] = PlannedLaunch(kernel, every, [each.kernel for each in (*members, follower)], way.variant, True)
+    return True
 
 
 def _build(batch: Sequence[Code], described: Mapping[Code, str]) -> None:
@@ -119,12 +193,12 @@ def _build(batch: Sequence[Code], described: Mapping[Code, str]) -> None:
         raise CompilerError(f"cannot build {what}. Its source is in {error.path}\n{error.message}") from error
 
 
-def build_kernels(steps: Sequence[PlannedLaunch | Node], options: Options) -> None:
+def build_kernels(launches: Sequence[PlannedLaunch], options: Options) -> None:
     wanted: dict[Code, str] = {}
-    for launch in (step for step in steps if isinstance(step, PlannedLaunch)):
+    for launch in launches:
         every = (variant for kernel in (launch.kernel, *launch.members) for variant in variants_of(kernel.buckets))
         for variant in every if options.precompile else filter(None, [launch.usual]):
-            for step in variant.steps:
+            for step in (step for each in (variant, *variant.rivals) for step in each.steps):
                 wanted.setdefault(step.code, _described(launch.groups[0], launch.kernel.name))
     jobs = [partial(_build, batch, wanted) for batch in batches(wanted, options.workers)]
     run_parallel(jobs, options.workers, "fuser: building kernels")

@@ -10,16 +10,22 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from fuser.cost.chips import CHIPS
 from runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from runtime.program import Settings
 
-# With the multiprocessors of a typical card, for building without one.
-GPUS = {"sm_80": 108, "sm_86": 72, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 170}
+GPUS = tuple(CHIPS)
 TARGETS = ("auto", "triton", "interpreter", "cpu", *GPUS)
 CHOICES = {"order": ("dependency", "trace"), "check_values": ("off", "nan", "finite")}
-MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MODES: dict[str, dict[str, bool]] = {  # `torch.compile`'s, and the options that each switches on
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
@@ -71,6 +77,7 @@ class Options:
     target: str = "auto"
     workers: int = min(os.cpu_count() or 1, 16)
     precompile: bool = False  # build every variant now, not each when it is first needed
+    autotune: bool = False  # time a few schedules when a variant is first launched on a GPU
     eager_random: bool = False  # draw eager's own random numbers, with unfused ops
     eager_rounding: bool = False  # round a half-precision result after every op
     order: str = "dependency"
@@ -97,4 +104,5 @@ class Options:
         parsers: dict[str, Any] = {"target": target_named, "workers": _workers}
         parsers |= {each.name: partial(_switch, each.name) for each in fields(Options) if each.type == "bool"}
         parsers |= {name: partial(_choice, name) for name in CHOICES}
-        return Options(**{name: parsers[name](value) for name, value in {**found, **(given or {})}.items()})
+        chosen = {**found, **MODES[mode or "default"], **(given or {})}
+        return Options(**{name: parsers[name](value) for name, value in chosen.items()})

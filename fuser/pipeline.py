@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fuser.assemble import assemble
 from fuser.fusion.anchors import place_anchors, read_before_writing
@@ -13,7 +13,7 @@ from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
 from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
-from fuser.launches import Examples, build_kernels, lower_groups, plan_launches
+from fuser.launches import Examples, PlannedLaunch, build_kernels, lower_groups, plan_launches
 from fuser.options import Options
 from fuser.statistics import count_graph
 from runtime.program import Kernel, Program
@@ -36,6 +36,8 @@ class Compilation:
     plan: Plan  # of its blocks too
     kernels: Mapping[Fused, Kernel]
     program: Program
+    launches: Sequence[PlannedLaunch]
+    examples: Examples
 
 
 def compile_graph(
@@ -49,6 +51,7 @@ def compile_graph(
 
     `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
     """
+    options = replace(options, autotune=options.autotune and not ahead_of_time)
     graphs = {block: _prepared(each) for block, each in with_blocks(graph)}
     plans = {block: plan_fusion(each) for block, each in graphs.items()}
     plan = Plan([s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals])
@@ -57,10 +60,12 @@ def compile_graph(
     for block, each in graphs.items():
         its_kernels = {step: kernels[step] for step in plans[block].steps if isinstance(step, Fused)}
         steps[block] = plan_launches(plans[block], its_kernels, {**(examples or {}), **each.floats})
+    launches = [step for each in steps.values() for step in each if isinstance(step, PlannedLaunch)]
     if not ahead_of_time:
-        build_kernels([step for each in steps.values() for step in each], options)
+        build_kernels(launches, options)
     count_graph(groups=len(kernels))
-    return Compilation(graph, plan, kernels, assemble(graphs, steps, exact_inputs, options.settings))
+    program = assemble(graphs, steps, exact_inputs, options.settings)
+    return Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats})
 
 
 def _prepared(graph: Graph) -> Graph:

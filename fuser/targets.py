@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.codegen.buckets import Questions, decision_tree
 from fuser.codegen.c_printer import CPrinter
-from fuser.codegen.c_schedule import choose_schedule
-from fuser.codegen.printer import print_variant
+from fuser.codegen.c_schedule import Scheduler as CScheduler
+from fuser.codegen.triton_crossing import CrossingScheduler
 from fuser.codegen.triton_printer import TritonPrinter
+from fuser.codegen.triton_rivals import rivals_of
 from fuser.codegen.triton_schedule import Scheduler
+from fuser.codegen.variants import print_variants
+from fuser.cost.chips import CHIPS, Chip
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.leaves import over_leaves
 from fuser.kernel import ir
-from fuser.options import GPUS
 from runtime.errors import UnsupportedError, UsageError
 from runtime.program import Choice, Kernel, Variant
 from runtime.toolchain import active_gpu
@@ -29,7 +28,8 @@ from symbolic.sizes import show
 class Target:
     name: str  # "cpu", "interpreter", or a GPU such as "sm_90"
     device: torch.device
-    multiprocessors: int = GPUS["sm_90"]
+    chip: Chip = CHIPS["sm_90"]
+    autotune: bool = False
 
 
 def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target:
@@ -40,8 +40,8 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target
         return Target("cpu", device)
     if option == "cpu":
         raise UsageError(f"target='cpu' cannot run tensors on {device}; move them to the CPU or use target='auto'")
-    if option in GPUS:
-        return Target(option, device, GPUS[option])
+    if option in CHIPS:
+        return Target(option, device, CHIPS[option])
     with torch.cuda.device(device if device.type == "cuda" and torch.cuda.is_available() else -1):
         gpu = active_gpu()
     if gpu is None:
@@ -51,25 +51,19 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target
         )
     if gpu.torch_device_type != device.type:
         raise UsageError(f"target={option!r} runs tensors on {gpu.torch_device_type}, but these are on {device}")
-    return Target(gpu.target, device, gpu.multiprocessors)
+    return Target(
+        gpu.target, device, replace(CHIPS.get(gpu.target, CHIPS["sm_90"]), multiprocessors=gpu.multiprocessors)
+    )
 
 
 def _buckets(target: Target, kernel: ir.Kernel, comment: str) -> Choice | Variant:
-    if not kernel.effects or any(axis.extent == 0 and axis not in kernel.reduced for axis in kernel.axes):
+    if not kernel.effects or any(axis.extent == 0 for axis in {*kernel.axes} - kernel.reduced - kernel.crossed):
         return Variant(())
-    choose: Callable[[Questions], Any] = (
-        functools.partial(choose_schedule, kernel)
-        if target.name == "cpu"
-        else Scheduler(kernel, target.multiprocessors)
-    )
-
-    def variant(ask: Questions) -> Variant:
-        if (schedule := choose(ask)) is None:
-            return Variant(())
-        printer: Any = CPrinter if target.name == "cpu" else functools.partial(TritonPrinter, target=target.name)
-        return print_variant(functools.partial(printer, schedule), schedule.label, target.device, comment)
-
-    return decision_tree(kernel.facts, variant)
+    if target.name == "cpu":
+        return print_variants(kernel, CScheduler(kernel), CPrinter, target.device, comment)
+    choose = (CrossingScheduler if kernel.crossed else Scheduler)(kernel, target.chip)
+    printer = functools.partial(TritonPrinter, target=target.name)
+    return print_variants(kernel, choose, printer, target.device, comment, rivals_of if target.autotune else None)
 
 
 def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:

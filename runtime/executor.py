@@ -12,7 +12,7 @@ import traceback
 import warnings
 from typing import Any
 
-from runtime import cuda_graphs
+from runtime import counters, cuda_graphs
 from runtime.devices import Cuda
 from runtime.plan import main_device, plan_program
 from runtime.plan.listing import listing
@@ -59,6 +59,7 @@ class Executor:
         try:
             return self._run(args)
         except BaseException as error:
+            counters.forget()
             self._blame(error)
             raise
 

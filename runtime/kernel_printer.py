@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
+
+from runtime import counters
 from runtime.code import Code
 from runtime.formula import Formula, checked_name, reads_a_tensor, substitute, to_python
-from runtime.program import Choice, Kernel, Step, Variant
-from runtime.source import Source
+from runtime.program import COUNTERS, Choice, Kernel, Step, Variant, variants_of
+from runtime.source import Source, as_tuple
 from runtime.toolchain import Toolchain
+from runtime.tuning import Tuned
 
 
 class KernelPrinter:
@@ -22,36 +28,55 @@ class KernelPrinter:
     def print_functions(self) -> None:
         for name, kernel in self.kernels.items():
             if not _is_plain(kernel.buckets):
-                parameters = ", ".join(["threads", *map(checked_name, kernel.parameters)])
-                with self.source.under(f"def {self.functions[name]}({parameters})"):
-                    self.buckets(kernel.buckets)
+                tuned = {each: self.tuned(kernel, each) for each in variants_of(kernel.buckets) if each.rivals}
+                with self.source.under(f"def {self.functions[name]}({_parameters(kernel)})"):
+                    self.buckets(kernel, kernel.buckets, tuned)
+
+    def tuned(self, kernel: Kernel, variant: Variant) -> str:
+        """Print a function for each distinct rival. Returns the name of one that calls the fastest."""
+        source, name = self.source, f"tuned_{len(self.source.lines)}"
+        candidates = list(dict.fromkeys([replace(variant, rivals=()), *variant.rivals]))
+        for number, candidate in enumerate(candidates):
+            with source.under(f"def {name}_{number}({_parameters(kernel)})"):
+                self.buckets(kernel, candidate, {})
+        identity = " ".join(step.code.name for each in candidates for step in each.steps)
+        make = partial(Tuned, identity=identity, device=kernel.device, toolchain=self.toolchain)
+        source.line(f"{name} = {source.hold(make)}({as_tuple(f'{name}_{i}' for i in range(len(candidates)))})")
+        return name
 
     def launch(self, name: str, arguments: Sequence[Formula], known: dict[str, str] | None = None) -> None:
         """`known` has the arithmetic on sizes that earlier launches of the block have done. This one adds to it."""
         kernel = self.kernels[name]
         if isinstance(kernel.buckets, Variant) and _is_plain(kernel.buckets):
             for step in kernel.buckets.steps:
-                self.step(step, dict(zip(kernel.parameters, arguments)), known)
+                self.step(step, dict(zip(kernel.parameters, arguments)), kernel.device, known)
         else:
             self.source.line(f"{self.functions[name]}({', '.join(['threads', *map(to_python, arguments)])})")
 
-    def buckets(self, tree: Choice | Variant) -> None:
+    def buckets(self, kernel: Kernel, tree: Choice | Variant, tuned: Mapping[Variant, str]) -> None:
         """Each branch returns, so that only the `then` side nests."""
         while isinstance(tree, Choice):
             with self.source.under(f"if {to_python(tree.condition)}"):
-                self.buckets(tree.then)
+                self.buckets(kernel, tree.then, tuned)
             tree = tree.otherwise
+        if tree.rivals:
+            self.source.line(f"return {tuned[tree]}({_parameters(kernel)})")
+            return
         for workspace in tree.workspaces:
             self.source.allocate(workspace)
         for step in tree.steps:
-            self.step(step, {})
+            self.step(step, {}, kernel.device)
         for delegate in tree.delegates:
             self.launch(delegate.kernel, delegate.arguments)
         self.source.line("return")
 
-    def step(self, step: Step, given: Mapping[str, Formula], known: dict[str, str] | None = None) -> None:
+    def step(
+        self, step: Step, given: Mapping[str, Formula], device: torch.device, known: dict[str, str] | None = None
+    ) -> None:
         source, launch = self.source, self.launcher(step.code)
         arguments = ", ".join(self.once(substitute(each, given), known) for each in step.grid + step.arguments)
+        if step.counters:
+            source.line(f"{COUNTERS} = {source.hold(partial(counters.current, device, step.counters))}()")
         if step.code.target == "cpu":
             source.line(
                 f"if status := {launch}(threads, {arguments}): checks.fail({source.hold(step.failures)}, status)"
@@ -81,6 +106,10 @@ class KernelPrinter:
         return name
 
 
+def _parameters(kernel: Kernel) -> str:
+    return ", ".join(["threads", *map(checked_name, kernel.parameters)])
+
+
 def _is_plain(tree: Choice | Variant) -> bool:
     """With nothing to choose or allocate, a kernel is launched where it is used, which saves a call."""
-    return isinstance(tree, Variant) and not tree.workspaces and not tree.delegates
+    return isinstance(tree, Variant) and not (tree.workspaces or tree.delegates or tree.rivals)

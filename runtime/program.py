@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
 
 from runtime.code import Code
-from runtime.formula import Formula, names_in
+from runtime.formula import Formula, names_in, substitute
 
 HOST = torch.device("cpu")
+COUNTERS = "counters0"  # among a step's arguments; see `runtime.counters`
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Step:
     grid: tuple[Formula, ...]
     arguments: tuple[Formula, ...]
     failures: tuple[Failure, ...] = ()  # a C function returns bit i set for failure i
+    bytes: Formula = 0  # that it moves to and from memory, by the cost model
+    counters: int = 0  # how many it uses
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,23 @@ class Variant:
     steps: tuple[Step, ...]
     workspaces: tuple[Tensor, ...] = ()
     delegates: tuple[Delegate, ...] = ()
+    rivals: tuple[Variant, ...] = ()  # They do the same work, and the fastest is taken. See `runtime.tuning`.
+
+    def substituted(self, values: Mapping[str, Any]) -> Variant:
+        """With other names for its tensors, and other names or formulas for its scalars."""
+
+        def moved(formulas: Iterable[Formula]) -> tuple[Formula, ...]:
+            return tuple(substitute(each, values) for each in formulas)
+
+        return Variant(
+            tuple(
+                replace(s, grid=moved(s.grid), arguments=moved(s.arguments), bytes=substitute(s.bytes, values))
+                for s in self.steps
+            ),
+            tuple(replace(w, name=values.get(w.name, w.name), shape=moved(w.shape)) for w in self.workspaces),
+            tuple(replace(each, arguments=moved(each.arguments)) for each in self.delegates),
+            tuple(each.substituted(values) for each in self.rivals),
+        )
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ class Questions:
             raise _Undecided(condition)
         return self._answers[condition]
 
+    def holds(self, condition: Formula) -> bool:
+        return self._all([(condition if isinstance(condition, bool) else None, condition)])
+
     def at_most(self, size: Size | Sequence[Size], limit: int) -> bool:
         every = size if isinstance(size, Sequence) else [size]
         return self._all((self.facts.at_most(each, limit), ("<=", to_formula(each), limit)) for each in every)

@@ -14,7 +14,7 @@ import torch
 from fuser.codegen.c_pointwise import PointwisePrinter
 from fuser.codegen.c_schedule import Schedule
 from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Compute, Reduce, Ref, Scan, Scatter
+from fuser.kernel.ir import Buffer, Compute, Partial, Reduce, Ref, Scan, Scatter
 from fuser.kernel.passes import Pass
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.elementwise import ELEMENTWISE
@@ -41,7 +41,7 @@ class CPrinter(PointwisePrinter):
     # The two kinds of function
 
     def whole(self) -> None:
-        with self.scratch(), self.each_task():
+        with self.scratch(), self.each_task(), self.each_row_of_strip():
             for each in passes.passes_of(self.kernel):
                 self.run_pass(each, "0", self.size(self.steps))
                 self.finish_reductions(each.reductions)
@@ -55,7 +55,7 @@ class CPrinter(PointwisePrinter):
                 self.run_pass(running, f"share * {share}", f"fz_min((share + 1) * {share}, {self.size(self.steps)})")
                 with self.each_column():
                     for ref in running.reductions:
-                        self.line(f"{self.partial(ref)} = {self.total(ref)};")
+                        self.line(f"{self.partial(ref, writes=True)} = {self.total(ref)};")
             else:
                 self.elements = sizes.product([self.shares, *(axis.extent for axis in self.parallel)])
             if not running or not running.reductions:
@@ -69,6 +69,24 @@ class CPrinter(PointwisePrinter):
         counts: dict[Any, Size] = {**(more or {}), **self.schedule.counts(reduced=False)}
         self.tasks = sizes.product(counts.values())
         with self.odometer("task", "begin", "end", counts):
+            yield
+
+    @contextmanager
+    def each_row_of_strip(self) -> Iterator[None]:
+        """A task's partial results lie together, and stay in the cache while it adds its rows to them."""
+        partials = [op for op in self.kernel.body if isinstance(op, Partial)]
+        kept = [axis for axis in self.kernel.axes if partials and axis in partials[0].index.axes & self.kernel.reduced]
+        for op in partials:
+            start = self.index(op.index - flatten(kept))
+            with self.simd(self.size(sizes.product(axis.extent for axis in kept))):
+                self.line(f"{self.address_of(op.buffer, writes=True)}[{start} + lane] = {self.identity(op)};")
+        if not (walked := self.schedule.walked):
+            yield
+            return
+        rows, strips = sizes.product(axis.extent for axis in walked), self.kernel.axes[0]
+        length = self.size(ceildiv(rows, strips.extent))
+        begin, end = f"({strips} * {length})", f"fz_min(({strips} + 1) * {length}, {self.size(rows)})"
+        with self.odometer("row", begin, end, {axis: axis.extent for axis in walked}):
             yield
 
     @contextmanager
@@ -98,9 +116,9 @@ class CPrinter(PointwisePrinter):
 
     # Reductions
 
-    def reduction(self, ref: Ref) -> Reduce:
+    def reduction(self, ref: Ref) -> Reduce | Partial:
         op = self.kernel.body[ref]
-        assert isinstance(op, Reduce)
+        assert isinstance(op, Reduce | Partial)
         return op
 
     def total_type(self, ref: Ref) -> torch.dtype:
@@ -108,10 +126,11 @@ class CPrinter(PointwisePrinter):
         return torch.float64 if op.kind == "sum" and op.dtype == torch.float32 else op.dtype
 
     def total(self, ref: Ref) -> str:
+        if isinstance(op := self.kernel.body[ref], Partial):
+            return self.place(op)
         return f"total{ref}[lane]" if self.column else f"total{ref}"
 
-    def identity(self, ref: Ref) -> str:
-        op = self.reduction(ref)
+    def identity(self, op: Reduce | Partial | Scan) -> str:
         return self.literal(REDUCTIONS[op.kind].identity(op.dtype), op.dtype)
 
     def combine(self, ref: Ref, into: str, value: str) -> None:
@@ -125,13 +144,13 @@ class CPrinter(PointwisePrinter):
         for ref in reductions:
             self.line(f"{SPELLINGS[self.total_type(ref)].c} total{ref}{array};")
             with self.each_column():
-                self.line(f"{self.total(ref)} = {self.identity(ref)};")
+                self.line(f"{self.total(ref)} = {self.identity(self.reduction(ref))};")
 
     def start_accumulators(self, reductions: Sequence[Ref], length: int) -> None:
         for ref in reductions:
             self.line(f"{self.c_type(ref)} acc{ref}[{length}];")
             with self.simd(str(length)):
-                self.line(f"acc{ref}[lane] = {self.identity(ref)};")
+                self.line(f"acc{ref}[lane] = {self.identity(self.reduction(ref))};")
 
     def start_scans(self, scans: Sequence[Scan]) -> None:
         """Eager keeps a running float32 sum or product in float64."""
@@ -142,7 +161,7 @@ class CPrinter(PointwisePrinter):
             self.line(f"{SPELLINGS[torch.float64 if wide else op.dtype].c} {name}{array};")
             self.names[op] = f"{name}[lane]" if along else name
             with self.each_column():
-                self.line(f"{self.names[op]} = {self.literal(REDUCTIONS[op.kind].identity(op.dtype), op.dtype)};")
+                self.line(f"{self.names[op]} = {self.identity(op)};")
 
     def scan(self, op: Scan) -> str:
         carry = self.names[op]
@@ -164,7 +183,10 @@ class CPrinter(PointwisePrinter):
     def run_pass(self, each: Pass, begin: str, end: str) -> None:
         self.per_row(self.invariants(each))
         self.start_totals(each.reductions)
-        inner = self.kernel.axes[-1]
+        inner, ops = self.kernel.axes[-1], self.kernel.body
+        # A partial result that is the same along the innermost axis is found as a row's total is.
+        summed = [ref for ref in each.effects if isinstance(ops[ref], Partial) and inner not in ops[ref].index.axes]
+        each = Pass((*each.reductions, *summed), tuple(ref for ref in each.effects if ref not in summed))
         if self.column:
             self.start_accumulators(each.reductions, self.schedule.blocks[inner])
         body = self.kernel.needed_for(each.roots, self.names.__contains__)
@@ -222,7 +244,7 @@ class CPrinter(PointwisePrinter):
             ):
                 for ref in each.reductions:
                     self.combine(ref, self.total(ref), f"acc{ref}[lane]")
-                    self.line(f"acc{ref}[lane] = {self.identity(ref)};")
+                    self.line(f"acc{ref}[lane] = {self.identity(self.reduction(ref))};")
 
     def finish_reductions(self, reductions: Sequence[Ref]) -> None:
         for ref in reductions:
@@ -234,9 +256,9 @@ class CPrinter(PointwisePrinter):
             else:
                 self.define(ref, f"total{ref}[0]" if self.column else f"total{ref}")
 
-    def partial(self, ref: Ref) -> str:
+    def partial(self, ref: Ref, writes: bool = False) -> str:
         buffer = Buffer(f"partial{ref}", self.total_type(ref))
-        return f"{self.address_of(buffer)}[{self.place_of_partial(buffer, 'share', self.parallel)}]"
+        return f"{self.address_of(buffer, writes)}[{self.place_of_partial(buffer, 'share', self.parallel)}]"
 
     def combine_partials(self, reductions: Sequence[Ref]) -> None:
         if reductions:

@@ -7,11 +7,12 @@ so results repeat exactly.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fuser.codegen.buckets import Questions
-from fuser.kernel import passes
+from fuser.kernel import crossing, passes
 from fuser.kernel.ir import Kernel, Scatter
 from fuser.kernel.loops import crossing_axis, unroll_short_axis
 from symbolic import sizes
@@ -20,6 +21,8 @@ from symbolic.sizes import Size, ceildiv
 
 SEGMENT = 4096  # Elements of a row that are summed in float32 before they join the row's float64 total.
 ENOUGH_TASKS = 64
+# Rows whose partial results are summed together: enough to outweigh those, and few enough for float32.
+LEAST_STRIP, LONGEST_STRIP = 16, 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Schedule:
     kernel: Kernel
     blocks: Mapping[Axis, int]
     share: Size | None = None  # how many steps of the reduction one task takes, if several share it
+    walked: tuple[
+        Axis, ...
+    ] = ()  # A task takes a run of the points of these. The kernel's first axis numbers the runs.
 
     @property
     def by_rows(self) -> bool:
@@ -37,7 +43,7 @@ class Schedule:
     def counts(self, reduced: bool) -> dict[Axis, Size]:
         """How many steps each parallel, or each reduced, axis takes."""
         axes = (axis for axis in self.kernel.axes if (axis in self.kernel.reduced) == reduced)
-        return {axis: ceildiv(axis.extent, self.blocks.get(axis, 1)) for axis in axes}
+        return {axis: ceildiv(axis.extent, self.blocks.get(axis, 1)) for axis in axes if axis not in self.walked}
 
 
 def _colliding_axes(kernel: Kernel) -> frozenset[Axis]:
@@ -51,7 +57,31 @@ def _own_terms(index: Index) -> set[Axis]:
     return set(index.axes).difference(*divided)
 
 
-def choose_schedule(kernel: Kernel, ask: Questions) -> Schedule:
+class Scheduler:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.in_one_pass = functools.cache(functools.partial(crossing.in_one_pass, kernel))
+        self.in_two_passes = functools.cache(functools.partial(crossing.in_two_passes, kernel))
+
+    def __call__(self, ask: Questions) -> list[Schedule]:
+        kernel = self.kernel
+        if not kernel.crossed:
+            return [_choose(kernel, ask)]
+        rows, length = (
+            sizes.product(a.extent for a in kernel.axes if (a in kernel.reduced) == r) for r in (False, True)
+        )
+        is_nested = kernel.axes[-1] in kernel.crossed
+        too_few = ask.at_most(rows, 7 if is_nested else 4 * LEAST_STRIP) and not ask.at_most(length, 4 * SEGMENT)
+        if kernel.axes[-1] not in kernel.reduced or too_few or ask.at_most(sizes.mul(rows, length), 0):
+            return [_choose(each, ask) for each in self.in_two_passes() if each.effects]
+        walked = () if is_nested else tuple(crossing.summed_rows(kernel))
+        count = sizes.product(axis.extent for axis in walked)
+        strips = sizes.maximum(sizes.minimum(ceildiv(count, LEAST_STRIP), ENOUGH_TASKS), ceildiv(count, LONGEST_STRIP))
+        first, second = self.in_one_pass(strips if walked else None)
+        return [Schedule("strips", first, {kernel.axes[-1]: SEGMENT}, walked=walked), _choose(second, ask)]
+
+
+def _choose(kernel: Kernel, ask: Questions) -> Schedule:
     if colliding := _colliding_axes(kernel):
         # One task walks them in order, as it would reduced axes, so nothing is atomic and the last write wins.
         block = SEGMENT if kernel.axes[-1] in colliding else 256

@@ -18,7 +18,8 @@ import torch
 
 from fuser.codegen.c_schedule import Schedule
 from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
-from fuser.kernel.ir import Buffer, Check, Load, Ref, Scatter, Store
+from fuser.cost.traffic import Footprints
+from fuser.kernel.ir import Buffer, Check, Load, Partial, Ref, Scatter, Store
 from fuser.kernel.tiling import runs_along
 from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
@@ -51,7 +52,7 @@ class CWriter(Printer):
         self.in_order = False  # whether the lanes now being printed depend on each other
         self.elements = sizes.product(axis.extent for axis in self.kernel.axes)
 
-    def step(self, comment: str, label: str) -> Step:
+    def step(self, comment: str, label: str, footprints: Footprints) -> Step:
         counts = f"{self.size(self.tasks)}, {self.size(self.elements)}"
         parameters, arguments = self.signature()
         star = "*restrict " if self.kernel.reduced else "*"  # A pointwise result may be written over an operand.
@@ -74,7 +75,9 @@ class CWriter(Printer):
         source = "\n".join(
             [*map(header, dict.fromkeys(self.headers)), textwrap.indent(comment, "// "), *lines]
         ).replace(NAME, name)
-        return Step(Code(name, "cpu", source, parameters), (), arguments, failures_of(self.kernel))
+        return Step(
+            Code(name, "cpu", source, parameters), (), arguments, failures_of(self.kernel), self.bytes_moved(footprints)
+        )
 
     # Loops
 
@@ -125,17 +128,20 @@ class CWriter(Printer):
         self.emit(refs)
         for op in (self.kernel.body[ref] for ref in refs):
             value = self.names[op.args[0]]
-            if isinstance(op, Scatter):
-                place = f"{self.address_of(op.buffer)}[{self.index(op.index)}]"
-                value = self.compute(REDUCTIONS[op.kind].combine, [place, value], op.dtype) if op.kind else value
-                self.line(f"if ({self.names[op.args[1]]}) {place} = {value};")
-            elif isinstance(op, Store):
-                self.line(f"{self.address_of(op.buffer)}[{self.index(op.index)}] = {value};")
+            if isinstance(op, Store):
+                place = self.place(op)
+                if isinstance(op, Scatter | Partial) and op.kind:
+                    self.address_of(op.buffer)
+                    value = self.compute(REDUCTIONS[op.kind].combine, [place, value], op.dtype)
+                self.line("".join(f"if ({self.names[mask]}) " for mask in op.args[1:2]) + f"{place} = {value};")
             elif isinstance(op, Check):
                 self.line(f"status |= {value} ? 0 : {1 << failures_of(self.kernel).index(op.failure)};")
 
-    def address_of(self, buffer: Buffer) -> str:
-        return self.pointer(buffer, ("address", buffer.name))
+    def address_of(self, buffer: Buffer, writes: bool = False) -> str:
+        return self.pointer(buffer, ("address", buffer.name), writes)
+
+    def place(self, op: Store) -> str:
+        return f"{self.address_of(op.buffer, writes=True)}[{self.index(op.index)}]"
 
     def c_type(self, ref: Ref) -> str:
         return SPELLINGS[self.kernel.body[ref].dtype].c

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from fuser.formulas import to_formula
+from fuser.codegen.buckets import Questions
+from fuser.cost import traffic
+from fuser.cost.traffic import Footprints
+from fuser.formulas import folded, to_formula
 from fuser.kernel.ir import (
     Below,
     Bitcast,
@@ -26,13 +29,13 @@ from fuser.kernel.ir import (
     Scan,
     Store,
 )
-from fuser.kernel.passes import Pass, in_loop, stages_of
+from fuser.kernel.passes import Pass, in_loop
 from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
 from runtime.code import Parameter
 from runtime.errors import CompilerError
 from runtime.formula import Formula
-from runtime.program import Failure, Step, Tensor, Variant
+from runtime.program import Failure, Step
 from symbolic import sizes
 from symbolic.index import Atom, Axis, Index, Indirect, Quotient, flatten
 from symbolic.sizes import Size
@@ -60,6 +63,7 @@ class Printer:
         self.depth = 1
         self.names: ChainMap[Hashable, str] = ChainMap()  # of ops by ref, and of atoms
         self.workspaces: dict[Buffer, Size] = {}
+        self.moved: dict[tuple[Buffer, bool], None] = {}  # the buffers that it reads, and those that it writes
         self.parameters: dict[Hashable, tuple[Parameter, Formula]] = {}
 
     def line(self, text: str) -> None:
@@ -82,9 +86,16 @@ class Printer:
         name = f"n{sum(each.type[0] != '*' for each, _ in self.parameters.values())}"
         return self.parameters.setdefault((formula, type_), (Parameter(name, type_), formula))[0].name
 
-    def pointer(self, buffer: Buffer, formula: Formula, aligned: bool = False) -> str:
+    def pointer(self, buffer: Buffer, formula: Formula, writes: bool, aligned: bool = False) -> str:
+        self.moved[buffer, writes] = None
+        if buffer.workspace:
+            self.workspaces[buffer] = self.kernel.elements[buffer]
         self.parameters[buffer.name] = Parameter(buffer.name, f"*{SPELLINGS[buffer.dtype].signature}", aligned), formula
         return buffer.name
+
+    def bytes_moved(self, footprints: Footprints) -> Formula:
+        own = {each: folded("*", to_formula(size), each.dtype.itemsize) for each, size in self.workspaces.items()}
+        return traffic.total((buffer for buffer, _ in self.moved), {**footprints, **own})
 
     def size(self, size: Size) -> str:
         """A constant factor stays in the source, where the target's compiler can see the divisibility."""
@@ -156,6 +167,14 @@ class Printer:
 
     # What each target spells in its own way
 
+    def closed(self, running: Step, closing: Step) -> list[Step]:
+        """The launch that leaves the last partial results, and the one that combines them."""
+        return [running, closing]
+
+    def joined(self, first: Step, second: Step, ask: Questions) -> list[Step]:
+        """The launches of two kernels, of which the second needs all of the first's results."""
+        return [first, second]
+
     def whole(self) -> None:
         """Print a function that does all the work of its rows."""
         raise NotImplementedError
@@ -164,7 +183,7 @@ class Printer:
         """Print one launch of a split kernel. Partial results are combined in a fixed order, by whoever needs them."""
         raise NotImplementedError
 
-    def step(self, comment: str, label: str) -> Step:
+    def step(self, comment: str, label: str, footprints: Footprints) -> Step:
         """The finished function, and how to launch it."""
         raise NotImplementedError
 
@@ -198,19 +217,3 @@ class Printer:
 
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
         raise NotImplementedError
-
-
-def print_variant(new_printer: Callable[[], Printer], label: str, device: torch.device, comment: str) -> Variant:
-    printer = new_printer()
-    if printer.shares == 1:
-        printer.whole()
-        return Variant((printer.step(comment, label),))
-    steps: list[Step] = []
-    workspaces: dict[Buffer, Size] = {}
-    for finished, running in stages_of(printer.kernel):
-        printer = new_printer()
-        printer.stage(finished, running)
-        steps.append(printer.step(comment, f"{label}_stage{len(steps)}"))
-        workspaces |= printer.workspaces
-    tensors = (Tensor(each.name, each.dtype, (to_formula(size),), (1,), device) for each, size in workspaces.items())
-    return Variant(tuple(steps), tuple(tensors))

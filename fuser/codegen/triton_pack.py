@@ -1,4 +1,4 @@
-"""One Triton kernel that does the work of several, each in its own range of the grid.
+"""One Triton kernel that does the work of several: each in its own range of the grid, or one after another.
 
 It is made for the variants that the example's sizes choose. For any other sizes, the members are launched one by one.
 Members with the same code share one copy of it, after a binary search has picked their arguments.
@@ -6,17 +6,18 @@ Members with the same code share one copy of it, after a binary search has picke
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuser.codegen.triton_writer import as_device_function
+from fuser.codegen.triton_calls import Caller, digest
+from fuser.codegen.triton_chain import chain, pays
+from fuser.formulas import folded
 from runtime import formula
-from runtime.code import Code, Parameter
+from runtime.code import Code
 from runtime.formula import Formula
-from runtime.program import Choice, Delegate, Kernel, Step, Tensor, Variant
+from runtime.program import Choice, Delegate, Kernel, Step, Variant
 
 
 class Member(NamedTuple):
@@ -30,62 +31,44 @@ def parameters_taken(member: Member) -> int:
     return max(len(step.arguments) for step in member.variant.steps) + 2
 
 
-def pack(members: Sequence[Member]) -> Kernel:
-    """It takes each member's parameters in turn."""
+def pack(members: Sequence[Member], follower: Member | None = None) -> Kernel:
+    """It takes each member's parameters in turn. A follower is run by the last of the others' programs to finish."""
     fresh = (f"p{number}" for number in itertools.count())
     parameters: list[str] = []
-    conditions: dict[Formula, None] = {}
-    workspaces: list[Tensor] = []
-    stages: list[list[Step]] = [[] for _ in range(max(len(each.variant.steps) for each in members))]
+    conditions: list[Formula] = []
+    variants: list[Variant] = []
     delegates = []
-    for kernel, holds, variant in members:
+    for kernel, holds, variant in [*members, *filter(None, [follower])]:
         names = dict(zip([*kernel.parameters, *(each.name for each in variant.workspaces)], fresh))
-
-        def renamed(formulas: Sequence[Formula], names: dict[str, str] = names) -> tuple[Formula, ...]:
-            return tuple(formula.substitute(each, names) for each in formulas)
-
         parameters += (names[each] for each in kernel.parameters)
-        conditions |= dict.fromkeys(renamed(holds))
-        workspaces += (replace(each, name=names[each.name], shape=renamed(each.shape)) for each in variant.workspaces)
-        delegates.append(Delegate(kernel.name, renamed(kernel.parameters)))
-        for stage, step in zip(stages, variant.steps):
-            stage.append(replace(step, grid=renamed(step.grid), arguments=renamed(step.arguments)))
+        conditions += (formula.substitute(each, names) for each in holds)
+        variants.append(variant.substituted(names))
+        delegates.append(Delegate(kernel.name, tuple(names[each] for each in kernel.parameters)))
 
-    together = Variant(tuple(_Dispatcher(stage).step() for stage in stages), tuple(workspaces))
-    buckets = Choice(("and", *conditions), together, Variant((), (), tuple(delegates))) if conditions else together
-    name = _name(
-        members[0].kernel.name, len(members), ([each.kernel.name for each in members], tuple(conditions), together)
-    )
+    def combined(variants: Sequence[Variant]) -> Variant:
+        stages = itertools.zip_longest(*(each.steps for each in variants[: len(members)]))
+        steps = [_Dispatcher(list(filter(None, stage))).together() for stage in stages]
+        if follower:
+            conditions.append(pays(steps[-1], variants[-1].steps[0]))
+            steps[-1] = chain(steps[-1], variants[-1].steps[0])
+        return Variant(tuple(steps), tuple(workspace for each in variants for workspace in each.workspaces))
+
+    rivals = () if follower else tuple(map(combined, zip(*(each.rivals for each in variants))))
+    together, condition = replace(combined(variants), rivals=rivals), folded("and", *dict.fromkeys(conditions))
+    buckets = together if condition is True else Choice(condition, together, Variant((), (), tuple(delegates)))
+    name = f"{members[0].kernel.name}_and_{len(delegates) - 1}_more_{digest((delegates, condition, together))}"
     return Kernel(name, tuple(parameters), members[0].kernel.device, buckets)
 
 
-def _name(first: str, count: int, content: object) -> str:
-    return f"{first}_and_{count - 1}_more_{hashlib.sha256(repr(content).encode()).hexdigest()[:8]}"
-
-
-def _folded(operator: str, *operands: Formula) -> Formula:
-    whole = (operator, *operands)
-    return formula.evaluate(whole, {}) if all(isinstance(each, int) for each in operands) else whole
-
-
-class _Dispatcher:
+class _Dispatcher(Caller):
     def __init__(self, steps: Sequence[Step]) -> None:
+        super().__init__()
         self.families: dict[Code, list[Step]] = {}
         for step in steps:
             self.families.setdefault(step.code, []).append(step)
         self.steps = [step for family in self.families.values() for step in family]
-        counts = [_folded("*", *step.grid) for step in self.steps]
-        self.starts = [_folded("+", 0, *counts[:position]) for position in range(len(counts) + 1)]
-        self.parameters: dict[tuple[Formula, Parameter], Parameter] = {}
-
-    def argument(self, value: Formula, like: Parameter) -> str:
-        key = value, replace(like, name="")
-        return self.parameters.setdefault(key, replace(like, name=f"a{len(self.parameters)}")).name
-
-    def integer(self, value: Formula) -> str:
-        return (
-            f"tl.full((), {value}, tl.int32)" if isinstance(value, int) else self.argument(value, Parameter("", "i32"))
-        )
+        counts = [folded("*", *step.grid) for step in self.steps]
+        self.starts = [folded("+", 0, *counts[:position]) for position in range(len(counts) + 1)]
 
     def search(self, runs: Sequence[range], found: Sequence[Sequence[str]]) -> Iterator[str]:
         """Lines that run `found[i]` in the programs of the members in `runs[i]`."""
@@ -105,8 +88,7 @@ class _Dispatcher:
 
         def arguments(member: int) -> list[str]:
             step = self.steps[member]
-            values = [self.integer(each) for each in (self.starts[member], *step.grid[:is_split])]
-            values += map(self.argument, step.arguments, code.parameters)
+            values = [*map(self.integer, (self.starts[member], *step.grid[:is_split])), *self.arguments(step)]
             return [f"{name} = {value}" for name, value in zip(names, values)]
 
         lines = list(self.search([range(member, member + 1) for member in run], list(map(arguments, run))))
@@ -114,17 +96,11 @@ class _Dispatcher:
         ids = f"{program} % {names[1]}, {program} // {names[1]}" if is_split else f"{program}, {self.integer(0)}"
         return [*lines, f"{code.name}({ids}, {', '.join(names[1 + is_split :])})"]
 
-    def step(self) -> Step:
+    def together(self) -> Step:
         if len(self.steps) == 1:
             return self.steps[0]
         ends = itertools.accumulate(map(len, self.families.values()), initial=0)
         runs = [range(*pair) for pair in itertools.pairwise(ends)]
         lines = ["program = tl.program_id(0)", *self.search(runs, list(map(self.family, self.families, runs)))]
-        parameters, first = tuple(self.parameters.values()), self.steps[0].code
-        name = _name(first.name, len(self.steps), (lines, parameters))
-        head = f"@triton.jit\ndef {name}({', '.join(each.name for each in parameters)}):"
-        source = "\n\n".join([*map(as_device_function, self.families), "\n    ".join([head, *lines]) + "\n"])
-        warps, asserts = max(code.warps for code in self.families), any(code.asserts for code in self.families)
-        failures = tuple(dict.fromkeys(failure for step in self.steps for failure in step.failures))
-        code = Code(name, first.target, source, parameters, warps, asserts)
-        return Step(code, (self.starts[-1], 1), tuple(value for value, _ in self.parameters), failures)
+        label, warps = f"{self.steps[0].code.name}_and_{len(self.steps) - 1}_more", max(c.warps for c in self.families)
+        return self.step(label, self.steps, lines, (self.starts[-1], 1), warps)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
+from fuser.codegen.buckets import Questions
+from fuser.codegen.triton_chain import chain, pays
 from fuser.codegen.triton_reductions import accumulator_for
+from fuser.codegen.triton_schedule import Dimension
 from fuser.codegen.triton_writer import TritonWriter
 from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Op, Ref, Scan
+from fuser.kernel.ir import Buffer, Load, Op, Partial, Ref, Scan, Store
 from fuser.kernel.passes import Pass
 from fuser.ops import dtypes
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.reductions import REDUCTIONS
+from runtime.program import Step
+from symbolic import sizes
 
 
 class TritonPrinter(TritonWriter):
@@ -23,14 +28,15 @@ class TritonPrinter(TritonWriter):
         self.open_program()
         if not self.schedule.looped and self.kernel.reduced:
             self.open_dimension(self.r, "")
-        for each in passes.passes_of(self.kernel):
-            if self.schedule.looped:
-                self.finish_reductions(self.loop(each, "0", self.size(self.r.axis.extent)))
-            else:
-                self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
-                self.finish_reductions({ref: [self.padded(self.kernel.body[ref])] for ref in each.reductions})
-                self.effects(each.effects)
-        self.effects(passes.closing_effects(self.kernel))
+        with self.each_tile_of_strip():
+            for number, each in enumerate(passes.passes_of(self.kernel)):
+                if self.schedule.looped:  # A pass starts where the last one ended, which is what L2 still holds.
+                    self.finish_reductions(self.loop(each, backwards=number % 2 == 1 and not self.kernel.scans))
+                else:
+                    self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
+                    self.finish_reductions({ref: [self.padded(self.kernel.body[ref])] for ref in each.reductions})
+                    self.effects(each.effects)
+            self.effects(passes.closing_effects(self.kernel))
 
     def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
         self.open_program()
@@ -39,13 +45,96 @@ class TritonPrinter(TritonWriter):
         if running:
             self.grid[1], share = self.shares, self.size(self.schedule.share)
             end = f"tl.minimum((share + 1) * {share}, {self.size(self.r.axis.extent)})"
-            for ref, state in self.loop(running, f"share * {share}", end).items():
+            for ref, state in self.loop(
+                running, f"share * {share}", end, passes.worth_reading_back(self.kernel, finished, running)
+            ).items():
                 parts = accumulator_for(self, self.kernel.body[ref]).fold(state)
-                for pointer, part in zip(self.partials(ref, len(parts), "share"), parts):
+                for pointer, part in zip(self.partials(ref, len(parts), "share", writes=True), parts):
                     self.line(f"tl.store({pointer}, {part}{self.mask_argument(self.parallel_axes)})")
         if (not running or not running.reductions) and (closing := passes.closing_effects(self.kernel)):
             with self.scope("if share == 0:") if running else nullcontext():
                 self.effects(closing)
+
+    def closed(self, running: Step, closing: Step) -> list[Step]:
+        return [chain(running, closing, self.schedule.most_rows)]
+
+    def joined(self, first: Step, second: Step, ask: Questions) -> list[Step]:
+        return [chain(first, second)] if not second.counters and ask.holds(pays(first, second)) else [first, second]
+
+    @contextmanager
+    def walking(
+        self, dimension: Dimension, start: str = "0", end: str = "", step: str = "", backwards: bool = False
+    ) -> Iterator[None]:
+        extent, block = dimension.axis.extent, dimension.block
+        end, step = end or self.size(extent), step or str(block)
+        if backwards:
+            start, end, step = (
+                self.size(sizes.mul(sizes.sub(sizes.ceildiv(extent, block), 1), block)),
+                "-1",
+                f"-{block}",
+            )
+        with self.scope(f"for {dimension.name}_start in range({start}, {end}, {step}):"):
+            self.open_dimension(dimension, f"{dimension.name}_start")
+            yield
+        self.masks.pop(dimension.axis, None)
+
+    def each_kind_of_tile(self) -> Iterator[None]:
+        """The tiles at a ragged row's ends need a mask for each element, and so cannot move whole vectors."""
+        if not (ragged := self.schedule.ragged):
+            yield
+            return
+        first, length = (
+            self.temporary(
+                "first", f"tl.full((), 0, tl.int32) + r_start * {ragged.lanes} + {self.index(ragged.start)}"
+            ),
+            self.size(ragged.length),
+        )
+        with self.scope(f"if ({first} >= 0) & ({first} + {self.r.block * ragged.lanes} <= {length}):"):
+            self.masks.pop(self.r.axis, None)
+            yield
+        with self.scope("else:"):
+            place = self.temporary("place", f"{first} + (r - r_start) * {ragged.lanes} + lane")
+            self.masks[self.r.axis] = self.temporary("inside", f"({place} >= 0) & ({place} < {length})")
+            yield
+
+    # Partial results of reductions across rows
+
+    @contextmanager
+    def each_tile_of_strip(self) -> Iterator[None]:
+        """Programs take the tiles in turn, so those that run together touch neighbouring memory."""
+        if not (walked := next((d for d in self.parallel if d.walked), None)):
+            yield
+            return
+        strip = self.parallel[0].axis
+        start = f"{self.names[strip]} * {walked.block}" if strip in self.names else "0"
+        with (
+            self.accumulating(self.kernel.effects),
+            self.walking(walked, start, step=self.size(sizes.mul(strip.extent, walked.block))),
+        ):
+            yield
+
+    def summed(self, op: Partial) -> list[Dimension]:
+        return [d for d in self.schedule.dimensions if d.axis not in op.index.axes]
+
+    @contextmanager
+    def accumulating(self, effects: Sequence[Ref]) -> Iterator[None]:
+        partials = [op for ref in effects if isinstance(op := self.kernel.body[ref], Partial)]
+        self.names.update({op: accumulator_for(self, op).start()[0] for op in partials})
+        yield
+        for op in partials:
+            value, kept = self.names[op], op.index.axes
+            for position, dimension in reversed(list(enumerate(self.tile))):
+                if dimension in self.summed(op):
+                    value = self.reduce(op.kind, value, op.dtype, position, keep=True)
+            pointer = f"{self.address(op, kept)} + tl.zeros({self.shape(kept)}, tl.int32)"
+            self.line(f"tl.store({pointer}, {value}{self.mask_argument(kept)})")
+
+    def effects(self, refs: Sequence[Ref]) -> None:
+        partials = {ref: op for ref in refs if isinstance(op := self.kernel.body[ref], Partial)}
+        self.emit(refs)
+        for op in partials.values():
+            accumulator_for(self, op).step([self.names[op]], self.padded(op), None)
+        super().effects([ref for ref in refs if ref not in partials])
 
     # Reductions
 
@@ -93,24 +182,35 @@ class TritonPrinter(TritonWriter):
         value, axes = self.names[op.args[0]], self.kernel.varies[op.args[0]]
         if any(d.axis not in axes for d in self.tile):
             value = f"tl.broadcast_to({value}, {self.shape()})"
-        mask = self.masks.get(self.r.axis)
+        mask = self.mask([d.axis for d in (self.summed(op) if isinstance(op, Partial) else self.reduced)])
         return f"tl.where({mask}, {value}, {accumulator_for(self, op).padding})" if mask else value
 
-    def loop(self, each: Pass, start: str, end: str) -> dict[Ref, list[str]]:
-        """Returns each reduction's accumulators."""
+    def loop(
+        self, each: Pass, start: str = "0", end: str = "", stored: Sequence[Store] = (), backwards: bool = False
+    ) -> dict[Ref, list[str]]:
+        """Returns each reduction's accumulators. It reads the `stored` values back, and does not compute them."""
         self.emit(self.invariants(each))
-        for op in self.scans_in(each):
-            self.start_scan(op)
+        for scan in self.scans_in(each):
+            self.start_scan(scan)
         states = {ref: accumulator_for(self, self.kernel.body[ref]).start() for ref in each.reductions}
-        with self.scope(f"for r_start in range({start}, {end}, {self.r.block}):"):
-            self.open_dimension(self.r, "r_start")
-            self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
-            for ref, state in states.items():
-                accumulator_for(self, self.kernel.body[ref]).step(
-                    state, self.padded(self.kernel.body[ref]), self.masks.get(self.r.axis)
-                )
-            self.effects(each.effects)
-        self.masks.pop(self.r.axis, None)
+        with ExitStack() as loops:
+            for outer in self.reduced[:-1]:
+                loops.enter_context(self.walking(outer))
+                needed = self.kernel.needed_for(each.roots, self.names.__contains__)
+                inner = self.kernel.reduced - {outer.axis}
+                self.emit(r for r in needed if r not in each.roots and self.kernel.varies[r].isdisjoint(inner))
+            loops.enter_context(self.accumulating(each.effects))
+            loops.enter_context(self.walking(self.r, start, end, backwards=backwards))
+            for _ in self.each_kind_of_tile():
+                for store in stored:
+                    self.define(
+                        store.args[0], self.load(Load(dtype=store.dtype, index=store.index, buffer=store.buffer))
+                    )
+                self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
+                for ref, state in states.items():
+                    op = self.kernel.body[ref]
+                    accumulator_for(self, op).step(state, self.padded(op), self.mask([d.axis for d in self.reduced]))
+                self.effects(each.effects)
         return states
 
     def finish_reductions(self, states: dict[Ref, list[str]]) -> None:
@@ -120,10 +220,12 @@ class TritonPrinter(TritonWriter):
             self.names[ref] = parts[0]
             self.names.update({(ref, position): part for position, part in enumerate(parts)})
 
-    def partials(self, ref: Ref, count: int, share: str) -> list[str]:
+    def partials(self, ref: Ref, count: int, share: str, writes: bool = False) -> list[str]:
         buffers = [Buffer(f"partial{ref}{position}", self.kernel.body[ref].dtype) for position in range(count)]
         places = (self.place_of_partial(each, share, self.parallel_axes) for each in buffers)
-        return [f"{self.pointer(each, each.name, aligned=True)} + ({place})" for each, place in zip(buffers, places)]
+        return [
+            f"{self.pointer(each, each.name, writes, aligned=True)} + ({place})" for each, place in zip(buffers, places)
+        ]
 
     def combine_partials(self, reductions: Sequence[Ref]) -> None:
         if not reductions:

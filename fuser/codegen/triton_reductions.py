@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fuser.kernel.ir import Op, Reduce, Scan
+from fuser.kernel.ir import Op, Partial, Reduce, Scan
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.reductions import REDUCTIONS
 
@@ -22,11 +22,12 @@ State = list[str]
 
 
 class Accumulator:
-    def __init__(self, printer: TritonPrinter, op: Reduce | Scan) -> None:
+    def __init__(self, printer: TritonPrinter, op: Reduce | Scan | Partial) -> None:
         self.printer, self.kind, self.dtype = printer, op.kind, op.dtype
         self.let = printer.temporary
-        last = printer.tile[-1]
-        self.lanes = last.block if last.name == "lane" and last.reduced else 1  # that a thread reduces by itself
+        last = printer.schedule.dimensions[-1]
+        is_summed = last.reduced and last.axis not in (op.index.axes if isinstance(op, Partial) else ())
+        self.lanes = last.block if is_summed else 1  # that a thread reduces by itself
 
     @property
     def empty(self) -> State:
@@ -133,5 +134,5 @@ class Moments(Accumulator):
 
 
 def accumulator_for(printer: TritonPrinter, op: Op) -> Accumulator:
-    assert isinstance(op, Reduce | Scan)
+    assert isinstance(op, Reduce | Scan | Partial)
     return {"softmax": Softmax, "moments": Moments}.get(op.kind, Accumulator)(printer, op)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from fuser.codegen.printer import NAME, Printer, failures_of, unique_name
 from fuser.codegen.triton_schedule import Dimension, Schedule
-from fuser.formulas import to_formula
+from fuser.cost import traffic
+from fuser.cost.traffic import Footprints
+from fuser.formulas import folded, to_formula
 from fuser.kernel import passes
 from fuser.kernel.ir import Check, Load, Op, Part, Ref, Scatter, Store
 from fuser.ops import dtypes
@@ -31,33 +34,33 @@ def divide{bits}(n, multiplier, shift):
 """
 
 
-def as_device_function(code: Code) -> str:
-    """A kernel's source, changed to take its two program ids as its first arguments."""
-    source = code.source.replace(f"def {code.name}(", f"def {code.name}(program_0, program_1, ")
-    return source.replace("tl.program_id(0)", "program_0").replace("tl.program_id(1)", "program_1")
-
-
 class TritonWriter(Printer):
     def __init__(self, schedule: Schedule, target: str) -> None:
         super().__init__(schedule.kernel)
         self.schedule, self.target = schedule, target
         self.index_type = "i64" if schedule.wide else "i32"
         self.parallel = [d for d in schedule.dimensions if not d.reduced]
+        self.reduced = [d for d in schedule.dimensions if d.reduced and d.name != "lane"]
         self.tile = [d for d in schedule.dimensions if d.block > 1]  # The others are scalars.
         self.masks: dict[Axis, str] = {}
         self.helpers: dict[str, None] = {}
         self.shares = ceildiv(self.r.axis.extent, schedule.share) if schedule.share else 1
         self.grid: list[Size] = [1, 1]
         self.temporaries = 0
+        self.loaded: Counter[Load] = Counter()
 
-    def step(self, comment: str, label: str) -> Step:
+    def step(self, comment: str, label: str, footprints: Footprints) -> Step:
         parameters, arguments = self.signature()
         head = f"@triton.jit\ndef {NAME}({', '.join(each.name for each in parameters)}):"
         source = "\n\n".join([IMPORTS, *self.helpers, "\n".join([head, *self.lines, ""])])
         name = unique_name(self.kernel, label, source, parameters, self.schedule.warps)
         source = f"{textwrap.indent(comment, '# ')}\n{source.replace(NAME, name)}"
         code = Code(name, self.target, source, parameters, self.schedule.warps, asserts="tl.device_assert" in source)
-        return Step(code, tuple(map(to_formula, self.grid)), arguments, failures_of(self.kernel))
+        grid, chip = tuple(map(to_formula, self.grid)), self.schedule.chip
+        again = traffic.total({op.buffer: None for op, count in self.loaded.items() if count > 1}, footprints)
+        resident = chip.resident_programs(self.schedule.warps, self.schedule.registers)
+        missed = traffic.missed(again, folded("*", *grid), resident, chip.l2_bytes)
+        return Step(code, grid, arguments, failures_of(self.kernel), folded("+", self.bytes_moved(footprints), missed))
 
     # Positions in the tile
 
@@ -79,9 +82,9 @@ class TritonWriter(Printer):
         return f"{value}[{', '.join(':' if d in over else 'None' for d in self.tile)}]"
 
     def open_program(self) -> None:
-        gridded = [(d, n) for d in self.parallel if (n := ceildiv(d.axis.extent, d.block)) != 1]
+        starts = dict.fromkeys((d for d in self.parallel if not d.walked), "")
+        gridded = [(d, n) for d in starts if (n := ceildiv(d.axis.extent, d.block)) != 1]
         self.grid[0] = sizes.product(count for _, count in gridded)
-        starts = dict.fromkeys(self.parallel, "")
         if gridded:
             self.line(f"program = {self.widened('tl.program_id(0)')}")
         for position, (dimension, count) in reversed(list(enumerate(gridded))):
@@ -102,7 +105,10 @@ class TritonWriter(Printer):
         if axis.extent == 1 and block == 1:
             return
         within = self.spread(self.widened(f"tl.arange(0, {block})"), [dimension]) if block > 1 else ""
-        self.line(f"{name} = {' + '.join(filter(None, [start, within])) or 'tl.full((), 0, tl.int32)'}")
+        zero = (
+            "tl.full((), 0, tl.int32)" if not start or start.endswith("_start") else ""
+        )  # A loop's counter is no tensor.
+        self.line(f"{name} = {' + '.join(filter(None, [start, within or zero]))}")
         self.names[axis] = name
         is_whole = sizes.exact_quotient(axis.extent, block) is not None
         if not (is_whole and (start or axis.extent == block)):
@@ -137,6 +143,7 @@ class TritonWriter(Printer):
                 value = f"{value}.to(tl.uint8)" if op.dtype == torch.bool else value
                 mask = self.mask_argument(axes, *(self.names[each] for each in op.args[1:2]))
                 if isinstance(op, Scatter) and op.kind:
+                    self.moved[op.buffer, False] = None
                     self.line(f'tl.atomic_{ATOMICS[op.kind]}({self.address(op, axes)}, {value}{mask}, sem="relaxed")')
                 else:
                     self.line(f"tl.store({self.address(op, axes)}, {value}{mask})")
@@ -145,7 +152,7 @@ class TritonWriter(Printer):
                 self.line(f"tl.device_assert({ok}, {op.failure.message!r})")
 
     def address(self, op: Load | Store, axes: frozenset[Axis]) -> str:
-        pointer = self.pointer(op.buffer, op.buffer.name, op.buffer in self.schedule.aligned)
+        pointer = self.pointer(op.buffer, op.buffer.name, isinstance(op, Store), op.buffer in self.schedule.aligned)
         pointer = pointer if op.index == Index() else f"{pointer} + ({self.index(op.index)})"
         missing = axes - self.kernel.along(op.index)
         return (
@@ -157,6 +164,7 @@ class TritonWriter(Printer):
             passed = dtypes.wide(op.dtype) if op.dtype.is_floating_point else torch.int64
             return self.cast(self.scalar(("item", op.buffer.name), SPELLINGS[passed].signature), passed, op.dtype)
         axes = self.kernel.along(op.index).union(*(self.kernel.varies[ref] for ref in op.args))
+        self.loaded[op] += 1
         loaded = f"tl.load({self.address(op, axes)}{self.mask_argument(axes, *(self.names[ref] for ref in op.args))})"
         return f"{loaded} != 0" if op.dtype == torch.bool else loaded
 

@@ -12,7 +12,7 @@ import torch
 
 from fuser.frontend import torch_private
 from fuser.frontend.backend import backend
-from fuser.options import Options
+from fuser.options import MODES, Options
 from runtime.errors import FuserError, UsageError
 
 
@@ -32,7 +32,7 @@ def compile(
     Options.read(options, mode)  # A mistake is reported here, and not at the first call.
     if model is None:
         return functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, mode=mode, **options)
-    return compile_with(backend, model, dynamic, fullgraph, options)
+    return compile_with(backend, model, dynamic, fullgraph, MODES[mode or "default"] | options)
 
 
 def compile_with(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fuser.cost.prices import LAUNCH_BYTES, WORTH_STORING
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.passes import users_of
 from fuser.graph.views import dense_strides
@@ -20,9 +21,6 @@ from fuser.ops.movement import MOVEMENT
 from symbolic.shape_or_data import ShapeOrData
 from symbolic.sizes import typical
 
-# In the instructions of `Elementwise.cost`. A GPU issues about this many in the time that it writes and reads a value.
-WORTH_STORING = 18
-SMALL = 1 << 15  # elements; reading so few again costs less than a launch
 DEEPEST, COSTLIEST = 64, 600  # Bounds on one pattern, which keep lowering shallow and kernels quick to compile.
 
 
@@ -79,7 +77,7 @@ def _worth_storing(node: Node, price: Price, users: Sequence[Node]) -> bool:
     reads_more = sum(price.bytes_from.values()) > 1.5 * value.dtype.itemsize
     if price.instructions > WORTH_STORING:
         return is_shared or is_expanded
-    return reads_more and (is_shared or (is_expanded and _elements(value) > SMALL))
+    return reads_more and (is_shared or (is_expanded and 2 * _elements(value) > LAUNCH_BYTES))
 
 
 def new_store(value: Value, node: Node) -> Node:
@@ -132,7 +130,12 @@ def place_anchors(graph: Graph) -> None:
         is_free = not price.bytes_from or (node.op in MOVEMENT and price.instructions <= 1)
         is_free = is_free and KIND_OF[node.op] < Kind.REDUCTION
         store = next((user for user in its_users if user.op == "store" and not is_free), None)
-        if store is None and _worth_storing(node, price, its_users):
+        # If its only user widens it, it is this that should be stored, in half the bytes.
+        widened = [
+            each.output for each in its_users if each.op == "cast" and each.output.dtype.itemsize > value.dtype.itemsize
+        ]
+        readers = users.get(widened[0], []) if len(its_users) == len(widened) == 1 else its_users
+        if store is None and _worth_storing(node, price, readers):
             store = new_store(value, node)
         if store is not None:
             placed[store] = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from symbolic.index import Axis, Index, dot, flatten
 from symbolic.route import Route
 
 MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and takes long to compile.
+DIFFERENT_AXES = "they reduce over different axes"
 
 
 class Access(NamedTuple):
@@ -27,17 +28,20 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FusionOp:
-    """Each anchor spans either all the axes, or all but the reduced ones."""
+    """Each anchor spans all the axes, or all but the reduced ones, or else all but the crossed ones."""
 
     anchors: tuple[Node, ...]
     space: Space
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
     ops: int
+    crossed: frozenset[Axis] = frozenset()  # what its reductions across the rows are over, if it has any
 
     def along(self, route: Route) -> FusionOp:
         reads, writes = (tuple(Access(buffer, route(at)) for buffer, at in each) for each in (self.reads, self.writes))
-        return FusionOp(self.anchors, self.space.along(route), reads, writes, self.ops)
+        return FusionOp(
+            self.anchors, self.space.along(route), reads, writes, self.ops, frozenset(route.axes(self.crossed))
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     return FusionOp((anchor,), space, tuple(dict.fromkeys(reads)), (written,), len(kernel.body)).along(route)
 
 
-def _hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[Access, Access]]:
+def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[Access, Access]]:
     """Each write with each read of the same memory. In one kernel, the two must be at the same element."""
     written = {each.buffer.memory: each for each in writer.writes}
     return ((written[read.buffer.memory], read) for read in reader.reads if read.buffer.memory in written)
@@ -91,8 +95,8 @@ def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
     b = b.along(apart)
     ours, theirs = a.space.axes, b.space.axes
     route = Route(facts, [*ours, *theirs])
-    pairs = [(write.offset, read.offset) for write, read in _hazards(a, b)]
-    pairs += [(read.offset, write.offset) for write, read in _hazards(b, a)]
+    pairs = [(write.offset, read.offset) for write, read in hazards(a, b)]
+    pairs += [(read.offset, write.offset) for write, read in hazards(b, a)]
     shared = [(x.offset, y.offset) for x in a.reads for y in b.reads if x.buffer is y.buffer]
     for x, y in dict.fromkeys([*pairs, *sorted(shared, key=lambda pair: -len(pair[0].terms))]):
         route.match(x, y, ours, theirs)
@@ -111,20 +115,26 @@ def _scan_orders(unit: FusionOp) -> Iterator[Index]:
     return (at[node.attrs["axes"][0]] for node, at in unit.space.alignment.items() if node.op == "scan")
 
 
-def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
-    """What stops two FusionOps, already in one space, from being one kernel."""
+def conflict(a: FusionOp, b: FusionOp) -> str | None:
+    """What stops two FusionOps, already in one space, from running side by side at each point."""
     for one, other in ((a, b), (b, a)):
         scattered = {anchor.output.memory for anchor in one.anchors if _scatters(anchor)}
         if any(access.buffer.memory in scattered for access in (*other.reads, *other.writes)):
             return "one scatters to memory that the other reads or writes"
         if scattered and other.space.reduced:
             return "one scatters and the other reduces"
-    for write, read in (*_hazards(a, b), *_hazards(b, a)):
+    for write, read in (*hazards(a, b), *hazards(b, a)):
         if write.offset != read.offset or read.buffer not in (write.buffer, write.buffer.base):
             return "one reads elements other than those that the other writes at the same point"
+    return None
+
+
+def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
+    if reason := conflict(a, b):
+        return reason
     reduced = a.space.reduced | b.space.reduced
     if a.space.reduced and b.space.reduced and a.space.reduced != b.space.reduced:
-        return "they reduce over different axes"
+        return DIFFERENT_AXES
     if len({*_scan_orders(a), *_scan_orders(b)}) > 1:
         return "they scan in different orders"
     everything = {*a.space.axes, *b.space.axes}
@@ -133,7 +143,11 @@ def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
     return None
 
 
-def fuse(a: FusionOp, b: FusionOp, facts: Facts) -> FusionOp | Refusal:
+def fuse(
+    a: FusionOp, b: FusionOp, facts: Facts, obstacle: Callable[[FusionOp, FusionOp], str | None] = _obstacle
+) -> FusionOp | Refusal:
+    """`obstacle` judges the two in one space. If it lets both reduce, in different ways, `a` has the rows."""
+
     def refusal(reason: str) -> Refusal:
         return Refusal(a.anchors[-1], b.anchors[-1], reason)
 
@@ -143,11 +157,12 @@ def fuse(a: FusionOp, b: FusionOp, facts: Facts) -> FusionOp | Refusal:
     if len(buffers) > MOST_BUFFERS or a.ops + b.ops > MOST_OPS:
         return refusal("the kernel would be too large")
     left, right = _align(a, b, facts)
-    if reason := _obstacle(left, right):
+    if reason := obstacle(left, right):
         return refusal(reason)
-    space = Space(left.space.reduced | right.space.reduced, {**left.space.alignment, **right.space.alignment})
-    reads = tuple(dict.fromkeys((*left.reads, *right.reads)))
-    return FusionOp((*a.anchors, *b.anchors), space, reads, (*left.writes, *right.writes), a.ops + b.ops)
+    space = Space(left.space.reduced or right.space.reduced, {**left.space.alignment, **right.space.alignment})
+    crossed = left.crossed if right.space.reduced == space.reduced else right.space.reduced
+    reads, writes = tuple(dict.fromkeys((*left.reads, *right.reads))), (*left.writes, *right.writes)
+    return FusionOp((*a.anchors, *b.anchors), space, reads, writes, a.ops + b.ops, crossed)
 
 
 def overwritable(unit: FusionOp, results: Sequence[Value]) -> Iterator[Value]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.lower import lower
 from fuser.kernel.ir import Kernel
 from fuser.kernel.loops import tidy_loops
+from fuser.kernel.one_hot import fold_one_hot_sums
 from runtime import formula
 from runtime.formula import Formula
 from runtime.program import Choice, Variant
@@ -21,7 +21,7 @@ Tree = Choice | Variant
 
 
 def kernel_of(group: OpLoweringGroup) -> Kernel:
-    return tidy_loops(lower(group))
+    return tidy_loops(fold_one_hot_sums(lower(group)))
 
 
 def _tree_of(group: OpLoweringGroup) -> Branch | Leaf:
@@ -69,12 +69,7 @@ def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[Kernel, str], Tree
 
 def with_scalars(tree: Tree, values: dict[str, Formula]) -> Tree:
     """The same kernels, for a caller that has other names or values for their scalars."""
-
-    def moved(formulas: tuple[Formula, ...]) -> tuple[Formula, ...]:
-        return tuple(formula.substitute(each, values) for each in formulas)
-
-    if isinstance(tree, Choice):
-        branches = (with_scalars(each, values) for each in (tree.then, tree.otherwise))
-        return Choice(formula.substitute(tree.condition, values), *branches)
-    steps = (replace(step, grid=moved(step.grid), arguments=moved(step.arguments)) for step in tree.steps)
-    return Variant(tuple(steps), tuple(replace(each, shape=moved(each.shape)) for each in tree.workspaces))
+    if isinstance(tree, Variant):
+        return tree.substituted(values)
+    branches = (with_scalars(each, values) for each in (tree.then, tree.otherwise))
+    return Choice(formula.substitute(tree.condition, values), *branches)

@@ -18,7 +18,7 @@ from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.movement import MOVEMENT, Point
 from runtime.program import Failure
 from symbolic import sizes
-from symbolic.index import Index, Indirect, dot
+from symbolic.index import Axis, Index, Indirect, dot
 from symbolic.sizes import Shape, Size
 
 
@@ -29,7 +29,13 @@ def lower(group: OpLoweringGroup) -> Kernel:
             lowering.write(op)
     counts = {sizes.product(known.shape) for known in group.shapes.values()}
     spans = {sizes.total(map(sizes.mul, group.shape(each.value), each.strides)) for each in group.arguments}
-    empty = Kernel(group.name, group.space.axes, group.space.reduced, (), group.facts, frozenset(counts | spans))
+    elements = {
+        buffer: sizes.product(size for size, stride in zip(group.shape(value), strides) if stride != 0)
+        for value, buffer, strides in group.arguments
+    }
+    # Where a leaf's rows have one element, a reduction across them is the only one left.
+    reduced = group.space.reduced or next((op.axes for op in lowering.body.ops if isinstance(op, Reduce)), frozenset())
+    empty = Kernel(group.name, group.space.axes, reduced, (), group.facts, frozenset(counts | spans), elements)
     return lowering.body.finish(empty)
 
 
@@ -122,8 +128,9 @@ class _Lowering:
                 scan = Scan(dtype=dtype, args=(operand,), index=place, kind=op.attrs["kind"])
                 return body.add(scan) if group.space.reduced else operand
             case "reduce":
-                operand = self.value(op.inputs[0], group.space.alignment[op.result], self.always)
-                axes = group.space.reduced
+                place = group.space.alignment[op.result]
+                operand = self.value(op.inputs[0], place, self.always)
+                axes = frozenset[Axis]().union(*(place[dim].axes for dim in op.attrs["axes"]))
                 return (
                     body.add(Reduce(dtype=dtype, args=(operand,), kind=op.attrs["kind"], axes=axes))
                     if axes

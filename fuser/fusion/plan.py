@@ -1,7 +1,7 @@
 """Plan a graph: which anchors share a kernel, and in what order kernels and unfused ops run.
 
 Anchors are taken in graph order. Each tries to join the FusionOps that make what it reads, and then those that read
-the same data.
+the same data. Then each that only reduces across the rows of another tries to join that.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fuser.fusion.crossing import obstacle_to_crossing
 from fuser.fusion.dag import Dag
-from fuser.fusion.fusion_op import FusionOp, Refusal, fuse, overwritable, pattern
+from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, overwritable, pattern
 from fuser.fusion.group import OpLoweringGroup, covered_nodes, make_group
 from fuser.fusion.space import Space
 from fuser.graph.ir import Graph, Node, Value, leaves
@@ -57,6 +58,7 @@ def plan_fusion(graph: Graph) -> Plan:
     for node in graph.nodes:
         if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
             planner.add(node)
+    planner.join_crossing()
     return planner.finish()
 
 
@@ -118,9 +120,28 @@ class _Planner:
         elif isinstance(fused := fuse(a, b, self.graph.facts), Refusal):
             self.refusals.append(fused)
         else:
-            self.dag.merge(first, second)
-            self.units[second] = fused
-            del self.units[first]
+            self.merge(first, second, fused)
+
+    def join_crossing(self) -> None:
+        """It comes last, since only a whole FusionOp shows whether anything in it waits for its reductions."""
+        for position, refusal in enumerate(self.refusals):
+            pair = (self.dag.find(self.maker[each.output]) for each in (refusal.first, refusal.second))
+            first, second = sorted(pair, key=self.dag.rank.__getitem__)
+            a, b = self.units[first], self.units[second]
+            assert isinstance(a, FusionOp) and isinstance(b, FusionOp)
+            if first == second or not (a.space.reduced and b.space.reduced) or not self.dag.can_merge(first, second):
+                continue
+            for rows, across in ((a, b), (b, a)):
+                if isinstance(fused := fuse(rows, across, self.graph.facts, obstacle_to_crossing), FusionOp):
+                    self.merge(first, second, fused)
+                    break
+                if refusal.reason == DIFFERENT_AXES != fused.reason:
+                    self.refusals[position] = fused
+
+    def merge(self, first: int, second: int, fused: FusionOp) -> None:
+        self.dag.merge(first, second)
+        self.units[second] = fused
+        del self.units[first]
 
     def finish(self) -> Plan:
         find = self.dag.find

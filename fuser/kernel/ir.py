@@ -5,7 +5,7 @@ Nothing here says how the axes are walked. A value varies along some of them, an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -27,6 +27,7 @@ class Buffer:
     dtype: torch.dtype
     by_value: bool = False  # a 0-d CPU tensor that a GPU kernel reads
     fresh: bool = False  # allocated for this launch, and so aligned
+    workspace: bool = False  # It carries values between the launches of one variant.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,14 +127,24 @@ class Scatter(Store):
     kind: str  # how it combines with what is there; "" replaces that
 
 
+@dataclass(frozen=True, kw_only=True)
+class Partial(Store):
+    """Stores its argument combined over the axes that its index lacks, as far as this program or task covers them."""
+
+    kind: str
+
+
 @dataclass(frozen=True)
 class Kernel:
+    """Most reductions are over `reduced`, a row. Any others cross the rows: see `fuser.kernel.crossing`."""
+
     name: str
     axes: tuple[Axis, ...]
     reduced: frozenset[Axis]
     body: tuple[Op, ...]
     facts: Facts
     reach: frozenset[Size]  # no offset or index is larger than the greatest of these
+    elements: Mapping[Buffer, Size] = field(compare=False)  # of each buffer
 
     @cached_property
     def varies(self) -> list[frozenset[Axis]]:
@@ -141,8 +152,14 @@ class Kernel:
         found: list[frozenset[Axis]] = []
         for op in self.body:
             axes = op.index.axes.union(*(found[ref] for ref in op.uses))
+            axes = axes.union(self.axes) if isinstance(op, Partial) else axes
             found.append(axes - op.axes if isinstance(op, Reduce) else axes)
         return found
+
+    @cached_property
+    def crossed(self) -> frozenset[Axis]:
+        others = (op.axes for op in self.body if isinstance(op, Reduce) and op.axes != self.reduced)
+        return next(others, frozenset())
 
     def along(self, index: Index) -> frozenset[Axis]:
         """The axes that an index depends on, through indirect values too."""
@@ -177,8 +194,11 @@ class Kernel:
 
     def with_axes(self, axes: Iterable[Axis], reduced: Iterable[Axis], move: Callable[[Index], Index]) -> Kernel:
         reduced = frozenset(reduced)
+        crossed = frozenset[Axis]().union(*(move(Index.of(axis)).axes for axis in self.crossed))
         body = (
-            replace(op, axes=reduced) if isinstance(op, Reduce) else replace(op, index=move(op.index))
+            replace(op, axes=reduced if op.axes == self.reduced else crossed)
+            if isinstance(op, Reduce)
+            else replace(op, index=move(op.index))
             for op in self.body
         )
         return replace(self, axes=tuple(axes), reduced=reduced, body=tuple(body))
@@ -186,7 +206,12 @@ class Kernel:
     def __str__(self) -> str:
         """Its name is left out: this is what it does."""
         loops = (f"{'reduce ' * (axis in self.reduced)}{axis} < {show(axis.extent)}" for axis in self.axes)
-        ops = (f"  v{ref}: {short_name(op.dtype)} = {_describe(op)}" for ref, op in enumerate(self.body))
+        across = f" across {', '.join(str(axis) for axis in self.axes if axis in self.crossed)}"
+        ops = (
+            f"  v{ref}: {short_name(op.dtype)} = {_describe(op)}"
+            + across * (isinstance(op, Reduce) and op.axes != self.reduced)
+            for ref, op in enumerate(self.body)
+        )
         return "\n".join([f"kernel({', '.join(loops)}):", *ops])
 
 
@@ -208,6 +233,6 @@ def _describe(op: Op) -> str:
         case Compute(rough=True):
             args.append("rough")
     name = op.name if isinstance(op, Compute) else op.kind if isinstance(op, Reduce) else type(op).__name__.lower()
-    if isinstance(op, Scan | Scatter):
+    if isinstance(op, Scan | Scatter | Partial):
         args += [op.kind or "replace", *[str(op.index)] * isinstance(op, Scan)]
     return f"{name}({', '.join(args)})"

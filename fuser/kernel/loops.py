@@ -38,7 +38,7 @@ def remove_divisions(kernel: Kernel) -> Kernel:
 def merge_axes(kernel: Kernel) -> Kernel:
     indices = {index for op in kernel.body for index in op.index.nested()}
     for outer, inner in itertools.permutations(kernel.axes, 2):
-        if (outer in kernel.reduced) == (inner in kernel.reduced) and all(
+        if all((outer in axes) == (inner in axes) for axes in (kernel.reduced, kernel.crossed)) and all(
             index.coefficient(outer) == sizes.mul(index.coefficient(inner), inner.extent) for index in indices
         ):
             route = Route(kernel.facts, kernel.axes)
@@ -84,21 +84,23 @@ def crossing_axis(kernel: Kernel) -> Axis | None:
 
 def unroll(kernel: Kernel, axes: Sequence[Axis]) -> Kernel:
     """Write the body once for each point of some small static axes."""
-    body, reduced = Body(kernel.facts), kernel.reduced.difference(axes)
+    body = Body(kernel.facts)
     points = list(itertools.product(*(range(axis.extent) for axis in axes)))
     moved: dict[tuple[int, ...], dict[Ref, Ref]] = {point: {} for point in points}
-    row_of = {point: tuple(i for i, axis in zip(point, axes) if axis not in kernel.reduced) for point in points}
     for ref, op in enumerate(kernel.body):
         if not isinstance(op, Reduce):
             for point in points:
                 moved[point][ref] = body.copy(op, moved[point], {axis: Index((), i) for axis, i in zip(axes, point)})
             continue
         rows: dict[tuple[int, ...], Ref] = {}
+        row_of = {point: tuple(i for i, axis in zip(point, axes) if axis not in op.axes) for point in points}
+        rest = op.axes.difference(axes)
         for point, row in row_of.items():
             term = moved[point][op.args[0]]
             rows[row] = body.compute(REDUCTIONS[op.kind].combine, rows[row], term) if row in rows else term
         for point, row in row_of.items():
-            moved[point][ref] = body.add(replace(op, args=(rows[row],), axes=reduced)) if reduced else rows[row]
+            moved[point][ref] = body.add(replace(op, args=(rows[row],), axes=rest)) if rest else rows[row]
+    reduced = kernel.reduced.difference(axes) or kernel.crossed.difference(axes)
     return body.finish(replace(kernel, axes=tuple(axis for axis in kernel.axes if axis not in axes), reduced=reduced))
 
 
@@ -116,6 +118,8 @@ def unroll_concatenations(kernel: Kernel) -> Kernel:
         if not cuts or (kernel.scans and axis in kernel.reduced):
             continue
         piece = min(cuts, key=typical)
+        if kernel.crossed and piece == 1:  # With the axis gone, late effects could not be told from the others.
+            continue
         count = exact_quotient(axis.extent, piece)
         if not isinstance(count, int) or any(exact_quotient(cut, piece) is None for cut in cuts):
             continue
@@ -130,7 +134,13 @@ def unroll_small_reduction(kernel: Kernel) -> Kernel:
     """A window, or a few rows, is best summed by one thread. A contiguous row is not, unless it is tiny."""
     axes = [axis for axis in kernel.axes if axis in kernel.reduced]
     count = sizes.product(axis.extent for axis in axes)
-    if not axes or kernel.scans or not isinstance(count, int) or count * len(kernel.body) > MOST_UNROLLED_OPS:
+    if (
+        not axes
+        or kernel.scans
+        or kernel.crossed
+        or not isinstance(count, int)
+        or count * len(kernel.body) > MOST_UNROLLED_OPS
+    ):
         return kernel
     near = {
         axis

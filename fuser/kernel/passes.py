@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fuser.kernel.body import Body
@@ -76,6 +77,27 @@ def stages_of(kernel: Kernel) -> list[tuple[list[Pass], Pass | None]]:
     passes = passes_of(kernel)
     stages: list[tuple[list[Pass], Pass | None]] = [(passes[:number], each) for number, each in enumerate(passes)]
     return [*stages, (passes, None)] if passes[-1].reductions else stages
+
+
+def worth_reading_back(kernel: Kernel, finished: Sequence[Pass], running: Pass) -> list[Store]:
+    """What earlier launches stored, where reading that takes fewer bytes than computing it again."""
+
+    def bytes_read(known: Sequence[Store]) -> int:
+        given = {op.args[0] for op in known}
+        starts = [*(arg for ref in running.reductions for arg in kernel.body[ref].args), *running.effects]
+        needed = kernel.needed_for(starts, lambda ref: ref in given or not in_loop(kernel, ref))
+        return sum(
+            op.dtype.itemsize
+            for op in (*known, *(kernel.body[ref] for ref in needed))
+            if op in known or isinstance(op, Load)
+        )
+
+    chosen: list[Store] = []
+    for ref, op in ((ref, kernel.body[ref]) for each in finished for ref in each.effects):
+        is_whole = kernel.varies[ref] == kernel.varies[op.args[0]]
+        if type(op) is Store and is_whole and bytes_read([*chosen, op]) < bytes_read(chosen):
+            chosen.append(op)
+    return chosen
 
 
 def with_split_scans(kernel: Kernel) -> Kernel:

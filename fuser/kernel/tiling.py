@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from fuser.kernel.ir import Below, Kernel, Load, Op, Store
+from fuser.kernel.ir import Below, Buffer, Kernel, Load, Op, Reduce, Store
 from fuser.kernel.loops import follow
 from symbolic import sizes
-from symbolic.index import Atom, Axis, Index, Quotient, unflatten
+from symbolic.index import Atom, Axis, Index, Quotient, divide, unflatten
 from symbolic.route import Route
 from symbolic.sizes import Size, exact_quotient
 
@@ -88,3 +89,37 @@ def flatten_axes(kernel: Kernel, runs: Sequence[Sequence[Axis]]) -> tuple[Kernel
         route.mapping |= zip(run, unflatten(Index.of(axis), [part.extent for part in run], kernel.facts))
     reduced = [axis for axis, run in zip(flat, runs) if kernel.reduced.intersection(run)]
     return kernel.with_axes(flat, reduced, route), flat
+
+
+class Shifted(NamedTuple):
+    kernel: Kernel
+    lanes: int
+    buffers: frozenset[Buffer]  # They must be aligned.
+    start: Index  # the place in its row of the first lane: zero or less
+    length: Size  # of a row
+
+
+def shifted_to_vectors(kernel: Kernel) -> Shifted | None:
+    """Walk rows of any length in aligned vectors, from the one that holds a row's first element.
+
+    The kernel's axes are x, r and a lane of extent 1. All that it reads and writes along r must be at one index.
+    """
+    x, r, _ = kernel.axes
+    along = [op for op in kernel.accesses if r in kernel.along(op.index)]
+    needs_whole_vectors = any(isinstance(op, Reduce) and op.kind == "moments" for op in kernel.body)
+    if len({op.index for op in along}) != 1 or needs_whole_vectors or kernel.scans:
+        return None
+    base, widths = along[0].index - Index.of(r), {op.dtype.itemsize for op in along}
+    if (
+        r in kernel.along(base)
+        or not base.is_affine
+        or base.terms[1:]
+        or not kernel.facts.at_most(0, base.coefficient(x))
+    ):
+        return None
+    lanes, route = 16 // min(widths - {1} or widths), Route(kernel.facts, kernel.axes)
+    vector, lane = route.new_axis(sizes.floordiv(sizes.add(r.extent, 2 * lanes - 2), lanes)), route.new_axis(lanes)
+    start = divide(base, lanes, kernel.facts) * lanes - base
+    route.send(r, start + Index.of(vector) * lanes + Index.of(lane))
+    moved = kernel.with_axes([x, vector, lane], [vector, lane], route)
+    return Shifted(moved, lanes, frozenset(op.buffer for op in along), start, r.extent)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import networkx
 
+from fuser.cost.prices import HELD_ANYWAY, WRITTEN, WRITTEN_ANYWAY
 from fuser.graph.ir import Node, Phase, Value, leaves
 from fuser.graph.passes import has_effect
 from fuser.ops.elementwise import ELEMENTWISE, Typing
@@ -13,9 +14,6 @@ from fuser.ops.kinds import KIND_OF, Kind
 from fuser.ops.movement import MOVEMENT
 from fuser.partition.joint import Joint
 from symbolic.sizes import typical
-
-# The price of saving a byte. Backward reads it; forward may also have to write it, or to hold it for longer.
-HELD_ANYWAY, WRITTEN_ANYWAY, WRITTEN = 10, 11, 20
 
 
 def choose_saved(joint: Joint) -> list[Value]:

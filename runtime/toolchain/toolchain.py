@@ -59,6 +59,14 @@ class Toolchain:
         with kernel.lock:
             return self._build(code, kernel)
 
+    def note(self, key: str, choice: int) -> None:
+        """Keep what autotuning found, for later processes."""
+        self._cache.put(key, Binary("", "", b"", metadata={"choice": choice}))
+
+    def recall(self, key: str) -> int | None:
+        found = self._cache.get(key)
+        return found.metadata["choice"] if found else None
+
     def build_batch(self, codes: Sequence[Code]) -> None:
         """As `build` on each of one of `batches`, but the C kernels that are missing take one run of the compiler."""
         built = self._build_joined(codes) if len(codes) > 1 else ()

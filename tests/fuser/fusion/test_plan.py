@@ -39,10 +39,12 @@ def test_a_norm_and_a_softmax_are_one_kernel_that_reads_once():
     assert sum(isinstance(op, Load) for op in body) == 1
 
 
-def test_sibling_sums_fuse_along_one_axis_but_not_along_two():
-    assert len(groups("x: f32[m, n]", "p = sum(x, axes=[1])", "q = amax(x, axes=[1])", "return p, q")) == 1
-    apart = plan("x: f32[m, n]", "p = sum(x, axes=[1])", "q = sum(x, axes=[0])", "return p, q")
-    assert [each.reason for each in apart.refusals] == ["they reduce over different axes"]
+def test_sibling_sums_fuse_along_rows_and_across_them_but_in_no_third_way():
+    rows, first, second = "p = sum(x, axes=[2])", "q = sum(x, axes=[0])", "r = sum(x, axes=[1])"
+    assert len(groups("x: f32[m, n, k]", rows, "q = amax(x, axes=[2])", "return p, q")) == 1
+    assert len(groups("x: f32[m, n, k]", rows, first, "return p, q")) == 1
+    apart = plan("x: f32[m, n, k]", rows, first, second, "return p, q, r")
+    assert {each.reason for each in apart.refusals} == {"they reduce over different axes"}
 
 
 def test_rows_of_unrelated_length_stay_apart():

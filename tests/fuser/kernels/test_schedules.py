@@ -186,3 +186,35 @@ def test_channels_last_pooling_of_a_relu_is_vectorised_in_its_interior_and_at_it
     command = [*c_compiler(), *c_flags(), "-fopt-info-vec-optimized", "-xc", "-c", "-", "-o", tmp_path / "kernel.o"]
     remarks = subprocess.run(command, input=sources[0], capture_output=True, text=True, check=True).stderr
     assert len({line.split(":")[1] for line in remarks.splitlines()}) == sources[0].count("#pragma omp simd") == 4
+
+
+@pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])
+def test_long_rows_of_odd_length_move_whole_vectors(target, dynamic):
+    def fn(x):
+        x.mul_(2)
+        return x.log_softmax(1), x.argmax(1)
+
+    compiled = target.compile(fn, dynamic)
+    for shape in [(9, 17_001), (2, 70_003)]:
+        compiled.check(torch.randn(shape).bfloat16() - 5)
+        assert target.gpu is None or target.gpu.launches[-1].max_access_bytes == 16
+    assert ran(target, "split_ragged_rows8")
+
+
+def test_a_one_hot_row_is_summed_with_no_pass(target):
+    def fn(x, wanted, value):
+        row = torch.where(torch.arange(x.shape[1], device=x.device) == wanted[:, None], value[:, None], 0)
+        return x * row.sum(1, keepdim=True)
+
+    wanted, value = torch.tensor([0, 39_999, -1, 40_000, 7]), torch.tensor([2, 3, math.nan, 4, -0.0])
+    target.check(fn, torch.rand(5, 40_000), wanted, value, exact=True)
+    assert target.gpu is None or len(target.gpu.launches) == 1
+
+
+def test_a_later_launch_reads_back_what_an_earlier_one_stored(target):
+    def fn(x, y, z):
+        total = x + y + z
+        return total, total / total.amax()
+
+    target.check(fn, x := torch.rand(80_000), torch.rand(80_000), torch.rand(80_000))
+    assert target.gpu is None or target.gpu.launches[-1].bytes_read < 1.1 * x.nbytes

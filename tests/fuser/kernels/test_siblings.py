@@ -21,7 +21,7 @@ def clip(grads):
 def test_norms_of_every_size_and_updates_in_place(target):
     grads = [torch.randn(shape) for shape in [(7,), (64, 3), (40_000,), (7,), (200, 200), (64, 3), (40_000,), (1,)]]
     compiled = target.compile(clip)
-    assert launches(target, lambda: compiled.check(grads)) in (None, 4)
+    assert launches(target, lambda: compiled.check(grads)) in (None, 2)
     assert target.gpu is None or target.gpu.launches[-1].max_access_bytes == 16
 
 

@@ -1,0 +1,34 @@
+"""What schedules need to know of a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Chip:
+    multiprocessors: int
+    l2_bytes: int
+    most_warps: int  # on one multiprocessor
+    registers: int = 1 << 16  # of one multiprocessor
+
+    def resident_warps(self, warps: int, registers: int) -> int:
+        """On one multiprocessor, of programs with so many warps, whose threads have so many registers."""
+        fit = self.registers // (32 * -(-registers // 8) * 8)  # They are given out in eights.
+        return min(min(fit, self.most_warps) // warps, 32) * warps
+
+    def resident_programs(self, warps: int, registers: int) -> int:
+        return self.multiprocessors * max(self.resident_warps(warps, registers) // warps, 1)
+
+
+# A typical card of each kind, for building without one.
+CHIPS = {
+    "sm_80": Chip(108, 40 * MIB, 64),
+    "sm_86": Chip(72, 6 * MIB, 48),
+    "sm_89": Chip(142, 96 * MIB, 48),
+    "sm_90": Chip(132, 50 * MIB, 64),
+    "sm_100": Chip(148, 126 * MIB, 64),
+    "sm_120": Chip(170, 96 * MIB, 48),
+}

@@ -1,0 +1,67 @@
+"""When a FusionOp that reduces across another's rows can join it, so that the data is read once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, conflict, hazards
+from fuser.fusion.group import covered_nodes
+from fuser.graph.ir import Node, Value
+
+MOST_CROSSING = 6  # Each takes a register for each of a thread's elements.
+
+
+def _spans_all(unit: FusionOp, anchor: Node) -> bool:
+    return {axis for index in unit.space.alignment[anchor] for axis in index.axes} == set(unit.space.axes)
+
+
+def _late(unit: FusionOp, reductions: list[Node]) -> set[Value]:
+    """The anchors' results that wait for one of `reductions`."""
+    late = {node.output for node in reductions}
+    operands = {anchor: {each for node in covered_nodes([anchor]) for each in node.inputs} for anchor in unit.anchors}
+    while more := {anchor.output for anchor, read in operands.items() if read & late} - late:
+        late |= more
+    return late & {anchor.output for anchor in unit.anchors}
+
+
+def _read_late(unit: FusionOp, late: set[Value]) -> Iterator[Value]:
+    finishing = [each for each in unit.anchors if each.output in late and each.inputs[-1].op != "reduce"]
+    return (each for node in covered_nodes(finishing) for each in node.inputs)
+
+
+def _reductions(unit: FusionOp, crossing: bool) -> list[Node]:
+    def crosses(node: Node) -> bool:
+        place = unit.space.alignment[node]
+        return {axis for dim in node.attrs["axes"] for axis in place[dim].axes} not in (unit.space.reduced, set())
+
+    return [node for node in unit.space.alignment if node.op == "reduce" and crosses(node) == crossing]
+
+
+def obstacle_to_crossing(rows: FusionOp, across: FusionOp) -> str | None:
+    row, crossed, reductions = rows.space.reduced, across.space.reduced, _reductions(across, crossing=False)
+    innermost = {
+        axis for read in rows.reads if read.offset.axes >= row for axis, step in read.offset.terms if step == 1
+    }
+    # Either a whole row is kept, as for a layer's weight, or an outer part of it, as for a group's channels.
+    is_walkable = bool(innermost & (row & crossed or row)) and set(rows.space.axes) == set(across.space.axes)
+    if not is_walkable or row == crossed or across.crossed or rows.crossed not in (crossed, frozenset()):
+        return DIFFERENT_AXES
+    if reason := conflict(rows, across):
+        return reason
+    if len(reductions) + len(_reductions(rows, crossing=True)) > MOST_CROSSING:
+        return "the kernel would be too large"
+    if any(node.op == "scan" for each in (rows, across) for node in each.space.alignment):
+        return "one scans and the other reduces another way"
+
+    ours, theirs = _late(rows, _reductions(rows, crossing=True)), _late(across, reductions)
+    needed = (write.buffer for write, _ in (*hazards(rows, across), *hazards(across, rows)))
+    operands = (each for node in covered_nodes(reductions) for each in node.inputs)
+    if (
+        any((anchor.output in theirs) == _spans_all(across, anchor) for anchor in across.anchors)
+        or not (ours | theirs).isdisjoint([*needed, *operands])
+        or any(each.node in rows.anchors for each in _read_late(across, theirs))
+    ):
+        return "one needs a reduction across all the rows of the other"
+    if any(anchor.op == "assign" and not _spans_all(rows, anchor) for anchor in rows.anchors):
+        return "one overwrites a value for each row, which the other may need again"
+    return None

@@ -1,0 +1,108 @@
+"""Kernels that reduce two ways: along rows, and across them, as a norm's input and weight gradients do.
+
+A reduction across rows is finished only when every row is, so nothing but late effects may use it. Either function
+here turns such a kernel into two ordinary ones, with workspaces between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from fuser.kernel import passes
+from fuser.kernel.body import Body
+from fuser.kernel.ir import Buffer, Kernel, Load, Op, Partial, Reduce, Ref, Store
+from fuser.kernel.loops import tidy_loops
+from symbolic import sizes
+from symbolic.index import Axis, flatten
+from symbolic.sizes import Size
+
+
+def _reductions(kernel: Kernel, crossing: bool) -> dict[Ref, Reduce]:
+    ops = ((ref, op) for ref, op in enumerate(kernel.body) if isinstance(op, Reduce))
+    return {ref: op for ref, op in ops if (op.axes != kernel.reduced) == crossing}
+
+
+def _late_effects(kernel: Kernel) -> list[Ref]:
+    crossing = _reductions(kernel, crossing=True)
+    return [ref for ref in kernel.effects if not crossing.keys().isdisjoint(kernel.needed_for([ref]))]
+
+
+def _part(
+    kernel: Kernel,
+    effects: Iterable[Ref],
+    added: Sequence[Op] = (),
+    given: dict[Ref, Callable[[Body], Ref]] | None = None,
+) -> Kernel:
+    """With only these of its effects, and the `added` ones. The `given` values are got in another way."""
+    body, moved, given = Body(kernel.facts), dict[Ref, Ref](), given or {}
+    roots = [*effects, *(ref for op in added for ref in op.args)]
+    for ref in kernel.needed_for(roots, given.__contains__):
+        moved |= {used: given[used](body) for used in kernel.body[ref].uses if used in given}
+        moved[ref] = body.copy(kernel.body[ref], moved)
+    for op in added:
+        body.copy(op, moved)
+    return body.finish(kernel)
+
+
+def _with_workspaces(kernel: Kernel, buffers: Iterable[Buffer], axes: Sequence[Axis]) -> Kernel:
+    count = sizes.product(axis.extent for axis in axes)
+    return replace(kernel, elements={**kernel.elements, **dict.fromkeys(buffers, count)}, reach=kernel.reach | {count})
+
+
+def _workspaces(reductions: dict[Ref, Reduce]) -> dict[Ref, Buffer]:
+    return {ref: Buffer(f"passed{ref}", op.dtype, fresh=True, workspace=True) for ref, op in reductions.items()}
+
+
+def summed_rows(kernel: Kernel) -> list[Axis]:
+    return [axis for axis in kernel.axes if axis in kernel.crossed and axis not in kernel.reduced]
+
+
+def in_one_pass(kernel: Kernel, strips: Size | None) -> tuple[Kernel, Kernel]:
+    """The first does the rows and leaves partial results, and the second combines those.
+
+    There is one partial result for each of `strips`, which is then the first kernel's first axis, or else for each row.
+    """
+    crossing, late = _reductions(kernel, crossing=True), _late_effects(kernel)
+    strip = [] if strips is None else [Axis(max(axis.number for axis in kernel.axes) + 1, strips)]
+    summed = [axis for axis in strip or summed_rows(kernel) if axis.extent != 1]
+    kept = sorted((axis for axis in kernel.axes if axis not in kernel.crossed), key=kernel.reduced.__contains__)
+    buffers, place = _workspaces(crossing), flatten([*summed, *kept])
+    kernel = _with_workspaces(kernel, buffers.values(), [*summed, *kept])
+
+    def partial(ref: Ref) -> Op:
+        op = crossing[ref]
+        return Partial(dtype=op.dtype, args=op.args, index=place, buffer=buffers[ref], kind=op.kind)
+
+    def combined(ref: Ref) -> Callable[[Body], Ref]:
+        def get(body: Body) -> Ref:
+            loaded = body.add(Load(dtype=crossing[ref].dtype, index=place, buffer=buffers[ref]))
+            return body.add(replace(crossing[ref], args=(loaded,), axes=frozenset(summed))) if summed else loaded
+
+        return get
+
+    first = _part(kernel, (ref for ref in kernel.effects if ref not in late), list(map(partial, crossing)))
+    second = _part(kernel, late, given={ref: combined(ref) for ref in crossing})
+    second = replace(second, axes=(*summed, *kept), reduced=frozenset(summed))
+    return replace(first, axes=(*strip, *kernel.axes)), tidy_loops(second)
+
+
+def in_two_passes(kernel: Kernel) -> tuple[Kernel, Kernel]:
+    """The first only reduces the rows. The second does the rest, and reduces across them."""
+    along, late = _reductions(kernel, crossing=False), _late_effects(kernel)
+    rows = [axis for axis in kernel.axes if axis not in kernel.reduced]
+    buffers, place = _workspaces(along), flatten(rows)
+    kernel = _with_workspaces(kernel, buffers.values(), rows)
+
+    def loaded(ref: Ref) -> Callable[[Body], Ref]:
+        return lambda body: body.add(Load(dtype=along[ref].dtype, index=place, buffer=buffers[ref]))
+
+    for_rows = [ref for ref in passes.closing_effects(kernel) if ref not in late]
+    second = _part(kernel, (ref for ref in kernel.effects if ref not in for_rows), given={r: loaded(r) for r in along})
+    wanted = {op.buffer for op in second.accesses}
+    stores = [
+        Store(dtype=each.dtype, args=(ref,), index=place, buffer=each)
+        for ref, each in buffers.items()
+        if each in wanted
+    ]
+    return tidy_loops(_part(kernel, for_rows, stores)), tidy_loops(replace(second, reduced=kernel.crossed))

@@ -1,0 +1,116 @@
+"""fuser's H100 kernels at `gpu` size, which are built and never run: launches, bytes by the cost model, occupancy."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import spec
+import torch
+from checkout import use_checkout
+from torch._subclasses import FakeTensorMode
+
+HERE = Path(__file__).resolve().parent
+DTYPE = torch.bfloat16
+LARGE = 8 << 20  # bytes; a kernel that moves more must keep the chip busy
+LEAST_WARPS = 16
+USUAL_REGISTERS = 64  # taken for Inductor's kernels, which were never built at this size
+LEGEND = """bytes: over compulsory, with second reads that miss L2. Of kernels that move over 8 MB, the worst of each:
+warps: resident on a multiprocessor, by registers and by the grid. spills: bytes. access: the widest, in bytes."""
+
+
+def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) -> list[Any]:
+    """If dynamic: of the kernels compiled for `size`, at the second set of sizes."""
+    import fuser
+    from fuser.launches import costs_of
+
+    def compilations(size: str) -> list[Any]:
+        torch.compiler.reset()
+        with FakeTensorMode(), torch.set_grad_enabled(backward):
+            return fuser.explain(
+                w.fn, w.build(size, "cpu", DTYPE, backward), dynamic=dynamic, target="sm_90"
+            ).compilations
+
+    compiled = compilations(size)
+    measured = compilations(size + "2") if dynamic else compiled
+    pairs = (
+        (launch, other.examples) for each, other in zip(compiled, measured, strict=True) for launch in each.launches
+    )
+    return [cost for pair in pairs for cost in costs_of(*pair)]
+
+
+def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
+    from fuser.cost import traffic
+
+    def missed(kernel: dict[str, Any]) -> int:
+        programs = kernel["grid"][0] * kernel["grid"][1] * kernel["grid"][2]
+        resident = chip.resident_programs(kernel["configs"][0]["num_warps"], USUAL_REGISTERS)
+        return traffic.missed(kernel["bytes_reread"], programs, resident, chip.l2_bytes)
+
+    return row["bytes"] + sum(missed(each) for each in row["kernels"] if each.get("bytes_reread"))
+
+
+def occupancy(cost: Any, chip: Any) -> tuple[int, int, int]:
+    from runtime.toolchain import Toolchain, resources
+
+    binary = Toolchain().build(cost.code)
+    registers, spills = resources(binary)
+    offered = cost.grid[0] * cost.grid[1] * cost.code.warps // chip.multiprocessors
+    accesses = re.findall(r"\b(?:ld|st|atom|red)\.global\S*?(?:\.v(\d))?\.[bf](\d+)\s", binary.ptx)
+    widest = max(int(count or 1) * int(bits) // 8 for count, bits in accesses)
+    return min(chip.resident_warps(cost.code.warps, registers), offered), spills, widest
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--kernels", action="store_true", help="list each launch")
+    parser.add_argument("-k", default="", metavar="SUBSTR")
+    opts = parser.parse_args()
+    use_checkout()
+    from trial import cases
+
+    from fuser.cost.chips import CHIPS
+
+    chip, recorded = CHIPS["sm_90"], json.loads((HERE / "inductor_h100.json").read_text())["rows"]
+    print(
+        f"{LEGEND}\n{'':28}{'Inductor':>15} |{'fuser':>35}\n{'':28} launches bytes | launches bytes warps spills access"
+    )
+    rows, failed = {}, False
+    for label, w, backward in cases(spec.load(substring=opts.k), opts.dynamic, False):
+        theirs = recorded[f"{label} gpu {'dynamic' if opts.dynamic else 'static'}"]
+        ours, compulsory = costs(w, backward, "gpu", opts.dynamic), theirs["compulsory_bytes"]
+        warps, spills, widths = zip(*(occupancy(each, chip) for each in ours if each.bytes > LARGE))
+        row = rows[label] = (
+            theirs["launches"],
+            inductors_bytes(theirs, chip) / compulsory,
+            len(ours),
+            sum(each.bytes for each in ours) / compulsory,
+        )
+        missed = row[2] > row[0] or row[3] > 1.02 * row[1] or min(warps) < LEAST_WARPS or max(spills) > 0
+        failed |= missed
+        print(
+            f"{label:28}{row[0]:9}{row[1]:6.2f} |{row[2]:9}{row[3]:6.2f}{min(warps):6}{max(spills):7}{min(widths):7}",
+            "MISSED" * missed,
+            flush=True,
+        )
+        for each in ours if opts.kernels else ():
+            print(f"    {each.bytes / 1e6:8.1f} MB", each.grid, each.code.warps, occupancy(each, chip), each.code.name)
+    launches = [sum(row[side] for row in rows.values()) for side in (2, 0)]
+    print(f"launches: {launches[0]} of Inductor's {launches[1]}")
+    print(
+        f"geomean of bytes over Inductor's: {statistics.geometric_mean(row[3] / row[1] for row in rows.values()):.3f}"
+    )
+    if training := [row for label, row in rows.items() if "bwd" in label]:
+        means = (statistics.geometric_mean(row[side] for row in training) for side in (3, 1))
+        print("geomean of fwd+bwd bytes over compulsory: {:.3f}, and Inductor's {:.3f}".format(*means))
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
