@@ -32,6 +32,11 @@ def with_paths(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:
     return [(tuple(getattr(key, "idx", getattr(key, "key", None)) for key in path), leaf) for path, leaf in found]
 
 
+def check(condition: bool | torch.SymBool, message: str) -> None:
+    """While tracing: raise now, or when the graph runs if only data can tell."""
+    torch._check(condition, lambda: message)
+
+
 def suggest_memory_format(x: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(x)
 

@@ -27,7 +27,7 @@ def _with_sizes(op: Any, x: Tensor, counts: Sequence[int] | None, *settings: Any
 
 def _result(x: Tensor, counts: Sequence[int], *settings: Any, **named: Any) -> Tensor:
     for size in (*x.shape[1:], *counts):
-        torch._check(size > 0, lambda: "Input and output sizes should be greater than 0")
+        operators.check(size > 0, "Input and output sizes should be greater than 0")
     layout = operators.suggest_memory_format(x)
     return torch.empty((*x.shape[:2], *counts), dtype=x.dtype, device=x.device, memory_format=layout)
 
