@@ -163,6 +163,12 @@ class Writer:
         operand = self.exactly(x) if kind == "sum" else self.kinked(x)
         return f"{operand}.{kind}({axes}, {self.rng.random() < 0.7})", Doubt.NONE if kind == "sum" else Doubt.SIGN
 
+    def cross(self, x):
+        """Reductions along two axes, which may share a kernel."""
+        d, e, kind = self.axis(self.exactly(x)), self.axis(x), self.rng.choice(("sum", "amax"))
+        first = self.rng.choice((f"{x}.sum({d}, True)", f"({x} - {x}.amax({d}, True))"))
+        return f"{first} + {x}.{kind}({e}, True)", Doubt.SIGN
+
     def library(self, x):
         options = (f"{self.exactly(x)}.sort(dim={self.axis(x)}, stable=True)[0]", f"{x} @ {x}.mT")
         return self.rng.choice(options), Doubt.SIGN
@@ -186,7 +192,7 @@ class Writer:
 
     def add_line(self):
         kinds = [self.view] * 6 + [self.arithmetic] * 4 + [self.move, self.reduce, self.mutate] * 3
-        kinds += [self.smooth, self.jump, self.scatter] * 2
+        kinds += [self.smooth, self.jump, self.scatter] * 2 + [self.cross]
         write = self.rng.choice([*kinds, self.gather, self.scan, self.extreme, self.divide, self.library])
         x = self.rng.choice([*self.doubts, *list(self.doubts)[-2:] * 3])
         try:
@@ -235,7 +241,7 @@ def _rounding(expression, operands, value, doubt):
 def generate(rng):
     dynamic = rng.random() < 0.25
     writer = Writer(rng, make_calls(rng, 2 if dynamic and rng.random() < 0.5 else 1))
-    for _ in range(rng.randint(3, 24)):
+    for _ in range(rng.randint(3, 16)):
         writer.add_line()
     names, used = list(writer.doubts), {name for line in writer.lines for name in names_in(line.expression)}
     outputs = dict.fromkeys([*[name for name in names if name not in used][-4:], names[-1], rng.choice(names)])
