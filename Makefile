@@ -36,6 +36,8 @@ differential: $(READY)
 bench: $(READY)
 	$(BIN)/python tests/performance/traffic.py $(ARGS)
 	$(BIN)/python tests/performance/traffic.py --dynamic $(ARGS)
+	$(BIN)/python tests/performance/full_size.py
+	$(BIN)/python tests/performance/full_size.py --dynamic
 	$(BIN)/python tests/performance/speed.py $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
 	$(BIN)/python tests/performance/calls.py

@@ -14,6 +14,7 @@ from fuser.frontend.backend import Runner, compile_traced
 from fuser.frontend.compile import compile_with, trace_frame
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node
+from fuser.launches import costs_of
 from fuser.options import Options
 from fuser.pipeline import Compilation
 from runtime.errors import UsageError
@@ -52,9 +53,22 @@ class Report:
         }
         lines = [", ".join(f"{what}: {count}" for what, count in counts.items())]
         lines += _table("Fused", ((name, fused.line) for name, fused in groups))
+        lines += self._launches()
         lines += _table("Unfused", ((f"{n.attrs['op']}: {n.attrs['reason']}", n.origin.line) for n in unfused))
         apart = ((f"{r.first.origin.op} and {r.second.origin.op}: {r.reason}", r.second.origin.line) for r in refusals)
         return "\n".join(lines + _table("Left apart", apart))
+
+    def _launches(self) -> list[str]:
+        """At the example's sizes, those that move the most first."""
+        costs = Counter(
+            c for each in self.compilations for it in each.launches for c in costs_of(it, each.examples) or ()
+        )
+        moved = sum(cost.bytes * count for cost, count in costs.items())
+        lines = ["", f"Launched, moving {moved:,} bytes by the cost model"] if costs else []
+        for cost, count in sorted(costs.items(), key=lambda each: -each[0].bytes * each[1])[:ROWS_SHOWN]:
+            grid = f", grid {' x '.join(map(str, cost.grid))} of {cost.code.warps} warps" if cost.grid else ""
+            lines += [f"  {count:4} x {cost.code.name}", f"         {cost.bytes:,} bytes{grid}"]
+        return lines + [f"  and {len(costs) - ROWS_SHOWN} more"] * (len(costs) > ROWS_SHOWN)
 
 
 def _table(title: str, rows: Iterable[tuple[str, str]]) -> list[str]:

@@ -45,3 +45,9 @@ def test_reports_neither_use_up_dynamos_limit_nor_change_what_it_compiles_later(
 def test_a_tensor_in_place_of_the_tuple_is_refused():
     with pytest.raises(fuser.UsageError, match="'args' is a Tensor; expected a tuple"):
         fuser.explain(double, torch.randn(1, 3))
+
+
+def test_the_report_gives_each_launchs_bytes_and_grid():
+    pytest.importorskip("triton")
+    text = str(fuser.explain(lambda x: x.softmax(1), (torch.randn(300, 1024),), target="sm_90"))
+    assert "2,457,600 bytes, grid 300 x 1 of 1 warps" in text
