@@ -30,11 +30,11 @@ def _in_worker(work: Callable[[], Any], is_inference: bool) -> Any:
 
 
 class Lanes:
-    def __init__(self, accelerator: Cuda, side_streams: Mapping[str, int]) -> None:
-        """`side_streams` has the priority of each."""
+    def __init__(self, accelerator: Cuda, side_streams: Mapping[str, int] | None) -> None:
+        """`side_streams` has the priority of each, or is None for a block with no events."""
         self.accelerator = accelerator
         self.streams: dict[str, Any] = {}
-        if side_streams:
+        if side_streams is not None:
             caller = self.streams[COMPUTE] = self.stream = accelerator.current_stream()
             self.streams |= {name: accelerator.side_stream(caller, name, rank) for name, rank in side_streams.items()}
         self.pooled: dict[int, futures.Future[Any]] = {}

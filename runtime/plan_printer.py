@@ -115,10 +115,11 @@ class _BlockPrinter:
         source, line, hold = self.source, self.source.line, self.source.hold
         if any(isinstance(task.instruction, Launch) for task in self.tasks):
             line("threads = torch.get_num_threads()")
-        needs_lanes = self.side_streams or any(
+        streams = self.side_streams if self.side_streams or any(task.records for task in self.tasks) else None
+        needs_lanes = streams is not None or any(
             t.lane == POOL or isinstance(t.instruction, Collective) for t in self.tasks
         )
-        lanes = f"with {hold(Lanes)}({hold(self.printer.accelerator)}, {hold(self.side_streams)}) as lanes"
+        lanes = f"with {hold(Lanes)}({hold(self.printer.accelerator)}, {hold(streams)}) as lanes"
         with source.under(lanes) if needs_lanes else nullcontext():
             for task in self.tasks:
                 source.origin = _origin(task)

@@ -204,6 +204,18 @@ def test_random_graphs_give_one_result_in_any_order(seeds):
         agrees_everywhere(executor.program, lambda run: run(x, w), list(want), seed)  # noqa: B023
 
 
+def test_the_host_may_wait_for_a_copy_on_the_callers_own_stream():
+    copy = p.Copy("aten.clone.default", (p.Use("t0"),), {}, (p.Result((), "t1"),), "", hints=p.Hints("compute"))
+    block = p.Block((), (), (), ())
+    made = p.Program(
+        (p.Input("t0", "x", None),), (), (), {}, {}, (copy, p.If("t1", block, block, (), "")), (p.Use("t1"),)
+    )
+    device = FakeDevice()
+    executor = device.executor(made)
+    assert executor.plan.tasks[2].joins == (1,)
+    assert device.call(executor, torch.tensor(True)) == [True]
+
+
 def damaged(field):
     """Each plan of some random programs with one item of one task's `field` left out."""
     for seed in range(25):
