@@ -22,7 +22,7 @@ from fuser.builder.elaborate import to_primitives
 from fuser.builder.parser import parse
 from fuser.builder.program import BuiltProgram
 from fuser.frontend.importer import Importer
-from fuser.graph.ir import Graph, Origin, Value
+from fuser.graph.ir import Graph, Origin, Stack, Value
 from fuser.launches import Examples
 from fuser.options import Options
 from runtime.archive.manifest import Branch, Entry, Operand, Slot
@@ -107,6 +107,8 @@ def _built(source: built.Graph) -> Source:
     usual = {sizes.symbol(str(each.name)): _usual(each) for each in source.dimensions}
 
     def operand(label: str, value: Any) -> Operand:
+        if isinstance(value, Stack):
+            return Operand(label, "stack", (), ())
         if not isinstance(value, Value):
             return Operand(label, "int", (), 1) if value.is_integer else Operand(label, "float", (), 1.0)
         shape = tuple(size if isinstance(size, int) else sizes.show(size) for size in value.shape)

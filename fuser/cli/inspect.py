@@ -94,7 +94,7 @@ def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
     for name, entry in found["entries"].items():
         yield f"\nentry point {name}"
         for label, each in entry["inputs"].items():
-            shape = "" if each["dtype"] in ("int", "float") else f"[{', '.join(map(str, each['shape']))}]"
+            shape = "" if each["dtype"] in ("int", "float", "stack") else f"[{', '.join(map(str, each['shape']))}]"
             yield f"  input   {label}: {each['dtype']}{shape}" + ", written" * each["is_written"]
         yield from (f"  fixed   {label} = {value}" for label, value in entry["fixed"].items())
         for label, (least, most) in entry["dimensions"].items():

@@ -31,7 +31,9 @@ def run(arguments: Namespace) -> None:
     results = {each.label: value for each, value in zip(entry.operands, operands) if each.is_written}
     for label, leaf in labelled_results(entry).items():
         results[label] = outputs[leaf.position] if isinstance(leaf, Slot) else leaf.value
-    tensors = {label: _as_tensor(value) for label, value in results.items() if not isinstance(value, str | None)}
+    tensors = {
+        label: _as_tensor(value) for label, value in results.items() if isinstance(value, torch.Tensor | int | float)
+    }
     if arguments.output is not None:
         content = safetensors.torch.save(tensors)
         with files.replacing(arguments.output) as file:

@@ -44,7 +44,7 @@ class Operand:
     """An input that the caller gives. The program checks it; this describes it."""
 
     label: str
-    dtype: torch.dtype | Literal["int", "float"]
+    dtype: torch.dtype | Literal["int", "float", "stack"]
     shape: tuple[int | str, ...]
     example: tuple[int, ...] | int | float  # its shape when traced, or a number's value
     is_written: bool = False

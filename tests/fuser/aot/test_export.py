@@ -61,6 +61,14 @@ def test_an_exported_program_and_a_built_graph_are_sources_too(shipped):
         assert_close([program(x, y=y), program(y, x)], [(x + y).sum(1)] * 2)
 
 
+def test_built_entry_points_pass_a_stack(shipped):
+    writer, reader = fuser.Builder(), fuser.Builder()
+    writer.push(stack := writer.new_stack(), writer.exp(writer.input("x", ["n"])))
+    (top,) = reader.pop(reader.stack_input("saved"), reader.tensor_type([None]))
+    program, x = shipped({"write": writer.finish(stack), "read": reader.finish(reader.sum(top))}), torch.randn(5)
+    assert_close(program.read(saved=program.write(x)), x.exp().sum())
+
+
 def test_nested_arguments_and_results(shipped):
     def model(batch, pair, *, extra, power=2, nothing=None):
         total = (batch.x + batch.y) ** power + extra["terms"][0] * extra["terms"][1]

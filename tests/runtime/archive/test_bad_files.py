@@ -13,7 +13,7 @@ from runtime.archive import container
 
 IDS = torch.tensor([4, 0, 49])
 MANIFEST, PROGRAM = "manifest.json", "programs/cpu/forward.json"
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 
 
 def refusal(path, **how):

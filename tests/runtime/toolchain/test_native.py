@@ -7,8 +7,9 @@ import time
 import pytest
 import torch
 
+from runtime.code import Code
 from runtime.errors import UnsupportedError
-from runtime.toolchain import BuildError, c_compiler, c_flags
+from runtime.toolchain import BuildError, batches, c_compiler, c_flags, native
 
 
 def test_arguments_keep_their_types_and_the_status_comes_back(toolchain, codes):
@@ -122,3 +123,20 @@ def test_stores_to_an_array_on_the_stack_are_kept(toolchain, codes):
     tensors = at, scales, rows, table = torch.arange(26), torch.randn(64), torch.randn(26, 64), torch.zeros(211, 64)
     assert toolchain.load(code)(1, *(each.data_ptr() for each in tensors), 1) == 0
     assert torch.equal(table[at], rows * scales)
+
+
+def test_a_batch_takes_one_run_of_the_compiler_and_a_failure_names_its_kernel(toolchain, counts, restart, monkeypatch):
+    def code(name, body):
+        shared = "#ifndef SHARED\n#define SHARED\nvoid fuser_use_openmp(void *a, void *b, void *c) {}\n#endif\n"
+        return Code(name, "cpu", f"{shared}int {name}(int threads) {{ {body} }}", ())
+
+    runs, build = [], native.build
+    monkeypatch.setattr(native, "build", lambda *args: runs.append(args) or build(*args))
+    every = [code(f"kernel{n}", f"return {n};") for n in range(3)]
+    assert [len(each) for each in batches(every, workers=2)] == [2, 1]
+    toolchain.build_batch(every)
+    restart()
+    assert [toolchain.load(each)(1) for each in every] == [0, 1, 2]
+    assert (len(runs), counts()) == (1, (3, 3))
+    with pytest.raises(BuildError, match="kernel broken failed"):
+        toolchain.build_batch([code("whole", "return 0;"), code("broken", "return nothing;")])
