@@ -9,13 +9,14 @@ import torch
 import fuser
 
 ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/executor.md", "docs/export.md"])
+@pytest.mark.parametrize("page", [str(path.relative_to(ROOT)) for path in PAGES if blocks(path, "python")])
 def test_python_examples_run(page):
     before = fuser.stats().graphs
     for example in blocks(page, "python"):
@@ -35,7 +36,6 @@ def test_the_example_of_blocks_in_text_runs():
 
 
 def test_links_lead_to_files():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert links
     assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]

@@ -87,9 +87,9 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     with torch_private.explaining_export_errors(), torch.no_grad():
         dynamic_shapes, dims = torch_private.declared_dims(module, args, kwargs, dynamic_shapes)
         leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
-        examples = list(map(_example, leaves, dims))
+        args_traced, kwargs_traced = structure.unflatten(list(map(_example, leaves, dims)))
         with noting_questions() as asked:
-            program = torch_private.exported(module, *structure.unflatten(examples), dynamic_shapes)
+            program = torch_private.exported(module, args_traced, kwargs_traced, dynamic_shapes)
     declared = {
         (position, dim): Declared(
             getattr(each, "__name__", None), each.min, each.max if isinstance(each.max, int) else None

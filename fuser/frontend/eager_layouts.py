@@ -19,11 +19,13 @@ aten = torch.ops.aten
 # Eager orders these results' dimensions by the first operand and then the second. The tracer works them out in steps.
 _OF_TWO_OPERANDS = """
     copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default logaddexp2.default
-    ldexp.Tensor logical_and.default logical_or.default logical_xor.default rsub.Tensor special_xlog1py.default xlogy.Tensor
+    ldexp.Tensor logical_and.default logical_or.default logical_xor.default rsub.Tensor special_xlog1py.default
+    xlogy.Tensor
 """
 _NORMS = """
     native_group_norm.default _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional.default
-    _native_batch_norm_legit_no_training.default _batch_norm_with_update.default _batch_norm_with_update_functional.default
+    _native_batch_norm_legit_no_training.default _batch_norm_with_update.default
+    _batch_norm_with_update_functional.default
 """
 _UNIQUE = "unique_dim.default unique_consecutive.default"
 
