@@ -16,7 +16,7 @@ from runtime.program import Failure
 from symbolic.sizes import Size
 
 
-def _check_indices(x: Value, *indices: Value) -> None:
+def check_indices(x: Value, *indices: Value) -> None:
     for index in indices:
         if index.dtype not in (torch.int32, torch.int64):
             raise UsageError(f"indices must be int32 or int64, not {index.dtype}")
@@ -55,12 +55,12 @@ def _take_rows(b: Emitter, x: Value, axis: int, indices: Sequence[Value], failur
 def embedding(b: Emitter, weight: Value, indices: Value, *for_backward: Any) -> Value:
     if weight.rank != 2:
         raise UsageError(f"an embedding table has 2 dimensions, not {weight.rank}")
-    _check_indices(weight, indices)
+    check_indices(weight, indices)
     return _take_rows(b, weight, 0, [indices], Failure("IndexError", "index out of range in self"))
 
 
 def rows(b: Emitter, x: Value, dim: int, index: Value, failure: Failure) -> Value:
-    _check_indices(x, index)
+    check_indices(x, index)
     taken = _take_rows(b, _at_least_1d(b, x), axis_of(dim, x.rank), [_at_least_1d(b, index)], failure)
     return taken if x.rank or taken.shape != (1,) else b.reshape(taken, ())
 
@@ -78,7 +78,7 @@ def index_select(b: Emitter, x: Value, dim: int, index: Value) -> Value:
 def gather(b: Emitter, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     if 0 in index.shape:
         return b.full(index.shape, 0, x.dtype, x.device)
-    _check_indices(x, index)
+    check_indices(x, index)
     axis, source, places = axis_of(dim, x.rank), _at_least_1d(b, x), _at_least_1d(b, index)
     if source.rank != places.rank:
         raise UsageError(f"the index has {index.rank} dimensions, but the tensor has {x.rank}")
@@ -95,7 +95,7 @@ def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
     if any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
         raise Unfusible("the size of its result depends on a mask")
     given = {axis: beside(b, each, x) for axis, each in given.items()}
-    _check_indices(x, *given.values())
+    check_indices(x, *given.values())
     wrapped = [from_the_end(b, each, x.shape[axis]) for axis, each in given.items()]
     first = min(given)
     if max(given) - first >= len(given):  # Indexed dimensions that are not neighbours go to the front.
@@ -105,6 +105,6 @@ def index(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @lowers("take")
 def take(b: Emitter, x: Value, index: Value) -> Value:
-    _check_indices(x, index)
+    check_indices(x, index)
     failure = Failure("IndexError", "out of range: tried to access an index past the tensor's elements")
     return _take_rows(b, b.reshape(x, [x.numel]), 0, [from_the_end(b, index, x.numel)], failure)

@@ -13,7 +13,7 @@ from fuser.aten.pointwise import copy, floor_divide, isnan
 from fuser.aten.registry import Unfusible, axis_of, lowers
 from fuser.aten.shapes import expand
 from fuser.graph import routes
-from fuser.graph.emitter import Emitter, Term
+from fuser.graph.emitter import Emitter, Term, replaced
 from fuser.graph.ir import Value
 from fuser.ops import dtypes
 from fuser.ops.reductions import REDUCTIONS
@@ -89,8 +89,26 @@ def _reduced(b: Emitter, x: Value, place: Place, source: Source, reduce: str, in
     return b.narrow(quotient, x.dtype)
 
 
+def _one_hot(b: Emitter, x: Value, axis: int, index: Value, source: Value, adds: bool, failure: Failure) -> Value:
+    """With one index for each row of a constant, each element can ask whether it is the one, and that fuses."""
+    index, length = b.cast(index, torch.int64), x.shape[axis]
+    index = b.checked(index, b.and_(b.ge(index, 0), b.lt(index, length)), failure)
+    narrowest = torch.int32 if b.facts.less(length, 1 << 31) else torch.int64
+    chosen = b.eq(b.cast(b.positions(x, axis), narrowest), b.cast(index, narrowest))
+    return b.where(chosen, b.add(b.slice(x, axis, 0, 1), source) if adds else source, x)
+
+
+def _has_constant_rows(b: Emitter, x: Value, axis: int) -> bool:
+    return x.op == "full" and x.rank > 0 and b.facts.less(0, x.shape[axis]) is True
+
+
 @lowers("scatter")
 def scatter(b: Emitter, x: Value, dim: int, index: Value, source: Term, *, reduce: str = "") -> Value:
+    axis = axis_of(dim, x.rank)
+    if reduce in ("", "add") and _has_constant_rows(b, x, axis) and index.shape == replaced(x.shape, axis, 1):
+        indexing.check_indices(x, index)
+        failure = Failure("RuntimeError", f"index is out of bounds for dimension {axis}")
+        return _one_hot(b, x, axis, index, _corner(b, x, source)(index.shape), bool(reduce), failure)
     arguments = b, x, lambda each: indexing.gather(b, each, dim, index), _corner(b, x, source)
     return _reduced(*arguments, reduce) if reduce else written(*arguments)
 
@@ -146,9 +164,22 @@ def put(b: Emitter, x: Value, index: Value, source: Value, accumulate: bool = Fa
     return written(b, x, lambda each: indexing.take(b, each, index), _exactly(b, source), "sum" * accumulate)
 
 
+def _pick_of_each_row(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value | None:
+    """`y`, for `x[arange(n), y]`."""
+    match indices:
+        case [Value(op="iota") as rows, Value(dtype=torch.int64 | torch.int32) as picks] if x.rank == 2:
+            fits = rows.shape == picks.shape == x.shape[:1] and picks.device == x.device
+            return picks if fits and _has_constant_rows(b, x, 1) else None
+    return None
+
+
 @lowers("index_put", "_unsafe_index_put")
 def index_put(b: Emitter, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
     (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
+    if (picks := _pick_of_each_row(b, x, indices)) is not None:
+        source, failure = _filled(b, x, values)(picks.shape), Failure("IndexError", "index is out of bounds")
+        picks, source = (b.reshape(each, [x.shape[0], 1]) for each in (picks, source))
+        return _one_hot(b, x, 1, indexing.from_the_end(b, picks, x.shape[1]), source, accumulate, failure)
     if others or mask.dtype != torch.bool or values.numel != 1 or mask.device != x.device:
         place = functools.partial(indexing.index, b, indices=indices)
         return written(b, x, place, _filled(b, x, values), "sum" * accumulate)

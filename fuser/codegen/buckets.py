@@ -22,12 +22,23 @@ class _Undecided(Exception):
         self.condition = condition
 
 
+def _implies(one: Formula, other: Formula) -> bool:
+    match one, other:
+        case ("<=", a, int(low)), ("<=", b, int(high)):
+            return a == b and low <= high
+        case ("==", ("mod", a, int(many)), 0), ("==", ("mod", b, int(few)), 0):
+            return a == b and many % few == 0
+        case ("not", ("&", ("|", *all_of), 15)), ("not", ("&", ("|", *some), 15)):
+            return set(some) <= set(all_of)
+    return one == other
+
+
 class Questions:
     def __init__(self, facts: Facts, answers: dict[Formula, bool]) -> None:
         self.facts, self._answers = facts, answers
 
     def _all(self, parts: Iterable[tuple[Answer, Formula]]) -> bool:
-        parts = list(parts)
+        parts = [(self._implied(formula) if answer is None else answer, formula) for answer, formula in parts]
         if any(answer is False for answer, _ in parts):
             return False
         unknown = list(dict.fromkeys(formula for answer, formula in parts if answer is None))
@@ -37,6 +48,16 @@ class Questions:
         if condition not in self._answers:
             raise _Undecided(condition)
         return self._answers[condition]
+
+    def _implied(self, question: Formula) -> Answer:
+        """By earlier answers, so that the tree has few leaves that no input can reach."""
+        for earlier, answer in self._answers.items():
+            is_several = isinstance(earlier, tuple) and earlier[0] == "and"
+            if not answer and not is_several and _implies(question, earlier):
+                return False
+            if answer and any(_implies(each, question) for each in (earlier[1:] if is_several else [earlier])):  # type: ignore[index]
+                return True
+        return None
 
     def holds(self, condition: Formula) -> bool:
         return self._all([(condition if isinstance(condition, bool) else None, condition)])

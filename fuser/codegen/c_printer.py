@@ -58,7 +58,7 @@ class CPrinter(PointwisePrinter):
                         self.line(f"{self.partial(ref, writes=True)} = {self.total(ref)};")
             else:
                 self.elements = sizes.product([self.shares, *(axis.extent for axis in self.parallel)])
-            if not running or not running.reductions:
+            if not running or not (running.reductions or passes.closes_apart(self.kernel)):
                 with self.scope("if (share == 0) {", "}") if running else nullcontext():
                     self.pointwise(passes.closing_effects(self.kernel))
 

@@ -67,6 +67,8 @@ class Scheduler:
         kernel = self.kernel
         if not kernel.crossed:
             return [_choose(kernel, ask)]
+        if crossing.takes_whole_rows(kernel):
+            return [_choose(each, ask) for each in self.in_one_pass(None)]
         rows, length = (
             sizes.product(a.extent for a in kernel.axes if (a in kernel.reduced) == r) for r in (False, True)
         )
@@ -99,7 +101,7 @@ def _choose(kernel: Kernel, ask: Questions) -> Schedule:
         schedule, least = Schedule("columns", kernel, {kernel.axes[-1]: 1024 if one_pass else 64}), 128
     tasks, steps = (sizes.product(schedule.counts(reduced).values()) for reduced in (False, True))
     few = ENOUGH_TASKS // 2 if one_pass else 7  # Splitting several passes costs a trip to memory for each.
-    if kernel.scans or not passes.can_split(kernel) or ask.at_most(steps, 2 * least) or not ask.at_most(tasks, few):
+    if kernel.scans or ask.at_most(steps, 2 * least) or not ask.at_most(tasks, few):
         return schedule
     share = sizes.maximum(ceildiv(steps, ceildiv(ENOUGH_TASKS, sizes.maximum(tasks, 1))), least)
     return Schedule(f"split_{schedule.label}", kernel, schedule.blocks, share)

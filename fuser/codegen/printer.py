@@ -93,9 +93,12 @@ class Printer:
         self.parameters[buffer.name] = Parameter(buffer.name, f"*{SPELLINGS[buffer.dtype].signature}", aligned), formula
         return buffer.name
 
-    def bytes_moved(self, footprints: Footprints) -> Formula:
+    def with_own(self, footprints: Footprints) -> Footprints:
         own = {each: folded("*", to_formula(size), each.dtype.itemsize) for each, size in self.workspaces.items()}
-        return traffic.total((buffer for buffer, _ in self.moved), {**footprints, **own})
+        return {**footprints, **own}
+
+    def bytes_moved(self, footprints: Footprints) -> Formula:
+        return traffic.total((buffer for buffer, _ in self.moved), self.with_own(footprints))
 
     def size(self, size: Size) -> str:
         """A constant factor stays in the source, where the target's compiler can see the divisibility."""

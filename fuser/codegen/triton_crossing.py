@@ -27,15 +27,17 @@ LEAST_STRIP = 8  # rows, so that their partial results are few beside them
 class CrossingScheduler:
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip
-        self.in_one_pass = functools.cache(lambda strips: self.schedulers(crossing.in_one_pass(kernel, strips)))
-        self.in_two_passes = functools.cache(lambda: self.schedulers(crossing.in_two_passes(kernel)))
+        self.in_one_pass = functools.cache(lambda strips: self.schedulers(crossing.in_one_pass(kernel, strips), False))
+        self.in_two_passes = functools.cache(lambda: self.schedulers(crossing.in_two_passes(kernel), True))
         self.prepared = functools.cache(_prepare)
 
-    def schedulers(self, kernels: tuple[Kernel, Kernel]) -> list[Scheduler]:
-        return [Scheduler(each, self.chip) for each in kernels]
+    def schedulers(self, kernels: tuple[Kernel, Kernel], are_rows_long: bool) -> list[Scheduler]:
+        return [Scheduler(kernels[0], self.chip, are_rows_long), Scheduler(kernels[1], self.chip, is_brief=True)]
 
     def __call__(self, ask: Questions) -> list[Schedule]:
         kernel = self.kernel
+        if crossing.takes_whole_rows(kernel):
+            return [schedule for each in self.in_one_pass(None) for schedule in each(ask)]
         choose: Callable[[Questions], tuple[Schedule, Scheduler] | None] | None = None
         if kernel.axes[-1] in kernel.reduced and not ask.at_most(extent_of(kernel.axes), 0):
             is_nested = not kernel.reduced.isdisjoint(kernel.crossed)

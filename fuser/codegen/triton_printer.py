@@ -13,6 +13,7 @@ from fuser.codegen.triton_chain import chain, pays
 from fuser.codegen.triton_reductions import accumulator_for
 from fuser.codegen.triton_schedule import Dimension
 from fuser.codegen.triton_writer import TritonWriter
+from fuser.cost.prices import LAUNCH_BYTES
 from fuser.kernel import passes
 from fuser.kernel.ir import Buffer, Load, Op, Partial, Ref, Scan, Store
 from fuser.kernel.passes import Pass
@@ -51,12 +52,16 @@ class TritonPrinter(TritonWriter):
                 parts = accumulator_for(self, self.kernel.body[ref]).fold(state)
                 for pointer, part in zip(self.partials(ref, len(parts), "share", writes=True), parts):
                     self.line(f"tl.store({pointer}, {part}{self.mask_argument(self.parallel_axes)})")
-        if (not running or not running.reductions) and (closing := passes.closing_effects(self.kernel)):
+        if (not running or not (running.reductions or passes.closes_apart(self.kernel))) and (
+            closing := passes.closing_effects(self.kernel)
+        ):
             with self.scope("if share == 0:") if running else nullcontext():
                 self.effects(closing)
 
     def closed(self, running: Step, closing: Step) -> list[Step]:
-        return [chain(running, closing, self.schedule.most_rows)]
+        partials = sum(buffer.dtype.itemsize for buffer in self.workspaces if not buffer.workspace)
+        combined = partials * self.schedule.most_shares * math.prod(d.block for d in self.parallel)
+        return [running, closing] if combined > LAUNCH_BYTES else [chain(running, closing, self.schedule.most_rows)]
 
     def joined(self, first: Step, second: Step, ask: Questions) -> list[Step]:
         return [chain(first, second)] if not second.counters and ask.holds(pays(first, second)) else [first, second]

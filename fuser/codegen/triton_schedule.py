@@ -33,7 +33,7 @@ from symbolic import sizes
 from symbolic.index import Axis
 from symbolic.sizes import Size, ceildiv
 
-NARROW = 2**31 - 2**20  # leaves room for the last tile to overhang
+NARROW = 2**31 - 2**23  # leaves room for the last tile, or the last share of a split, to overhang
 WAVES = 16  # A split aims at this many programs for each multiprocessor, so that the last few leave little of it idle.
 
 
@@ -87,8 +87,9 @@ def extent_of(axes: Iterable[Axis]) -> Size:
 
 
 class Scheduler:
-    def __init__(self, kernel: Kernel, chip: Chip) -> None:
-        self.kernel, self.chip = kernel, chip
+    def __init__(self, kernel: Kernel, chip: Chip, is_brief: bool = False) -> None:
+        """`is_brief`: it asks few questions, since its tree of variants will be multiplied by another kernel's."""
+        self.kernel, self.chip, self.is_brief = kernel, chip, is_brief
         self.reach = greatest(kernel.reach, kernel.facts)
         self.prepared = functools.cache(self._prepare)
         self.shifted = functools.cache(lambda: tiling.shifted_to_vectors(self.prepared(1, True)[0]))
@@ -114,7 +115,9 @@ class Scheduler:
             widths = {buffer.dtype.itemsize for buffer in buffers}
             longest = 16 // min(widths - {1} or widths)  # A mask's bytes do not set the pace.
             for length in (n for n in (16, 8, 4, 2) if n <= longest):
-                if ask.divisible(tiling.sizes_to_divide(self.kernel, axis), length):
+                wanted = tiling.sizes_to_divide(self.kernel, axis)
+                may_ask = length == longest or not self.is_brief or not sizes.symbols_of(tuple(wanted))
+                if may_ask and ask.divisible(wanted, length):
                     return (length, buffers) if ask.aligned(buffers) else (1, frozenset())
         return 1, frozenset()
 
@@ -163,6 +166,8 @@ class Scheduler:
 
     def row_in_registers(self, ask: Questions, lanes: int, longest: int | None = None) -> RowShape | None:
         length, words = extent_of(self.kernel.reduced), registers.per_element(self.kernel, True, lanes)
+        if self.is_brief and not isinstance(length, int):
+            return None
         most = registers.most_elements(words, 8 if lanes == 1 else 32 if lanes > 2 else 16)
         longest = min(most * 512, longest or most * 512)
         growth = 2 if lanes > 2 or isinstance(length, int) else 4  # Odd lengths are rare, and get fewer buckets.
@@ -242,7 +247,7 @@ class Scheduler:
         self, ask: Questions, schedule: Schedule, programs: Size, r: Axis, least: int, block: int, most: int
     ) -> Schedule:
         """Split r among programs if there are too few to fill the chip: at most `most` shares of at least `least`."""
-        if not passes.can_split(schedule.kernel) or ask.at_most(r.extent, max(2 * least, 4 * block)):
+        if ask.at_most(r.extent, max(2 * least, 4 * block)):
             return schedule
         if not ask.at_most(programs, few := 2 * self.chip.multiprocessors - 1):
             return schedule

@@ -57,7 +57,9 @@ class TritonWriter(Printer):
         source = f"{textwrap.indent(comment, '# ')}\n{source.replace(NAME, name)}"
         code = Code(name, self.target, source, parameters, self.schedule.warps, asserts="tl.device_assert" in source)
         grid, chip = tuple(map(to_formula, self.grid)), self.schedule.chip
-        again = traffic.total({op.buffer: None for op, count in self.loaded.items() if count > 1}, footprints)
+        again = traffic.total(
+            {op.buffer: None for op, count in self.loaded.items() if count > 1}, self.with_own(footprints)
+        )
         resident = chip.resident_programs(self.schedule.warps, self.schedule.registers)
         missed = traffic.missed(again, folded("*", *grid), resident, chip.l2_bytes)
         return Step(code, grid, arguments, failures_of(self.kernel), folded("+", self.bytes_moved(footprints), missed))

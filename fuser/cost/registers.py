@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.kernel import passes
-from fuser.kernel.ir import Kernel, Load, Partial
+from fuser.kernel.ir import Compute, Kernel, Load, Partial
 
 FIXED = 24  # for addresses, masks and the values in passing
 BUDGET = 120  # With 128, a multiprocessor still holds the 16 warps that it takes to keep memory busy.
@@ -24,7 +24,8 @@ def per_element(kernel: Kernel, whole_rows: bool, lanes: int) -> float:
     loaded = sum(op.dtype.itemsize / 4 if lanes > 1 else _words(op.dtype.itemsize) + 2 for op in loads)
     kept = sum(_words(kernel.body[ref].dtype.itemsize) for ref in passes.carried(kernel)) if whole_rows else 0
     summed = sum(_words(op.dtype.itemsize) for op in kernel.body if isinstance(op, Partial)) if whole_rows else 0
-    return max(loaded, kept, 1) + summed + (kept > 1)
+    drawing = 2 * any(isinstance(op, Compute) and op.name == "philox" for op in kernel.body) if summed else 0
+    return max(loaded, kept, 1) + summed + drawing + (kept > 1)
 
 
 def most_elements(words: float, limit: int) -> int:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, conflict, hazards
 from fuser.fusion.group import covered_nodes
 from fuser.graph.ir import Node, Value
+from symbolic.sizes import product, typical
 
+FEWEST_ROWS = 4  # A float32 partial result, written and read, is as many bytes as four rows of halves.
 MOST_CROSSING = 6  # Each takes a register for each of a thread's elements.
 
 
@@ -43,9 +45,13 @@ def obstacle_to_crossing(rows: FusionOp, across: FusionOp) -> str | None:
         axis for read in rows.reads if read.offset.axes >= row for axis, step in read.offset.terms if step == 1
     }
     # Either a whole row is kept, as for a layer's weight, or an outer part of it, as for a group's channels.
-    is_walkable = bool(innermost & (row & crossed or row)) and set(rows.space.axes) == set(across.space.axes)
-    if not is_walkable or row == crossed or across.crossed or rows.crossed not in (crossed, frozenset()):
+    is_walkable = crossed > row or bool(innermost & (row & crossed or row))
+    if not is_walkable or set(rows.space.axes) != set(across.space.axes):
         return DIFFERENT_AXES
+    if row == crossed or across.crossed or rows.crossed not in (crossed, frozenset()):
+        return DIFFERENT_AXES
+    if row.isdisjoint(crossed) and typical(product(axis.extent for axis in crossed)) < FEWEST_ROWS:
+        return "there are too few rows to pay for their partial results"
     if reason := conflict(rows, across):
         return reason
     if len(reductions) + len(_reductions(rows, crossing=True)) > MOST_CROSSING:

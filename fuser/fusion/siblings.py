@@ -9,8 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node, Value
+from symbolic.sizes import typical
 
 MOST_PARAMETERS = 480  # A launch takes 4 KB of them.
+MOST_HELD = 1 << 25  # Bytes that only other kernels read. Apart, each would be freed before the next is made.
 
 
 def _writes(step: Fused) -> set[Value]:
@@ -22,7 +24,11 @@ def find_siblings(
 ) -> list[list[Fused] | Node]:
     """The steps, with each launch moved up to the latest of its kind where it can be. None is no kind."""
     placed: list[list[Fused] | Node] = []
-    latest: dict[Hashable, tuple[int, int]] = {}  # for each kind: a place, and the parameters taken there
+    latest: dict[
+        Hashable, tuple[int, int, int]
+    ] = {}  # for each kind: a place, and the parameters and bytes taken there
+    passing = {each for step in steps if isinstance(step, Fused) for each in step.buffers if each not in step.results}
+    passing.difference_update(each for step in steps if isinstance(step, Node) for each in step.inputs)
     last_write: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
     viewed_at: dict[Value, int] = {}
@@ -35,15 +41,16 @@ def find_siblings(
         used, written, kind = {each.memory for each in step.buffers}, _writes(step), kind_of(step)
         after = max([-1, *(last_write.get(each, -1) for each in used), *(last_use.get(each, -1) for each in written)])
         after = max([after, *(viewed_at.get(each, -1) for each in step.buffers)])
-        place, taken = latest.get(kind, (-1, 0))
-        if place <= after or taken + parameters_of(step) > MOST_PARAMETERS:
-            place, taken = len(placed), 0
+        place, taken, held = latest.get(kind, (-1, 0, 0))
+        adds = sum(typical(each.numel) * each.dtype.itemsize for each in step.results if each in passing)
+        if place <= after or taken + parameters_of(step) > MOST_PARAMETERS or (adds and held > MOST_HELD):
+            place, taken, held = len(placed), 0, 0
             placed.append([])
         siblings = placed[place]
         assert isinstance(siblings, list)
         siblings.append(step)
         if kind is not None:
-            latest[kind] = place, taken + parameters_of(step)
+            latest[kind] = place, taken + parameters_of(step), held + adds
         last_write |= dict.fromkeys(written, place)
         last_use |= {each: max(place, last_use.get(each, -1)) for each in used}
     return placed

@@ -1,7 +1,7 @@
 """Kernels that reduce two ways: along rows, and across them, as a norm's input and weight gradients do.
 
-A reduction across rows is finished only when every row is, so nothing but late effects may use it. Either function
-here turns such a kernel into two ordinary ones, with workspaces between them.
+A reduction across rows is finished only when every row is, so nothing but late effects may use it. Each function here
+turns such a kernel into two ordinary ones, with workspaces between them.
 """
 
 from __future__ import annotations
@@ -58,10 +58,16 @@ def summed_rows(kernel: Kernel) -> list[Axis]:
     return [axis for axis in kernel.axes if axis in kernel.crossed and axis not in kernel.reduced]
 
 
+def takes_whole_rows(kernel: Kernel) -> bool:
+    """As a loss does, after it has normalised them."""
+    return kernel.crossed >= kernel.reduced
+
+
 def in_one_pass(kernel: Kernel, strips: Size | None) -> tuple[Kernel, Kernel]:
     """The first does the rows and leaves partial results, and the second combines those.
 
     There is one partial result for each of `strips`, which is then the first kernel's first axis, or else for each row.
+    If `takes_whole_rows`, those are ordinary reductions, and any schedule serves.
     """
     crossing, late = _reductions(kernel, crossing=True), _late_effects(kernel)
     strip = [] if strips is None else [Axis(max(axis.number for axis in kernel.axes) + 1, strips)]
@@ -81,7 +87,15 @@ def in_one_pass(kernel: Kernel, strips: Size | None) -> tuple[Kernel, Kernel]:
 
         return get
 
-    first = _part(kernel, (ref for ref in kernel.effects if ref not in late), list(map(partial, crossing)))
+    early = [ref for ref in kernel.effects if ref not in late]
+    if takes_whole_rows(kernel):
+        body = (
+            replace(crossing[ref], axes=kernel.reduced) if ref in crossing else op for ref, op in enumerate(kernel.body)
+        )
+        stores = [Store(dtype=each.dtype, args=(ref,), index=place, buffer=each) for ref, each in buffers.items()]
+        first = _part(replace(kernel, body=tuple(body)), early, stores)
+    else:
+        first = _part(kernel, early, list(map(partial, crossing)))
     second = _part(kernel, late, given={ref: combined(ref) for ref in crossing})
     second = replace(second, axes=(*summed, *kept), reduced=frozenset(summed))
     return replace(first, axes=(*strip, *kernel.axes)), tidy_loops(second)

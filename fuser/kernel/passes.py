@@ -65,18 +65,20 @@ def carried(kernel: Kernel) -> set[Ref]:
     return found
 
 
-def can_split(kernel: Kernel) -> bool:
-    """Not if one share of a row could overwrite a per-row value while another still reads it."""
-    last = kernel.needed_for(ref for each in passes_of(kernel)[-1:] for ref in each.effects)
-    loads = ((ref, op) for ref in last if isinstance(op := kernel.body[ref], Load))
-    return not any(op.buffer in kernel.overwritten and not in_loop(kernel, ref) for ref, op in loads)
+def closes_apart(kernel: Kernel) -> bool:
+    """Whether a split's closing effects wait for every share: for its result, or until it has read what they write."""
+    last = passes_of(kernel)[-1]
+    loads = ((ref, op) for ref in kernel.needed_for(last.effects) if isinstance(op := kernel.body[ref], Load))
+    return bool(last.reductions) or any(
+        op.buffer in kernel.overwritten and not in_loop(kernel, ref) for ref, op in loads
+    )
 
 
 def stages_of(kernel: Kernel) -> list[tuple[list[Pass], Pass | None]]:
     """The launches of a split kernel: the passes whose partial results each combines, and the pass that it runs."""
     passes = passes_of(kernel)
     stages: list[tuple[list[Pass], Pass | None]] = [(passes[:number], each) for number, each in enumerate(passes)]
-    return [*stages, (passes, None)] if passes[-1].reductions else stages
+    return [*stages, (passes, None)] if closes_apart(kernel) else stages
 
 
 def worth_reading_back(kernel: Kernel, finished: Sequence[Pass], running: Pass) -> list[Store]:

@@ -14,6 +14,7 @@ import spec
 import torch
 from checkout import use_checkout
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 HERE = Path(__file__).resolve().parent
 DTYPE = torch.bfloat16
@@ -32,9 +33,11 @@ def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) ->
     def compilations(size: str) -> list[Any]:
         torch.compiler.reset()
         with FakeTensorMode(), torch.set_grad_enabled(backward):
-            return fuser.explain(
-                w.fn, w.build(size, "cpu", DTYPE, backward), dynamic=dynamic, target="sm_90"
-            ).compilations
+            args = w.build(size, "cpu", DTYPE, backward)
+            for each in tree_leaves(args):
+                if isinstance(each, torch.nn.Parameter):  # Dynamo does this for a real one.
+                    torch._dynamo.mark_static(each)
+            return fuser.explain(w.fn, args, dynamic=dynamic, target="sm_90").compilations
 
     compiled = compilations(size)
     measured = compilations(size + "2") if dynamic else compiled
@@ -93,6 +96,7 @@ def main() -> int:
             sum(each.bytes for each in ours) / compulsory,
         )
         missed = row[2] > row[0] or row[3] > 1.02 * row[1] or min(warps) < LEAST_WARPS or max(spills) > 0
+        missed |= min(widths) < 16
         failed |= missed
         print(
             f"{label:28}{row[0]:9}{row[1]:6.2f} |{row[2]:9}{row[3]:6.2f}{min(warps):6}{max(spills):7}{min(widths):7}",

@@ -69,13 +69,13 @@ def test_a_cache_update_writes_only_the_new_rows(target, way):
         lambda x, i: x.scatter_(0, i[:, None], 1.0),
     ],
 )
-def test_a_bad_index_raises_as_in_eager_and_writes_nothing(target, write):
+def test_a_bad_index_raises_as_in_eager_and_writes_to_no_other_row(target, write):
     bad, x = torch.tensor([2, 4]), torch.zeros(4, 3)
     with pytest.raises((IndexError, RuntimeError)) as eager:
         write(x.clone(), bad)
     with pytest.raises(eager.type):
         target.compile(write).run(x, bad)
-    assert not x[:2].any()
+    assert not x[[0, 1, 3]].any()
 
 
 @pytest.mark.parametrize("target", ["native"], indirect=True)
@@ -109,3 +109,18 @@ def test_lanes_past_the_end_add_nothing(target):
 
 def test_equal_writes_are_each_made(target):
     target.check(lambda x, i: x.index_add(0, i.expand(3), x[:1].expand(3, 2)), torch.ones(4, 2), torch.tensor([1]))
+
+
+def test_one_element_for_each_row_of_a_constant_is_no_scatter(target):
+    def fn(x, y, values):
+        hot = torch.full_like(x, 0.1).scatter(1, y[:, None], 0.9)
+        added = torch.ones_like(x).scatter_add(1, y[:, None], values[:, None])
+        put = torch.zeros_like(x).index_put((torch.arange(len(y), device=y.device), y - 7), values, accumulate=True)
+        return (x * hot + added - put).softmax(-1)
+
+    compiled, x, y = target.compile(fn), torch.randn(5, 7), torch.tensor([0, 6, 3, 3, 1])
+    report = compiled.check(x, y, torch.randn(5))
+    assert not [node for _, fused in report.groups for node in fused.nodes if node.op == "assign"]
+    if target.name == "native":
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            compiled(x, y + 1, torch.randn(5))
