@@ -21,5 +21,14 @@ class UnsupportedError(FuserError):
     """A valid request that this machine or this version cannot serve. The message says what to do instead."""
 
 
+class AutogradError(UnsupportedError, RuntimeError):
+    """What a compiled backward cannot do. It is a RuntimeError too, as autograd's own are."""
+
+
 class CompilerError(FuserError):
     """A bug in fuser."""
+
+
+def unknown_here(what: str) -> UnsupportedError:
+    """For a name in stored data."""
+    return UnsupportedError(f"{what}, which this version does not know; upgrade fuser")

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from runtime.errors import UsageError
+from runtime.errors import UsageError, unknown_here
 
 Formula: TypeAlias = "bool | int | float | str | tuple[Any, ...]"
 
@@ -71,7 +71,7 @@ def to_python(formula: Formula) -> str:
     if operator in _CHAINS:
         return f"({f' {operator} '.join(printed)})"
     if operator not in _TEMPLATES:
-        raise UsageError(f"the program uses an unknown operator {operator!r}")
+        raise unknown_here(f"the program uses the operator {operator!r:.60}")
     return _TEMPLATES[operator].format(*printed)
 
 

@@ -20,11 +20,12 @@ from typing import Any, TypeVar
 import torch
 
 from runtime import code, program
-from runtime.errors import UnsupportedError, UsageError
+from runtime.errors import UnsupportedError, UsageError, unknown_here
 from runtime.torch_private import Operator, find_operator
 
 T = TypeVar("T")
 TAG = "$"
+_KINDS = ("float", "complex", "list", "dict", "torch", "device", "operator", "tensor")
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
 
 
@@ -133,7 +134,7 @@ def _decode(records: Mapping[str, Any], device: torch.device | None, found: dict
         case str(), _ if kind in records:
             for name, value in fields.items():
                 if name not in _checks(records[kind]):
-                    raise _unknown(f"a {kind} has the field {name!r:.60}")
+                    raise unknown_here(f"a {kind} has the field {name!r:.60}")
                 if not _checks(records[kind])[name](value):
                     raise ValueError(f"a {kind} cannot have {name} = {value!r:.60}")
             return records[kind](**fields)
@@ -152,13 +153,11 @@ def _decode(records: Mapping[str, Any], device: torch.device | None, found: dict
         case "tensor", (torch.dtype() as dtype, shape, strides, torch.device() as place, str(data)):
             raw = torch.tensor(bytearray(base64.b64decode(data)), dtype=torch.uint8)
             return raw.view(dtype).to(place).as_strided(shape, strides)
-        case str(), None if kind[:1].isupper():
-            raise _unknown(f"it holds a {kind!r:.60}")
+        case "torch", str(name):
+            raise UnsupportedError(f"it holds a torch.{name:.60}, which this version of PyTorch lacks")
+        case str(), _ if kind not in _KINDS:
+            raise unknown_here(f"it holds a {kind!r:.60}")
     raise ValueError(f"cannot read {found!r:.100}")
-
-
-def _unknown(what: str) -> UnsupportedError:
-    return UnsupportedError(f"{what}, which this version does not know; upgrade fuser")
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from fuser.aot import torch_private
+from fuser.aot import assignments, torch_private
 from fuser.aot.small_sizes import Trial, noting_questions, trial_of
 from fuser.aot.weight_table import order_of
 from fuser.frontend.torch_private import uncompiled
@@ -84,11 +85,12 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     signature, args, kwargs = _bound(model, args, kwargs).signature, tuple(args or ()), dict(kwargs or {})
     is_module = isinstance(model, torch.nn.Module)
     module = uncompiled(model) if is_module else _Function(model)
+    prefix = "" if is_module else f"{OWNER}."
     with torch_private.explaining_export_errors(), torch.no_grad():
         dynamic_shapes, dims = torch_private.declared_dims(module, args, kwargs, dynamic_shapes)
         leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
         args_traced, kwargs_traced = structure.unflatten(list(map(_example, leaves, dims)))
-        with noting_questions() as asked:
+        with noting_questions() as asked, assignments.as_writes(module, prefix):
             program = torch_private.exported(module, args_traced, kwargs_traced, dynamic_shapes)
     declared = {
         (position, dim): Declared(
@@ -98,16 +100,22 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         for dim, each in its_dims.items()
     }
     positional = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    prefix, trial = "" if is_module else f"{OWNER}.", trial_of(module, (args, kwargs), program)
+    trial = trial_of(module, (args, kwargs), program)
     return Captured(program, declared, positional, prefix, trial, tuple(dict.fromkeys(asked)))
 
 
 def _example(leaf: Any, dims: Mapping[int, Any]) -> Any:
     """Tracing takes a size of 0 or 1 for a constant, and a tensor that is given twice for one argument."""
+    if not isinstance(leaf, torch.Tensor | int | float | str | None | torch.dtype | torch.device | enum.Enum):
+        raise UsageError(
+            f"an example argument is a {type(leaf).__name__}; expected tensors, numbers, text and containers of them"
+        )
     if type(leaf) is not torch.Tensor or leaf.layout != torch.strided:
         return leaf
     shape = list(leaf.shape)
     for dim, each in dims.items():
-        if dim < len(shape) and shape[dim] < 2 and torch_private.must_be_dynamic(each):
+        if not -len(shape) <= dim < len(shape):
+            raise UsageError(f"an example has shape {shape}, so its dimension {dim} cannot be dynamic")
+        if shape[dim] < 2 and torch_private.must_be_dynamic(each):
             shape[dim] = 2
     return torch.empty_permuted(shape, order_of(leaf), dtype=leaf.dtype, device=leaf.device)

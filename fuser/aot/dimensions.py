@@ -31,7 +31,8 @@ class Dimensions:
         self._ours: dict[sympy.Symbol, torch.SymInt] = {}
         self._declared: dict[str, tuple[torch.SymInt, Range]] = {}
         self.names: dict[str, str] = {}
-        self._trial, self._answers, self._is_in_doubt = captured.trial, captured.answers, bool(captured.answers)
+        self._trial, self._answers = captured.trial, captured.answers
+        self._not_all_one: list[torch.SymInt] = []
         places = [
             (size, captured.declared.get((position, dim)), f"{label}.shape[{dim}]" if size is not leaf else label)
             for position, (leaf, label) in enumerate(zip(leaves, labels))
@@ -66,19 +67,19 @@ class Dimensions:
         """To ask a guard again makes it a guard again. One that only rules out 0 or 1 is left to the trial."""
         with self.tracing.mode:
             for guard in guards:
-                if self._trial and isinstance(guard, torch.SymBool) and _only_rules_out_small(expression_of(guard)[0]):
-                    self._is_in_doubt = True
-                elif not guard:
+                is_small = isinstance(guard, torch.SymBool) and _only_rules_out_small(expression_of(guard)[0])
+                if not (self._trial and is_small) and not guard:
                     raise UsageError(f"the exported program's own example breaks its guard {guard}")
 
     def exclude_other_paths(self, state: Sequence[torch.Tensor]) -> None:
         """Leave out the least sizes, if there the model does something that was not traced. It writes `state`."""
-        if not (self._is_in_doubt and (trial := self._trial)):
+        if not (trial := self._trial):
             return
+        ones: dict[sympy.Symbol, int] = {}
         for theirs, ours in self._ours.items():
             expression, environment = expression_of(ours)
             low = range_in(environment, expression)[0] if expression.is_Symbol else 2
-            if (size := next((n for n in (1, 0) if n >= low and trial.differs(theirs, n, state)), None)) is not None:
+            if (size := next((n for n in (1, 0) if n >= low and trial.differs({theirs: n}, state)), None)) is not None:
                 self.tracing.raise_least(expression, size + 1)
                 name = self.names[expression.name]
                 self._declared[name] = ours, (size + 1, self._declared[name][1][1])
@@ -86,6 +87,15 @@ class Dimensions:
                     f"the model takes another path when {name} is {size}, so the program refuses that size",
                     stacklevel=1,
                 )
+            ones |= {theirs: 1} if low <= 1 and size != 1 else {}
+        if len(ones) > 1 and trial.differs(ones, state):
+            for symbol in list(ones):
+                fewer = {each: 1 for each in ones if each != symbol}
+                ones = fewer if len(fewer) > 1 and trial.differs(fewer, state) else ones
+            self._not_all_one = [self._ours[each] for each in ones]
+            names = " and ".join(self.names[str(each)] for each in self._not_all_one)
+            message = f"the model takes another path when {names} are all 1, so the program refuses those sizes"
+            warnings.warn(message, stacklevel=1)
 
     def ranges(self) -> dict[str, Range]:
         """After tracing, which may have narrowed them."""
@@ -110,7 +120,8 @@ class Dimensions:
             if isinstance(each, sympy.Ne) and each.free_symbols <= self._ours.keys() and not _only_rules_out_small(each)
         )
         guards = (each for each in self.tracing.guards() if not _picks_a_layout(expression_of(each)[0]))
-        return [*guards, *(each for each in own if isinstance(each, torch.SymBool))]
+        tried: list[Any] = [math.prod(self._not_all_one) != 1] if self._not_all_one else []
+        return [*guards, *(each for each in own if isinstance(each, torch.SymBool)), *tried]
 
 
 def example_of(value: Any) -> Any:

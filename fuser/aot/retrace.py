@@ -83,7 +83,7 @@ def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Hel
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
     with whole_interpolation.kept_whole():
         module, written = dimensions.tracing.trace(run, inputs, table, KEPT_WHOLE)
-    _name_devices(module)
+    _name_defaults(module)
     for position, held in enumerate(used, len(given)):
         held.is_read, held.is_written = True, held.is_written or position in written
     dimensions.exclude_other_paths([each.tensor for each in used if each.is_written])
@@ -176,11 +176,13 @@ def _attention(
     return ATTENTION(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
 
-def _name_devices(module: fx.GraphModule) -> None:
-    """An op that makes a tensor from nothing would make it on the CPU, wherever the program runs."""
+def _name_defaults(module: fx.GraphModule) -> None:
+    """An op that makes a tensor from nothing would make it on the CPU, and of the loading process's default type."""
     for node in (n for each in module.modules() if isinstance(each, fx.GraphModule) for n in each.graph.nodes):
         arguments = operators.schema_of(node.target).arguments if isinstance(node.target, OpOverload) else ()
         takes_a_device = any(each.name == "device" and each.kwarg_only for each in arguments)
         takes_a_tensor = any(isinstance(each.meta.get("val"), torch.Tensor) for each in node.all_input_nodes)
         if takes_a_device and not takes_a_tensor:
             node.update_kwarg("device", torch.device("cpu"))
+            if isinstance(made := node.meta.get("val"), torch.Tensor) and any(a.name == "dtype" for a in arguments):
+                node.update_kwarg("dtype", made.dtype)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -17,8 +18,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from fuser.aot import assignments
 from fuser.aot.torch_private import pytree
-from fuser.frontend.torch_private import FakeTensor, expression_of
+from fuser.frontend.torch_private import FakeTensor, example_in, expression_of
+
+Change = Callable[[torch.Tensor], torch.Tensor]  # It gives a copy.
 
 
 @contextlib.contextmanager
@@ -54,14 +58,19 @@ class Trial:
             node.meta.get("val") for node, spec in zip(nodes, self.specs) if spec.kind == InputKind.USER_INPUT
         ]
 
-    def differs(self, symbol: sympy.Symbol, size: int, state: Sequence[torch.Tensor]) -> bool:
-        """`state` is what the model writes; it is put back. A model that fails at this size tells nothing."""
+    def differs(self, sizes: Mapping[sympy.Symbol, int], state: Sequence[torch.Tensor]) -> bool:
+        """`state` is what the model writes; it is put back. Zeros, in it or in the example, could hide a difference."""
+        return any(self._differs(sizes, state, change) for change in (torch.clone, _stirred))
+
+    def _differs(self, sizes: Mapping[sympy.Symbol, int], state: Sequence[torch.Tensor], change: Change) -> bool:
+        """A model that fails at these sizes tells nothing."""
         weights: Mapping[Any, Any] = self.program.state_dict | self.program.constants
 
         def model(leaves: list[Any]) -> Any:
             args, kwargs = self.structure.unflatten(leaves)
-            buffers = dict(self.module.named_buffers())  # so that one which it assigns to is put back too
-            return torch.func.functional_call(self.module, buffers, args, kwargs)
+            with assignments.as_writes(self.module, ""), warnings.catch_warnings(action="ignore"):
+                buffers = dict(self.module.named_buffers())  # so that one which it assigns to is put back too
+                return torch.func.functional_call(self.module, buffers, args, kwargs)
 
         def exported(leaves: list[Any]) -> Any:
             given = iter(leaves)
@@ -69,9 +78,11 @@ class Trial:
             return self.program.graph_module(*inputs)
 
         def outcome(run: Callable[[list[Any]], Any]) -> list[Any]:
-            leaves = [_cut(*pair, symbol, size) for pair in zip(self.leaves, self.traced)]
+            leaves = [_cut(*pair, sizes, change) for pair in zip(self.leaves, self.traced)]
             before = [each.clone() for each in state]
             try:
+                for each in state:
+                    each.copy_(change(each))
                 with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
                     results = [*pytree.tree_leaves(run(leaves)), *leaves, *state]
                 return [each.clone() if isinstance(each, torch.Tensor) else each for each in results]
@@ -94,14 +105,23 @@ def trial_of(module: torch.nn.Module, arguments: Any, program: ExportedProgram) 
     return None if lacks_data else Trial(module, arguments, program)
 
 
-def _cut(example: Any, traced: Any, symbol: sympy.Symbol, size: int) -> Any:
+def _stirred(x: torch.Tensor) -> torch.Tensor:
+    if not x.is_floating_point():
+        return x.clone()
+    noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
+    return (x.double() + noise.to(x.device)).to(x.dtype)
+
+
+def _cut(example: Any, traced: Any, sizes: Mapping[sympy.Symbol, int], change: Change) -> Any:
     def wanted(theirs: Any, usual: Any) -> Any:
-        expression = expression_of(theirs)[0] if isinstance(theirs, torch.SymInt) else sympy.S.One
-        return int(expression.subs(symbol, size)) if expression.free_symbols == {symbol} else usual
+        if not isinstance(theirs, torch.SymInt):
+            return usual
+        expression, environment = expression_of(theirs)
+        return int(expression.subs({s: sizes.get(s, example_in(environment, s)) for s in expression.free_symbols}))
 
     if not isinstance(example, torch.Tensor):
         return wanted(traced, example)
-    return example[tuple(slice(wanted(each, None)) for each in traced.shape)].clone()
+    return change(example[tuple(slice(wanted(each, None)) for each in traced.shape)])
 
 
 def _agree(a: Any, b: Any) -> bool:

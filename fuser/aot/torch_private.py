@@ -52,7 +52,10 @@ def explaining_export_errors() -> Iterator[None]:
     try:
         yield
     except (UserError, symbolic_shapes.ConstraintViolationError) as error:
-        raise UsageError(f"torch.export refused the model or its dynamic sizes: {str(error).strip()}") from error
+        is_constant = re.search("specialized (it )?to be a constant", str(error))
+        hint = "; dimensions that change together must all be declared dynamic" * bool(is_constant)
+        cause = " ".join(str(error).partition("Suggested fixes")[0].split())
+        raise UsageError(f"torch.export refused the model or its dynamic sizes{hint}: {cause}") from error
     except (TorchDynamoException, UnsupportedOperatorException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
         raise UnsupportedError(f"torch.export cannot trace the model: {str(error).strip()}") from error
     except RuntimeError as error:

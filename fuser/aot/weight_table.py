@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -56,6 +57,7 @@ class WeightTable:
     def held_by(self, entry: str, captured: Captured) -> dict[str, Held]:
         """By the name of its placeholder. A name that another entry point's weight has is prefixed with this one's."""
         program, found = captured.program, {}
+        copies: list[bool] = []
         for spec in (each for each in program.graph_signature.input_specs if each.kind in _KINDS):
             target = str(spec.target)
             tensor = program.state_dict[target] if target in program.state_dict else program.constants[target]
@@ -65,15 +67,24 @@ class WeightTable:
             held = found[spec.arg.name] = self._held.setdefault(
                 _identity(tensor), Held(tensor.detach(), order_of(tensor))
             )
+            if spec.kind == InputKind.PARAMETER and (namesake := self._named.get(name, held)) is not held:
+                copies.append(not tensor.is_meta and torch.equal(namesake.tensor, tensor))
             while self._named.setdefault(name, held) is not held:
                 name = f"{entry}.{name}"
             held.names += [name] * (name not in held.names)
             held.in_state_dict |= spec.kind == InputKind.PARAMETER or bool(spec.persistent)
+        if copies and all(copies):
+            message = f"the entry point {entry!r} has its own copy of another's weights, whose names begin '{entry}.'"
+            warnings.warn(f"{message}; to share them, export both from one module", stacklevel=1)
         return found
 
     def finish(self) -> tuple[tuple[Weight, ...], dict[str, torch.Tensor]]:
-        """The records, and the tensors to store. State is copied, so the model may go on running."""
+        """The records, and the tensors to store. State is copied, so the model may go on running.
+
+        So is every weight if one needs another layout, or later training would reach some and not others.
+        """
         used = [each for each in self._held.values() if each.is_read]
+        copy_all = not all(each.is_written or each.tensor.permute(each.order).is_contiguous() for each in used)
         _check_apart(used)
         keys: dict[Hashable, str] = {}
         records, tensors = {}, {}
@@ -84,7 +95,7 @@ class WeightTable:
             layout = tensor.dtype, tuple(tensor.shape), order
             records[held] = Weight(tuple(held.names), *layout, key, held.in_state_dict, held.is_written)
             if key not in tensors and tensor.untyped_storage().device.type != "meta":
-                tensors[key] = as_stored(tensor, order, copy=held.is_written)
+                tensors[key] = as_stored(tensor, order, copy=held.is_written or copy_all)
         return tuple(records[each] for each in used), tensors
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import sys
@@ -19,7 +20,7 @@ from fuser.aot.capture import tensors_by_label
 from fuser.aot.export import export
 from fuser.builder.parser import parse
 from fuser.cli.dynamic import DynamicDim
-from fuser.cli.user_code import imported
+from fuser.cli.user_code import imported, not_exiting
 from fuser.options import unknown
 from runtime import files
 from runtime.errors import UsageError
@@ -73,7 +74,12 @@ def _called(location: str, name: str) -> Entries:
     if not callable(function := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UsageError(f"{location}: it has no function {name!r}" + f"; it has {', '.join(own)}" * bool(own))
-    made = function()
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise UsageError(f"{location}:{name} is called with no arguments, but is {error}") from None
+    with not_exiting(f"{location}:{name}"):
+        made = function()
     return {
         entry: _as_arguments(each, f"{location}:{name}")
         for entry, each in (made if isinstance(made, Mapping) else {"forward": made}).items()

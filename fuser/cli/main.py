@@ -7,6 +7,7 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -130,4 +131,11 @@ def execute(words: Sequence[str] | None) -> int:
     except FuserError as error:
         print(f"fuserc: error: {error}", file=sys.stderr)
         return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 1)
+    except Exception as error:
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        is_ours = innermost.f_globals.get("__name__", "").startswith(("fuser.", "runtime.", "symbolic."))
+        if not is_ours or isinstance(error, BrokenPipeError):
+            raise
+        traceback.print_exc()
+        return _STATUSES[CompilerError]
     return 0

@@ -17,25 +17,32 @@ from runtime.archive.calling import labelled_results
 from runtime.archive.instance import Instance, entry_of
 from runtime.archive.manifest import Entry, Slot
 from runtime.archive.weights import read_safetensors
-from runtime.errors import FuserError, UsageError
+from runtime.errors import FuserError, UnsupportedError, UsageError
 
 
 def run(arguments: Namespace) -> None:
     if arguments.output is not None:
-        files.writable(arguments.output)
+        for other in filter(None, (arguments.file, arguments.weights)):
+            if files.writable(arguments.output) == files.path_of(other).resolve():
+                raise UsageError(f"{arguments.output}: the results would replace the model")
     program = loaded(arguments)
     entry, call = entry_of(program, arguments.entry)
     operands = operands_in(arguments.inputs, entry, program.device)
     with in_one_line(arguments.inputs or arguments.file):
         outputs = call(operands)
-    results = {each.label: value for each, value in zip(entry.operands, operands) if each.is_written}
-    for label, leaf in labelled_results(entry).items():
+    named = labelled_results(entry)
+    written = ((each.label, value) for each, value in zip(entry.operands, operands) if each.is_written)
+    results = {f"input.{label}" if label in named else label: value for label, value in written}
+    for label, leaf in named.items():
         results[label] = outputs[leaf.position] if isinstance(leaf, Slot) else leaf.value
     tensors = {
         label: _as_tensor(value) for label, value in results.items() if isinstance(value, torch.Tensor | int | float)
     }
     if arguments.output is not None:
-        content = safetensors.torch.save(tensors)
+        try:
+            content = safetensors.torch.save(tensors)
+        except KeyError as error:
+            raise UnsupportedError(f"{arguments.output}: safetensors cannot hold a result of {error}") from None
         with files.replacing(arguments.output) as file:
             file.write(content)
     for label, tensor in tensors.items():

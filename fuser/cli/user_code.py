@@ -7,10 +7,23 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from runtime import files
-from runtime.errors import UsageError
+from runtime.errors import FuserError, UsageError
+
+
+@contextmanager
+def not_exiting(name: str) -> Iterator[None]:
+    """A script that asked for `--help`, or just called `sys.exit()`, would end us with status 0 and no file."""
+    try:
+        yield
+    except SystemExit as end:
+        if end.code:
+            raise
+        raise FuserError(f"{name}: it called sys.exit") from None
 
 
 def imported(name: str) -> ModuleType:
@@ -34,7 +47,8 @@ def imported(name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(label, path, loader=loader)
     assert spec is not None
     module = sys.modules[label] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    with not_exiting(name):
+        loader.exec_module(module)
     return module
 
 

@@ -281,3 +281,62 @@ def test_a_result_that_is_no_container_is_refused_with_advice():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(fuser.UsageError, match=message):
         fuser.export(**{"model": lambda x: x.view(2, 3), "args": (torch.ones(6),)} | arguments)
+
+
+class Assigning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+        self.calls = 0
+
+    def forward(self, x):
+        before, self.total = self.total, self.total + x
+        self.calls += 1
+        return before
+
+    def grow(self, x):
+        self.total = torch.cat([self.total, x])
+        return x + 1
+
+
+def test_a_buffer_that_is_assigned_to_is_state_at_any_depth(shipped):
+    model, x = nn.Sequential(Assigning()), torch.ones(3)
+    with pytest.warns(UserWarning, match="changes the attribute '0.calls'"):
+        program = shipped(model, (x,))
+    assert [program(x)[0].item() for _ in range(3)] == [0, 1, 2]
+    with pytest.raises(fuser.UnsupportedError, match="the buffer 'total' another shape"):
+        shipped(Assigning().grow, (x,))
+
+
+@pytest.mark.parametrize(
+    ("model", "refused"),
+    [
+        (lambda x: x - x.mean(0) if x.shape[0] > 1 else x + 0, (1, 3)),
+        (lambda x: x[-2:].sum(0) / x[-2:].shape[0], (1, 3)),
+        (lambda x: x + 1 if x.numel() > 1 else x - 1, (1, 1)),
+    ],
+)
+def test_another_path_is_found_whatever_the_example_holds(shipped, model, refused):
+    with pytest.warns(UserWarning, match="another path|range only"):
+        program = shipped(model, (torch.zeros(4, 3),), None, [{0: N, 1: Dim("m", min=1, max=8)}])
+    assert_close(program(x := torch.randn(2, 1)), model(x))
+    with pytest.raises(fuser.UsageError):
+        program(torch.ones(refused))
+
+
+def test_the_loaders_default_type_changes_nothing(shipped):
+    program = shipped(lambda x: x + torch.hann_window(8), (x := torch.ones(8),))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        result = program(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(result, x + torch.hann_window(8))
+
+
+def test_later_training_reaches_all_of_a_programs_weights_or_none():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 1)), torch.randn(1, 4, 5, 5)
+    program, want = fuser.export(model, (x,), targets="cpu"), model(x)
+    for each in model.parameters():
+        each.add_(1)
+    assert_close(program(x), want)

@@ -34,6 +34,15 @@ MODELS = """
     def alone():
         return Model()
 
+    def needy(size):
+        return Model(), (torch.ones(size),)
+
+    def quits():
+        raise SystemExit
+
+    def arrays():
+        return Model(), (torch.ones(3).numpy(),), {"extra": None}
+
     def broken():
         raise KeyError("mine")
 """
@@ -184,3 +193,9 @@ def test_a_signal_while_saving_leaves_nothing_and_is_told_by_the_status(number, 
     (tmp_path / "out").mkdir()
     assert int(run_script(script)) == 128 + number
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_no_mistake_ends_in_success_or_costs_the_model(fuserc):
+    assert fuserc("compile my_models.py:needy")[0] == fuserc("compile my_models.py:arrays")[0] == 2
+    assert fuserc("compile my_models.py:quits") == (1, "fuserc: error: my_models.py:quits: it called sys.exit\n")
+    assert "would replace the model" in fuserc("run graph.txt -o ./graph.txt")[1]

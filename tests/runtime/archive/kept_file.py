@@ -1,8 +1,11 @@
 """The model in the files that are kept for each version of the format. It must not change once a version is released.
 
-`python tests/runtime/archive/kept_file.py` writes the file of the current version.
+`python tests/runtime/archive/kept_file.py` writes the file of the current version, and the list of its names.
+Run it with the oldest PyTorch that is supported, so that the tests show its files running under later ones.
 """
 
+import dataclasses
+import json
 import sys
 from pathlib import Path
 
@@ -38,6 +41,30 @@ class Model(nn.Module):
         return (x > 0).nonzero(), x
 
 
+def vocabulary():
+    """Each name that a file may hold, with what a reader takes for granted about it."""
+    from runtime import code, formula, program
+    from runtime.archive import manifest
+
+    records = {name: kind for each in (code, program, manifest) for name, kind in vars(each).items() if is_record(kind)}
+    defaults = {
+        f"{name}.{field.name}": "needed" if field.default is dataclasses.MISSING else json_of(field.default)
+        for name, kind in records.items()
+        for field in dataclasses.fields(kind)
+    }
+    return defaults | formula._TEMPLATES | dict.fromkeys(formula._CHAINS, "chain")
+
+
+def is_record(kind):
+    return isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind.__name__ != "Archive"
+
+
+def json_of(value):
+    from runtime import serial
+
+    return serial.to_json(value)
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(HERE.parents[2]))
     import fuser
@@ -49,3 +76,4 @@ if __name__ == "__main__":
         "settle": (model.settle, (torch.tensor(1),)),
     }
     fuser.export(entry_points, targets=["cpu", "sm_80"]).save(HERE / f"version_{VERSION}.fuser")
+    (HERE / f"version_{VERSION}.json").write_text(json.dumps(vocabulary(), indent=0) + "\n")

@@ -63,7 +63,13 @@ def test_a_newer_format(repack):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [('"$":"Launch"', '"$":"Teleport"'), ('"$":"Launch"', '"$":"Launch","warp":9')]
+    ("old", "new"),
+    [
+        ('"$":"Launch"', '"$":"Teleport"'),
+        ('"$":"Launch"', '"$":"Launch","warp":9'),
+        ('"$":"device"', '"$":"planet"'),
+        ('["size",', '["girth",'),
+    ],
 )
 def test_an_instruction_or_a_field_of_a_later_fuser(repack, old, new):
     assert "upgrade fuser" in refusal(repack(replaced(repack, old, new, PROGRAM)))

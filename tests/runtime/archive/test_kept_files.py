@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import json
 import re
 import runpy
 from dataclasses import is_dataclass
@@ -46,3 +47,13 @@ def test_the_specification_names_every_record(checkout):
         if is_dataclass(kind) and callable(kind)
     }
     assert records - {*re.findall(r"`(\w+)`", (checkout / "docs" / "format.md").read_text())} == {"Archive"}
+
+
+def test_no_name_or_default_of_this_version_changes_and_a_new_field_has_a_default():
+    kept = json.loads((HERE / f"version_{manifest.VERSION}.json").read_text())
+    now = runpy.run_path(str(HERE / "kept_file.py"))["vocabulary"]()
+    assert kept.items() <= now.items()
+    records = {name.partition(".")[0] for name in kept}
+    assert not [
+        name for name in now.keys() - kept.keys() if name.partition(".")[0] in records and now[name] == "needed"
+    ]
