@@ -41,6 +41,8 @@ bench: $(READY)
 	$(BIN)/python tests/performance/speed.py $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
 	$(BIN)/python tests/performance/calls.py
+	$(BIN)/python tests/performance/memory.py
+	$(BIN)/python tests/performance/ahead_of_time.py
 
 gpu: $(READY)
 	$(BIN)/python tests/performance/gpu.py --out $(FIGURES) $(ARGS)

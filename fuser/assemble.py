@@ -20,6 +20,7 @@ from fuser.launches import PlannedLaunch
 from fuser.ops import dtypes
 from runtime.formula import Formula
 from runtime.program import (
+    OR_LINE,
     Allocate,
     Block,
     Call,
@@ -48,17 +49,22 @@ def assemble(
     graphs: Mapping[Scope, Graph], steps: Mapping[Scope, Steps], exact_inputs: bool, settings: Settings
 ) -> Program:
     """Without `exact_inputs`, an input that only unfused ops read may be other than it was traced."""
-    return _Assembler(graphs, steps, {}, None).program(exact_inputs, settings)
+    return _Assembler(graphs, steps, {}, settings, None).program(exact_inputs)
 
 
 class _Assembler:
     """Of one scope."""
 
     def __init__(
-        self, graphs: Mapping[Scope, Graph], steps: Mapping[Scope, Steps], kernels: dict[str, Kernel], scope: Scope
+        self,
+        graphs: Mapping[Scope, Graph],
+        steps: Mapping[Scope, Steps],
+        kernels: dict[str, Kernel],
+        settings: Settings,
+        scope: Scope,
     ) -> None:
-        self.inner = functools.partial(_Assembler, graphs, steps, kernels)
-        self.graph, self.steps, self.kernels = graphs[scope], steps[scope], kernels
+        self.inner = functools.partial(_Assembler, graphs, steps, kernels, settings)
+        self.graph, self.steps, self.kernels, self.settings = graphs[scope], steps[scope], kernels, settings
         self.code = HostCode(self.graph.facts)
         self.names: dict[Value | Opaque, str] = {}
         self.uses = Counter(leaf for leaf in leaves(self.graph.outputs) if isinstance(leaf, Value))
@@ -161,6 +167,8 @@ class _Assembler:
         writes = tuple(dict.fromkeys(self.name(node.output) for node in nodes if node.op == "assign"))
         in_place = tuple((self.name(f.results[0]), self.name(each)) for f in launch.groups for each in f.overwritable)
         line, hints = launch.groups[0].line, launch.groups[0].hints
+        if self.settings.check_values != "off":  # Any of them may have made the value that a check finds.
+            line = OR_LINE.join(dict.fromkeys(node.origin.line for node in nodes if node.origin.line))
         self.code.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints))
 
     def step(self, step: PlannedLaunch | Node) -> None:
@@ -199,7 +207,7 @@ class _Assembler:
         outputs = tuple(map_leaves(self.argument, self.graph.outputs))
         return Block(tuple(name for name, _ in given), captured, self.code.take(), outputs)
 
-    def program(self, exact_inputs: bool, settings: Settings) -> Program:
+    def program(self, exact_inputs: bool) -> Program:
         given = [(self.input_name(position), _as_declared(each)) for position, each in enumerate(self.graph.inputs)]
         witnesses = [found for name, each in given for found in _input_witnesses(name, each)]
         symbols = self.code.bind(witnesses)
@@ -232,7 +240,7 @@ class _Assembler:
             kernels=self.kernels,
             instructions=self.code.take(),
             outputs=outputs,
-            settings=settings,
+            settings=self.settings,
         )
 
     def input_name(self, position: int) -> str:

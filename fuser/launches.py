@@ -1,4 +1,4 @@
-"""From groups to launches: lower the distinct ones side by side, pack siblings, and build what will be used."""
+"""From groups to launches: lower the distinct ones side by side, pack siblings, and list what will be used."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from runtime.code import Code
 from runtime.errors import CompilerError
 from runtime.formula import Formula
 from runtime.program import Choice, Kernel, Variant, variants_of
-from runtime.toolchain import BuildError, Toolchain, batches, run_parallel
+from runtime.toolchain import run_parallel
 from symbolic.sizes import Scalar
 
 Examples = Mapping[sympy.Symbol, Scalar]
@@ -185,20 +185,12 @@ def _follow(
     return True
 
 
-def _build(batch: Sequence[Code], described: Mapping[Code, str]) -> None:
-    try:
-        Toolchain().build_batch(batch)
-    except BuildError as error:
-        what = next(described[code] for code in batch if code.name == error.name)
-        raise CompilerError(f"cannot build {what}. Its source is in {error.path}\n{error.message}") from error
-
-
-def build_kernels(launches: Sequence[PlannedLaunch], options: Options) -> None:
+def codes_to_build(launches: Sequence[PlannedLaunch], options: Options) -> dict[Code, str]:
+    """Before the first call. Each comes with words for it."""
     wanted: dict[Code, str] = {}
     for launch in launches:
         every = (variant for kernel in (launch.kernel, *launch.members) for variant in variants_of(kernel.buckets))
         for variant in every if options.precompile else filter(None, [launch.usual]):
-            for step in (step for each in (variant, *variant.rivals) for step in each.steps):
-                wanted.setdefault(step.code, _described(launch.groups[0], launch.kernel.name))
-    jobs = [partial(_build, batch, wanted) for batch in batches(wanted, options.workers)]
-    run_parallel(jobs, options.workers, "fuser: building kernels")
+            for code in variant.codes:
+                wanted.setdefault(code, _described(launch.groups[0], launch.kernel.name))
+    return wanted

@@ -22,6 +22,13 @@ def names_of(op: Any) -> tuple[str, str]:
     return op.overloadpacket.__name__, op._overloadname
 
 
+def is_composite(op: Any) -> bool:
+    """Whether it is defined by other ops. Its schema then need not say that it returns a view."""
+    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
+        DispatchKey.CompositeImplicitAutograd
+    )
+
+
 def resolve_overload(packet: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
 

@@ -16,6 +16,7 @@ from runtime.errors import UsageError
 if TYPE_CHECKING:
     from runtime.program import Settings
 
+DEVICES = ("cpu", "cuda")  # those that kernels run on
 GPUS = tuple(CHIPS)
 TARGETS = ("auto", "triton", "interpreter", "cpu", *GPUS)
 CHOICES = {"order": ("dependency", "trace"), "check_values": ("off", "nan", "finite")}

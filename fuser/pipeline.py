@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fuser.assemble import assemble
+from fuser.building import build_kernels
 from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.concatenations import write_into_concatenations
 from fuser.fusion.in_place import write_scatters_in_place
+from fuser.fusion.nesting import nest_sums
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
 from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
-from fuser.launches import Examples, PlannedLaunch, build_kernels, lower_groups, plan_launches
+from fuser.launches import Examples, PlannedLaunch, codes_to_build, lower_groups, plan_launches
 from fuser.options import Options
 from fuser.statistics import count_graph
 from runtime.program import Kernel, Program
@@ -22,6 +24,7 @@ PASSES = (
     remove_dead_nodes,
     unify_sizes,
     pass_floats_as_arguments,
+    nest_sums,
     read_before_writing,
     place_anchors,
     remove_dead_nodes,
@@ -62,7 +65,7 @@ def compile_graph(
         steps[block] = plan_launches(plans[block], its_kernels, {**(examples or {}), **each.floats})
     launches = [step for each in steps.values() for step in each if isinstance(step, PlannedLaunch)]
     if not ahead_of_time:
-        build_kernels(launches, options)
+        build_kernels(codes_to_build(launches, options), options.workers)
     count_graph(groups=len(kernels))
     program = assemble(graphs, steps, exact_inputs, options.settings)
     return Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats})

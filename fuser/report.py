@@ -10,8 +10,8 @@ from typing import Any
 from torch import fx
 
 from fuser.frontend import torch_private
-from fuser.frontend.backend import Runner, compile_traced
 from fuser.frontend.compile import compile_with, trace_frame
+from fuser.frontend.stages import compile_traced
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node
 from fuser.launches import costs_of
@@ -19,6 +19,7 @@ from fuser.options import Options
 from fuser.pipeline import Compilation
 from runtime.errors import UsageError
 from runtime.program import Launch, walk
+from runtime.wrapping import Runner
 
 ROWS_SHOWN = 12
 
@@ -97,7 +98,7 @@ def explain(
         raise UsageError(f"the argument 'args' is a {type(args).__name__}; expected a tuple, as in explain(fn, (x,))")
     report, settings = Report(), Options.read(options)
 
-    def record(compilation: Compilation, module: fx.GraphModule, is_backward: bool) -> Runner:
+    def record(compilation: Compilation, is_backward: bool) -> Runner:
         report.compilations.append(compilation)
         return list  # It is never called.
 

@@ -18,14 +18,17 @@ class Stats:
     groups: int  # each counts, even where several share a kernel or a launch
     kernels_compiled: int
     cache_hits: int  # kernels that were found already built, in memory or on disk
+    graphs_cached: int  # those of `graphs` whose programs were found on disk
 
 
-def count_graph(groups: int) -> None:
+def count_graph(groups: int, is_cached: bool = False) -> None:
     with _lock:
-        _counts.update(graphs=1, groups=groups)
+        _counts.update(graphs=1, groups=groups, cached=is_cached)
 
 
 def stats() -> Stats:
     """What this process has compiled so far."""
     with _lock:
-        return Stats(_counts["graphs"], _counts["groups"], counters.kernels_compiled, counters.cache_hits)
+        return Stats(
+            _counts["graphs"], _counts["groups"], counters.kernels_compiled, counters.cache_hits, _counts["cached"]
+        )

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from runtime.errors import SizeError, UsageError
-from runtime.program import Failure, Feed, Input, Require
+from runtime.program import Conform, Failure, Feed, Input, Require
 from runtime.stack import Stack
 from runtime.toolchain import DeviceAssertError
 
@@ -49,18 +49,18 @@ def refuse_tensor(given: Any, parameter: Input) -> NoReturn:
 
 def feed(given: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], wanted: Feed) -> torch.Tensor:
     expected = wanted.tensor
-    if given.dtype != expected.dtype:
-        raise UsageError(f"{wanted.label} has dtype {given.dtype}; expected {expected.dtype}")
     if given.is_meta and given.device != expected.device:
         raise UsageError(f"{wanted.label} is on {given.device}; expected {expected.device}")
     # A kernel reads memory, where a lazy negation does not show.
-    return conform(given.detach().resolve_neg().to(expected.device), shape, strides, wanted.label)
+    return conform(given.detach().resolve_neg().to(expected.device), shape, strides, wanted)
 
 
-def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], what: str) -> torch.Tensor:
+def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], wanted: Conform) -> torch.Tensor:
     """`tensor` with the given strides, copied only if some element lies elsewhere."""
+    if tensor.dtype != wanted.tensor.dtype:
+        raise UsageError(f"{wanted.label} has dtype {tensor.dtype}; expected {wanted.tensor.dtype}")
     if tensor.shape != shape:
-        raise SizeError(f"{what} has shape {list(tensor.shape)}; expected {list(shape)}")
+        raise SizeError(f"{wanted.label} has shape {list(tensor.shape)}; expected {list(shape)}")
     if not tensor.numel() or all(size == 1 or a == b for size, a, b in zip(shape, tensor.stride(), strides)):
         return tensor
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)

@@ -7,6 +7,7 @@ place, and its address is checked at each call. One that moves is copied. Result
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from runtime.program import Call, Collective, Copy, Depth, If, NewStack, Pop, Pr
 from runtime.torch_private import has_static_address
 
 MOST_GRAPHS = 16  # of one program; the least recently used goes first
+MOST_GAPS = 4  # The memory that an input spans, over its own. A third of a QKV product is within it.
 Run = Callable[[list[Any]], list[Any]]
 
 
@@ -48,6 +50,16 @@ def _obstacle(task: Task) -> str | None:
     is_scalar = reads_a_number or isinstance(instruction, If | While) or task.access.device is None
     is_assert = isinstance(instruction, Call) and instruction.op == "aten._assert_scalar.default"
     return "runs on the host" if task.mode is Mode.HOST and not (is_scalar or is_assert) else None
+
+
+def warn_no_graphs(reason: str) -> None:
+    warnings.warn(f"fuser runs a program without CUDA graphs, because {reason}", stacklevel=3)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory and strides say all about it."""
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return tensor.layout == torch.strided and not (is_lazy or tensor.is_quantized or tensor.is_nested)
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,6 +93,11 @@ class _Entry:
     copies: dict[int, torch.Tensor] = field(default_factory=dict)  # where the graph reads the others
     replay: Callable[[], None] | None = None
     outputs: list[Any] = field(default_factory=list)
+    is_refused: bool = False
+
+    def refuse(self, reason: str) -> None:
+        self.is_refused, self.copies, self.outputs = True, {}, []
+        warn_no_graphs(reason)
 
 
 class Replayer:
@@ -104,7 +121,7 @@ class Replayer:
             return repr(given) if given is None or isinstance(given, int | float) else None
         if given.device != self.device:
             return (given.dtype, repr(given.item())) if given.is_cpu and not given.dim() else None
-        if given.layout != torch.strided or given.is_neg() or given.is_conj():
+        if not _is_plain(given):
             return None
         stays = position in self.changed or has_static_address(given)
         if not stays and given.data_ptr() % 16:  # A copy would be aligned, and need kernels that are not loaded yet.
@@ -121,21 +138,34 @@ class Replayer:
             self.entries[key] = entry
             if len(self.entries) > MOST_GRAPHS:
                 self.entries.popitem(last=False)
+            if not all(_is_plain(each) for each in outputs if isinstance(each, torch.Tensor)):
+                entry.refuse("a result is sparse, quantised, or lazily conjugated or negated")
             return outputs
 
         self.entries.move_to_end(key)
-        for position in [each for each, address in entry.addresses.items() if tensors[each].data_ptr() != address]:
-            del entry.addresses[position]
-            entry.copies[position], entry.replay = torch.empty_like(_span(tensors[position])), None
-        for position, copy in entry.copies.items():
-            copy.copy_(_span(tensors[position]).detach())
-        if entry.replay is None:
-            self.record(entry, args, tensors)
-        assert entry.replay is not None
+        if not entry.is_refused:
+            self.prepare(entry, args, tensors)
+        if entry.is_refused or entry.replay is None:
+            return self.run(args)
         entry.replay()
         outputs = self.copied_out(entry.outputs, args)
         args.clear()
         return outputs
+
+    def prepare(self, entry: _Entry, args: list[Any], tensors: dict[int, torch.Tensor]) -> None:
+        """Copy in the inputs that move, and capture the graph if there is none that reads those copies."""
+        for position in [each for each, address in entry.addresses.items() if tensors[each].data_ptr() != address]:
+            if (span := _span(tensors[position])).numel() > MOST_GAPS * tensors[position].numel():
+                return entry.refuse("an argument is a thin view that moves, and all that it spans would be copied")
+            del entry.addresses[position]
+            entry.copies[position], entry.replay = torch.empty_like(span), None
+        for position, copy in entry.copies.items():
+            copy.copy_(_span(tensors[position]).detach())
+        try:
+            if entry.replay is None:
+                self.record(entry, args, tensors)
+        except RuntimeError as error:  # Some ops wait for the device and do not say so, as `linalg.eigh` does.
+            entry.refuse(f"it could not be captured: {str(error).strip().partition(chr(10))[0]}")
 
     def record(self, entry: _Entry, args: list[Any], tensors: dict[int, torch.Tensor]) -> None:
         given = tensors | {i: _over(copy.untyped_storage(), 0, tensors[i]) for i, copy in entry.copies.items()}

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+
+_capturing = threading.Lock()  # A capture begins by synchronising the device, which would break another.
 
 
 @functools.cache
@@ -43,6 +46,11 @@ class Cuda:
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Record `work` without doing it. Returns the way to replay it, and its result."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            result = work()
+        caller = self.current_stream()
+        stream = _side_stream(torch.cuda.default_stream(), "CUDA graphs", 0)
+        try:
+            with _capturing, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                result = work()
+        finally:
+            self.use(caller)  # PyTorch does not after a capture that has failed.
         return graph.replay, result

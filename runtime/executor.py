@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-import warnings
 from typing import Any
 
 from runtime import counters, cuda_graphs
@@ -43,7 +42,7 @@ class Executor:
             print(f"fuser: a new program\n{self}", file=sys.stderr)
         if settings.cuda_graphs and device and not settings.log and settings.check_values == "off":
             if reason := cuda_graphs.obstacle(self.plan):
-                warnings.warn(f"fuser runs a program without CUDA graphs, because {reason}", stacklevel=2)
+                cuda_graphs.warn_no_graphs(reason)
             else:
                 inputs = [each.name for each in program.inputs]
                 self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, device, accelerator)
@@ -65,9 +64,10 @@ class Executor:
 
     def _blame(self, error: BaseException) -> None:
         """Name the instruction and each one around it, and let go of the values that the traceback would keep."""
-        frames = [each for each in traceback.walk_tb(error.__traceback__) if each[0].f_globals is self._namespace]
-        for frame, line in reversed(frames):
-            if origin := self._origins.get(line):
+        for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+            is_printed = frame.f_globals is self._namespace
+            if is_printed and (origin := self._origins.get(line)):
                 error.add_note(origin)
-            with contextlib.suppress(RuntimeError):
-                frame.clear()
+            if is_printed or frame.f_globals.get("__package__") == __package__:
+                with contextlib.suppress(RuntimeError):
+                    frame.clear()

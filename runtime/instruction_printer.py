@@ -92,10 +92,10 @@ class InstructionPrinter:
         tensor, hold = instruction.tensor, self.source.hold
         name, shape, strides = checked_name(tensor.name), as_sizes(tensor.shape), as_sizes(tensor.strides)
         differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
-        repair = f"checks.conform({name}, {shape}, {strides}, {hold(instruction.label)})"
+        differs += f" or {name}.dtype is not {hold(tensor.dtype)}"
+        repair = f"checks.conform({name}, {shape}, {strides}, {hold(instruction)})"
         if isinstance(instruction, Feed):
-            differs += f" or {name}.dtype is not {hold(tensor.dtype)} or {name}.device != {hold(tensor.device)}"
-            differs += f" or {name}.is_neg()"
+            differs += f" or {name}.device != {hold(tensor.device)} or {name}.is_neg()"
             repair = f"checks.feed({name}, {shape}, {strides}, {hold(instruction)})"
         self.source.line(f"if {differs}: {name} = {repair}")
 

@@ -12,6 +12,7 @@ import torch
 
 from runtime.devices import Cuda
 from runtime.plan.tasks import COMPUTE
+from runtime.torch_private import dense_parts
 
 WORKERS = 4
 
@@ -47,10 +48,15 @@ class Lanes:
     def share(self, *values: Any) -> None:
         for value in values:
             if isinstance(value, torch.Tensor) and value.device.type == self.accelerator.device_type:
-                self.accelerator.share(value, self.stream)
+                for part in dense_parts(value):
+                    self.accelerator.share(part, self.stream)
 
     def submit(self, number: int, work: Callable[[], Any]) -> None:
-        self.pooled[number] = _pool().submit(_in_worker, work, torch.is_inference_mode_enabled())
+        try:
+            self.pooled[number] = _pool().submit(_in_worker, work, torch.is_inference_mode_enabled())
+        except RuntimeError:  # The pool closes when the main thread ends, and other threads may go on.
+            self.pooled[number] = futures.Future()
+            self.pooled[number].set_result(work())
 
     def join(self, number: int) -> Any:
         return self.pooled.pop(number).result()

@@ -12,6 +12,7 @@ from runtime.code import Code
 from runtime.formula import Formula, names_in, substitute
 
 HOST = torch.device("cpu")
+OR_LINE = "\n    or "  # joins the lines of an instruction that names several
 COUNTERS = "counters0"  # among a step's arguments; see `runtime.counters`
 
 
@@ -77,6 +78,10 @@ class Variant:
     workspaces: tuple[Tensor, ...] = ()
     delegates: tuple[Delegate, ...] = ()
     rivals: tuple[Variant, ...] = ()  # They do the same work, and the fastest is taken. See `runtime.tuning`.
+
+    @property
+    def codes(self) -> list[Code]:
+        return [step.code for each in (self, *self.rivals) for step in each.steps]
 
     def substituted(self, values: Mapping[str, Any]) -> Variant:
         """With other names for its tensors, and other names or formulas for its scalars."""

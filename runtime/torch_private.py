@@ -30,6 +30,10 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 _BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
 
 
+def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
 def has_static_address(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
 
@@ -68,3 +72,51 @@ def current_raw_stream(device: torch.device) -> int:
 def extension_path() -> str:
     """PyTorch's extension module, which links all of its libraries."""
     return torch._C.__file__
+
+
+# Calling a traced program
+
+
+def as_traced(run: Callable[[list[Any]], list[Any]], args: list[Any]) -> list[Any]:
+    """Run a program unseen by autograd and by autocast, which have both had their say in the tracing."""
+    if torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():
+            return as_traced(run, args)
+    if not torch.is_grad_enabled():
+        return run(args)
+    torch._C._set_grad_enabled(False)
+    try:
+        return run(args)
+    finally:
+        torch._C._set_grad_enabled(True)
+
+
+@functools.cache
+def dynamic_marker() -> Callable[[torch.Tensor, set[int]], None]:
+    from torch._functorch._aot_autograd import runtime_wrappers  # Dynamo has, by the time that this is called.
+
+    names = vars(runtime_wrappers)
+    return names.get("mark_dynamo_propagated_dynamic_indices") or names["maybe_mark_dynamic_helper"]
+
+
+def save(ctx: Any, tensors: list[torch.Tensor]) -> None:
+    """A view of a result would keep that result, and so `ctx`, alive for ever."""
+    ctx.save_for_backward(*(each.detach() if each._is_view() else each for each in tensors))
+    ctx._materialize_non_diff_grads = False
+
+
+def take_saved(ctx: Any) -> tuple[torch.Tensor, ...]:
+    """`ctx` lets go of them, unless the graph is retained."""
+    saved = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
+    return saved
+
+
+def as_plain_gradient(gradient: Any) -> torch.Tensor:
+    """With its values in its own memory, which an unfinished collective's and a lazy zero's are not."""
+    if type(gradient) is not torch.Tensor and torch._C._dispatch_keys(gradient).has(torch._C.DispatchKey.Python):
+        coerce = getattr(gradient, "__coerce_same_metadata_as_tangent__", None)
+        if coerce is None or (plain := coerce(None, torch.Tensor)) is None:
+            raise UnsupportedError(f"the gradient of a plain tensor is a {type(gradient).__name__}")
+        return plain
+    return gradient.clone() if gradient._is_zerotensor() else gradient

@@ -7,6 +7,7 @@ from cases.run import Result, aliases, layout, tensors
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+MISPLACED = "the layout of "
 TOLERANCES = {  # (relative, absolute)
     torch.float64: (1e-9, 1e-10),
     torch.float32: (1e-5, 1e-5),
@@ -69,8 +70,11 @@ def wrong_values(got, want, wide=None, tolerance=None):
 
 
 def mismatch(got, want, values_differ):
-    """The first thing wrong, or None. `values_differ` is given two tensors, their kind and their position."""
-    is_strided = all(t.layout == torch.strided for t in tensors([want.inputs, want.outputs]))
+    """The first thing wrong, or None. `values_differ` is given two tensors, their kind and their position.
+
+    Strides and aliasing come last.
+    """
+    is_strided, misplaced = all(t.layout == torch.strided for t in tensors([want.inputs, want.outputs])), None
     for kind in ("outputs", "inputs", "grads"):
         ours, theirs = getattr(got, kind), getattr(want, kind)
         if len(ours) != len(theirs):
@@ -84,10 +88,17 @@ def mismatch(got, want, values_differ):
                 problem = f"{describe(g)}, eager {describe(w)}"
             else:
                 problem = values_differ(g, w, kind, i)
-                if kind != "grads" and is_strided:
-                    problem = problem or (layout(g) != layout(w) and f"strides {g.stride()}, eager {w.stride()}")
+                if kind != "grads" and is_strided and not misplaced:
                     pair = aliases(g, got), aliases(w, want)
-                    problem = problem or (pair[0] != pair[1] and "aliases {}, eager {}".format(*pair))
+                    if layout(g) != layout(w):
+                        misplaced = f"{MISPLACED}{kind}[{i}]: strides {g.stride()}, eager {w.stride()}"
+                    elif pair[0] != pair[1]:
+                        misplaced = f"{MISPLACED}{kind}[{i}]: aliases {pair[0]}, eager {pair[1]}"
             if problem:
                 return f"{kind}[{i}]: {problem}"
-    return None
+    return misplaced
+
+
+def is_tracers(ours, theirs):
+    """Each is an outcome with its particulars. A layout that `aot_eager` gets wrong too excuses no wrong value."""
+    return ours[0] == theirs[0] and ours[1].startswith(MISPLACED) >= theirs[1].startswith(MISPLACED)

@@ -26,7 +26,8 @@ SCRIPT = """
 
         if os.environ.get("GPU"):
             fuser.explain(block, args, target="sm_90")
-        print(json.dumps(dataclasses.asdict(fuser.stats())), flush=True)
+        has_compiler = "fuser.pipeline" in sys.modules
+        print(json.dumps(dataclasses.asdict(fuser.stats()) | {"has_compiler": has_compiler}), flush=True)
 
     if os.environ.get("DAEMON"):
         process = multiprocessing.get_context("fork").Process(target=work, daemon=True)
@@ -43,19 +44,17 @@ def test_output_is_the_same_for_any_number_of_workers_and_a_second_process_compi
 
     def run(cache, **variables):
         stats = json.loads(run_script(SCRIPT, FUSER_CACHE_DIR=str(tmp_path / cache), **variables))
-        sources = {
-            path.name: path.read_bytes() for path in (tmp_path / cache).rglob("*") if path.suffix in (".c", ".py")
-        }
-        return stats, sources
+        kept = [*(tmp_path / cache).glob("programs/*"), *(tmp_path / cache).glob("files/*.py")]
+        return stats, {path.name: path.read_bytes() for path in kept}
 
     first, alone = run("one", GPU="1", FUSER_WORKERS="1", PYTHONHASHSEED="1")
     _, together = run("eight", GPU="1", FUSER_WORKERS="8", PYTHONHASHSEED="2", DAEMON="1")
     assert alone == together
-    assert first["kernels_compiled"] == len(alone) >= 6
+    assert first["kernels_compiled"] == 2 * (len(alone) - 1) >= 6
 
     second, _ = run("one", BARE="1", PYTHONHASHSEED="3")
-    assert second["kernels_compiled"] == 0
-    assert second["cache_hits"] == sum(name.endswith(".c") for name in alone)
+    assert (second["kernels_compiled"], second["graphs_cached"], second["has_compiler"]) == (0, 1, False)
+    assert second["cache_hits"] == len(alone) - 1
 
 
 def test_importing_fuser_loads_neither_torch_nor_sympy(run_script):

@@ -14,7 +14,7 @@ import torch
 from fuser.builder.emitter import BuiltEmitter
 from fuser.builder.scopes import Scope
 from fuser.builder.source import COMPARISONS, Body, Branch, Carried, Loop, spell
-from fuser.graph.blocks import add_if, add_while, updates_in_place, write_over
+from fuser.graph.blocks import add_if, add_while, keeps, updates_in_place, write_over
 from fuser.graph.ir import Input, Origin, Value
 from fuser.ops import dtypes
 from runtime.errors import UsageError
@@ -149,7 +149,9 @@ def loop(
     step = _write(elaborator, body, list(zip(carried, initial)))
     step.scope.b.origin, before = origin, [each.value for each in step.scope.b.graph.inputs[:count]]
     _match(before, step.outputs, "the loop carries {}, but its body yields {}")
-    after = [_handed_on(step.scope.b, *each) for each in zip(carried, before, step.outputs)]
+    after = [
+        _handed_on(step.scope.b, *each, keeps(goes_on[0].graph.nodes)) for each in zip(carried, before, step.outputs)
+    ]
     blocks = goes_on, step.scope.close(after, count)
     results = [_any_like(b, value, each.varying) for each, value in zip(carried, initial)]
     b.origin = origin
@@ -158,13 +160,14 @@ def loop(
     return Loop((), tuple(carried), test.body, step.body, line), results
 
 
-def _handed_on(b: BuiltEmitter, carried: Carried, old: Any, new: Any) -> Any:
+def _handed_on(b: BuiltEmitter, carried: Carried, old: Any, new: Any, is_kept: bool) -> Any:
+    """`is_kept`: the loop's condition may have pushed `old`."""
     if not isinstance(old, Value):
         return new
     for dim, pair in enumerate(zip(old.shape, new.shape)):
         if dim not in carried.varying:
             b.require_equal(*pair, f"the loop changes size {dim} of a tensor from {{}} to {{}}; declare it as varying")
-    if updates_in_place(b.graph, old, new):
+    if not is_kept and updates_in_place(b.graph, old, new):
         write_over(b, old, new)
         return old
     return new

@@ -45,6 +45,8 @@ def _two_operands(op: Any, otherwise: Callable[..., Any], a: Any, b: Any, **kwar
 
 def _norm(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
     """On the CPU, eager gives channels-last for channels-last, and a contiguous result for all else."""
+    if op is aten.native_group_norm.default:
+        int(x.shape[1])  # Guards the channels. Only a constant can be split into groups with no division in an index.
     layout = operators.suggest_memory_format(x)
     if x.device.type != "cpu" or x.is_contiguous():
         return otherwise(x, *args)

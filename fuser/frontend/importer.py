@@ -20,6 +20,7 @@ from fuser.aten import Unfusible, rule_for
 from fuser.aten.pointwise import rounded
 from fuser.frontend import control_flow, grouped_attention, mutations, torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
+from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
 from fuser.graph.calls import Path, Results, add_call, append_call, returns_a_view
@@ -31,6 +32,7 @@ from fuser.options import Options
 from runtime.errors import CompilerError, UnsupportedError
 from symbolic import sizes
 
+LIVE = "fuser_live"  # tags a node that is an input's own memory, to be saved with no copy and no check for changes
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _ONLY_FOR_TRACING = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 # The others that share a name with an ATen op differ from it in meaning or in arguments.
@@ -53,13 +55,6 @@ def import_graph(
     importer = Importer(module, devices, labels, options or Options())
     importer.run()
     return importer.b
-
-
-def _users_line(node: fx.Node) -> str:
-    """The innermost frame that is not PyTorch's own."""
-    frames = re.findall(r'File "([^"]*)", line (\d+), in [^\n]*(?:\n    (.*))?', node.meta.get("stack_trace") or "")
-    theirs = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
-    return "{}:{}: {}".format(*theirs[-1]).rstrip(": ") if theirs else ""
 
 
 def is_view(node: fx.Node) -> bool:
@@ -114,7 +109,7 @@ class Importer:
     def visit(self, node: fx.Node, phase: Phase = Phase.FORWARD) -> None:
         name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
         floats = tuple(each for each in leaves((node.args, node.kwargs)) if isinstance(each, float))
-        self.b.origin = Origin(name, _users_line(node) or self.line, floats, phase)
+        self.b.origin = Origin(name, users_line(node) or self.line, floats, phase)
         self.values[node] = getattr(self, node.op)(node)
 
     def nested(self, module: fx.GraphModule) -> Importer:
@@ -182,6 +177,10 @@ class Importer:
         args, kwargs = self.arguments(node)
         if op is operator.getitem:
             return args[0][args[1]]
+        if LIVE in node.meta:
+            returned = self.unfused(node, op, (args[0], args[0].pure.shape), {}, "")
+            returned.pure.base = None
+            return returned
         if op in _CONDITIONS:  # From its operands: tracing may take for granted the very thing that is being asserted.
             return on_host(_CONDITIONS[op], True, *args)
         if isinstance(example, torch_private.Symbolic | int | float):

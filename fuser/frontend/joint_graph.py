@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Collection, Sequence
 
+import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser.frontend.buffers import Traced
-from fuser.frontend.importer import Importer, is_view
+from fuser.frontend.importer import LIVE, Importer, is_view
 from fuser.graph.ir import Phase, Value, leaves
 from fuser.partition.joint import Joint
 
@@ -38,7 +40,11 @@ def _is_kept(node: fx.Node) -> bool:
 
 
 def _viewed(node: fx.Node) -> fx.Node:
-    while is_view(node) and (node.target is not operator.getitem or is_view(node.all_input_nodes[0])):
+    while (
+        is_view(node)
+        and LIVE not in node.meta
+        and (node.target is not operator.getitem or is_view(node.all_input_nodes[0]))
+    ):
         node = node.all_input_nodes[0]
     return node
 
@@ -55,9 +61,36 @@ def _saved_by_eager(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     }
 
 
+def _begins_backward(node: fx.Node) -> bool:
+    return any(phase_of(each) is Phase.BACKWARD for each in (node, *node.all_input_nodes))
+
+
+def _pass_state_live(graph: fx.Graph) -> None:
+    """A custom backward sees the present contents of what it writes, and of what was an attribute of its `ctx`."""
+    inputs, copy = graph.find_nodes(op="placeholder"), torch.ops.aten.copy_.default
+    # Its ops have no tag. But they are traced after forward's, but for the last writes to inputs.
+    rest = itertools.dropwhile(lambda node: not _begins_backward(node), list(graph.nodes)[len(inputs) :])
+    late = {
+        each for each in rest if each.op != "output" and (each.target is not copy or phase_of(each) is Phase.BACKWARD)
+    }
+    late = {each for each in late if phase_of(each) is not Phase.CHECKPOINTED}
+    written = {each.args[0] for each in late if each.target is copy}
+    for node in (each for each in inputs if phase_of(each) is not Phase.BACKWARD):
+        example, readers = node.meta.get("val"), [each for each in node.users if each in late]
+        is_state = node in written or node.meta.get("saved_tensor_with_no_vc_check")
+        if is_state and readers and isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            with graph.inserting_after(inputs[-1]):
+                live = graph.call_function(torch.ops.aten._unsafe_view.default, (node, ()))
+            live.meta |= {"val": example, LIVE: True}
+            for reader in readers:
+                reader.replace_input_with(node, live)
+                reader.meta["partitioner_tag"] = "is_backward"
+
+
 def import_joint(importer: Importer, results: int, mutated: Collection[int], differentiable: Collection[int]) -> Joint:
     """`mutated` and `differentiable` are positions of inputs."""
     module = importer.module
+    _pass_state_live(module.graph)
     importer.run(phase_of)
     nodes = list(module.graph.nodes)
     primals = [node for node in module.graph.find_nodes(op="placeholder") if phase_of(node) is not Phase.BACKWARD]
@@ -66,6 +99,7 @@ def import_joint(importer: Importer, results: int, mutated: Collection[int], dif
 
     joint.kept = {each.pure for node, each in traced.items() if _is_kept(node)}
     joint.changing = {node.inputs[0].memory for node in importer.graph.nodes if node.op == "assign"}
+    joint.changing -= {each.pure for node, each in traced.items() if LIVE in node.meta}
     for position, node in enumerate(primals):
         if node not in traced:
             continue

@@ -24,17 +24,27 @@ def _sharing(inputs: Sequence[Any], tensors: Sequence[int], written: Collection[
 
 
 def guarded(
-    compiled: Callable[..., Any], eager: Callable[..., Any], examples: Sequence[Any], written: Collection[int]
+    compiled: Callable[..., Any],
+    eager: Callable[..., Any],
+    examples: Sequence[Any],
+    written: Collection[int],
+    at_offsets: bool = False,
 ) -> Callable[..., Any]:
+    """`at_offsets`: the graph relies on where in their shared memory the examples lie."""
     plain = torch.Tensor, torch.nn.Parameter
     tensors = [i for i, each in enumerate(examples) if type(each) in plain and each.layout == torch.strided]
     if not written or len(tensors) < 2:
         return compiled
-    traced = _sharing(examples, tensors, written)
+
+    def sharing(inputs: Sequence[Any]) -> list[Any]:
+        found = _sharing(inputs, tensors, written)
+        return [[(i, inputs[i].storage_offset()) for i in each] for each in found] if at_offsets else found
+
+    traced = sharing(examples)
 
     def call(*inputs: Any) -> Any:
-        if (now := _sharing(inputs, tensors, written)) and now != traced:
-            message = "an argument that is written shares memory with another, unlike in the first call"
+        if (now := sharing(inputs)) and now != traced:
+            message = "an argument that is written shares memory with another, and not as in the first call"
             warnings.warn(f"{message}, so fuser runs this call unfused", stacklevel=2)
             return eager(*inputs)
         return compiled(*inputs)

@@ -21,10 +21,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed, UncapturedHigherOrderOpError
+from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd import utils as aot_utils
 from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput, PlainAOTOutput
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
@@ -33,8 +34,9 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
-from fuser.frontend import attention_layers, eager_layouts, whole_interpolation
+from fuser.frontend import attention_layers, eager_layouts, transfers, whole_interpolation
 from runtime.errors import FuserError
+from runtime.wrapping import Gradients, Wrapping
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 # Given a joint graph, its number of forward outputs, and which inputs are mutated and which need a gradient.
@@ -48,6 +50,7 @@ def decompositions(decomposed: Iterable[str]) -> dict[Any, Any]:
     aten = torch.ops.aten
     table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
     eager_layouts.add_to(table)
+    table[aten.copy.default] = transfers.copy
     table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention
     table[torch.ops.aten._transformer_encoder_layer_fwd.default] = attention_layers.encoder_layer
     return table
@@ -78,17 +81,20 @@ def trace_to_aten(
         decompositions=decompositions(decomposed),
         keep_inference_input_mutations=True,
     )
-    with _floats_left_symbolic(), _dense_tangents(), whole_interpolation.kept_whole():
+    with _floats_left_symbolic(), _dense_tangents(), _backward_without_autocast(), whole_interpolation.kept_whole():
         return trace(module, inputs)
 
 
 def _needs_real_graphs(joint: fx.GraphModule, examples: Any) -> bool:
     """A nested region's two halves are called as ATen graphs, and compiled autograd and traced hooks rewrite them."""
-    return (
-        not examples
-        or dynamo_config.compiled_autograd
+    inputs = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
+    return not examples or rewrites_backward() or any(isinstance(each, BackwardState) for each in inputs)
+
+
+def rewrites_backward() -> bool:
+    return bool(
+        dynamo_config.compiled_autograd
         or compiled_autograd.compiled_autograd_enabled
-        or any(isinstance(node.meta.get("val"), BackwardState) for node in joint.graph.find_nodes(op="placeholder"))
         or aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
     )
 
@@ -135,6 +141,13 @@ def _floats_left_symbolic() -> Iterator[None]:
         yield
 
 
+def _backward_without_autocast() -> Any:
+    """AOTAutograd would trace backward under forward's autocast, and so round the gradients of a float32 region."""
+    config: Any = functorch_config
+    chosen = config.backward_pass_autocast
+    return config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
+
+
 def _dense_tangents() -> Any:
     """AOTAutograd would copy a result's gradient into that result's strides, even if they overlap, as `unfold`'s do."""
     theirs = MemoryFormatMeta.from_tensor
@@ -160,6 +173,51 @@ def mutated_inputs() -> list[int]:
     """Of the forward graph that is being compiled."""
     metadata: Any = TracingContext.get().fw_metadata
     return [position for position, each in enumerate(metadata.input_info) if each.mutates_data]
+
+
+def take_over_sole_views() -> list[int]:
+    """Of the forward graph that is being compiled: the outputs that are memory of their own as far as the caller knows.
+
+    AOTAutograd would give those that are views a new version counter, which hides a write to memory that is saved.
+    """
+    metadata: Any = TracingContext.get().fw_metadata
+    metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = [], 0
+    first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+    kinds = OutputType.non_alias, OutputType.unsafe_view_alias
+    return [i for i, each in enumerate(metadata.output_info, first) if each.output_type in kinds]
+
+
+def plain_wrapping() -> tuple[Wrapping, Gradients] | None:
+    """For the forward graph that is being compiled, less what its partition decides.
+
+    None if AOTAutograd's wrappers have more to do: to write an input or rebuild a view outside the graph, for instance.
+    """
+    context = TracingContext.get()
+    metadata: Any = context.fw_metadata
+    if (
+        metadata.mutated_inp_runtime_indices
+        or metadata.aliased_out_indices
+        or metadata.tokens
+        or metadata.grad_enabled_mutation is not None
+        or metadata.is_rng_op_functionalized
+        or context.guards_context.aotautograd_guards
+    ):
+        return None
+    tensors = {i: each for i, each in enumerate(metadata.output_info) if issubclass(each.raw_type, torch.Tensor)}
+    wrapping = Wrapping(
+        written=tuple(mutated_inputs()),
+        versioned=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
+        dynamic=tuple((i, tuple(sorted(each.dynamic_dims))) for i, each in tensors.items() if each.dynamic_dims),
+    )
+    return wrapping, Gradients(
+        results=len(metadata.output_info),
+        saved=0,
+        of_inputs=(),
+        of_results=tuple(i for i, o in tensors.items() if getattr(o, "requires_grad_for_backward", o.requires_grad)),
+        constant=tuple(i for i, each in tensors.items() if not each.requires_grad),
+        sources=(),
+        is_deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
 
 
 def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:

@@ -82,10 +82,10 @@ def updates_in_place(body: Graph, carried: Value, result: Value) -> bool:
     root = result
     while root.node and root.op == "scatter":
         root = root.node.inputs[0]
-    return root is carried and result is not carried and fills_its_span(carried) and not _keeps(body.nodes)
+    return root is carried and result is not carried and fills_its_span(carried) and not keeps(body.nodes)
 
 
-def _keeps(nodes: Sequence[Node]) -> bool:
+def keeps(nodes: Sequence[Node]) -> bool:
     return any(node.op == "call" and node.attrs["keeps"] for node in nodes)
 
 
@@ -122,7 +122,7 @@ def _add(b: Emitter, name: str, first: Any, closures: Sequence[Closure], results
     devices = [each.device for node in inside for each in (*node.inputs, *node.outputs) if each.device.type != "cpu"]
     attrs |= {"device": devices[0]} if devices else {}
     return append_call(
-        b, name, (first, *captured), {}, results, blocks=blocks, ordered=ordered, keeps=_keeps(inside), **attrs
+        b, name, (first, *captured), {}, results, blocks=blocks, ordered=ordered, keeps=keeps(inside), **attrs
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, Operand, Value, leaves, map_leaves
 from fuser.graph.views import dense_strides
-from fuser.operators import schema_of
+from fuser.operators import is_composite, schema_of
 from fuser.ops.dtypes import SPELLINGS
 from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
@@ -102,16 +102,28 @@ def add_call(
         kwargs,
         results,
         binds=from_data,
+        keeps=bool(schema) and is_composite(op) and not _CONTAINED.fullmatch(str(op)),  # It may return an operand.
         barrier=barrier,
         writes=tuple(position for position, each in enumerate(operands) if each in written),
-        ordered=barrier or not is_aten or torch.Tag.nondeterministic_seeded in tags,
+        ordered=barrier or not is_aten or _draws(op, args, kwargs),
         synchronises=torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
         reason="" if returns_a_view(op) or not (operands or results) else reason,
     )
 
 
+def _by_name(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in schema.arguments}
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}
+
+
+def _draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Random numbers. Attention is tagged so for its dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+    return is_tagged and _by_name(schema_of(op), args, kwargs).get("dropout_p") != 0
+
+
 def _written(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
-    given = {**dict(zip((each.name for each in schema.arguments), args)), **kwargs}
+    given = _by_name(schema, args, kwargs)
     changed = [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     return [each for each in leaves(changed) if isinstance(each, Value)]
 

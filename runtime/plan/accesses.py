@@ -92,7 +92,7 @@ def _of_call(call: Call) -> Access:
         uses=reads + _sizes(*allocates),
         defines=_made((*call.results, *allocates)),
         reads=reads,
-        writes=call.writes,
+        writes=(*call.writes, call.base) if isinstance(call, Wait) else call.writes,  # Only then is it all there.
         allocates=allocates,
         base=call.base,
         keeps=not call.contained,

@@ -154,7 +154,7 @@ class _Checker:
         """Between its start and its wait, nothing else touches its result."""
         (start, _), *others = self.touches[self.roots[wait.access.base][0]]
         for task, _ in others if isinstance(start.instruction, Collective) else ():
-            if not isinstance(task.instruction, Wait) and not self.is_issued_before(wait, task):
+            if not isinstance(task.instruction, Wait) and not self.is_safe(wait, task):
                 _reject(task, f"touches the result of {start.number} before it is waited for")
 
     def check_stacks(self) -> None:

@@ -1,7 +1,10 @@
 """The disk cache. A file appears whole or not at all, and is checked when read, so processes need no lock.
 
 binaries/KEY             the SHA-256 of the rest, a line of JSON with the fields of a `Binary`, and its image
+programs/KEY.N           the SHA-256 of the rest, and a traced graph's programs
 files/NAME.DIGEST.EXT    sources and shared libraries, for the tools that need a path
+
+Past its limit, the files that were used longest ago are deleted.
 """
 
 from __future__ import annotations
@@ -14,27 +17,38 @@ import tempfile
 import threading
 import uuid
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from runtime.errors import UsageError
 from runtime.toolchain.binary import Binary
 
+DEFAULT_MEGABYTES = 4096
+_KINDS = ("binaries", "programs", "files")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _NAME_LIMIT = 150  # with the digest and extension, under the 255 bytes that file systems allow
 
+_room: dict[Path, int] = {}  # the bytes that this process may yet write to a folder
 _stand_ins: dict[Path, Path] = {}  # a temporary folder for each cache folder that cannot be written
 _stand_ins_lock = threading.Lock()
 
 
 class DiskCache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = Path(folder or os.environ.get("FUSER_CACHE_DIR") or _users_cache()).expanduser().absolute()
+
+    def read(self, kind: str, key: str) -> bytes | None:
+        """None if the entry is missing or damaged."""
+        entry = _read(self.folder / kind / key)
+        checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        return body if checksum == _checksum(key, body) else None
+
+    def write(self, kind: str, key: str, body: bytes) -> None:
+        self._write(Path(kind, key), _checksum(key, body) + body)
 
     def get(self, key: str) -> Binary | None:
-        """None if the entry is missing or damaged."""
-        entry = _read(self.folder / "binaries" / key)
-        checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        if checksum != _checksum(key, body):
+        if (body := self.read("binaries", key)) is None:
             return None
         fields, _, image = body.partition(b"\n")
         return Binary(image=image, **json.loads(fields))
@@ -42,8 +56,18 @@ class DiskCache:
     def put(self, key: str, binary: Binary) -> None:
         fields = asdict(binary)
         image = fields.pop("image")
-        body = json.dumps(fields).encode() + b"\n" + image
-        self._write(Path("binaries", key), _checksum(key, body) + body)
+        self.write("binaries", key, json.dumps(fields).encode() + b"\n" + image)
+
+    def prune(self, limit: int) -> None:
+        """To that many bytes."""
+        files = []
+        for path in (each for kind in _KINDS for each in (self.folder / kind).glob("*")):
+            with suppress(OSError):  # Another process may be pruning too.
+                files.append(((status := path.stat()).st_mtime, status.st_size, path))
+        for _, size, path in sorted(files, reverse=True):
+            if (limit := limit - size) < 0:
+                with suppress(OSError):
+                    path.unlink()
 
     def file(self, name: str, extension: str, content: bytes) -> Path:
         """The path of a file that holds `content` and outlives the process."""
@@ -53,6 +77,11 @@ class DiskCache:
         return self._write(relative, content)
 
     def _write(self, relative: Path, content: bytes) -> Path:
+        # Counting the files takes time, so it is done at a process's first write, and then leaves room for more.
+        if (room := _room.get(self.folder, 0) - len(content)) < 0:
+            room = (limit := size_limit()) // 8
+            self.prune(limit - room - len(content))
+        _room[self.folder] = room
         try:
             return _write_atomically(self.folder / relative, content)
         except OSError as error:
@@ -71,6 +100,19 @@ class DiskCache:
             return _stand_ins[self.folder]
 
 
+def size_limit() -> int:
+    given = os.environ.get("FUSER_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
+    if not given.isdecimal() or not int(given):
+        raise UsageError(f"FUSER_CACHE_MB is {given!r}; expected a whole number of megabytes, at least 1")
+    return int(given) << 20
+
+
+def _users_cache() -> str:
+    import platformdirs  # here, so that a checkout runs without it when FUSER_CACHE_DIR is set
+
+    return platformdirs.user_cache_dir("fuser")
+
+
 def program_identity(program: str) -> tuple[str, int, int] | None:
     """What changes when a program or a file is replaced, found without running or reading it."""
     path = os.path.realpath(shutil.which(program) or program)
@@ -85,10 +127,12 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
+    """Its time of change is then that of its last use."""
+    content = b""
+    with suppress(OSError):
+        content = path.read_bytes()
+        os.utime(path)
+    return content
 
 
 def _write_atomically(path: Path, content: bytes) -> Path:

@@ -78,10 +78,11 @@ def fingerprint(code: Code) -> object:
     return compiler, flags, python_entry.source_for(code), _processor(), platform.libc_ver()
 
 
-def build(code: Code, path: Path) -> Binary:
+def build(code: Code, path: Path, members: Sequence[Code] = ()) -> Binary:
+    """`members` are those that were `joined` to make `code`."""
     with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
         library = Path(folder, "kernel.so")
-        entry = python_entry.source_for(code) if code.target == "cpu" else ""
+        entry = "".join(map(python_entry.source_for, members or [code])) if code.target == "cpu" else ""
         sources = ["-include", str(path), "-x", "c", "-"] if entry else [str(path)]
         command = [*c_compiler(), *c_flags(code.target), *_LINK_FLAGS, *sources, "-o", str(library), "-lm"]
         result = subprocess.run(command, input=entry, capture_output=True, text=True, errors="replace")
@@ -98,7 +99,7 @@ def joined(codes: Sequence[Code]) -> Code:
 
 def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
     library = open_library(binary, cache)
-    return python_entry.function_in(library) if code.target == "cpu" else function_of(code, library)
+    return python_entry.function_in(library, code) if code.target == "cpu" else function_of(code, library)
 
 
 def open_library(binary: Binary, cache: DiskCache) -> ctypes.CDLL:

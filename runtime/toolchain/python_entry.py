@@ -17,7 +17,7 @@ double PyFloat_AsDouble(void *);
 void *PyLong_FromLong(long), *PyErr_Occurred(void), *PyErr_Format(void *, const char *, ...);
 void *PyEval_SaveThread(void), PyEval_RestoreThread(void *), *PyCFunction_NewEx(void *, void *, void *);
 
-static void *fuser_call(void *self, void *const *args, long count) {{
+static void *{name}_call(void *self, void *const *args, long count) {{
     if (count != {count}) return PyErr_Format(PyExc_TypeError, "a kernel takes {count} arguments, not %ld", count);
     {conversions}
     if (PyErr_Occurred()) return 0;
@@ -27,10 +27,10 @@ static void *fuser_call(void *self, void *const *args, long count) {{
     return PyLong_FromLong(status);
 }}
 
-void *fuser_function(void) {{
+void *{name}_function(void) {{
     enum {{ METH_FASTCALL = 0x80 }};
     static struct {{ const char *name; void *call; int flags; const char *doc; }} method = {{
-        "{name}", fuser_call, METH_FASTCALL, 0,
+        "{name}", {name}_call, METH_FASTCALL, 0,
     }};
     return PyCFunction_NewEx(&method, 0, 0);
 }}
@@ -50,5 +50,5 @@ def source_for(code: Code) -> str:
     return _SOURCE.format(name=code.name, count=len(types), conversions="\n    ".join(conversions), arguments=arguments)
 
 
-def function_in(library: ctypes.CDLL) -> Callable[..., int]:
-    return ctypes.PYFUNCTYPE(ctypes.py_object)(("fuser_function", library))()
+def function_in(library: ctypes.CDLL, code: Code) -> Callable[..., int]:
+    return ctypes.PYFUNCTYPE(ctypes.py_object)((f"{code.name}_function", library))()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -50,8 +49,7 @@ _kernels: dict[tuple[Path, str], _Kernel] = {}
 
 class Toolchain:
     def __init__(self, cache_dir: Path | None = None) -> None:
-        folder = cache_dir or os.environ.get("FUSER_CACHE_DIR") or _users_cache()
-        self._cache = DiskCache(Path(folder).expanduser().absolute())
+        self._cache = DiskCache(cache_dir)
 
     def build(self, code: Code) -> Binary:
         """Counts as one compilation or one cache hit. Needs no GPU."""
@@ -84,7 +82,7 @@ class Toolchain:
             missing = [code for code in codes if kernels[code].binary is None]
             if len(missing) > 1:
                 library = native.joined(missing)
-                binary = native.build(library, self.source_path(library))
+                binary = native.build(library, self.source_path(library), missing)
                 for code in missing:
                     kernels[code].binary = binary
                     counters.count_compilation()
@@ -130,12 +128,6 @@ def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:
     count = min(len(in_c), workers * -(-len(in_c) // (workers * native.MOST_JOINED)))
     dealt = set(in_c)
     return [*([each] for each in codes if each not in dealt), *(in_c[first::count] for first in range(count))]
-
-
-def _users_cache() -> str:
-    import platformdirs  # here, so that a checkout runs without it when FUSER_CACHE_DIR is set
-
-    return platformdirs.user_cache_dir("fuser")
 
 
 def _target(code: Code) -> Target:

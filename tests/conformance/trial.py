@@ -9,12 +9,12 @@ import re
 from unittest import mock
 
 import torch
-from comparison import mismatch, observed, on_target, wrong_values
+from comparison import is_tracers, mismatch, observed, on_target, wrong_values
 from conformance.samples import draw, operators
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fuser.frontend import backend
+from fuser.frontend import stages
 from fuser.report import Report
 
 UNINITIALISED = re.compile("empty|resize")
@@ -72,13 +72,13 @@ def _attempt(info, samples, **how):
 @contextlib.contextmanager
 def _noting_unfused(noted):
     """The ops that `fuser.explain` would list."""
-    report, compile_graph = Report(), backend.compile_graph
+    report, compile_graph = Report(), stages.compile_graph
 
     def spy(*args, **kwargs):
         report.compilations.append(compile_graph(*args, **kwargs))
         return report.compilations[-1]
 
-    with mock.patch.object(backend, "compile_graph", spy):
+    with mock.patch.object(stages, "compile_graph", spy), torch.compiler.config.patch(force_disable_caches=True):
         yield
     noted.update(node.attrs["op"] for node in report.unfused)
 
@@ -91,7 +91,7 @@ def _outcomes(info, samples, options, unfused):
         # The fault is the tracer's only if the same kind of thing goes wrong with no fuser in the way.
         (problem,) = problems
         alone = problem and _attempt(info, samples, backend="aot_eager")[0]
-        return [("tracer", alone[1]) if alone and alone[0] == problem[0] else problem or ("ok", "")]
+        return [("tracer", alone[1]) if alone and is_tracers(problem, alone) else problem or ("ok", "")]
     found = [
         _outcomes(info, [sample], options, unfused)[0] if problem else ("ok", "")
         for sample, problem in zip(samples, problems)

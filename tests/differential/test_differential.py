@@ -2,6 +2,7 @@ import random
 from unittest import mock
 
 import pytest
+import torch
 from comparison import on_target
 from differential.verdict import check, shrink
 from differential.writer import generate
@@ -46,7 +47,8 @@ def test_a_wrong_gradient_is_found_and_shrunk_to_its_line():
         return program.arguments()[0].values()
 
     program = next(filter(will_do, map(generate, map(random.Random, range(10_000)))))
-    with mock.patch.dict(RULES, tanh_backward=RULES["sigmoid_backward"]):
+    no_cache = torch.compiler.config.patch(force_disable_caches=True)
+    with mock.patch.dict(RULES, tanh_backward=RULES["sigmoid_backward"]), no_cache:
         small, verdict = shrink(program, "cpu", check(program, "cpu"))
     assert verdict.why.startswith("grads")
     assert [line.expression.partition(".")[2] for line in small.lines] == ["tanh()"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from cases.run import whole_storage
-from comparison import first_difference, mismatch, observed, wrong_values
+from comparison import first_difference, is_tracers, mismatch, observed, wrong_values
 from differential.programs import copied, names_in, run_lines
 
 TOLERANCES = {torch.bfloat16: (2e-2, 1e-3), torch.float16: (4e-3, 2e-4), torch.float32: (1e-4, 1e-5)}  # coarsest first
@@ -68,7 +68,7 @@ def _attempt(program, **how):
 
 def check(program, target):
     ours = _attempt(program, backend="fuser", options={"target": target, "workers": 1, **program.options})
-    if ours.outcome != "ok" and (theirs := _attempt(program, backend="aot_eager")).outcome == ours.outcome:
+    if ours.outcome != "ok" and is_tracers(ours, theirs := _attempt(program, backend="aot_eager")):
         return Verdict("tracer", theirs.why)
     return ours
 

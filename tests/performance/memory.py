@@ -74,7 +74,7 @@ def main() -> int:
         for backend in backends:
             peak, got = measure(model, inputs, backend, training, opts.device)
             is_right = (got - want).norm() < 0.1 * want.norm()  # A deep ReLU network's gradients are this touchy.
-            failed |= not is_right
+            failed |= not is_right or (backend == "fuser" and peak > eager)
             print(f" {peak / 2**20:8.0f} {peak / eager:5.2f}" if is_right else f" {'WRONG':>14}", end="", flush=True)
         print()
     return failed

@@ -14,7 +14,9 @@ from torch.testing import assert_close
 
 import fuser
 from runtime.executor import Executor
-from runtime.program import Call, Collective, Wait
+from runtime.plan import plan_program
+from runtime.plan.checker import check_plan
+from runtime.program import Call, Collective, Copy, Wait
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or sys.platform != "linux", reason="needs Gloo on loopback")
 
@@ -111,3 +113,15 @@ def test_every_kind_is_right_and_a_tensor_parallel_backward_overlaps_them(checko
     print(*(trace := re.findall(r"(?:_c10d_functional|aten)::(all_reduce|wait_tensor|mm)\b", on_two_ranks(script))))
     assert trace.count("all_reduce") == 2
     assert len(re.findall("all_reduce (?:mm )+wait_tensor", " ".join(trace))) == 2
+
+
+def test_a_copy_of_a_collectives_result_waits_for_its_end(group):
+    def fn(x, host):
+        host.copy_(collectives.all_reduce(x, "sum", group), non_blocking=True)
+
+    with torch._subclasses.FakeTensorMode():
+        args = torch.empty(8, device=(cuda := torch.device("cuda", 0))), torch.empty(8)
+        (compilation,) = fuser.explain(fn, args, target="sm_90", dynamic=False).compilations
+    check_plan(plan := plan_program(compilation.program, cuda))
+    wait, copy = (next(task for task in plan.tasks if isinstance(task.instruction, kind)) for kind in (Wait, Copy))
+    assert (copy.lane, copy.waits) == ("to host", (wait.number,))

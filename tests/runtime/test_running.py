@@ -4,6 +4,7 @@ import gc
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -178,3 +179,27 @@ def test_streams_and_graphs_on_a_gpu():
     program, w = fuser.build(LAYER, cuda_graphs=True), torch.randn(8, 8, device="cuda")
     batches = [torch.randn(rows, 8, device="cuda") for rows in (3, 3, 3, 6, 6, 3, 6)]
     assert_close([program(x, w) for x in batches], [layer(x, w) for x in batches])
+
+
+def test_a_bad_value_names_each_line_of_its_kernel(fresh_dynamo):
+    def fn(x):
+        y = x.log()
+        return y + 1
+
+    with pytest.raises(FloatingPointError, match=r"y = x.log\(\)\n +or .*return y \+ 1"):
+        fuser.compile(fn, check_values="nan")(-torch.ones(2))
+
+
+@pytest.mark.parametrize("cause", ["lazily conjugated", "a thin view", "could not be captured: it waits"])
+def test_what_a_graph_would_get_wrong_runs_without_one(cause, fresh_dynamo, monkeypatch):
+    def fn(x):
+        return torch.view_as_complex(x[:, None].repeat(1, 2)).conj() if "conj" in cause else x * 2
+
+    whole, device = torch.randn(64, 64), FakeDevice()
+    columns = [whole[:, i] if "view" in cause else whole[i].clone() for i in (0, 4, 8)]
+    (made,) = fuser.explain(fn, (columns[0],), dynamic=False, cuda_graphs=True).compilations
+    executor = device.executor(made.program)
+    if "captured" in cause:
+        monkeypatch.setattr(device, "capture", mock.Mock(side_effect=RuntimeError("it waits")))
+    with pytest.warns(UserWarning, match=f"without CUDA graphs, because .*{cause}"):
+        assert_close([device.call(executor, x) for x in columns], [[fn(x)] for x in columns])

@@ -195,10 +195,11 @@ def test_an_interrupt_stops_an_endless_loop():
     assert program(3)[1].tolist() == [3, 3]
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 1)  # again, should the first fall in a finaliser
         with pytest.raises(KeyboardInterrupt):
             program(-1)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert program(2)[1].tolist() == [2, 2]
 
@@ -270,3 +271,18 @@ def test_blocks_run_at_the_deepest_nesting():
 
     program = fuser.build(str(g.finish(level(0))))
     assert [program(torch.zeros(n))[0].item() for n in (64, 63)] == [1, 0]
+
+
+def test_what_a_condition_pushes_and_what_an_op_returns_of_its_operand_are_not_overwritten():
+    g = fuser.Builder()
+    tape, first, seven = g.new_stack(), g.tensor([0]), g.full([1], 7.0)
+
+    def goes_on(i, carried):
+        g.push(tape, carried)
+        return i < 1
+
+    g.while_loop(goes_on, lambda i, carried: (i + 1, g.index_copy(carried, 0, first, seven)), (0, g.zeros([2])))
+    last, earlier = (g.pop(tape, g.tensor_type([2]))[0] for _ in range(2))
+    y = g.exp(g.input("x", [2]))
+    results = fuser.build(g.finish(last, earlier, g.atleast_1d(y), g.index_copy(y, 0, first, seven)))(torch.zeros(2))
+    assert [each.tolist() for each in results] == [[7, 0], [0, 0], [1, 1], [7, 1]]

@@ -62,12 +62,13 @@ def test_an_index_out_of_range_raises_as_in_eager_and_the_function_still_works(f
 
 def test_a_kernel_that_fails_to_compile_names_the_group_the_line_and_the_source(cache, monkeypatch):
     monkeypatch.setenv("CC", "cc -Dreturn=@")
+    before = set(threading.enumerate())
     with pytest.raises(fuser.CompilerError) as caught:
         fuser.compile(double)(torch.randn(3))
     message = str(caught.value)
     assert re.search(r"fn_mul_add_\w+, from .*test_bad_input.py:\d+: return x \* 2 \+ 1", message)
     assert "fn_mul_add" in Path(re.search(r"source is in (\S+)", message)[1]).read_text()
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("fuser")]
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("fuser")]
 
 
 def test_with_no_c_compiler_the_error_names_the_interpreter_which_works(cache, monkeypatch):

@@ -155,3 +155,14 @@ def test_a_0d_cpu_operand_of_a_gpu_kernel_is_passed_by_value():
     for variant in variants_of(kernel.buckets):
         (step,) = variant.steps
         assert [each.type for each in step.code.parameters if each.type.startswith("*")] == ["*fp32", "*fp32"]
+
+
+@pytest.mark.filterwarnings("ignore:an argument that is written")
+def test_overlapping_arguments_may_move():
+    def fn(a, b):
+        return a.add_(1) * b
+
+    fast = fuser.compile(fn)
+    for shift in (1, 2):
+        x, y = torch.arange(10.0), torch.arange(10.0)
+        assert_close(fast(x[:4], x[shift : shift + 4]), fn(y[:4], y[shift : shift + 4]))

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
-from fuser.frontend.backend import compile_traced
 from fuser.frontend.compile import compile_with
+from fuser.frontend.stages import compile_traced
 from fuser.options import Options
 from fuser.report import Report
 from runtime.executor import Executor
@@ -94,7 +94,7 @@ class Target:
         """`dynamic` is as for `fuser.compile`: None makes the inputs' sizes symbolic."""
         report, settings = Report(), Options.read({"target": OPTION_OF[self.name], **options})
 
-        def runner(compilation: Any, module: Any, is_backward: bool) -> Any:
+        def runner(compilation: Any, is_backward: bool) -> Any:
             report.compilations.append(compilation)
             return Executor(compilation.program, trust_inputs=not is_backward).consume
 

@@ -1,6 +1,7 @@
 """Reductions along rows and across them, in one read."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -104,7 +105,7 @@ def test_an_activations_gradient_and_its_bias_gradient(target):
 
 def test_a_loss_is_summed_by_the_last_of_its_rows(target):
     compiled = target.compile(F.cross_entropy, None)
-    for rows, classes in [(50, 300), (41, 300), (3, 70_000)]:
+    for rows, classes in [(50, 300), (42, 300), (3, 70_000)]:
         compiled.check(torch.randn(rows, classes), torch.randint(classes, (rows,)))
     assert target.gpu is None or len(target.gpu.launches) == 1 + 1 + 2
 
@@ -124,3 +125,37 @@ def test_a_program_walks_many_rows_once_the_chip_is_full(target, monkeypatch):
     compiled = target.compile(layer_norm_gradients, None, target="sm_90")
     compiled.check(torch.randn(301, 1024) / 4, torch.randn(301, 1024), torch.randn(1024))
     assert target.gpu.launches[0].grid[0] <= 16
+
+
+def test_counters_are_a_threads_own():
+    with ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(counters.current, cpu := torch.device("cpu"), 1).result()
+    assert counters.current(cpu, 1) is counters.current(cpu, 1) is not theirs
+
+
+@pytest.mark.parametrize("dynamic", [False, None])
+def test_a_total_over_short_rows_and_beside_columns(target, dynamic):
+    x, y = torch.randn(2, 700, 3)
+    report = target.check(lambda x, y: F.mse_loss(F.normalize(x, dim=-1), y), x, y, dynamic=dynamic)
+    assert len(report.groups) == 1
+    assert target.gpu is None or target.gpu.launches[0].grid[0] < 30
+    assert len(target.check(lambda x: (x.sum(0), x.square().sum()), torch.randn(300, 40)).groups) == 1
+
+
+def test_a_conditioned_norms_gradients_read_their_operands_once(target):
+    def fn(grad, x):
+        return grad - (grad * x).mean(-1, True), (grad * x).sum((0, 1)), grad.sum(1)
+
+    report = target.check(fn, *torch.randn(2, 3, 40, 16))
+    assert sorted(len(fused.buffers) for _, fused in report.groups) == [2, 5]
+
+
+def test_a_statistic_that_is_read_and_then_overwritten_does_not_stop_a_split(target):
+    def delayed(x, scale):
+        result = x * scale
+        scale.copy_(448 / x.abs().amax())
+        return result
+
+    target.check(delayed, torch.randn(70_000), torch.tensor(0.5))
+    target.check(lambda x, mean: x - mean.lerp_(x.mean(0), 0.1), torch.randn(9000, 8), torch.randn(8))
+    assert target.gpu is None or all(each.grid[1] > 1 for each in target.gpu.launches)

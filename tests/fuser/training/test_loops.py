@@ -133,3 +133,32 @@ def test_a_gradient_may_have_any_layout_or_be_missing():
     for seed in (torch.randn(4, 4).t(), torch.randn(4).expand(4, 4), torch.randn(9, 9)[1::2, 1:5]):
         for used in (0, 1):
             assert_close(*(torch.autograd.grad(each(x)[used], x, seed) for each in (fast, fn)))
+
+
+def test_a_float32_region_under_autocast_has_float32_gradients():
+    def fn(x, w):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ w).sum() * 1e-9
+
+    x, w = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    with torch.autocast("cpu", torch.float16):
+        losses = fuser.compile(fn)(x, w), fn(x, w)
+    assert_close(*(torch.autograd.grad(each, (x, w)) for each in losses), rtol=1e-5, atol=0)
+
+
+def test_autocast_around_backward_alone_changes_nothing():
+    x, w = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    loss = fuser.compile(lambda x, w: (x @ w).sin().sum())(x, w)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = torch.autograd.grad(loss, (x, w))
+    assert_close(got, torch.autograd.grad((x @ w).sin().sum(), (x, w)))
+
+
+def test_what_only_an_unused_result_depends_on_gets_no_gradient():
+    def heads(x, first, second):
+        return (x * first).sin(), (x * second).cos()
+
+    args = [torch.randn(3, requires_grad=True) for _ in range(3)]
+    for used in (0, 1):
+        pair = (each(*args)[used].sum() for each in (fuser.compile(heads), heads))
+        assert_close(*(torch.autograd.grad(each, args, allow_unused=True) for each in pair))

@@ -172,3 +172,68 @@ def test_double_backward_says_that_it_is_not_supported(fn):
     with pytest.raises(RuntimeError, match="double backward"):
         (gradient,) = torch.autograd.grad(fuser.compile(fn)(x).sum(), x, create_graph=True)
         gradient.sum().backward()
+
+
+def test_a_checkpoint_computes_attention_again():
+    def attend(x):
+        return F.scaled_dot_product_attention(x.sin(), x, x).tanh()
+
+    assert saved_by(lambda x: checkpoint(attend, x, use_reentrant=False), *leaves((2, 2, 5, 8))) == []
+
+
+@torch.library.custom_op("saving::same", mutates_args=())
+def same(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+same.register_fake(torch.empty_like)
+same.register_autograd(lambda ctx, gradient: gradient)
+either_wrapper = pytest.mark.parametrize("first", [torch.clone, same], ids=["ours", "PyTorch's"])
+
+
+@either_wrapper
+def test_a_write_to_a_returned_view_of_saved_memory_is_noticed(first):
+    def fn(x, w, b, target):
+        logits = F.linear(first(x), w, b)
+        return F.cross_entropy(logits.flatten(0, 1), target), logits
+
+    loss, logits = fuser.compile(fn, dynamic=False)(*leaves((2, 3, 6), (9, 6), 9), torch.arange(6))
+    logits.div_(0.5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@either_wrapper
+def test_a_result_that_eager_does_not_take_for_a_view_can_be_written_to(first):
+    def fn(x, w):
+        return F.linear(first(x), w)
+
+    args = leaves((2, 4, 6), (9, 6))
+    fast = fuser.compile(fn, dynamic=False)
+    assert_close(*(torch.autograd.grad(each(*args).relu_().square().sum(), args) for each in (fast, fn)))
+
+
+class Stateful(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale, total):
+        ctx.scale, ctx.total = scale, total
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.total.add_(gradient.sum())
+        return gradient * ctx.scale + ctx.total, None, None
+
+
+def test_a_custom_backward_sees_its_state_as_it_is_then():
+    def outcome(fn):
+        (x,), scale, total = leaves(3), torch.ones(()), torch.full((), 100.0)
+        loss = fn(x, scale, total).sum() + fn(x, scale, total).sum()
+        scale.fill_(5), total.zero_()
+        loss.backward()
+        return x.grad, total
+
+    def fn(x, scale, total):
+        return Stateful.apply(x, scale, total)
+
+    assert_close(outcome(fuser.compile(fn, fullgraph=True)), outcome(fn))

@@ -1,0 +1,23 @@
+"""Build kernels side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from runtime.code import Code
+from runtime.errors import CompilerError
+from runtime.toolchain import BuildError, Toolchain, batches, run_parallel
+
+
+def build_kernels(described: Mapping[Code, str], workers: int) -> None:
+    jobs = [partial(_build, batch, described) for batch in batches(described, workers)]
+    run_parallel(jobs, workers, "fuser: building kernels")
+
+
+def _build(batch: Sequence[Code], described: Mapping[Code, str]) -> None:
+    try:
+        Toolchain().build_batch(batch)
+    except BuildError as error:
+        what = next(described[code] for code in batch if code.name == error.name)
+        raise CompilerError(f"cannot build {what}. Its source is in {error.path}\n{error.message}") from error

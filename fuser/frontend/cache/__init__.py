@@ -1,0 +1,1 @@
+"""Finished programs, kept on disk, so that a later process runs neither AOTAutograd nor any pass."""

@@ -1,0 +1,103 @@
+"""Find a graph's programs in the cache, and keep them there.
+
+Tracing may add guards on sizes, so one key can stand for a few entries: the first whose guards hold is taken.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.building import build_kernels
+from fuser.frontend.cache.key import Unhashable, key_of
+from fuser.frontend.cache.torch_private import SizeGuards
+from fuser.frontend.sources import users_line
+from fuser.options import Options
+from fuser.statistics import count_graph
+from runtime import serial
+from runtime.errors import UnsupportedError
+from runtime.program import OR_LINE, variants_of
+from runtime.toolchain.cache import DiskCache
+from runtime.wrapping import Traced
+
+ENTRIES = 8  # to a key, as many as Dynamo keeps for a function
+_log = logging.getLogger("fuser.cache")
+
+
+def place_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Place | None:
+    try:
+        return Place(key_of(module, inputs, options), module, options)
+    except Unhashable as reason:
+        _log.info("a graph is not cached, because %s", reason)
+        return None
+
+
+class Place:
+    """Of one graph. It must be made before the graph is traced."""
+
+    def __init__(self, key: str, module: fx.GraphModule, options: Options) -> None:
+        self.cache, self.workers = DiskCache(), options.workers
+        self.is_off = torch.compiler.config.force_disable_caches
+        self.names = [f"{key}.{number}" for number in range(ENTRIES)]
+        self.lines = list(_lines(module))
+        self.sizes = SizeGuards([node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")])
+        self.guards: str | None = None
+
+    def entries(self) -> Iterator[tuple[str, dict[str, Any] | None, bytes]]:
+        """Each is a line of JSON about it, and then the programs."""
+        for name in self.names:
+            head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
+            yield name, json.loads(head), body
+
+    def find(self) -> Traced | None:
+        for _, head, body in () if self.is_off else self.entries():
+            if head and self.sizes.adopt(head["guards"]):
+                traced = _relocated(serial.from_json(body, Traced), dict(zip(head["lines"], self.lines)))
+                kernels = (k for each in (traced.forward, traced.backward) if each for k in each.kernels.values())
+                codes = (code for kernel in kernels for each in variants_of(kernel.buckets) for code in each.codes)
+                build_kernels({code: code.name for code in codes if code.name in head["codes"]}, self.workers)
+                for groups in head["groups"]:
+                    count_graph(groups, is_cached=True)
+                return traced
+        return None
+
+    def note_guards(self) -> bool:
+        """Once the graph has been traced. Without them it cannot be kept."""
+        self.guards = self.sizes.added()
+        return self.guards is not None
+
+    def keep(self, traced: Traced, groups: Sequence[int], codes: Sequence[str]) -> None:
+        """`codes` are those to build before the first call."""
+        if self.is_off or self.guards is None:
+            return
+        try:
+            body = serial.to_json(traced)
+        except UnsupportedError as reason:
+            _log.info("a graph is not cached, because %s", reason)
+            return
+        free = (name for name, head, _ in self.entries() if not head or head["guards"] == self.guards)
+        head = json.dumps({"guards": self.guards, "lines": self.lines, "groups": groups, "codes": codes})
+        self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}".encode())
+
+
+def _lines(module: fx.GraphModule) -> Iterator[str]:
+    """Each node's, in its blocks too."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return (users_line(node) for graph in graphs for node in graph.nodes if node.op != "placeholder")
+
+
+def _relocated(traced: Traced, lines: Mapping[str, str]) -> Traced:
+    """The same graph may now come from other lines of the user's code."""
+
+    def moved(record: Any) -> Any:
+        if not hasattr(record, "line"):
+            return record
+        return replace(record, line=OR_LINE.join(lines.get(each, each) for each in record.line.split(OR_LINE)))
+
+    return traced if all(old == new for old, new in lines.items()) else serial.rewritten(traced, moved)

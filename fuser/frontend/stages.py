@@ -1,0 +1,129 @@
+"""Compile one of Dynamo's graphs: have AOTAutograd trace it, and take over at each stage that it hands back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.frontend import overlap, returned_views, torch_private, wrappers
+from fuser.frontend.cache.programs import Place
+from fuser.frontend.decompositions import DECOMPOSED
+from fuser.frontend.importer import Importer
+from fuser.frontend.joint_graph import import_joint, phase_of
+from fuser.frontend.sources import users_name
+from fuser.frontend.stand_ins import stand_ins
+from fuser.graph.ir import Graph, Phase
+from fuser.launches import Examples, codes_to_build
+from fuser.options import DEVICES, Options
+from fuser.partition.halves import Halves, partition
+from fuser.pipeline import Compilation, compile_graph
+from runtime.torch_private import as_traced
+from runtime.wrapping import Runner, Traced, Wrapping, hiding_views, refuse_double_backward, wrapped
+
+MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
+
+
+def compile_traced(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    make_runner: MakeRunner,
+    place: Place | None = None,
+    lazy_backward: bool = True,
+) -> Callable[..., Any]:
+    """A graph with a `place` in the cache is kept there, and runs without PyTorch's wrappers, unless it needs them."""
+    stages = _Stages(module, options, make_runner, place)
+    with torch_private.keeping_unused_draws() if options.eager_random else nullcontext():
+        compiled = torch_private.trace_to_aten(
+            module, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
+        )
+    if stages.halves and not lazy_backward:
+        stages.runner(stages.halves.backward, is_backward=True)
+    if place and stages.wrapping and stages.run_forward and place.note_guards():
+        stages.keep_if_whole()
+        backward = stages.lazy_runner(stages.halves.backward) if stages.halves else None
+        compiled = wrapped(stages.wrapping, stages.run_forward, backward)
+    return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
+
+
+class _Stages:
+    """What AOTAutograd calls back as it traces one of Dynamo's graphs."""
+
+    def __init__(self, module: fx.GraphModule, options: Options, make_runner: MakeRunner, place: Place | None) -> None:
+        self.options, self.make_runner, self.place = options, make_runner, place
+        self.labels = [users_name(node) for node in module.graph.find_nodes(op="placeholder")]
+        self.written: set[int] = set()  # the positions of inputs
+        self.has_merged_inputs = False  # into one base, from which the graph takes each at its traced offset
+        self.halves: Halves | None = None
+        self.examples: Examples = {}
+        self.wrapping: Wrapping | None = None
+        self.run_forward: Runner | None = None
+        self.compilations: list[Compilation] = []  # until they are in the cache
+
+    def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
+        count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
+        labels = self.labels if count == len(self.labels) and not is_backward else ()
+        returned_views.reroot(aten)
+        importer = Importer(aten, DEVICES, labels, self.options)
+        self.examples = importer.b.examples
+        return importer
+
+    def runner(self, graph: Graph, is_backward: bool) -> Runner:
+        compilation = compile_graph(graph, self.options, self.examples, exact_inputs=not is_backward)
+        self.compilations += [compilation] * bool(self.place and self.wrapping)
+        return self.make_runner(compilation, is_backward)
+
+    def lazy_runner(self, graph: Graph) -> Runner:
+        """A backward graph is compiled when first called, which it may never be."""
+        runners: list[Runner] = []
+        lock = threading.Lock()
+
+        def run(args: list[Any]) -> list[Any]:
+            if not runners:
+                with lock:
+                    runners[:] = runners or [self.runner(graph, is_backward=True)]
+                    self.keep_if_whole()
+            return runners[0](args)
+
+        return run
+
+    def keep_if_whole(self) -> None:
+        if self.place and self.wrapping and len(self.compilations) == 1 + bool(self.halves):
+            made, self.compilations = self.compilations, []
+            traced = Traced(self.wrapping, made[0].program, made[1].program if self.halves else None)
+            codes = [code.name for each in made for code in codes_to_build(each.launches, self.options)]
+            self.place.keep(traced, [len(each.kernels) for each in made], codes)
+
+    def partition(
+        self, joint: fx.GraphModule, results: int, mutated: Sequence[int], differentiable: Sequence[int]
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        importer = self.importer(joint)
+        self.halves = partition(import_joint(importer, results, mutated, differentiable))
+        return stand_ins(importer, self.halves, results)
+
+    def forward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        self.has_merged_inputs = len(examples) != len(self.labels)
+        if mutated := torch_private.mutated_inputs():
+            self.written.update(range(len(self.labels)) if self.has_merged_inputs else mutated)
+        graph = self.halves.forward if self.halves else self.importer(aten).run()
+        views = wrappers.sole_views(graph, torch_private.take_over_sole_views())
+        if not self.has_merged_inputs and (found := torch_private.plain_wrapping()):
+            self.wrapping = wrappers.completed(replace(found[0], sole_views=views), found[1], graph, self.halves)
+        self.run_forward = self.runner(graph, is_backward=False)
+        return torch_private.takes_a_list(hiding_views(self.run_forward, views))
+
+    def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        run = self.lazy_runner(self.halves.backward if self.halves else self.importer(aten, is_backward=True).run())
+
+        def once_differentiable(args: list[Any]) -> list[Any]:
+            if torch.is_grad_enabled():  # Where nothing saved needs a gradient, PyTorch would say nothing.
+                refuse_double_backward()
+            return as_traced(run, args)
+
+        return torch_private.takes_a_list(once_differentiable)

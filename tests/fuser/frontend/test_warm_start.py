@@ -1,0 +1,200 @@
+"""Finished programs come from the cache, and only when nothing that decides them has changed."""
+
+import contextlib
+import copy
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import fuser
+from fuser.frontend.cache import key
+from runtime.toolchain.cache import DiskCache
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+
+
+def is_hit(fn, *args, dynamic=False, **options):
+    """As a new process would find it. The results, the gradients and what becomes of the arguments must be eager's."""
+    torch.compiler.reset()
+    before, seen = fuser.stats().graphs_cached, []
+    for each in (fuser.compile(fn, dynamic=dynamic, **options), fn):
+        given = copy.deepcopy(args)
+        if (result := each(*given)).requires_grad:
+            result.sum().backward()
+        seen.append((result, given, [getattr(x, "grad", None) for x in given]))
+    assert_close(*seen)
+    return fuser.stats().graphs_cached > before
+
+
+def test_a_hit_runs_neither_aotautograd_nor_a_pass_and_trains_as_eager_does(since):
+    layers = torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), torch.nn.GELU(), torch.nn.Unflatten(1, (2, 3))
+    model, x = torch.nn.Sequential(*layers), torch.randn(5, 4)
+    twin = copy.deepcopy(model)
+    with torch.enable_grad():
+        fuser.compile(copy.deepcopy(model))(x).sum().backward()
+        torch.compiler.reset()
+        with mock.patch("fuser.frontend.stages.compile_traced", side_effect=AssertionError):
+            fast = fuser.compile(model)
+            for batch in (torch.randn(7, 4), x):
+                for each in (fast, twin):
+                    each(batch).mul_(2).square().sum().backward()
+    assert (since("graphs"), since("graphs_cached")) == (4, 2)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert_close(*([each.grad for each in it.parameters()] for it in (model, twin)), rtol=1e-4, atol=1e-4)
+
+
+@contextlib.contextmanager
+def switched(setter, on, off):
+    setter(on)
+    try:
+        yield
+    finally:
+        setter(off)
+
+
+def test_each_part_of_the_key_decides():
+    def fn(x, y):
+        return torch.mm(x, y)
+
+    x, y, whole = torch.randn(4, 4), torch.randn(4, 4), torch.randn(2, 4, 4)
+    calls = {
+        "as it is": lambda: is_hit(fn, x, y),
+        "an op": lambda: is_hit(lambda x, y: torch.matmul(x, y), x, y),
+        "an operand": lambda: is_hit(lambda x, y: torch.mm(x, torch.mm(x, y)), x, y),
+        "another operand": lambda: is_hit(lambda x, y: torch.mm(y, torch.mm(x, y)), x, y),
+        "a number": lambda: is_hit(lambda x, y: torch.addmm(x, x, y, beta=2), x, y),
+        "another number": lambda: is_hit(lambda x, y: torch.addmm(x, x, y, beta=3), x, y),
+        "dtypes": lambda: is_hit(fn, x.double(), y.double()),
+        "sizes": lambda: is_hit(fn, x[:3], y),
+        "symbolic sizes": lambda: is_hit(fn, x, y, dynamic=True),
+        "strides": lambda: is_hit(fn, x.t(), y),
+        "an offset": lambda: is_hit(fn, x, whole[1]),
+        "aliasing": lambda: is_hit(fn, whole[0], whole[1]),
+        "a gradient": lambda: is_hit(fn, x.clone().requires_grad_(), y),
+        "an option": lambda: is_hit(fn, x, y, eager_rounding=True),
+    }
+    states = {
+        "grad mode": torch.enable_grad,
+        "inference mode": torch.inference_mode,
+        "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+        "autocast's type": lambda: torch.autocast("cpu", torch.float16),
+        "the default type": lambda: switched(torch.set_default_dtype, torch.float64, torch.float32),
+        "determinism": lambda: switched(torch.use_deterministic_algorithms, True, False),
+        "attention's kernels": lambda: sdpa_kernel(SDPBackend.MATH),
+        "versions": lambda: mock.patch.object(key, "_versions", lambda: "others"),
+    }
+
+    def hits():
+        for name, call in calls.items():
+            yield name, call()
+        for name, state in states.items():
+            with state():
+                yield name, is_hit(fn, x, y)
+
+    assert not [name for name, hit in hits() if hit]
+    assert not [name for name, hit in hits() if not hit]
+    assert is_hit(fn, x, y, workers=1)
+
+
+def test_guards_that_tracing_added_are_checked_and_added_again(since):
+    def fn(x):  # Its channels are a symbol to Dynamo, and are then fixed.
+        return F.group_norm(x, 2)
+
+    for every in ((4, 8), (6, 8, 4, 10)):
+        torch.compiler.reset()
+        fast = fuser.compile(fn)
+        for channels in every:
+            assert_close(fast(x := torch.randn(3, channels, 5)), fn(x))
+    assert (since("graphs"), since("graphs_cached")) == (6, 2)
+
+
+def test_what_cannot_be_hashed_bypasses_the_cache():
+    @torch.library.custom_op("warm_start::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def kept(x):
+        return checkpoint(torch.sin, x, use_reentrant=False, context_fn=policy)
+
+    def policy():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+    double.register_fake(torch.empty_like)
+    x = torch.randn(3, requires_grad=True)
+    with torch.enable_grad():
+        for scale in (2, 3):
+            double.register_autograd(lambda ctx, gradient, scale=scale: gradient * scale)
+            assert not is_hit(lambda x: double(x), x)
+            assert not is_hit(kept, x)
+
+
+def test_blocks_are_part_of_the_key():
+    def with_block(inner):
+        return lambda x: (
+            checkpoint(lambda x: inner(x), x, use_reentrant=False) + torch.cond(x.sum() > 0, torch.sin, inner, (x,))
+        )
+
+    with torch.enable_grad():
+        found = [
+            is_hit(with_block(each), torch.ones(3, requires_grad=True)) for each in (torch.cos, torch.exp, torch.cos)
+        ]
+    assert found == [False, False, True]
+
+
+def test_pytorchs_switch_turns_the_cache_off():
+    assert not is_hit(torch.mm, *(args := torch.randn(2, 3, 3)))
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert not is_hit(torch.mm, *args)
+    assert is_hit(torch.mm, *args)
+
+
+def test_an_error_gives_the_line_that_the_code_is_on_now(since):
+    def first(x, index):
+        return x[index]
+
+    def second(x, index):
+        return x[index]  # moved
+
+    fuser.compile(first)(torch.ones(3), torch.tensor([1, 2]))
+    with pytest.raises(IndexError) as caught:
+        fuser.compile(second)(torch.ones(3), torch.tensor([1, 5]))
+    assert since("graphs_cached") == 1
+    assert "# moved" in caught.value.__notes__[0]
+
+
+def test_a_damaged_entry_is_compiled_again_and_a_copied_cache_serves(tmp_path, monkeypatch):
+    def fn(x):
+        return x.exp().sum(0)
+
+    x = torch.randn(3, 5)
+    assert not is_hit(fn, x)
+    (entry,) = (tmp_path / "programs").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert not is_hit(fn, x)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    entry.parent.rename(elsewhere / "programs")
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(elsewhere))
+    assert is_hit(fn, x)
+
+
+def test_the_cache_keeps_to_its_limit_by_dropping_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSER_CACHE_MB", " 1 ")
+    cache = DiskCache()
+    for number in range(30):
+        cache.write("programs", str(number), bytes(100_000))
+        os.utime(tmp_path / "programs" / str(number), (number, number))
+        assert cache.read("programs", "0")
+        assert sum(each.stat().st_size for each in tmp_path.glob("*/*")) <= 1 << 20
+    assert cache.read("programs", "29") and not cache.read("programs", "1")
+    monkeypatch.setenv("FUSER_CACHE_MB", "2 GB")
+    with pytest.raises(fuser.UsageError, match="FUSER_CACHE_MB is '2 GB'"):
+        cache.write("programs", "large", bytes(200_000))
