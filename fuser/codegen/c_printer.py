@@ -14,8 +14,9 @@ import torch
 from fuser.codegen.c_pointwise import PointwisePrinter
 from fuser.codegen.c_schedule import Schedule
 from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Compute, Partial, Reduce, Ref, Scan, Scatter
+from fuser.kernel.ir import Buffer, Compute, Load, Partial, Reduce, Ref, Scan, Scatter
 from fuser.kernel.passes import Pass
+from fuser.kernel.tiling import runs_along
 from fuser.ops.dtypes import SPELLINGS
 from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.reductions import REDUCTIONS
@@ -24,6 +25,7 @@ from symbolic.index import Axis, flatten
 from symbolic.sizes import Size, ceildiv
 
 LANES = 32  # accumulators along a row: four AVX2 vectors, enough to hide an addition's latency
+BYTES_AHEAD = 2048  # of a row's reads. On a Xeon, 1 to 4 KB were alike, and up to 40% faster than none.
 ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
 WORTH_KEEPING = 8  # A value that costs this much is kept for the next pass over a row, and not computed again.
 
@@ -221,9 +223,11 @@ class CPrinter(PointwisePrinter):
     def row_step(self, each: Pass, inner: Axis) -> None:
         self.start_accumulators(each.reductions, LANES)
         self.line("int64_t done = 0;")
-        with self.scope(f"for (; done + {LANES} <= {inner}_length; done += {LANES}) {{", "}"), self.simd(str(LANES)):
-            self.names[inner] = f"({inner}_start + done + lane)"
-            self.element(each)
+        with self.scope(f"for (; done + {LANES} <= {inner}_length; done += {LANES}) {{", "}"):
+            self.prefetch(each, inner)
+            with self.simd(str(LANES)):
+                self.names[inner] = f"({inner}_start + done + lane)"
+                self.element(each)
         if sizes.exact_quotient(inner.extent, LANES) is None:
             with self.simd(f"{inner}_length - done"):
                 self.names[inner] = f"({inner}_start + done + lane)"
@@ -233,6 +237,18 @@ class CPrinter(PointwisePrinter):
                 with self.simd(str(half)):
                     self.combine(ref, f"acc{ref}[lane]", f"acc{ref}[lane + {half}]")
             self.combine(ref, self.total(ref), f"acc{ref}[0]")
+
+    def prefetch(self, each: Pass, inner: Axis) -> None:
+        """What a row's first pass streams in. A processor's own prefetching stops at the end of each page."""
+        kernel, first = self.kernel, passes.passes_of(self.kernel)[0]
+        rows = set(self.schedule.walked or self.parallel)
+        self.names[inner] = f"({inner}_start + done)"
+        for ref in passes.loop_body(kernel, first) if each.reductions[0] in first.reductions else ():
+            op = kernel.body[ref]
+            if isinstance(op, Load) and op.index.is_affine and runs_along(op, inner) and op.index.axes >= rows:
+                for ahead in range(BYTES_AHEAD, BYTES_AHEAD + LANES * op.dtype.itemsize, 64):
+                    place = f"{self.index(op.index)} + {ahead // op.dtype.itemsize}"
+                    self.line(f"__builtin_prefetch({self.address_of(op.buffer)} + ({place}));")
 
     def column_step(self, each: Pass, end: str) -> None:
         with self.each_column():

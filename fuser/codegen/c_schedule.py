@@ -91,7 +91,9 @@ def _choose(kernel: Kernel, ask: Questions) -> Schedule:
     if not kernel.reduced:
         kernel = unroll_short_axis(kernel)
         if across := crossing_axis(kernel):
-            return Schedule("transposing", kernel, {across: 64, kernel.axes[-1]: 64})
+            # A cache line across, and long runs along, which stream better than a square's short ones.
+            height = 32 if all(op.dtype.itemsize < 4 for op in kernel.accesses) else 16
+            return Schedule("transposing", kernel, {across: height, kernel.axes[-1]: 8192 // height})
         return Schedule("pointwise", kernel, dict.fromkeys(kernel.axes[-1:], 4096))
 
     one_pass = len(passes.passes_of(kernel)) == 1
