@@ -47,7 +47,7 @@ def partition(joint: Joint) -> Halves:
 
     given = {buffer: replace(buffer, node=None, base=None) for buffer in tensors}
     copier = _Copier(graph, {**given, **{value: given[buffer] for value, buffer in buffers.items()}}, given)
-    tangents = [replace(each, value=copier.value(each.value)) for each in graph.inputs[joint.primals :]]
+    tangents = [replace(each, value=copier.value(each.value), offset=0) for each in graph.inputs[joint.primals :]]
     for node in joint.backward:
         copier.add(node)
     gradients = map_leaves(copier.value, graph.outputs[joint.results :])

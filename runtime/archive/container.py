@@ -55,7 +55,7 @@ def write(archive: Archive, path: files.FileName) -> None:
 def _in_huge_pages(pieces: Iterable[Any], offset: int) -> Iterator[bytearray]:
     """Cut where the file's huge pages end. Linux caches a file in pages as large as the writes that made it."""
     page = bytearray()
-    for rest in map(memoryview, pieces):
+    for rest in (memoryview(each) for each in pieces):
         while len(rest) >= (room := _HUGE_PAGE - (offset + len(page)) % _HUGE_PAGE):
             yield (page := page + rest[:room])
             page, offset, rest = bytearray(), offset + len(page), rest[room:]

@@ -162,3 +162,9 @@ def test_what_only_an_unused_result_depends_on_gets_no_gradient():
     for used in (0, 1):
         pair = (each(*args)[used].sum() for each in (fuser.compile(heads), heads))
         assert_close(*(torch.autograd.grad(each, args, allow_unused=True) for each in pair))
+
+
+def test_a_gradient_need_not_lie_where_its_result_did():
+    x = torch.randn(300)[254:].as_strided((3, 0), (0, 2)).requires_grad_()
+    result = fuser.compile(lambda x: x.chunk(2, -1)[-1], dynamic=True)(x)
+    assert torch.autograd.grad(result, x, torch.ones(3, 0))[0].shape == (3, 0)
