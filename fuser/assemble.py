@@ -219,7 +219,8 @@ class _Assembler:
                 self.tensor(value, name) if isinstance(value, Value) and exact and value.strides is not None else None
             )
             number = ("int" if _is_integer(value) else "float") if sizes.is_symbolic(value) and exact_inputs else ""
-            inputs.append(Input(name, each.label, expected, number, isinstance(value, ir.Stack)))
+            is_frozen = self.settings.freeze and isinstance(value, Value) and self.graph.frozen.get(value, False)
+            inputs.append(Input(name, each.label, expected, number, isinstance(value, ir.Stack), is_frozen))
         prologue = self.code.take()
         self.code.require_limits(symbols)
         self.code.require_agreement(

@@ -14,7 +14,8 @@ from fuser.codegen.triton_pack import Member, pack, parameters_taken
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan
 from fuser.fusion.siblings import MOST_PARAMETERS, find_siblings
-from fuser.graph.ir import Node
+from fuser.graph.freezing import is_frozen
+from fuser.graph.ir import Graph, Node
 from fuser.ops.kinds import Kind
 from fuser.options import Options
 from fuser.targets import Target, generate, target_for
@@ -122,7 +123,9 @@ def _as_usual(kernel: Kernel, arguments: Sequence[object]) -> Member | None:
     return Member(kernel, tuple(conditions), tree)
 
 
-def plan_launches(plan: Plan, kernels: Mapping[Fused, Kernel], examples: Examples) -> list[PlannedLaunch | Node]:
+def plan_launches(
+    graph: Graph, plan: Plan, kernels: Mapping[Fused, Kernel], examples: Examples
+) -> list[PlannedLaunch | Node]:
     keys = {fused: (kernel.name, *_usual_arguments(fused, examples)) for fused, kernel in kernels.items()}
     ways = {
         key: _as_usual(kernels[fused], key[1:]) for key, fused in {key: fused for fused, key in keys.items()}.items()
@@ -133,6 +136,8 @@ def plan_launches(plan: Plan, kernels: Mapping[Fused, Kernel], examples: Example
         """A pack has the most warps and registers of any member, so its members should be much alike."""
         steps = usual[fused].variant.steps if fused in usual else ()
         if not steps or steps[0].code.target == "cpu":  # A call on the CPU costs too little to be worth it.
+            return None
+        if graph.frozen and all(is_frozen(graph, each) for each in fused.buffers):  # It will be run only once.
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4
         return fused.group.device, fused.hints, None if is_light else fused.group.label

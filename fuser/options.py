@@ -81,6 +81,7 @@ class Options:
     autotune: bool = False  # time a few schedules when a variant is first launched on a GPU
     eager_random: bool = False  # draw eager's own random numbers, with unfused ops
     eager_rounding: bool = False  # round a half-precision result after every op
+    freeze: bool = False  # take the weights of a graph with no gradients for constants
     order: str = "dependency"
     cuda_graphs: bool = False
     log: bool = False

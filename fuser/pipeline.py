@@ -62,7 +62,7 @@ def compile_graph(
     steps = {}
     for block, each in graphs.items():
         its_kernels = {step: kernels[step] for step in plans[block].steps if isinstance(step, Fused)}
-        steps[block] = plan_launches(plans[block], its_kernels, {**(examples or {}), **each.floats})
+        steps[block] = plan_launches(each, plans[block], its_kernels, {**(examples or {}), **each.floats})
     launches = [step for each in steps.values() for step in each if isinstance(step, PlannedLaunch)]
     if not ahead_of_time:
         build_kernels(codes_to_build(launches, options), options.workers)

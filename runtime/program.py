@@ -349,6 +349,7 @@ class Input:
     expected: Tensor | None  # for a dense tensor
     number: str = ""  # "int" or "float", for a number that is no constant
     is_stack: bool = False
+    is_frozen: bool = False  # a weight that is expected to stay as it is
 
 
 @dataclass(frozen=True)
@@ -359,6 +360,7 @@ class Settings:
     cuda_graphs: bool = False
     log: bool = False
     check_values: str = "off"  # or "nan" or "finite"
+    freeze: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from runtime.errors import UnsupportedError
 
 Operator = torch._ops.OpOverload
 ONEDNN_LINEAR = "mkldnn._linear_pointwise.default"  # (x, weight, bias, activation, its scalars, its algorithm)
+MKL_LINEAR = "mkl._mkl_linear.default"  # (x, packed weight, weight, bias, rows)
+ONEDNN_CONVOLUTION = "mkldnn._convolution_pointwise.default"  # (x, weight, bias, geometry, activation as above)
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
@@ -32,6 +34,18 @@ _BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm"
 
 def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def packed_for_mkl(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    return torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+
+
+def packed_for_onednn(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry)
 
 
 def has_static_address(tensor: torch.Tensor) -> bool:

@@ -74,6 +74,8 @@ def _traced(captured: Captured, weights: Mapping[str, Held]) -> Source:
 
     def graph(options: Options) -> tuple[Graph, Examples]:
         importer = Importer(traced.module, [CPU.type], [*signature.labels, *traced.weights], options)
+        state = {each.names[0] for each in weights.values() if each.is_written}  # by any entry point
+        importer.frozen = {i for i, name in enumerate(traced.weights, len(traced.operands)) if name not in state}
         made, b = importer.run(), importer.b
         b.origin = Origin()
         for condition, text in zip(map(b.scalar, traced.conditions), conditions):

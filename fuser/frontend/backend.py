@@ -12,12 +12,15 @@ from torch import fx
 
 from fuser.frontend import overlap
 from fuser.frontend.cache.programs import place_of
+from fuser.frontend.collector import collector_paused
 from fuser.options import DEVICES, Options
 from runtime.executor import Executor
+from runtime.freezing.runner import FrozenRunner
 from runtime.program import Program
 from runtime.wrapping import Runner, wrapped
 
 
+@collector_paused()
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -39,6 +42,8 @@ def backend(
 
 def _executor(program: Program, is_backward: bool) -> Runner:
     """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's."""
+    if any(each.is_frozen for each in program.inputs):
+        return FrozenRunner(program)
     return Executor(program, trust_inputs=not is_backward).consume
 
 

@@ -18,7 +18,7 @@ from fuser.graph.ir import Origin, Value, map_leaves
 from fuser.ops.dtypes import SPELLINGS
 from symbolic import sizes
 from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Size
+from symbolic.sizes import Shape, Size
 
 
 @dataclass(eq=False)
@@ -56,6 +56,13 @@ class Buffers:
         """`tree` with a buffer in place of each traced tensor."""
         stored = self._contiguous if contiguous else self._as_in_eager
         return map_leaves(lambda leaf: stored(leaf) if isinstance(leaf, Traced) else leaf, tree)
+
+    def laid_out(self, pure: Value, strides: Shape) -> Value:
+        """A buffer for a library to read."""
+        if pure.is_buffer and pure.strides == strides:
+            return pure
+        self._shared[pure, strides] = self._shared.get((pure, strides)) or self.b.store(pure, strides)
+        return self._shared[pure, strides]
 
     def assign(self, target: Traced, source: Value) -> Traced:
         old = self._as_in_eager(target)

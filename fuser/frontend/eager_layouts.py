@@ -27,6 +27,7 @@ _NORMS = """
     _native_batch_norm_legit_no_training.default _batch_norm_with_update.default
     _batch_norm_with_update_functional.default
 """
+_FILLS = "index_fill.int_Scalar index_fill.int_Tensor"
 _UNIQUE = "unique_dim.default unique_consecutive.default"
 
 
@@ -63,8 +64,14 @@ def _unique(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> An
     return result.movedim(0, args[position]), *others
 
 
+def _like_first(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """Eager writes into a clone."""
+    return otherwise(x, *args) if x.is_contiguous() else aten.copy(torch.empty_like(x), op(x.contiguous(), *args))
+
+
 def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
     correct: Callable[..., Any]
-    for names, correct in ((_OF_TWO_OPERANDS, _two_operands), (_NORMS, _norm), (_UNIQUE, _unique)):
+    kinds = (_OF_TWO_OPERANDS, _two_operands), (_NORMS, _norm), (_UNIQUE, _unique), (_FILLS, _like_first)
+    for names, correct in kinds:
         for op in (functools.reduce(getattr, name.split("."), aten) for name in names.split()):
             decompositions[op] = functools.partial(correct, op, decompositions.get(op, _unchanged))

@@ -9,7 +9,7 @@ import itertools
 import operator
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from torch import fx
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.pointwise import rounded
-from fuser.frontend import control_flow, grouped_attention, mutations, torch_private
+from fuser.frontend import control_flow, mutations, torch_private
 from fuser.frontend.buffers import Buffers, Traced, is_dense
+from fuser.frontend.rewrites import bias, convolutions, decoding
 from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
 from fuser.graph.calls import Path, Results, add_call, append_call, returns_a_view
 from fuser.graph.emitter import on_host
+from fuser.graph.freezing import join_products
 from fuser.graph.ir import Graph, Input, Opaque, Origin, Phase, Value, leaves, map_leaves
 from fuser.ops import dtypes
 from fuser.ops.movement import MOVEMENT
@@ -45,6 +47,12 @@ _ARITHMETIC = {
     operator.pow: "**", operator.abs: "abs", torch.sym_float: "float", torch.sym_min: "min", torch.sym_max: "max",
 }  # fmt: skip
 _COPIES = ("_to_copy", "convert_element_type", "clone", "copy", "copy_", "embedding", "index", "index_select", "gather")
+_REWRITES = {  # Each gives the op's results, or None where it does not apply.
+    "addmm": bias.added_later,
+    **dict.fromkeys(("convolution", "convolution_backward"), convolutions.relaid),
+    "_native_batch_norm_legit_no_training": convolutions.with_batch_norm,
+    **dict.fromkeys(decoding.OPS, decoding.fold_groups),
+}
 _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
 
 
@@ -92,6 +100,9 @@ class Importer:
         self.graph = self.b.graph
         copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self.written_back = _written_back([node.args[1] for node in copies])
+        self.frozen: Collection[int] = ()  # the positions of the inputs that are the same at each call
+        self.has_gradients = mutations.has_gradients(module.graph)
+        self.runs_channels_last = convolutions.pays(module.graph)
         self.depth, self.line = 0, ""  # of the block that this is
         self.values: dict[fx.Node, Any] = {}
         self.bound: set[Any] = set()
@@ -104,6 +115,10 @@ class Importer:
     def run(self, phase_of: Callable[[fx.Node], Phase] = lambda node: Phase.FORWARD) -> Graph:
         for node in self.module.graph.nodes:
             self.visit(node, phase_of(node))
+        if self.runs_channels_last:
+            convolutions.prefer_channels_last(self.graph)
+        if self.frozen and self.options.freeze:
+            join_products(self.graph)
         return self.graph
 
     def visit(self, node: fx.Node, phase: Phase = Phase.FORWARD) -> None:
@@ -133,6 +148,7 @@ class Importer:
 
     def add_input(self, example: torch.Tensor, label: str) -> Traced:
         value = self.buffers.like(example)
+        self.graph.frozen |= {value: True} if len(self.graph.inputs) in self.frozen else {}
         self.graph.inputs.append(Input(label, value, self.buffers.offset(example)))
         if self.b.origin.phase is not Phase.BACKWARD:  # A gradient's size may be one that forward has yet to learn.
             self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
@@ -206,7 +222,8 @@ class Importer:
         if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
-        if name in grouped_attention.OPS and (results := grouped_attention.fold_groups(self, node, op, args, kwargs)):
+        rewrite = _REWRITES.get(name) if op.namespace == "aten" and not self.options.eager_rounding else None
+        if rewrite and (results := rewrite(self, node, op, args, kwargs)):
             return results
         if op is torch.ops.aten.copy_.default and mutations.has_nothing_to_copy(node):
             return args[1]

@@ -40,7 +40,7 @@ def _is_written_back(given: fx.Node) -> bool:
     return node is given and copies[0].args[1] is not given
 
 
-def _has_gradients(graph: fx.Graph) -> bool:
+def has_gradients(graph: fx.Graph) -> bool:
     """Backward may then want the old values."""
     return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
 
@@ -48,14 +48,14 @@ def _has_gradients(graph: fx.Graph) -> bool:
 def has_nothing_to_copy(copy: fx.Node) -> bool:
     """Whether the input that it writes has been changed in place."""
     target = copy.all_input_nodes[0]
-    return target.op == "placeholder" and _is_written_back(target) and not _has_gradients(copy.graph)
+    return target.op == "placeholder" and _is_written_back(target) and not has_gradients(copy.graph)
 
 
 def written_in_place(call: fx.Node) -> list[bool]:
     """For each base."""
 
     def is_free(base: fx.Node | None) -> bool:
-        if base is None or _has_gradients(call.graph) or not _is_read_only_by(base, call):
+        if base is None or has_gradients(call.graph) or not _is_read_only_by(base, call):
             return False
         is_new = getattr(base.target, "__name__", "").startswith(("empty", "new_empty")) or _source(base) is not None
         return _is_written_back(base) if base.op == "placeholder" else is_new

@@ -27,3 +27,10 @@ def users_name(placeholder: fx.Node) -> str | None:
     """`L['self']._modules['fc']._parameters['weight']` is `self.fc.weight` to its author."""
     name = torch_private.source_name(placeholder)
     return name and re.sub(r"(?:^[LG]|\._(?:modules|parameters|buffers))\['([^']*)'\]", r".\1", name).lstrip(".")
+
+
+def is_weight(placeholder: fx.Node, given: object) -> bool:
+    """A module's parameter or buffer. One made in inference mode cannot tell when it changes, and so is not."""
+    if not isinstance(given, torch.Tensor) or given.is_inference():
+        return False
+    return isinstance(given, torch.nn.Parameter) or "._buffers[" in (torch_private.source_name(placeholder) or "")

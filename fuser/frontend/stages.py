@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from fuser.frontend import overlap, returned_views, torch_private, wrappers
+from fuser.frontend import overlap, regions, returned_views, torch_private, wrappers
 from fuser.frontend.cache.programs import Place
+from fuser.frontend.collector import collector_paused
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.importer import Importer
 from fuser.frontend.joint_graph import import_joint, phase_of
-from fuser.frontend.sources import users_name
+from fuser.frontend.repeats import stamping
+from fuser.frontend.rewrites import attention, losses
+from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.stand_ins import stand_ins
 from fuser.graph.ir import Graph, Phase
 from fuser.launches import Examples, codes_to_build
@@ -26,6 +29,7 @@ from fuser.pipeline import Compilation, compile_graph
 from runtime.torch_private import as_traced
 from runtime.wrapping import Runner, Traced, Wrapping, hiding_views, refuse_double_backward, wrapped
 
+REWRITES = attention.written_out, attention.with_repeated_heads, losses.linear_cross_entropy
 MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
 
 
@@ -38,11 +42,20 @@ def compile_traced(
     lazy_backward: bool = True,
 ) -> Callable[..., Any]:
     """A graph with a `place` in the cache is kept there, and runs without PyTorch's wrappers, unless it needs them."""
-    stages = _Stages(module, options, make_runner, place)
-    with torch_private.keeping_unused_draws() if options.eager_random else nullcontext():
-        compiled = torch_private.trace_to_aten(
-            module, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
-        )
+    stages, rewritten = _Stages(module, inputs, options, make_runner, place), _rewritten(module, options)
+
+    def trace(graph: fx.GraphModule) -> Callable[..., Any]:
+        return torch_private.trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED)
+
+    if options.eager_random:
+        with torch_private.keeping_unused_draws():
+            compiled = trace(rewritten)
+    else:
+        try:
+            with stamping.stamped(rewritten) as shortened:
+                compiled = trace(shortened)
+        except stamping.Misfit:
+            compiled = trace(rewritten)
     if stages.halves and not lazy_backward:
         stages.runner(stages.halves.backward, is_backward=True)
     if place and stages.wrapping and stages.run_forward and place.note_guards():
@@ -52,12 +65,26 @@ def compile_traced(
     return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
 
 
+def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
+    found = (match(node) for node in module.graph.nodes for match in REWRITES if not options.eager_rounding)
+    return regions.replaced(module, list(filter(None, found)))
+
+
 class _Stages:
     """What AOTAutograd calls back as it traces one of Dynamo's graphs."""
 
-    def __init__(self, module: fx.GraphModule, options: Options, make_runner: MakeRunner, place: Place | None) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        make_runner: MakeRunner,
+        place: Place | None,
+    ) -> None:
         self.options, self.make_runner, self.place = options, make_runner, place
-        self.labels = [users_name(node) for node in module.graph.find_nodes(op="placeholder")]
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.labels = list(map(users_name, placeholders))
+        self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
         self.written: set[int] = set()  # the positions of inputs
         self.has_merged_inputs = False  # into one base, from which the graph takes each at its traced offset
         self.halves: Halves | None = None
@@ -69,6 +96,7 @@ class _Stages:
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
         count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
         labels = self.labels if count == len(self.labels) and not is_backward else ()
+        stamping.expand(aten)
         returned_views.reroot(aten)
         importer = Importer(aten, DEVICES, labels, self.options)
         self.examples = importer.b.examples
@@ -86,7 +114,7 @@ class _Stages:
 
         def run(args: list[Any]) -> list[Any]:
             if not runners:
-                with lock:
+                with lock, collector_paused():
                     runners[:] = runners or [self.runner(graph, is_backward=True)]
                     self.keep_if_whole()
             return runners[0](args)
@@ -111,7 +139,14 @@ class _Stages:
         self.has_merged_inputs = len(examples) != len(self.labels)
         if mutated := torch_private.mutated_inputs():
             self.written.update(range(len(self.labels)) if self.has_merged_inputs else mutated)
-        graph = self.halves.forward if self.halves else self.importer(aten).run()
+        if self.halves:
+            graph = self.halves.forward
+            if self.weights:
+                warnings.warn("fuser freezes no weights where gradients are needed; use torch.no_grad()", stacklevel=1)
+        else:
+            importer = self.importer(aten)
+            importer.frozen = () if self.has_merged_inputs else self.weights - self.written
+            graph = importer.run()
         views = wrappers.sole_views(graph, torch_private.take_over_sole_views())
         if not self.has_merged_inputs and (found := torch_private.plain_wrapping()):
             self.wrapping = wrappers.completed(replace(found[0], sole_views=views), found[1], graph, self.halves)

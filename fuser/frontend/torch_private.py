@@ -28,9 +28,10 @@ from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutat
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
@@ -43,7 +44,7 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 Partitioner = Callable[[fx.GraphModule, int, Sequence[int], Sequence[int]], tuple[fx.GraphModule, fx.GraphModule]]
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "UncapturedHigherOrderOpError"]
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "UncapturedHigherOrderOpError"]
 
 
 def decompositions(decomposed: Iterable[str]) -> dict[Any, Any]:
@@ -124,9 +125,43 @@ def faked(op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def lazy_module(graph: fx.Graph) -> fx.GraphModule:
+def lazy_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.GraphModule:
     """Its Python is not generated unless it is called."""
-    return _LazyGraphModule(torch.nn.Module(), graph)
+    return _LazyGraphModule(root or torch.nn.Module(), graph)
+
+
+def in_place_of(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """`graph` has the same inputs as Dynamo's `module`, and AOTAutograd is to know as much about them."""
+    made = lazy_module(graph, module)
+    made.meta |= module.meta
+    vars(made).update((name, value) for name, value in vars(module).items() if "source" in name)
+    for new, old in zip(graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="placeholder"), strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
+    return made
+
+
+def fake_like(example: torch.Tensor) -> torch.Tensor:
+    """In the fake mode that the backend is to use, which is not the one that made Dynamo's examples."""
+    with detect_fake_mode() or FakeTensorMode():
+        return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
+def has_fused_attention(query: torch.Tensor, key: torch.Tensor, has_mask: bool, **how: Any) -> bool:
+    """Whether PyTorch would pick a fused kernel for operands of such types, heads and widths."""
+    if query.is_cuda and not torch.cuda.is_available():
+        return False
+    like: dict[str, Any] = {"dtype": query.dtype, "device": query.device}
+    with unset_fake_temporarily():
+        q, k = (torch.empty(1, example_size(x.shape[-3]), 16, example_size(x.shape[-1]), **like) for x in (query, key))
+        mask = torch.empty(16, 16, **like) if has_mask else None
+        choice = torch._fused_sdp_choice(q.requires_grad_(query.requires_grad), k, k, mask, **how)
+    return choice != torch.nn.attention.SDPBackend.MATH.value
+
+
+def example_size(size: Any) -> int:
+    """With no guard. It may steer a choice, and must decide no result."""
+    return size if isinstance(size, int) else size.node.hint or 1
 
 
 def fake_scalar() -> torch.Tensor:
@@ -228,6 +263,12 @@ def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+STATE_CHANGES = (
+    torch._C._set_grad_enabled, torch._C._log_api_usage_once, torch.amp._enter_autocast, torch.amp._exit_autocast,
+    torch.nn.attention._sdpa_kernel, torch.nn.attention._backend_from_string,
+)  # fmt: skip
 
 
 def expression_of(value: Symbolic) -> tuple[sympy.Basic, Any]:

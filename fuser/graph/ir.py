@@ -131,6 +131,7 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)  # buffers, scalars and constants
     facts: Facts = field(default_factory=Facts)
     floats: dict[Any, float] = field(default_factory=dict)  # symbols whose values are known
+    frozen: dict[Value, bool] = field(default_factory=dict)  # see `freezing.is_frozen`
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -7,15 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from runtime import serial
-from runtime.archive import products, weights
+from runtime.archive import weights
 from runtime.archive.manifest import Archive, Branch, Entry, Slot, Target, kernel_member, library_member, program_member
 from runtime.archive.placement import Placement
 from runtime.code import Code
 from runtime.errors import CompilerError, UnsupportedError, UsageError
 from runtime.executor import Executor
+from runtime.freezing import folding, products
 from runtime.program import Program, variants_of
 from runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
 from runtime.torch_private import schema_text
@@ -64,10 +63,10 @@ def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) ->
         try:
             program = serial.from_json(archive.members[member], Program, placement.device)
             _check_agreement(program, entry, archive.manifest.targets[placement.target])
-            program = _with_constants(program, entry, constants)
-            if products.prefers_onednn(placement):
-                program = products.through_onednn(program)
-            executors[name] = Executor(replace(program, settings=replace(program.settings, **settings)), toolchain)
+            program = replace(program, settings=replace(program.settings, **settings))
+            held = enumerate(entry.weights, len(entry.operands))
+            program = folding.bound(program, {i: constants[each] for i, each in held if each in constants}, toolchain)
+            executors[name] = Executor(products.packed(program) if placement.target == "cpu" else program, toolchain)
         except UnsupportedError as error:
             raise UnsupportedError(f"{archive.origin}: {error}") from None
         except _MALFORMED as error:
@@ -106,13 +105,3 @@ def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
     )
     if missing := [each.code.name for each in steps if each.code.name not in held]:
         raise ValueError(f"the kernel {missing[0]!r:.100} is not in the manifest")
-
-
-def _with_constants(program: Program, entry: Entry, constants: Mapping[str, torch.Tensor]) -> Program:
-    count = len(entry.operands)
-    held = list(zip(program.inputs[count:], entry.weights))
-    return replace(
-        program,
-        inputs=(*program.inputs[:count], *(each for each, name in held if name not in constants)),
-        constants={**program.constants, **{each.name: constants[name] for each, name in held if name in constants}},
-    )

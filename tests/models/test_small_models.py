@@ -14,13 +14,16 @@ from models.fake_cuda import on_fake_cuda
 from models.zoo import MODELS, gradients, without_dropout
 
 each_model = pytest.mark.parametrize("zoo", MODELS.values(), ids=MODELS)
+quick_models = pytest.mark.parametrize(
+    "zoo", [pytest.param(zoo, id=name, marks=[pytest.mark.slow] * (name == "resnet")) for name, zoo in MODELS.items()]
+)
 
 
 def assert_matches_eager(fast, model, inputs):
     torch.testing.assert_close(fast(**inputs).logits, model(**inputs).logits)
 
 
-@each_model
+@quick_models
 def test_one_graph_matches_eager_at_three_sizes_and_leaves_little_unfused(zoo):
     model, before = zoo.random(), fuser.stats()
     fast = fuser.compile(model)

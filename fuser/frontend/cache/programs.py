@@ -15,8 +15,9 @@ import torch
 from torch import fx
 
 from fuser.building import build_kernels
-from fuser.frontend.cache.key import Unhashable, key_of
+from fuser.frontend.cache.key import key_of
 from fuser.frontend.cache.torch_private import SizeGuards
+from fuser.frontend.describing import Unhashable
 from fuser.frontend.sources import users_line
 from fuser.options import Options
 from fuser.statistics import count_graph

@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
-from torch._ops import OpOverloadPacket
 from torch.fx.experimental import _config as sizes_config
 
 from fuser.frontend.torch_private import rewrites_backward
-
-__all__ = ["OpOverloadPacket"]
 
 
 def is_plain_context() -> bool:

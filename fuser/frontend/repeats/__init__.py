@@ -1,0 +1,1 @@
+"""Trace a block that a graph repeats, such as a layer, once, and stamp out the rest."""

@@ -1,0 +1,123 @@
+"""Attention that is written out, or whose heads of keys and values are repeated, as one fused call.
+
+Each is rewritten only where PyTorch then has a fused kernel for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from fuser.frontend.regions import Region, example_of
+from fuser.frontend.rewrites.matching import Chain, arguments, elements, name_of, same_sizes
+from fuser.frontend.torch_private import has_fused_attention
+
+
+def written_out(node: fx.Node) -> Region | None:
+    """softmax(q @ k.mT * scale + mask) @ v"""
+    if name_of(node) != "matmul" or len(node.args) != 2 or node.kwargs:
+        return None
+    chain, value = Chain(node, node.args[0]), node.args[1]
+    while found := chain.take("to", "dropout"):
+        given = arguments(found, input=None, p=0.5, training=True)
+        if name_of(found) == "dropout" and given["p"] != 0 and given["training"] is not False:
+            return None
+    if not (softmax := chain.take("softmax")):
+        return None
+    chain.skip("to")
+    masking, scaling = chain.take("add", "masked_fill"), chain.take("mul", "div")
+    if not (scores := chain.take("matmul")) or len(scores.args) != 2 or not chain.is_undisturbed():
+        return None
+    mask, scale = masking and _mask_of(masking), _scale_of(scaling) if scaling else 1.0
+    q, k, v, result = map(example_of, (*scores.args, value, node))
+    steps = list(map(example_of, chain.nodes))
+    fits = (
+        arguments(softmax, input=None, dim=None)["dim"] in (-1, result.dim() - 1)
+        and bool(masking) == bool(mask)
+        and scale is not None
+        and steps[0].dtype == result.dtype
+        and all(each.dtype in (result.dtype, torch.float32) and each.device == result.device for each in steps)
+        and q.dim() in (3, 4)
+        and all(each.dim() == q.dim() and same_sizes(each.shape[:-2], q.shape[:-2]) for each in (k, v, result))
+        and same_sizes(steps[-2].shape, steps[0].shape)
+        and same_sizes((v.shape[-1], q.stride(-1), k.stride(-2), v.stride(-1)), (q.shape[-1], 1, 1, 1))
+        and elements(steps[0].shape) > 0
+        and has_fused_attention(result, result, bool(mask))
+    )
+    return Region(chain.nodes, [node], _attend, (*scores.args, value, mask, scale, result.dtype)) if fits else None
+
+
+def _mask_of(node: fx.Node) -> Any:
+    """Truth values that hide a score, or numbers that are added to it."""
+    scores, mask = (example_of(each) for each in (*node.args, None)[:2])
+    if node.kwargs or not isinstance(mask, Tensor) or mask.requires_grad or mask.device != scores.device:
+        return None
+    if name_of(node) == "masked_fill":  # With a finite fill, a row that is wholly hidden would attend to all.
+        return node.args[1] if node.args[2:] == (-math.inf,) else None
+    # CUDA's kernels overflow on the least float, which is what such masks hold.
+    return node.args[1] if mask.dtype == scores.dtype and not mask.is_cuda and len(node.args) == 2 else None
+
+
+def _scale_of(node: fx.Node) -> float | None:
+    factor: Any = node.args[1] if len(node.args) == 2 and not node.kwargs else None
+    if type(factor) not in (int, float) or not 0 < factor < math.inf:
+        return None
+    return float(factor if name_of(node) == "mul" else 1 / factor)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dtype: torch.dtype) -> list[Tensor]:
+    query, key, value = (each.to(dtype)[(None,) * (4 - q.dim())] for each in (q, k.mT, v))
+    broken = []  # the rows that a softmax would make NaN, and for which the library gives zeros
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())].expand(-1, -1, -1, k.shape[-1])
+        broken.append((mask if mask.dtype == torch.bool else mask == -math.inf).all(-1, keepdim=True))
+        mask = ~mask if mask.dtype == torch.bool else mask
+    if q.is_cpu:
+        broken.append(~query.isfinite().all(-1, keepdim=True))
+        broken += [key[:, :, :1].isnan().any(-1, keepdim=True)] if mask is None else []
+    result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    if broken:
+        result = result * torch.where(functools.reduce(torch.logical_or, broken), math.nan, 1.0).to(dtype)
+    return [(result if q.dim() == 4 else result.squeeze(0)).contiguous()]
+
+
+def with_repeated_heads(node: fx.Node) -> Region | None:
+    """One query is left to `decoding`, which does better."""
+    if name_of(node) != "scaled_dot_product_attention":
+        return None
+    given = arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0, is_causal=False)
+    query, key, value = (given.pop(each) for each in ("query", "key", "value"))
+    keys, values, q = Chain(node, key), Chain(node, value), example_of(query)
+    if q.dim() != 4 or elements(q.shape[2:3]) == 1 or given.pop("enable_gqa", False):
+        return None
+    if (group := _group_size(keys)) is None or group != _group_size(values):
+        return None
+    keys.nodes = sorted({*keys.nodes, *values.nodes})
+    mask, how = example_of(given["attn_mask"]), {name: given[name] for name in ("dropout_p", "is_causal")}
+    fits = (
+        same_sizes(q.shape[:2], example_of(key).shape[:2])
+        and not getattr(mask, "requires_grad", False)
+        and not any(isinstance(each, fx.Node) for each in how.values())
+        and keys.is_undisturbed()
+        and has_fused_attention(q, example_of(keys.head).squeeze(2), mask is not None, **how, enable_gqa=True)
+    )
+    return Region(keys.nodes, [node], _attend_in_groups, (query, keys.head, values.head, given)) if fits else None
+
+
+def _group_size(chain: Chain) -> int | None:
+    """If it repeats each head along a new dimension, and merges that with the heads."""
+    if not (merged := chain.take("view")) or not (repeated := chain.take("expand")) or example_of(repeated).dim() != 5:
+        return None
+    batch, heads, group, *rest = example_of(repeated).shape
+    if type(group) is not int or not same_sizes(example_of(chain.head).shape, (batch, heads, 1, *rest)):
+        return None
+    return group if same_sizes(example_of(merged).shape, (batch, heads * group, *rest)) else None
+
+
+def _attend_in_groups(query: Tensor, key: Tensor, value: Tensor, how: dict[str, Any]) -> list[Tensor]:
+    return [F.scaled_dot_product_attention(query, key.squeeze(2), value.squeeze(2), **how, enable_gqa=True)]

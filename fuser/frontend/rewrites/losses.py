@@ -1,0 +1,105 @@
+"""A last linear layer and its cross-entropy, a chunk of rows at a time, so that the logits never exist whole.
+
+The loss is one number, so the gradients are known but for a factor as soon as a chunk's logits are. Forward computes
+them then, and backward only scales them: no product is done twice.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from fuser.frontend.regions import Region, example_of
+from fuser.frontend.rewrites.matching import Chain, arguments, elements, name_of, same_sizes
+
+LEAST_LOGITS = 1 << 25
+# Each chunk adds to the weight's gradient, so it should have about as many logits as that has elements.
+LEAST_ROWS, MOST_CHUNKS = 512, 8
+_PLAIN = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
+
+
+def linear_cross_entropy(node: fx.Node) -> Region | None:
+    if name_of(node) != "cross_entropy":
+        return None
+    given = arguments(
+        node, input=None, target=None, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction="mean",
+        label_smoothing=0.0,
+    )  # fmt: skip
+    logits, target, chain = example_of(given["input"]), example_of(given["target"]), Chain(node, given["input"])
+    chain.skip("to", "view")
+    rows = chain.take("getitem")  # such as all positions but the last
+    chain.skip("to")
+    if not (linear := chain.take("linear")):
+        return None
+    layer, made = arguments(linear, input=None, weight=None, bias=None), example_of(linear)
+    weight, index, steps = example_of(layer["weight"]), rows.args[1] if rows else ..., map(example_of, chain.nodes[:-1])
+    chunks = min(elements(logits.shape[:1]) // max(elements(weight.shape[1:]), LEAST_ROWS), MOST_CHUNKS)
+    fits = (
+        all(given[name] == value for name, value in _PLAIN.items())
+        and given["reduction"] in ("mean", "sum")
+        and (logits.dim(), weight.dim(), target.dtype) == (2, 2, torch.int64)
+        and made.dtype in (torch.float32, torch.bfloat16)  # Float16 would lose what a GradScaler is there to keep.
+        and all(
+            same_sizes(each.shape[-1:], weight.shape[:1])
+            and each.dtype in (made.dtype, torch.float32)
+            and each.device == made.device
+            for each in steps
+        )
+        and chunks > 1
+        and elements(logits.shape) >= LEAST_LOGITS
+        and _picks_whole_rows(index)
+        and chain.is_undisturbed()
+    )
+    operands = layer["input"], layer["weight"], layer["bias"], given["target"]
+    how = index, made.dtype, example_of(node).dtype, given["ignore_index"], given["reduction"], chunks
+    return Region(chain.nodes, [node], _in_chunks, (*operands, *how)) if fits else None
+
+
+def _picks_whole_rows(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(each is ... or isinstance(each, slice) for each in parts) and parts[-1:] in ((...,), (slice(None),))
+
+
+def _in_chunks(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, index: Any,
+    dtype: torch.dtype, result: torch.dtype, ignored: int, reduction: str, chunks: int,
+) -> list[Tensor]:  # fmt: skip
+    with torch.autocast(x.device.type, enabled=False):
+        operands = x[index].reshape(-1, x.shape[-1]), weight, bias
+        cast = (None if each is None else each.to(dtype) for each in operands)
+        total = _SummedLoss.apply(*cast, target, ignored, chunks, torch.is_grad_enabled())
+        if reduction == "mean":  # With no row counted it is NaN, and its gradients are zeros.
+            count = (target != ignored).sum()
+            total = total / count.clamp(min=1) + torch.where(count == 0, torch.nan, 0.0).float()
+        return [total.to(result)]
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, ignored: int, chunks: int, trains: bool
+    ) -> Tensor:
+        of_x, of_weight, of_bias = (trains and each for each in ctx.needs_input_grad[:3])
+        losses, x_parts, bias_parts, weight_part = [], [], [], None
+        step = x.shape[0] // chunks
+        for chunk in range(chunks):
+            length = step if chunk < chunks - 1 else x.shape[0] - chunk * step
+            rows, wanted = (each.narrow(0, chunk * step, length) for each in (x, target))
+            logs = F.linear(rows, weight, bias).float().log_softmax(-1)
+            losses.append(F.nll_loss(logs, wanted, ignore_index=ignored, reduction="sum"))
+            hot = torch.arange(weight.shape[0], device=x.device) == wanted[:, None]
+            slope = ((logs.exp() - hot.float()) * (wanted != ignored)[:, None]).to(x.dtype)
+            x_parts += [slope @ weight] if of_x else []
+            bias_parts += [slope.sum(0, dtype=torch.float32)] if of_bias else []
+            if of_weight:
+                weight_part = slope.T @ rows if weight_part is None else torch.addmm(weight_part, slope.T, rows)
+        bias_part = torch.stack(bias_parts).sum(0) if of_bias else None
+        ctx.found = torch.cat(x_parts) if of_x else None, weight_part, bias_part
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return *(None if each is None else each * gradient for each in ctx.found), None, None, None, None

@@ -1,0 +1,88 @@
+"""Read Dynamo's nodes, in which one op has many spellings: a function, a method or an operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.frontend import torch_private
+from fuser.frontend.regions import changes_state, example_of
+
+_SYNONYMS = {
+    "truediv": "div", "itruediv": "div", "div_": "div", "imul": "mul", "mul_": "mul", "iadd": "add", "add_": "add",
+    "bmm": "matmul", "masked_fill_": "masked_fill", "reshape": "view", "flatten": "view", "contiguous": "view",
+    "type": "to", "type_as": "to", "float": "to",
+}  # fmt: skip
+_IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
+
+
+def _spelling(node: Any) -> str:
+    if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
+        return ""
+    if isinstance(node.target, str):
+        return node.target
+    home = getattr(node.target, "__module__", "")
+    return node.target.__name__ if home in ("_operator", "torch", "torch.nn.functional", "torch._C._nn") else ""
+
+
+def name_of(node: Any) -> str:
+    return _SYNONYMS.get(spelling := _spelling(node), spelling)
+
+
+def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any]:
+    """By the names given, in their order. It has more if the call does."""
+    names = [*defaults, *map(str, range(len(node.args)))]
+    return defaults | dict(zip(names, node.args)) | dict(node.kwargs)
+
+
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return list(map(str, a)) == list(map(str, b))
+
+
+def elements(shape: Sequence[Any]) -> int:
+    return math.prod(map(torch_private.example_size, shape))
+
+
+class Chain:
+    """Nodes that lead to a last one, each read only by the next. It grows backwards."""
+
+    def __init__(self, last: fx.Node, operand: Any) -> None:
+        self.nodes, self.head = [last], operand
+
+    def take(self, *names: str) -> fx.Node | None:
+        """The head, if it is such an op. Its first operand is then the head."""
+        node = self.head
+        if name_of(node) not in names or len(node.users) != 1 or not node.args or "out" in node.kwargs:
+            return None
+        if not isinstance(example_of(node.args[0]), torch.Tensor):
+            return None
+        self.nodes.insert(0, node)
+        self.head = node.args[0]
+        return node
+
+    def skip(self, *names: str) -> None:
+        while self.take(*names):
+            pass
+
+    def is_undisturbed(self) -> bool:
+        """Whether all of it can run where its last node does: nothing between writes a tensor or changes a mode."""
+        node = self.nodes[0]
+        while (node := node.next) is not self.nodes[-1]:
+            if node not in self.nodes and (changes_state(node) or _may_write(node)):
+                return False
+        return True
+
+
+def _may_write(node: fx.Node) -> bool:
+    name = _spelling(node)
+    if node.op.startswith("call") and not name:
+        return True
+    # `relu(x, True)` and `batch_norm` do not say so in their names.
+    is_operand = (
+        bool(node.args) and example_of(node) is example_of(node.args[0]) and name_of(node) not in ("to", "view")
+    )
+    return is_operand or "out" in node.kwargs or "norm" in name or name.endswith("_") or name in _IN_PLACE

@@ -1,0 +1,1 @@
+"""Bind a program to weights that do not change: what depends on them alone is done once."""

@@ -1,0 +1,48 @@
+"""Run a program whose frozen inputs are still passed at each call, and bind it again whenever one has changed."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+from runtime.executor import Executor
+from runtime.freezing import folding, products
+from runtime.program import Program
+from runtime.toolchain import Toolchain
+from runtime.torch_private import version_of
+
+GLANCE = 64  # bytes of a weight on the host, by which most writes through `.data` show too
+
+
+def _state(weight: torch.Tensor) -> tuple[Any, ...]:
+    address = weight.data_ptr()
+    glance = weight.is_cpu and weight.is_contiguous() and ctypes.string_at(address, min(weight.nbytes, GLANCE))
+    return address, version_of(weight), glance
+
+
+class FrozenRunner:
+    def __init__(self, program: Program) -> None:
+        self.program, self.lock = program, threading.Lock()
+        self.frozen = [position for position, each in enumerate(program.inputs) if each.is_frozen]
+        self.others = [position for position, each in enumerate(program.inputs) if not each.is_frozen]
+        # One graph serves every module of a class, so there may be several sets of weights.
+        self.bound: dict[tuple[int, ...], tuple[list[Any], Executor]] = {}
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        weights, others = [args[each] for each in self.frozen], [args[each] for each in self.others]
+        args.clear()
+        key, state = tuple(map(id, weights)), list(map(_state, weights))
+        with self.lock:
+            if (found := self.bound.get(key)) is None or found[0] != state:
+                for each in weights if found is None else ():
+                    weakref.finalize(each, self.bound.pop, key, None)
+                found = self.bound[key] = state, self.bind(weights)
+        return found[1].consume(others)
+
+    def bind(self, weights: list[torch.Tensor]) -> Executor:
+        given = {position: each.detach() for position, each in zip(self.frozen, weights)}
+        return Executor(products.packed(folding.bound(self.program, given, Toolchain())), trust_inputs=True)
