@@ -82,7 +82,7 @@ def _check_operators(archive: Archive, target: str) -> None:
             raise UnsupportedError(f"{archive.origin}: {error}") from None
         if here != built_for:
             raise UnsupportedError(
-                f"{archive.origin}: the op {name} was `{built_for}` when the file was built, but is `{here}` here; "
+                f"{archive.origin}: the op {name} was {built_for!r} when the file was built, but is {here!r} here; "
                 "export the model again"
             )
 

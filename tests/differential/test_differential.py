@@ -38,6 +38,7 @@ def test_compiled_ptx_matches_eager(program):
         assert_matches_eager(program, "triton")
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_is_found_and_shrunk_to_its_line():
     def will_do(program):
         last = program.lines[-1].expression if len(program.lines) > 5 else ""

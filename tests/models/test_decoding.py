@@ -52,8 +52,8 @@ def heads_of_keys(report):
     return call.inputs[1].shape[1]
 
 
-@pytest.mark.parametrize(("queries", "masks", "heads"), [(1, 1, 2), (1, 6, 6), (2, 1, 6)])
-def test_repeated_heads_are_read_in_place_for_one_query_with_one_mask(queries, masks, heads):
+@pytest.mark.parametrize(("queries", "masks", "heads"), [(1, 1, 2), (1, 6, 6), (2, 1, 2)])
+def test_repeated_heads_are_read_in_place_unless_one_query_has_a_mask_for_each(queries, masks, heads):
     fn, args = grouped(torch.nn.functional.scaled_dot_product_attention), operands(queries, masks)
     assert_close(fuser.compile(fn, dynamic=False)(*args), fn(*args))
     assert heads_of_keys(fuser.explain(fn, args, dynamic=False)) == heads

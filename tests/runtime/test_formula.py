@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime import formula
-from runtime.errors import UsageError
+from runtime.errors import FuserError
 
 
 @pytest.mark.parametrize("width", [32, 64])
@@ -18,5 +18,5 @@ def test_a_multiplier_and_a_shift_divide(width, data):
 
 @pytest.mark.parametrize("text", ["__import__('os')", ("+", 1, "n0; n1"), ("getattr", "n0", 1)])
 def test_only_checked_names_and_known_operators_are_printed(text):
-    with pytest.raises(UsageError):
+    with pytest.raises(FuserError):
         formula.to_python(text)

@@ -29,7 +29,7 @@ def layer_norm_gradients(grad, x, weight):
         ((3, 11, 1000), "strips256x4"),
         ((9, 384), "strips"),
         ((21, 501), "strips512x1"),
-        ((3, 40_000), "long_rows4"),
+        ((4, 40_000), "long_rows4"),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])

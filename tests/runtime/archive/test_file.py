@@ -33,7 +33,7 @@ def test_weights_are_the_files_own_pages(saved):
     spans = [range(*(int(each, 16) for each in line.split()[0].split("-"))) for line in lines]
     (executor,) = program._executors().values()
     addresses = [each.data_ptr() for each in executor.program.constants.values()]
-    assert len(addresses) == 5
+    assert len(set(addresses)) == 5
     assert all(address % 64 == 0 and any(address in span for span in spans) for address in addresses)
 
 
