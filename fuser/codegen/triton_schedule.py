@@ -144,6 +144,9 @@ class Scheduler:
         # Enough bytes in flight to hide latency, and no more values than the registers hold.
         per_thread = max((16 if len(kernel.accesses) <= 4 else 8 if len(kernel.accesses) <= 16 else 4) // lanes, 1)
         block = power_of_two(x.extent, 128 * min(per_thread, 4))
+        if isinstance(x.extent, int) and x.extent * lanes * len(kernel.accesses) > 1 << 20:
+            while block > 128 and x.extent // block < 4 * self.chip.multiprocessors:  # for 16 warps on each
+                block //= 2
         dimensions = Dimension("x", x, block, False), Dimension("lane", lane, lanes, False)
         return Schedule(f"pointwise{lanes}", kernel, dimensions, min(max(block // 32, 1), 4), aligned, self.chip)
 
@@ -230,7 +233,8 @@ class Scheduler:
         lanes, aligned = self.vector(ask)
         kernel, x, r, lane = self.prepared(lanes, True)
         width = power_of_two(x.extent, max(64 // lanes, 8) if lanes > 1 else 32)  # whole 128-byte lines
-        height = max(power_of_two(r.extent, max(2048 // lanes, 256) // width), 2)
+        rows = 4 if not isinstance(r.extent, int) and ask.at_most(r.extent, 4) else r.extent  # such as a small batch
+        height = max(power_of_two(rows, max(2048 // lanes, 256) // width), 2)
         width = power_of_two(x.extent, max(2048 // lanes, 256) // height)
         dimensions = (
             Dimension("r", r, height, True),

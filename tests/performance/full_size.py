@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 import statistics
 import sys
@@ -45,6 +46,14 @@ def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) ->
         (launch, other.examples) for each, other in zip(compiled, measured, strict=True) for launch in each.launches
     )
     return [cost for pair in pairs for cost in costs_of(*pair)]
+
+
+def widest_allowed(w: spec.Workload, size: str) -> int:
+    """The bytes that every row of the inputs is a multiple of, up to 16."""
+    with FakeTensorMode():
+        args = tree_leaves(w.build(size, "cpu", DTYPE, False))
+    rows = (each for each in args if isinstance(each, torch.Tensor) and each.dtype == DTYPE and each.dim() > 1)
+    return math.gcd(16, *(each.shape[-1] * each.itemsize for each in rows))
 
 
 def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
@@ -96,7 +105,7 @@ def main() -> int:
             sum(each.bytes for each in ours) / compulsory,
         )
         missed = row[2] > row[0] or row[3] > 1.02 * row[1] or min(warps) < LEAST_WARPS or max(spills) > 0
-        missed |= min(widths) < 16
+        missed |= min(widths) < widest_allowed(w, "gpu2" if opts.dynamic else "gpu")
         failed |= missed
         print(
             f"{label:28}{row[0]:9}{row[1]:6.2f} |{row[2]:9}{row[3]:6.2f}{min(warps):6}{max(spills):7}{min(widths):7}",
