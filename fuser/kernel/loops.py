@@ -98,6 +98,8 @@ def unroll(kernel: Kernel, axes: Sequence[Axis]) -> Kernel:
         for point, row in row_of.items():
             term = moved[point][op.args[0]]
             rows[row] = body.compute(REDUCTIONS[op.kind].combine, rows[row], term) if row in rows else term
+        if op.kind == "sum" and op.dtype.is_floating_point and not rest:  # A sum starts from 0.0, so is never -0.0.
+            rows = {row: body.compute("add", total, body.constant(0, op.dtype)) for row, total in rows.items()}
         for point, row in row_of.items():
             moved[point][ref] = body.add(replace(op, args=(rows[row],), axes=rest)) if rest else rows[row]
     reduced = kernel.reduced.difference(axes) or kernel.crossed.difference(axes)

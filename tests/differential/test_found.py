@@ -23,6 +23,7 @@ def case(name, expression, dynamic=False, target="cpu", **inputs):
 
 CASES = [
     case("a sum of one negative zero", "x0.sum(1)", x0=-torch.zeros(3, 1)),
+    case("a sum of two negative zeros", "x0.sum(1)", x0=-torch.zeros(3, 2, 4)),
     case("the gradient of overlapping windows", "(x0 * 2).unfold(1, 2, 1)", x0=counting(2, 4).requires_grad_()),
     case("a view of a written input with gaps", "x0.add_(1); x0.chunk(2)[1]", True, x0=counting(20)[4::2]),
     case(

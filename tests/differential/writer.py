@@ -153,7 +153,10 @@ class Writer:
     def divide(self, x):
         """These show a zero's sign."""
         y = self.without(~Doubt.NONE, self.other(), x)
-        options = (f"{x}.detach() // {y}.detach()", f"{x} % 3", f"{x}.signbit()", f"{y}.copysign({x})", f"1 / {x} > 0")
+        signed = f"{x}.masked_fill({x}.isnan(), 1)"  # Eager's own loops disagree on the sign of a NaN.
+        options = (
+            f"{x}.detach() // {y}.detach()", f"{x} % 3", f"{signed}.signbit()", f"{y}.copysign({signed})", f"1 / {x} > 0"
+        )  # fmt: skip
         return self.rng.choice(options), Doubt.NONE
 
     def reduce(self, x):

@@ -79,7 +79,9 @@ def test_rewritten_attention_has_gradients_with_three_dimensions_too():
 @pytest.mark.parametrize(("axis", "heads"), [(2, 2), (1, 6)])
 def test_heads_that_are_repeated_in_groups_are_not_copied(axis, heads):
     def fn(q, k, v):
-        k, v = (x.unsqueeze(axis).expand(2, *((2, 3), (3, 2))[axis == 1], 5, 8).reshape(2, 6, 5, 8) for x in (k, v))
+        k, v = (
+            x.unsqueeze(axis).expand(2, *((3, 2) if axis == 1 else (2, 3)), 5, 8).reshape(2, 6, 5, 8) for x in (k, v)
+        )
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     with torch.enable_grad():
