@@ -154,9 +154,8 @@ class Writer:
         """These show a zero's sign."""
         y = self.without(~Doubt.NONE, self.other(), x)
         signed = f"{x}.masked_fill({x}.isnan(), 1)"  # Eager's own loops disagree on the sign of a NaN.
-        options = (
-            f"{x}.detach() // {y}.detach()", f"{x} % 3", f"{signed}.signbit()", f"{y}.copysign({signed})", f"1 / {x} > 0"
-        )  # fmt: skip
+        quotient = f"{x}.detach() // {y}.detach()"
+        options = (quotient, f"{x} % 3", f"{signed}.signbit()", f"{y}.copysign({signed})", f"1 / {x} > 0")
         return self.rng.choice(options), Doubt.NONE
 
     def reduce(self, x):
