@@ -71,9 +71,9 @@ def schedules(costs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda each: each.name)
+@torch.compiler.config.patch(force_disable_caches=True)  # The cache's key does not see the chip change.
 def test_each_schedule_of_gpu_size_is_right_and_has_no_race(workload, monkeypatch):
     backward = workload.backward
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)  # Its key does not see the chip change.
     wanted, reached = schedules(full_size.costs(workload, backward, "gpu")), set()
     if not workload.dynamic:  # Its widths choose the schedules, so it keeps those and loses rows.
         const = spec.Maker.const
