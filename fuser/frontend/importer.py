@@ -278,6 +278,8 @@ class Importer:
         if kwargs.get("pin_memory") or any(isinstance(each, complex) for each in given):
             raise Unfusible("it pins memory or takes a complex number")
         base = (args[0].view_of or args[0]) if returns_a_view(op) else None
+        if base and node in self.escaping and not base.pure.memory.node and 0 in (base.pure.memory.strides or ()):
+            raise Unfusible("autograd must replay this very view, since the input's elements overlap")
         for each in examples:
             like, start = self.buffers.like(each), self.buffers.offset(base.example) if base else 0
             if (

@@ -49,11 +49,14 @@ def relaid(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], kw
     if not importer.runs_channels_last or not all(_is_an_image(each.example) for each in args[: images + 1]):
         return None
     buffers, weight = importer.buffers, args[images].pure
-    count = images + (not importer.has_gradients and weight.shape[2:] != (1, 1))
+    is_reordered, image = weight.shape[2:] != (1, 1), args[images - 1].pure
+    if importer.has_gradients and is_reordered and sizes.typical(weight.numel) > 4 * sizes.typical(image.numel):
+        return None  # Reordering the weight and its gradient would cost more time and memory than the images do.
+    count = images + (is_reordered and not importer.has_gradients)
     args = *(buffers.laid_out(each.pure, _channels_last(each.pure.shape)) for each in args[:count]), *args[count:]
     returned, results, _ = importer.results_of(node)
     for position, traced in enumerate(returned if isinstance(returned, tuple | list) else [returned]):
-        if not traced or traced.pure.rank != 4 or (position == 1 and weight.shape[2:] == (1, 1)):
+        if not traced or traced.pure.rank != 4 or (position == 1 and not is_reordered):
             continue
         if traced.pure.strides != (strides := _channels_last(traced.pure.shape)):
             traced.pure.strides, traced.buffer, traced.origin = strides, None, importer.b.origin

@@ -168,3 +168,12 @@ def test_a_gradient_need_not_lie_where_its_result_did():
     x = torch.randn(300)[254:].as_strided((3, 0), (0, 2)).requires_grad_()
     result = fuser.compile(lambda x: x.chunk(2, -1)[-1], dynamic=True)(x)
     assert torch.autograd.grad(result, x, torch.ones(3, 0))[0].shape == (3, 0)
+
+
+def test_a_returned_view_of_a_broadcast_input_has_eagers_gradient():
+    def fn(x, y):
+        return x.unflatten(1, (1, -1)), y * 2
+
+    x, y = torch.randn(8, 5).expand(2, 8, 5).requires_grad_(), torch.randn(3, requires_grad=True)
+    seed = torch.randn(2, 1, 8, 5)
+    assert_close(*(torch.autograd.grad(each(x, y)[0], x, seed) for each in (fuser.compile(fn, dynamic=True), fn)))
