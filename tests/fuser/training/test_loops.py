@@ -174,6 +174,6 @@ def test_a_returned_view_of_a_broadcast_input_has_eagers_gradient():
     def fn(x, y):
         return x.unflatten(1, (1, -1)), y * 2
 
-    x, y = torch.randn(8, 5).expand(2, 8, 5).requires_grad_(), torch.randn(3, requires_grad=True)
+    x, y = torch.randn(8, 5).expand(2, 8, 5).detach().requires_grad_(), torch.randn(3, requires_grad=True)
     seed = torch.randn(2, 1, 8, 5)
     assert_close(*(torch.autograd.grad(each(x, y)[0], x, seed) for each in (fuser.compile(fn, dynamic=True), fn)))
