@@ -31,20 +31,26 @@ if TYPE_CHECKING:
     from fuser.builder.builder import Builder
     from fuser.builder.parser import parse
     from fuser.builder.program import build
+    from fuser.explaining.explain import explain
     from fuser.frontend.compile import compile
+    from fuser.frontend.decompositions import register_decomposition
     from fuser.loading import load
-    from fuser.report import explain
+    from fuser.profiles import profile
     from fuser.statistics import stats
+    from fuser.verifying.verify import verify
 
 _HOMES = {
     "Builder": "fuser.builder.builder",
     "build": "fuser.builder.program",
     "parse": "fuser.builder.parser",
     "compile": "fuser.frontend.compile",
-    "explain": "fuser.report",
+    "explain": "fuser.explaining.explain",
     "export": "fuser.aot.export",
     "load": "fuser.loading",
+    "profile": "fuser.profiles",
+    "register_decomposition": "fuser.frontend.decompositions",
     "stats": "fuser.statistics",
+    "verify": "fuser.verifying.verify",
 }
 
 __all__ = [
@@ -59,7 +65,10 @@ __all__ = [
     "export",
     "load",
     "parse",
+    "profile",
+    "register_decomposition",
     "stats",
+    "verify",
 ]
 
 

@@ -22,6 +22,18 @@ def names_of(op: Any) -> tuple[str, str]:
     return op.overloadpacket.__name__, op._overloadname
 
 
+def overloads_of(op: Any) -> list[Any]:
+    """Of whatever stands for an op. There are none for anything else."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    return [op] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def has_aliases(op: Any) -> bool:
+    return any(each.alias_info is not None for each in op._schema.arguments)
+
+
 def is_composite(op: Any) -> bool:
     """Whether it is defined by other ops. Its schema then need not say that it returns a view."""
     return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(

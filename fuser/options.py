@@ -66,6 +66,12 @@ def _workers(given: object) -> int:
     return int(str(given))
 
 
+def _folder(given: object) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"the option 'dump' is {given!r}; expected a folder's path")
+    return os.fspath(given)
+
+
 def _switch(name: str, given: object) -> bool:
     words = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
     if (word := str(given).strip().lower()) not in words:
@@ -86,6 +92,7 @@ class Options:
     cuda_graphs: bool = False
     log: bool = False
     check_values: str = "off"
+    dump: str = ""  # a folder for the IR after each pass
 
     @property
     def settings(self) -> Settings:
@@ -103,7 +110,7 @@ class Options:
             if name not in names:
                 raise unknown("option", name, names)
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
-        parsers: dict[str, Any] = {"target": target_named, "workers": _workers}
+        parsers: dict[str, Any] = {"target": target_named, "workers": _workers, "dump": _folder}
         parsers |= {each.name: partial(_switch, each.name) for each in fields(Options) if each.type == "bool"}
         parsers |= {name: partial(_choice, name) for name in CHOICES}
         chosen = {**found, **MODES[mode or "default"], **(given or {})}

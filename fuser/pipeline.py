@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fuser.assemble import assemble
-from fuser.building import build_kernels
+from fuser.assembly.assemble import MadeFrom, assemble
+from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, plan_launches
+from fuser.dumps import Dump
 from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.concatenations import write_into_concatenations
 from fuser.fusion.in_place import write_scatters_in_place
@@ -15,7 +18,8 @@ from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
 from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
-from fuser.launches import Examples, PlannedLaunch, codes_to_build, lower_groups, plan_launches
+from fuser.lowering.building import build_kernels
+from fuser.lowering.groups import lower_groups
 from fuser.options import Options
 from fuser.statistics import count_graph
 from runtime.program import Kernel, Program
@@ -31,6 +35,7 @@ PASSES = (
     write_scatters_in_place,
     write_into_concatenations,
 )
+_log = logging.getLogger("fuser.compiler")
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Compilation:
     program: Program
     launches: Sequence[PlannedLaunch]
     examples: Examples
+    made_from: MadeFrom
 
 
 def compile_graph(
@@ -55,7 +61,8 @@ def compile_graph(
     `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
     """
     options = replace(options, autotune=options.autotune and not ahead_of_time)
-    graphs = {block: _prepared(each) for block, each in with_blocks(graph)}
+    dump, start = Dump(options.dump), time.perf_counter()
+    graphs = {block: _prepared(each, dump) for block, each in with_blocks(graph)}
     plans = {block: plan_fusion(each) for block, each in graphs.items()}
     plan = Plan([s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals])
     kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
@@ -67,11 +74,16 @@ def compile_graph(
     if not ahead_of_time:
         build_kernels(codes_to_build(launches, options), options.workers)
     count_graph(groups=len(kernels))
-    program = assemble(graphs, steps, exact_inputs, options.settings)
-    return Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats})
+    program, made_from = assemble(graphs, steps, exact_inputs, options.settings)
+    dump.rest(plan, program)
+    seconds = time.perf_counter() - start
+    _log.info("compiled %d groups to %d kernels in %.2f s", len(kernels), len(program.kernels), seconds)
+    return Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats}, made_from)
 
 
-def _prepared(graph: Graph) -> Graph:
+def _prepared(graph: Graph, dump: Dump) -> Graph:
+    dump.graph("given", graph)
     for run_pass in PASSES:
         run_pass(graph)
+        dump.graph(run_pass.__name__, graph)
     return graph

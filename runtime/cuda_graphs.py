@@ -44,7 +44,7 @@ def _obstacle(task: Task) -> str | None:
         return "reads data back from the device"
     if isinstance(instruction, Print | NewStack | Push | Pop | Depth | Copy | Collective):
         return "needs the host at each call"
-    if isinstance(instruction, Call) and not instruction.op.startswith(("aten.", "prims.")):
+    if isinstance(instruction, Call) and not instruction.op.startswith(("aten.", "prims.", "triton.")):
         return "may need the host at each call"
     reads_a_number = isinstance(instruction, Call) and instruction.op == "aten._local_scalar_dense.default"
     is_scalar = reads_a_number or isinstance(instruction, If | While) or task.access.device is None

@@ -1,23 +1,27 @@
 """Run a program.
 
 It is planned once, and printed as straight-line Python, so a call does only integer arithmetic, allocation and
-launches. All state is in local variables: any number of threads may call.
+launches. All state is in local variables: any number of threads may call. For a profiler it is printed again.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
 import traceback
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from runtime import counters, cuda_graphs
+from runtime import counters, cuda_graphs, profiling, watching
 from runtime.devices import Cuda
 from runtime.plan import main_device, plan_program
 from runtime.plan.listing import listing
 from runtime.plan_printer import print_program
 from runtime.program import Call, Program, View, walk
+from runtime.source import Source
 from runtime.toolchain import Toolchain
+from runtime.torch_private import is_profiled
+from runtime.watching import Watcher
 
 
 class Executor:
@@ -28,24 +32,41 @@ class Executor:
         *,
         trust_inputs: bool = False,
         accelerator: Cuda | None = None,
+        watchers: Sequence[Watcher] = (),
     ) -> None:
         """`trust_inputs` is for a caller that has checked their types and layouts itself, as Dynamo's guards do."""
         accelerator, settings = accelerator or Cuda(), program.settings
         device = main_device(program, accelerator.device_type)
         self.program, self.plan = program, plan_program(program, device)
         self.only_kernels = not any(isinstance(each, Call | View) for each in walk(program.instructions))
-        source = print_program(program, self.plan, device, toolchain or Toolchain(), accelerator, trust_inputs)
-        source.run()
-        self.source, self._origins, self._namespace = "\n".join(source.lines), source.origins, source.namespace
-        self._run = self._namespace["run"]
+        self._print = partial(
+            print_program, program, self.plan, device, toolchain or Toolchain(), accelerator, trust_inputs
+        )
+        self._watchers, self._sources = [*watching.asked_for(settings), *watchers], list[Source]()
+        self._run = self._printed(self._watchers)
+        self.source = "\n".join(self._sources[0].lines)
         if settings.log:
-            print(f"fuser: a new program\n{self}", file=sys.stderr)
-        if settings.cuda_graphs and device and not settings.log and settings.check_values == "off":
+            watching.log.info("a new program\n%s", self)
+        if settings.cuda_graphs and device and not self._watchers:
             if reason := cuda_graphs.obstacle(self.plan):
                 cuda_graphs.warn_no_graphs(reason)
             else:
                 inputs = [each.name for each in program.inputs]
                 self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, device, accelerator)
+
+    def _printed(self, watchers: Sequence[Watcher], names_kernels: bool = False) -> cuda_graphs.Run:
+        self._sources.append(source := self._print(watchers, names_kernels))
+        source.run()
+        return source.namespace["run"]
+
+    @cached_property
+    def _run_timed(self) -> cuda_graphs.Run:
+        return self._printed([*self._watchers, partial(profiling.timed, self.program.kernels)], names_kernels=True)
+
+    @cached_property
+    def _run_named(self) -> cuda_graphs.Run:
+        """The profiler sees a CUDA graph's kernels by itself."""
+        return self._run if isinstance(self._run, cuda_graphs.Replayer) else self._printed(self._watchers, True)
 
     def __str__(self) -> str:
         return "\n".join(listing(self.plan))
@@ -56,7 +77,7 @@ class Executor:
     def consume(self, args: list[Any]) -> list[Any]:
         """Empties `args`, so that an input which nothing else holds is freed after its last use."""
         try:
-            return self._run(args)
+            return (self._run_timed if profiling.traces else self._run_named if is_profiled() else self._run)(args)
         except BaseException as error:
             counters.forget()
             self._blame(error)
@@ -65,9 +86,9 @@ class Executor:
     def _blame(self, error: BaseException) -> None:
         """Name the instruction and each one around it, and let go of the values that the traceback would keep."""
         for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
-            is_printed = frame.f_globals is self._namespace
-            if is_printed and (origin := self._origins.get(line)):
+            source = next((each for each in self._sources if each.namespace is frame.f_globals), None)
+            if source and (origin := source.origins.get(line)):
                 error.add_note(origin)
-            if is_printed or frame.f_globals.get("__package__") == __package__:
+            if source or frame.f_globals.get("__package__") == __package__:
                 with contextlib.suppress(RuntimeError):
                     frame.clear()

@@ -29,6 +29,7 @@ from runtime.program import (
 from runtime.source import Source, as_sizes, as_tuple
 from runtime.stack import Stack
 from runtime.torch_private import find_op
+from runtime.users_kernel import UsersLaunch
 
 
 class InstructionPrinter:
@@ -54,6 +55,8 @@ class InstructionPrinter:
                 line(f"{checked_name(result.name)} = {checked_name(base)}.as_strided({layout})")
             case Conform():
                 self.conform(instruction)
+            case UsersLaunch(args=args, results=results, kernel=launch):
+                self.assign(results, f"{hold(launch)}({self.arguments(args, {})})")
             case Call(op, args, kwargs, results):
                 self.assign(results, f"{hold(find_op(op), op)}({self.arguments(args, kwargs)})")
             case Print(template, args, kwargs):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -14,11 +14,12 @@ from runtime.kernel_printer import KernelPrinter
 from runtime.lanes import Lanes
 from runtime.plan import Plan, Task
 from runtime.plan.accesses import written
-from runtime.plan.listing import describe
 from runtime.plan.tasks import COMPUTE, POOL, Enter, Leave, Mode
 from runtime.program import Call, Collective, Feed, Launch, Program, View, Wait
 from runtime.source import Source, as_names, as_sizes
 from runtime.toolchain import Toolchain
+from runtime.torch_private import profiler_span
+from runtime.watching import Watcher, watched
 
 
 def print_program(
@@ -28,9 +29,11 @@ def print_program(
     toolchain: Toolchain,
     accelerator: Cuda,
     trust_inputs: bool,
+    watchers: Sequence[Watcher] = (),
+    names_kernels: bool = False,
 ) -> Source:
-    """It defines `run(args)`."""
-    printer = _Printer(program, device, toolchain, accelerator)
+    """It defines `run(args)`. `names_kernels` tells PyTorch's profiler of each launch."""
+    printer = _Printer(program, device, toolchain, accelerator, watchers, names_kernels)
     printer.print_program(plan, trust_inputs)
     return printer.source
 
@@ -47,8 +50,17 @@ def _origin(task: Task) -> str:
 
 
 class _Printer:
-    def __init__(self, program: Program, device: torch.device | None, toolchain: Toolchain, accelerator: Cuda) -> None:
+    def __init__(
+        self,
+        program: Program,
+        device: torch.device | None,
+        toolchain: Toolchain,
+        accelerator: Cuda,
+        watchers: Sequence[Watcher],
+        names_kernels: bool,
+    ) -> None:
         self.program, self.device, self.accelerator = program, device, accelerator
+        self.watchers, self.names_kernels = watchers, names_kernels
         self.source = Source()
         self.source.namespace |= {checked_name(name): value for name, value in program.constants.items()}
         self.kernels = KernelPrinter(self.source, program.kernels, toolchain)
@@ -142,7 +154,6 @@ class _BlockPrinter:
         elif not isinstance(task.instruction, Enter | Leave):
             self.work(task)
             self.follow_collective(task)
-            self.watch(task)
         if task.records:
             line(f"event_{task.number:d} = lanes.stream.record_event()")
         if task.frees:
@@ -171,7 +182,10 @@ class _BlockPrinter:
         if isinstance(instruction, View) and instruction.result.name not in self.exposed:
             result, offset = instruction.result, to_python(instruction.offset)
             layout = f"{as_sizes(result.shape)}, {as_sizes(result.strides)}, {offset}"
-            self.source.line(f"{checked_name(result.name)} = reinterpret({checked_name(instruction.base)}, {layout})")
+            with self.watched(task):
+                self.source.line(
+                    f"{checked_name(result.name)} = reinterpret({checked_name(instruction.base)}, {layout})"
+                )
             return
         is_elsewhere = main is not None and device is not None and device.type == main.type and device != main
         with self.printer.on(device) if device and is_elsewhere and not task.blocks else nullcontext():
@@ -179,7 +193,8 @@ class _BlockPrinter:
             first = len(self.printer.blocks)
             self.printer.blocks += task.blocks
             blocks = [f"block_{first + i}" for i in range(len(task.blocks))]
-            self.printer.instructions.print(instruction, blocks, None if task.lane == POOL else self.scalars)
+            with self.watched(task):
+                self.printer.instructions.print(instruction, blocks, None if task.lane == POOL else self.scalars)
 
     def provide_memory(self, task: Task) -> None:
         for tensor in task.access.allocates:
@@ -198,27 +213,22 @@ class _BlockPrinter:
         elif isinstance(task.instruction, Wait):
             self.source.line(f"lanes.unwaited.pop('{checked_name(task.access.base)}', None)")
 
-    def watch(self, task: Task) -> None:
-        settings, access, hold = self.printer.program.settings, task.access, self.source.hold
-        if settings.log:
-            values = ", ".join(
-                f"'{name}': {name}" for name in map(checked_name, dict.fromkeys(access.defines + access.reads))
-            )
-            self.source.line(f"watching.log({hold(describe(task.instruction))}, {{{values}}})")
-        if settings.check_values != "off" and _computes(task):
-            changed = access.defines + access.writes
-            operands = as_names(name for name in access.reads if name not in changed)
-            where = f"{hold(settings.check_values)}, {hold(getattr(task.instruction, 'line', ''))}"
-            self.source.line(f"watching.check_values({where}, {as_names(changed)}, {operands})")
+    @contextmanager
+    def watched(self, task: Task) -> Iterator[None]:
+        source, access, watchers = self.source, task.access, self.printer.watchers
+        with ExitStack() as under:
+            if watchers:
+                known = _by_name([*access.uses, *(each.name for each in access.allocates)])
+                watch = f"{source.hold(watched)}({source.hold(watchers)}, {source.hold(task)}, {known})"
+                under.enter_context(source.under(f"with {watch} as values"))
+            if self.printer.names_kernels and isinstance(task.instruction, Launch):
+                span = f"{source.hold(profiler_span)}({source.hold(task.instruction.kernel)})"
+                under.enter_context(source.under(f"with {span}"))
+                source.line("pass")  # A kernel may have no work.
+            yield
+            if watchers:
+                source.line(f"values |= {_by_name(access.defines)}")
 
 
-def _computes(task: Task) -> bool:
-    """Whether its results are values that it has just worked out."""
-    instruction = task.instruction
-    if isinstance(instruction, Call) and not isinstance(instruction, Wait):
-        return not (
-            isinstance(instruction, Collective)
-            or "empty" in instruction.op
-            or (instruction.base and not instruction.writes)
-        )
-    return isinstance(instruction, Launch | Wait)
+def _by_name(names: Iterable[str]) -> str:
+    return "{" + ", ".join(f"'{name}': {name}" for name in map(checked_name, dict.fromkeys(names))) + "}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from runtime import checks, formula, watching
+from runtime import checks, formula
 from runtime.formula import Formula, checked_name, to_python
 from runtime.program import Tensor, Use
 from runtime.torch_private import allocator, reinterpret
@@ -31,7 +31,7 @@ class Source:
         self.lines: list[str] = []
         self.origin = ""  # what an error in the next lines is to be blamed on
         self.origins: dict[int, str] = {}
-        self.namespace: dict[str, Any] = {**formula.NAMESPACE, "checks": checks, "watching": watching, "torch": torch}
+        self.namespace: dict[str, Any] = {**formula.NAMESPACE, "checks": checks, "torch": torch}
         self.namespace["reinterpret"] = reinterpret
         self._held: dict[Any, str] = {}
         self._indent = ""

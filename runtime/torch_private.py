@@ -28,6 +28,9 @@ def allocator(device: torch.device) -> Allocator:
 # `as_strided` without the dispatcher or autograd's record of a view. Its offset is from the tensor's first element.
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
+is_profiled = torch._C._autograd._profiler_enabled  # by PyTorch's own profiler
+profiler_span = torch._C._profiler._RecordFunctionFast
+
 # PyTorch's own bindings parse their arguments in two thirds of the time that an overload takes.
 _BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
 

@@ -1,12 +1,45 @@
-"""What the options `log` and `check_values` do after each instruction."""
+"""Watchers, which see each instruction's values as it runs. Two serve the options `log` and `check_values`."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+from runtime.plan.listing import describe
+from runtime.plan.tasks import Task
+from runtime.program import Call, Collective, Launch, Settings, Wait
+
+Values = dict[str, Any]  # by name: what an instruction uses and has been allocated, and afterwards what it has made
+Watcher = Callable[[Task, Values], AbstractContextManager[None]]  # The instruction runs inside it.
+
+log = logging.getLogger("fuser.executor")
+
+
+def asked_for(settings: Settings) -> list[Watcher]:
+    """The option `log` shows its lines even if logging has not been set up."""
+    watchers: list[Watcher] = []
+    if settings.check_values != "off":
+        watchers.append(functools.partial(_checked, settings.check_values))
+    if settings.log:
+        watchers.append(_logged)
+        log.setLevel(log.level or logging.INFO)
+        if not log.hasHandlers():
+            log.addHandler(logging.StreamHandler())
+    return watchers
+
+
+@contextmanager
+def watched(watchers: Sequence[Watcher], task: Task, values: Values) -> Iterator[Values]:
+    with ExitStack() as stack:
+        stack.callback(values.clear)  # so that each is freed when the plan says
+        for each in watchers:
+            stack.enter_context(each(task, values))
+        yield values
 
 
 def _spell(value: Any) -> str:
@@ -15,9 +48,12 @@ def _spell(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
 
 
-def log(instruction: str, values: Mapping[str, Any]) -> None:
-    shown = ", ".join(f"{name}: {_spell(value)}" for name, value in values.items())
-    print(f"fuser: {instruction}  # {shown}".removesuffix("  # "), file=sys.stderr)
+@contextmanager
+def _logged(task: Task, values: Values) -> Iterator[None]:
+    yield
+    names = dict.fromkeys(task.access.defines + task.access.reads)
+    shown = ", ".join(f"{name}: {_spell(values[name])}" for name in names)
+    log.info("%s", f"{describe(task.instruction)}  # {shown}".removesuffix("  # "))
 
 
 def _fault(value: Any, check: str) -> str | None:
@@ -33,8 +69,19 @@ def _fault(value: Any, check: str) -> str | None:
     return None
 
 
-def check_values(check: str, line: str, results: list[Any], operands: list[Any]) -> None:
-    for fault in filter(None, (_fault(each, check) for each in results)):
-        inherited = any(_fault(each, check) for each in operands)
+def _computes(instruction: object) -> bool:
+    """Whether its results are values that it has just worked out."""
+    if isinstance(instruction, Call) and not isinstance(instruction, Wait):
+        is_a_view = instruction.base and not instruction.writes
+        return not (isinstance(instruction, Collective) or "empty" in instruction.op or is_a_view)
+    return isinstance(instruction, Launch | Wait)
+
+
+@contextmanager
+def _checked(check: str, task: Task, values: Values) -> Iterator[None]:
+    yield
+    changed = (task.access.defines + task.access.writes) * _computes(task.instruction)
+    for fault in filter(None, (_fault(values[name], check) for name in changed)):
+        inherited = any(_fault(values[name], check) for name in task.access.reads if name not in changed)
         cause = "; an operand already had such a value" * inherited
-        raise FloatingPointError(f"{fault}, after {line or 'an unknown line'}{cause}")
+        raise FloatingPointError(f"{fault}, after {getattr(task.instruction, 'line', '') or 'an unknown line'}{cause}")

@@ -44,7 +44,7 @@ class Wrapping:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedPrograms:
     """All that is left of a traced graph once it has been compiled."""
 
     wrapping: Wrapping

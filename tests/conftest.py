@@ -1,5 +1,6 @@
 """What every test shares: a cache of its own, checked plans, a fresh Dynamo, and a way to run a script."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ use_checkout()
 
 def pytest_configure(config):
     """A run must neither fill the user's cache nor pass because of it. xdist's workers inherit the folder."""
+    os.environ["COLUMNS"] = "160"  # Reports are cut to it.
     if "FUSER_CACHE_DIR" not in os.environ:
         folder = os.environ["FUSER_CACHE_DIR"] = tempfile.mkdtemp(prefix="fuser-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -47,6 +49,16 @@ def fresh_dynamo():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def logged():
+    """The messages of fuser's loggers."""
+    messages, handler, logger = [], logging.Handler(), logging.getLogger("fuser")
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

@@ -3,7 +3,11 @@
 import ast
 import re
 
-ADAPTERS = ("torch_private.py", "operators.py")  # The second serves graphs that are built without Dynamo.
+ADAPTERS = {
+    "torch_private",
+    "torch_private.py",
+    "operators.py",
+}  # The last serves graphs that are built without Dynamo.
 
 
 def names_used(path):
@@ -27,4 +31,4 @@ def test_the_product_never_uses_inductor(checkout):
 
 def test_private_torch_names_stay_in_the_adapters(checkout):
     found = uses(checkout, r"torch(?!\.ops\b)(\.\w+)*\._[A-Za-z]")
-    assert not {(path, name) for path, name in found if path.name not in ADAPTERS}
+    assert not {(path, name) for path, name in found if ADAPTERS.isdisjoint(path.parts[-2:])}

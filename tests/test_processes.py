@@ -68,3 +68,36 @@ def test_a_users_module_that_hides_ours_is_named(path, tmp_path, checkout):
     command = [sys.executable, "-c", f"import sys; sys.path.insert(1, {str(checkout)!r}); import fuser"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert f"{tmp_path / path} hides fuser's own package" in result.stderr
+
+
+FILLS_THE_CACHE = """
+    import os, pathlib, signal, torch, fuser
+
+    def work():
+        x = torch.linspace(0, 1, 12).reshape(3, 4)
+        torch.testing.assert_close(fuser.compile(lambda x: x.exp().sum(1), dynamic=False)(x), x.exp().sum(1))
+
+    def dying(path, content):
+        write(path, content[: len(content) // (1 + (path.parent.name == "programs"))])
+        if path.parent.name == "programs":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def statuses(count):
+        children = []
+        for _ in range(count):
+            if not (child := os.fork()):
+                work()
+                os._exit(10 + fuser.stats().graphs_cached)
+            children.append(child)
+        return [os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children]
+
+    import fuser.frontend.stages
+    write, pathlib.Path.write_bytes = pathlib.Path.write_bytes, dying
+    killed = statuses(1)
+    pathlib.Path.write_bytes = write
+    print(killed, min(statuses(2)), statuses(1))
+"""
+
+
+def test_the_cache_survives_a_writer_that_is_killed_and_then_two_at_once(run_script):
+    assert run_script(FILLS_THE_CACHE) == "[-9] 10 [11]\n"

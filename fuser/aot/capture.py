@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from fuser.aot import assignments, torch_private
 from fuser.aot.small_sizes import Trial, noting_questions, trial_of
 from fuser.aot.weight_table import order_of
-from fuser.frontend.torch_private import uncompiled
+from fuser.frontend.torch_private.dynamo import uncompiled
 from runtime.archive.calling import label_of
 from runtime.errors import UsageError
 

@@ -17,7 +17,7 @@ import torch
 from fuser.aot import torch_private
 from fuser.aot.capture import Captured, Declared
 from fuser.aot.weight_table import Held, order_of
-from fuser.frontend.torch_private import expression_of, range_in
+from fuser.frontend.torch_private.fakes import expression_of, range_in
 from runtime.archive.weights import strides_of
 from runtime.errors import UsageError
 

@@ -25,7 +25,8 @@ from fuser.aot.layouts import convolved
 from fuser.aot.weight_table import Held
 from fuser.frontend import whole_interpolation
 from fuser.frontend.decompositions import DECOMPOSED
-from fuser.frontend.torch_private import OpOverload, decompositions
+from fuser.frontend.torch_private.aot_autograd import decompositions
+from fuser.frontend.torch_private.fakes import OpOverload
 from runtime.errors import UnsupportedError
 
 aten = torch.ops.aten

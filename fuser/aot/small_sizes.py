@@ -20,7 +20,7 @@ from torch.export.graph_signature import InputKind
 
 from fuser.aot import assignments
 from fuser.aot.torch_private import pytree
-from fuser.frontend.torch_private import FakeTensor, example_in, expression_of
+from fuser.frontend.torch_private.fakes import FakeTensor, example_in, expression_of
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # It gives a copy.
 

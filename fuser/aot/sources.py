@@ -17,13 +17,13 @@ from fuser.aot.capture import Captured, capture
 from fuser.aot.layouts import choose_layouts
 from fuser.aot.retrace import retrace
 from fuser.aot.weight_table import Held, WeightTable
+from fuser.assembly.launches import Examples
 from fuser.builder import source as built
 from fuser.builder.elaborate import to_primitives
 from fuser.builder.parser import parse
 from fuser.builder.program import BuiltProgram
 from fuser.frontend.importer import Importer
 from fuser.graph.ir import Graph, Origin, Stack, Value
-from fuser.launches import Examples
 from fuser.options import Options
 from runtime.archive.manifest import Branch, Entry, Operand, Slot
 from runtime.errors import UsageError

@@ -19,6 +19,7 @@ from runtime.errors import UnsupportedError
 from runtime.program import Call, Program, Require
 from runtime.toolchain import Toolchain, native, processors, run_parallel
 from runtime.torch_private import Operator, find_operator, schema_text
+from runtime.users_kernel import UsersLaunch
 
 
 def build_targets(
@@ -86,6 +87,10 @@ def _schemas(parts: Iterable[Any], target: str) -> dict[str, str]:
     for part in parts:
         if not isinstance(part, Call | Operator):
             continue
+        if isinstance(part, UsersLaunch):
+            raise UnsupportedError(
+                f"the kernel {part.op}, at {part.line}, cannot be saved; call it from a `torch.library.custom_op`"
+            )
         name = part.op if isinstance(part, Call) else str(part)
         if name not in found:
             found[name] = schema_text(name)

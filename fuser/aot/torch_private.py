@@ -32,7 +32,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from fuser.frontend.torch_private import example_in, range_in
+from fuser.frontend.torch_private.fakes import example_in, range_in
 from runtime.errors import UnsupportedError, UsageError
 
 __all__ = ["pytree"]

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-import logging
-import os
 import sys
 import time
-import zipfile
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +14,19 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from fuser.aot.capture import tensors_by_label
 from fuser.aot.export import export
-from fuser.builder.parser import parse
+from fuser.cli import sources
 from fuser.cli.dynamic import DynamicDim
-from fuser.cli.user_code import imported, not_exiting
+from fuser.cli.sources import Entries
 from fuser.options import unknown
 from runtime import files
 from runtime.errors import UsageError
 
-Entries = dict[str, tuple[Any, ...]]  # each as `export`'s arguments
-
 
 def run(arguments: Namespace) -> None:
     start, source = time.perf_counter(), arguments.source
-    location, colon, function = source.rpartition(":")
-    if not colon or os.path.exists(source) or not function.strip().isidentifier():
-        location, function = source, ""
-    output = f"{Path(location).stem}.fuser" if arguments.output is None else arguments.output
-    if files.writable(output) == Path(os.path.realpath(files.path_of(location))):
-        raise UsageError(f"{output}: the output would replace the source")
-    for name in arguments.imports:
-        imported(name)
-    entries = _called(location, function.strip()) if function else {"forward": (_read(location),)}
+    output = f"{Path(sources.split(source)[0]).stem}.fuser" if arguments.output is None else arguments.output
+    sources.check_output(output, source)
+    entries = sources.entries_in(source, arguments.imports)
     if arguments.dynamic:
         entries = _with_dynamic(entries, arguments.dynamic)
     if sys.stderr.isatty():
@@ -47,55 +35,6 @@ def run(arguments: Namespace) -> None:
     program.save(output, weights=not arguments.no_weights)
     size, seconds = files.path_of(output).stat().st_size, time.perf_counter() - start
     print(f"{output}: {size:,} bytes for {', '.join(program.targets)}, in {seconds:.1f} s")
-
-
-def _read(name: str) -> Any:
-    path = files.existing(name)
-    if path.suffix.lower() == ".py":
-        raise UsageError(f"{name}: name the function that returns the model and its example, as in {name}:build")
-    if path.suffix.lower() != ".pt2" and not zipfile.is_zipfile(path):
-        return parse(path)
-    logging.disable(logging.WARNING)  # PyTorch logs a traceback for each format that it tries.
-    try:
-        with path.open("rb") as file:
-            return torch.export.load(file)
-    except Exception as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:200]
-        raise UsageError(
-            f"{name}: it is damaged, or is not from `torch.export.save`, or needs `--import` for its ops or classes "
-            f"({cause})"
-        ) from None
-    finally:
-        logging.disable(logging.NOTSET)
-
-
-def _called(location: str, name: str) -> Entries:
-    module = imported(location)
-    if not callable(function := getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        raise UsageError(f"{location}: it has no function {name!r}" + f"; it has {', '.join(own)}" * bool(own))
-    try:
-        inspect.signature(function).bind()
-    except TypeError as error:
-        raise UsageError(f"{location}:{name} is called with no arguments, but is {error}") from None
-    with not_exiting(f"{location}:{name}"):
-        made = function()
-    return {
-        entry: _as_arguments(each, f"{location}:{name}")
-        for entry, each in (made if isinstance(made, Mapping) else {"forward": made}).items()
-    }
-
-
-def _as_arguments(made: Any, source: str) -> tuple[Any, ...]:
-    match made:
-        case (model, Mapping() as kwargs):
-            return model, (), kwargs
-        case (model, torch.Tensor() as only):
-            return model, (only,)
-        case torch.nn.Module() | None:
-            found = "nothing" if made is None else "a model alone"
-            raise UsageError(f"{source} returned {found}; expected (model, args) or (model, args, kwargs)")
-    return tuple(made) if isinstance(made, tuple | list) else (made,)
 
 
 def _with_dynamic(entries: Entries, dims: Sequence[DynamicDim]) -> Entries:

@@ -32,6 +32,9 @@ _EXAMPLES = {
     "inspect": "  fuserc inspect model.fuser --json\n  fuserc inspect model.fuser --source fn_add_mean --target cpu\n",
     "run": "  fuserc run model.fuser --inputs in.safetensors -o out.safetensors\n",
     "bench": "  fuserc bench model.fuser\n",
+    "explain": "  fuserc explain my_models.py:build --target sm_90 --html report.html\n",
+    "doctor": "  fuserc doctor\n",
+    "cache": "  fuserc cache\n  fuserc cache prune --megabytes 500\n",
 }
 
 
@@ -64,7 +67,7 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="fuserc",
-        description="Build a model ahead of time into one file, which runs with no compiler.",
+        description="Build a model into a file that runs with no compiler, explain what fuses, or check the machine.",
         epilog=f"examples:\n{''.join(_EXAMPLES.values())}\n{_ENDINGS}",
     )
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
@@ -72,14 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     def verb(name: str, summary: str) -> Callable[..., Any]:
         epilog = f"examples:\n{_EXAMPLES[name]}\n{_ENDINGS}"
         add = verbs.add_parser(name, help=summary, description=summary, epilog=epilog).add_argument
-        if name != "compile":
+        if name in ("inspect", "run", "bench"):
             add("file", help="a file that `fuserc compile` or `program.save` wrote")
-        if name != "inspect":
+        if name in ("compile", "explain"):
+            add("source", help="a .pt2 file, graph text, or FILE.py:FUNCTION, which returns (model, args[, kwargs])")
+        if name in ("compile", "explain", "run", "bench"):
             add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="defines custom ops")
         return add
 
     add = verb("compile", "build every kernel variant for each target; no GPU is needed")
-    add("source", help="a .pt2 file, graph text, or FILE.py:FUNCTION, which returns (model, args[, kwargs])")
     add("-o", "--output", metavar="FILE", help="default: the source's name with .fuser, in this folder")
     targets = f"{', '.join(GPUS)} or cpu; can be repeated (default: cpu, and this machine's GPU)"
     add("-t", "--target", action="extend", type=_typed(export_targets), help=targets)
@@ -105,6 +109,19 @@ def _parser() -> argparse.ArgumentParser:
         add("-t", "--target", type=_typed(target_named), help="default: the best that runs here")
         add("--device", help="such as cuda:1")
         add("--weights", metavar="FILE", help="a safetensors file whose tensors replace those of the same names")
+
+    add = verb("explain", "show what fuses, what does not, and why; no GPU is needed")
+    add("-t", "--target", type=_typed(target_named), help="such as sm_90 (default: where the example's tensors are)")
+    add("--html", metavar="FILE", help="also save the whole report, with the graph and each kernel's source")
+    add("--backward", action="store_true", help="compile for training, and show the backward graphs too")
+    add("--static", action="store_true", help="compile for the example's sizes alone")
+    add("--entry", metavar="NAME", help="the entry point, if there are several (default: the first)")
+
+    verb("doctor", "check the versions, the compiler, the GPU and a test kernel, and say what to do about a failure")
+
+    add = verb("cache", "show the cache of kernels and programs, or make it smaller")
+    add("action", nargs="?", default="show", type=str.lower, choices=["show", "prune", "clear"], help="default: show")
+    add("--megabytes", type=_count, metavar="N", help="what `prune` keeps, of the latest used (default: the limit)")
     return parser
 
 

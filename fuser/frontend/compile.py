@@ -6,12 +6,13 @@ import dataclasses
 import functools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
 
-from fuser.frontend import torch_private
 from fuser.frontend.backend import backend
+from fuser.frontend.torch_private import dynamo, fakes
 from fuser.options import MODES, Options
 from runtime.errors import FuserError, UsageError
 
@@ -41,15 +42,15 @@ def compile_with(
     dynamic: bool | None,
     fullgraph: bool,
     options: dict[str, Any],
-    around: torch_private.AroundTracing | None = None,
+    around: dynamo.AroundTracing | None = None,
 ) -> Any:
     if not callable(model):
         raise UsageError(f"cannot compile a {type(model).__name__}; expected a module or a function")
     around = around or functools.partial(trace_frame, dynamic)
-    return torch_private.compile_frames(model, backend, options, dynamic, fullgraph, around)
+    return dynamo.compile_frames(model, backend, options, dynamic, fullgraph, around)
 
 
-def trace_frame(dynamic: bool | None, arguments: list[Any], trace: Callable[[], Any]) -> Any:
+def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
     """Trace with the arguments' sizes dynamic, and through the ops whose results' sizes come from data.
 
     Dynamo fails, or gives up on the frame, if it goes on to branch on such a size. It is then traced again with a graph
@@ -58,20 +59,20 @@ def trace_frame(dynamic: bool | None, arguments: list[Any], trace: Callable[[], 
     It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do. Such a frame
     is traced with the sizes that it has.
     """
-    tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
+    tensors = list(tensors_in(arguments, set())) if dynamic is None else []
     try:
         return _trace_through_data(tensors, trace)
-    except torch_private.UncapturedHigherOrderOpError:
+    except dynamo.UncapturedHigherOrderOpError:
         if not tensors:
             raise
     return _trace_through_data([], trace)
 
 
 def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:
-    with torch_private.sizes_dynamic(dynamic):
+    with dynamo.sizes_dynamic(dynamic):
         try:
-            with torch_private.capturing_sizes_from_data():
-                if torch_private.has_compiled(traced := trace()):
+            with dynamo.capturing_sizes_from_data():
+                if dynamo.has_compiled(traced := trace()):
                     return traced
         except FuserError:
             raise
@@ -80,13 +81,13 @@ def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -
         return trace()
 
 
-def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     """Modules are not entered, and a Parameter is passed over: a weight keeps its size."""
     if id(value) in seen:
         return
     seen.add(id(value))
     items: Iterable[Any] = ()
-    if type(value) in (torch.Tensor, torch_private.FakeTensor) and not isinstance(value, torch.nn.Parameter):
+    if type(value) in (torch.Tensor, fakes.FakeTensor) and not isinstance(value, torch.nn.Parameter):
         yield value
     elif isinstance(value, list | tuple):
         items = value
@@ -95,4 +96,4 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     elif isinstance(value, UserDict) or (dataclasses.is_dataclass(value) and not isinstance(value, torch.nn.Module)):
         items = getattr(value, "__dict__", {}).values()
     for item in items:
-        yield from _tensors_in(item, seen)
+        yield from tensors_in(item, seen)

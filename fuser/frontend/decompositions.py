@@ -1,8 +1,18 @@
-"""The ops that PyTorch rewrites for us while it traces.
+"""The ops that are written in terms of others: by the user, or by PyTorch while it traces.
 
-These are the rarer ones. Common ops have rules in `fuser.aten`, which are quicker to apply and give better kernels.
+PyTorch's are the rarer ops. Common ones have rules in `fuser.aten`, which are quicker to apply and give better kernels.
 Nothing that a library does well belongs here, attention least of all.
 """
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fuser import operators
+from runtime.errors import UsageError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ACTIVATIONS = """
     celu elu glu hardshrink log_sigmoid_forward logit mish _prelu_kernel softplus softshrink threshold
@@ -25,3 +35,23 @@ _BACKWARD = """
 
 GRADIENTS = _BACKWARD.split()
 DECOMPOSED = " ".join([_ACTIVATIONS, _ELEMENTWISE, _LOSSES, _REDUCTIONS, _MOVEMENT]).split() + GRADIENTS
+REGISTERED: dict[Any, Callable[..., Any]] = {}  # by overload
+
+
+def register_decomposition(op: Any) -> Callable[[Function], Function]:
+    """A decorator for a function that computes `op` with other PyTorch ops, which can then fuse.
+
+    It takes the op's arguments, and may return `NotImplemented`. The op's gradient stays the one registered for it.
+    """
+    if not (overloads := operators.overloads_of(op)):
+        raise UsageError(f"cannot decompose a {type(op).__name__}; expected a custom op, or an op from torch.ops")
+    if not (plain := [each for each in overloads if not operators.has_aliases(each)]):
+        raise UsageError(f"cannot decompose {overloads[0]}, since it writes to an argument or returns a view")
+    if all(map(operators.is_composite, plain)):
+        raise UsageError(f"{plain[0]} is already defined by other ops; `fuser.explain` shows those that do not fuse")
+
+    def register(function: Function) -> Function:
+        REGISTERED.update(dict.fromkeys(plain, function))
+        return function
+
+    return register

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.torch_private import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fuser.frontend.torch_private.fakes import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 LARGEST_CONSTANT = 1 << 16  # bytes
 

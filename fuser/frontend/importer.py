@@ -18,11 +18,13 @@ from torch import fx
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
 from fuser.aten.pointwise import rounded
-from fuser.frontend import control_flow, mutations, torch_private
+from fuser.frontend import control_flow, extensions, mutations
 from fuser.frontend.buffers import Buffers, Traced, is_dense
+from fuser.frontend.decompositions import REGISTERED
 from fuser.frontend.rewrites import bias, convolutions, decoding
 from fuser.frontend.sources import users_line
-from fuser.frontend.torch_private import HigherOrderOperator, OpOverload
+from fuser.frontend.torch_private import fakes
+from fuser.frontend.torch_private.fakes import HigherOrderOperator, OpOverload
 from fuser.frontend.traced_sizes import TracedEmitter
 from fuser.graph.calls import Path, Results, add_call, append_call, returns_a_view
 from fuser.graph.emitter import on_host
@@ -104,6 +106,7 @@ class Importer:
         self.has_gradients = mutations.has_gradients(module.graph)
         self.runs_channels_last = convolutions.pays(module.graph)
         self.depth, self.line = 0, ""  # of the block that this is
+        self.decomposing: tuple[Any, ...] = ()  # A decomposition may call its own op.
         self.values: dict[fx.Node, Any] = {}
         self.bound: set[Any] = set()
         self.buffers = Buffers(self.b, devices)
@@ -138,13 +141,27 @@ class Importer:
         """The first results will be written over inputs."""
         self.written_back |= _written_back(list(leaves(self.module.graph.output_node().args))[:count])
 
-    def inline(self, arguments: Sequence[Any]) -> list[Any]:
+    def inline(self, arguments: Sequence[Any], module: fx.GraphModule | None = None) -> list[Any]:
         """The module's results for these arguments, not yet in memory."""
-        self.values |= zip(self.module.graph.find_nodes(op="placeholder"), arguments, strict=True)
-        for node in self.module.graph.nodes:
+        graph, phase = (module or self.module).graph, self.b.origin.phase if module else Phase.FORWARD
+        self.values |= zip(graph.find_nodes(op="placeholder"), arguments, strict=True)
+        for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
-                self.visit(node)
-        return list(leaves(self.arguments(self.module.graph.output_node())[0]))
+                self.visit(node, phase)
+        return list(leaves(self.arguments(graph.output_node())[0]))
+
+    def inline_steps(self, node: fx.Node, steps: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        """Of the op that is being imported."""
+        outer = self.line, self.decomposing, self.b.origin
+        self.line, self.decomposing = self.b.origin.line, (*self.decomposing, node.target)
+        results = self.inline(arguments, steps)
+        self.line, self.decomposing, self.b.origin = outer
+        return results
+
+    def keep_traced(self) -> None:
+        """For reports. It keeps the ATen graph alive."""
+        found = ((node, self.values.get(node)) for node in self.module.graph.nodes)
+        self.graph.traced = {node: each.pure if isinstance(each, Traced) else each for node, each in found}
 
     def add_input(self, example: torch.Tensor, label: str) -> Traced:
         value = self.buffers.like(example)
@@ -167,9 +184,7 @@ class Importer:
         label = (self.labels[position] if position < len(self.labels) else None) or node.name
         if isinstance(example, torch.Tensor):
             return self.add_input(example, label)
-        scalar = (
-            self.b.scalar(example) if isinstance(example, torch_private.Symbolic | int | float) else Opaque(node.name)
-        )
+        scalar = self.b.scalar(example) if isinstance(example, fakes.Symbolic | int | float) else Opaque(node.name)
         if isinstance(example, torch.SymFloat) and sizes.is_symbolic(scalar) and sizes.symbols_of(scalar) != {scalar}:
             scalar = sizes.float_symbol(f"given{position}")  # Saved for a backward graph, `t + 1` does not tell `t`.
         self.graph.inputs.append(Input(label, scalar))
@@ -177,7 +192,7 @@ class Importer:
         return scalar
 
     def get_attr(self, node: fx.Node) -> Any:
-        constant = operator.attrgetter(str(node.target))(self.module)
+        constant = operator.attrgetter(str(node.target))(node.graph.owning_module)
         if isinstance(constant, torch.Tensor):
             self.graph.constants[value := self.buffers.like(constant)] = constant
             return Traced(constant, value, value)
@@ -199,7 +214,7 @@ class Importer:
             return returned
         if op in _CONDITIONS:  # From its operands: tracing may take for granted the very thing that is being asserted.
             return on_host(_CONDITIONS[op], True, *args)
-        if isinstance(example, torch_private.Symbolic | int | float):
+        if isinstance(example, fakes.Symbolic | int | float):
             scalar = self.b.scalar(example)
             reads_data = isinstance(op, OpOverload | HigherOrderOperator) and not self.b.origin.op.startswith(
                 ("sym_", "is_")
@@ -222,13 +237,18 @@ class Importer:
         if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
-        rewrite = _REWRITES.get(name) if op.namespace == "aten" and not self.options.eager_rounding else None
+        is_decomposed = op in REGISTERED and op not in self.decomposing
+        rewrite = (
+            _REWRITES.get(name)
+            if op.namespace == "aten" and not (self.options.eager_rounding or is_decomposed)
+            else None
+        )
         if rewrite and (results := rewrite(self, node, op, args, kwargs)):
             return results
         if op is torch.ops.aten.copy_.default and mutations.has_nothing_to_copy(node):
             return args[1]
         try:
-            return self.fused(node, op, args, kwargs)
+            return extensions.decomposed(self, node) if is_decomposed else self.fused(node, op, args, kwargs)
         except Unfusible as reason:
             return self.unfused(node, op, args, kwargs, str(reason))
 
@@ -244,6 +264,8 @@ class Importer:
         if name == "flex_attention":
             warnings.warn(f"fuser runs flex_attention unfused, which is slow, at {self.b.origin.line}", stacklevel=1)
         try:
+            if name == mutations.TRITON_WRAPPER:
+                return extensions.users_kernel(self, node, kwargs)
             if name not in control_flow.RULES or kwargs:
                 raise Unfusible("it is a higher-order op")
             return control_flow.RULES[name](self, node, *args)
@@ -347,7 +369,7 @@ class Importer:
             if isinstance(example, torch.SymBool) and (new := sizes.symbols_of(self.b.scalar(example)) - self.bound):
                 results.append((path, new.pop()))  # Tracing spells an unknown truth `u == 1`, and this gives `u`.
                 return self.b.scalar(example)
-            if isinstance(example, torch_private.Symbolic | int | float):
+            if isinstance(example, fakes.Symbolic | int | float):
                 results.append((path, self.b.scalar(example)))
             elif example is not None:
                 results.append((path, Opaque(f"{node.name}{path}")))

@@ -1,4 +1,4 @@
-"""Let a custom op write its operands in place, where tracing has made it copy them first.
+"""Let a custom op or a Triton kernel write its operands in place, where tracing has made it copy them first.
 
 Tracing wraps such an op so that it returns changed copies of its `bases`, after its own results. A base needs no copy
 if nothing else reads it, and it is either the graph's own or an input that ends up with the changed values anyway.
@@ -12,23 +12,32 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser.graph.ir import leaves
+
 WRAPPER = "auto_functionalized_v2"
+TRITON_WRAPPER = "triton_kernel_wrapper_functional"
 _COPY = torch.ops.aten.copy_.default
+
+
+def _bases(call: fx.Node) -> dict[Any, Any]:
+    """By where their changed copies lie among its results."""
+    given: Any = call.kwargs
+    if (name := getattr(call.target, "__name__", "")) == TRITON_WRAPPER:
+        return {each: given["kwargs"][each] for each in given["tensors_to_clone"]}
+    bases = given["_all_bases"] if name == WRAPPER else ()
+    return dict(enumerate(bases, len(call.meta["val"]) - len(bases))) if bases else {}
 
 
 def _source(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """The wrapped op and the base, if `node` is that base's changed copy."""
-    if node.target is not operator.getitem:
-        return None
-    call, position = node.all_input_nodes[0], node.args[1]
-    bases: Any = call.kwargs.get("_all_bases") if getattr(call.target, "__name__", "") == WRAPPER else None
-    if not bases or not isinstance(position, int) or (position := position - len(call.meta["val"]) + len(bases)) < 0:
-        return None
-    return call, bases[position]
+    base = _bases(node.all_input_nodes[0]).get(node.args[1]) if node.target is operator.getitem else None
+    return base and (node.all_input_nodes[0], base)
 
 
 def _is_read_only_by(base: fx.Node, call: fx.Node) -> bool:
-    return all(user is call or (user.target is _COPY and user.args[1] is not base) for user in base.users)
+    """And only as that base: a kernel that is given it twice may rely on the copy."""
+    is_alone = all(user is call or (user.target is _COPY and user.args[1] is not base) for user in base.users)
+    return is_alone and sum(each is base for each in leaves(call.kwargs)) == 1
 
 
 def _is_written_back(given: fx.Node) -> bool:
@@ -55,10 +64,11 @@ def written_in_place(call: fx.Node) -> list[bool]:
     """For each base."""
 
     def is_free(base: fx.Node | None) -> bool:
-        if base is None or has_gradients(call.graph) or not _is_read_only_by(base, call):
+        if base is None or not _is_read_only_by(base, call):
             return False
-        is_new = getattr(base.target, "__name__", "").startswith(("empty", "new_empty")) or _source(base) is not None
-        return _is_written_back(base) if base.op == "placeholder" else is_new
+        if getattr(base.target, "__name__", "").startswith(("empty", "new_empty")):
+            return True
+        is_dead = _is_written_back(base) if base.op == "placeholder" else _source(base) is not None
+        return is_dead and not has_gradients(call.graph)
 
-    bases: Any = call.kwargs["_all_bases"]
-    return list(map(is_free, bases))
+    return list(map(is_free, _bases(call).values()))

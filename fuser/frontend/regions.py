@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fuser.frontend import torch_private
+from fuser.frontend.torch_private import dynamo, fakes
 
 
 class Region(NamedTuple):
@@ -28,7 +28,7 @@ def example_of(item: Any) -> Any:
 def changes_state(node: fx.Node) -> bool:
     """Such as the grad mode or autocast: a call that takes and gives neither tensors nor sizes."""
     values = map(example_of, (node, *node.all_input_nodes))
-    kinds = torch.Tensor | torch_private.Symbolic | int | float | tuple
+    kinds = torch.Tensor | fakes.Symbolic | int | float | tuple
     return node.op == "call_function" and not any(isinstance(each, kinds) for each in values)
 
 
@@ -46,4 +46,4 @@ def replaced(module: fx.GraphModule, regions: Sequence[Region]) -> fx.GraphModul
             for position, output in enumerate(region.outputs):
                 copies[output] = graph.call_function(operator.getitem, (call, position))
                 copies[output].meta |= output.meta
-    return torch_private.in_place_of(module, graph)
+    return dynamo.in_place_of(module, graph)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from fuser.frontend import torch_private
 from fuser.frontend.importer import is_view
+from fuser.frontend.torch_private import aot_autograd, fakes
 from fuser.graph.ir import leaves
 
 
 def reroot(module: fx.GraphModule) -> None:
-    graph, (results, updates) = module.graph, torch_private.output_roles(module)
+    graph, (results, updates) = module.graph, aot_autograd.output_roles(module)
     outputs = list(leaves(graph.output_node().args))
     inputs = {outputs[position]: placeholder for position, placeholder in updates.items()}
     for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
@@ -26,7 +26,7 @@ def reroot(module: fx.GraphModule) -> None:
             with graph.inserting_after(node):
                 inputs[node] = copy = graph.node_copy(node, lambda each: base if each is viewed else each)
             args, kwargs = fx.node.map_arg((copy.args, copy.kwargs), lambda each: each.meta["val"])
-            copy.meta["val"] = torch_private.faked(copy.target, args, kwargs)
+            copy.meta["val"] = fakes.faked(copy.target, args, kwargs)
         return inputs.get(node)
 
     for position in results if inputs else ():

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import overlap, regions, returned_views, torch_private, wrappers
+from fuser.assembly.launches import Examples, codes_to_build
+from fuser.frontend import overlap, regions, returned_views, wrappers
 from fuser.frontend.cache.programs import Place
 from fuser.frontend.collector import collector_paused
 from fuser.frontend.decompositions import DECOMPOSED
@@ -21,13 +22,13 @@ from fuser.frontend.repeats import stamping
 from fuser.frontend.rewrites import attention, losses
 from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.stand_ins import stand_ins
+from fuser.frontend.torch_private import aot_autograd
 from fuser.graph.ir import Graph, Phase
-from fuser.launches import Examples, codes_to_build
 from fuser.options import DEVICES, Options
 from fuser.partition.halves import Halves, partition
 from fuser.pipeline import Compilation, compile_graph
 from runtime.torch_private import as_traced
-from runtime.wrapping import Runner, Traced, Wrapping, hiding_views, refuse_double_backward, wrapped
+from runtime.wrapping import Runner, TracedPrograms, Wrapping, hiding_views, refuse_double_backward, wrapped
 
 REWRITES = attention.written_out, attention.with_repeated_heads, losses.linear_cross_entropy
 MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
@@ -39,16 +40,19 @@ def compile_traced(
     options: Options,
     make_runner: MakeRunner,
     place: Place | None = None,
-    lazy_backward: bool = True,
+    for_report: bool = False,
 ) -> Callable[..., Any]:
-    """A graph with a `place` in the cache is kept there, and runs without PyTorch's wrappers, unless it needs them."""
-    stages, rewritten = _Stages(module, inputs, options, make_runner, place), _rewritten(module, options)
+    """A graph with a `place` in the cache is kept there, and runs without PyTorch's wrappers, unless it needs them.
+
+    `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
+    """
+    stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
-        return torch_private.trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED)
+        return aot_autograd.trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED)
 
     if options.eager_random:
-        with torch_private.keeping_unused_draws():
+        with aot_autograd.keeping_unused_draws():
             compiled = trace(rewritten)
     else:
         try:
@@ -56,8 +60,8 @@ def compile_traced(
                 compiled = trace(shortened)
         except stamping.Misfit:
             compiled = trace(rewritten)
-    if stages.halves and not lazy_backward:
-        stages.runner(stages.halves.backward, is_backward=True)
+    if stages.halves and for_report:
+        stages.run_backward = stages.runner(stages.halves.backward, is_backward=True)
     if place and stages.wrapping and stages.run_forward and place.note_guards():
         stages.keep_if_whole()
         backward = stages.lazy_runner(stages.halves.backward) if stages.halves else None
@@ -80,8 +84,9 @@ class _Stages:
         options: Options,
         make_runner: MakeRunner,
         place: Place | None,
+        for_report: bool,
     ) -> None:
-        self.options, self.make_runner, self.place = options, make_runner, place
+        self.options, self.make_runner, self.place, self.for_report = options, make_runner, place, for_report
         placeholders = module.graph.find_nodes(op="placeholder")
         self.labels = list(map(users_name, placeholders))
         self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
@@ -91,6 +96,7 @@ class _Stages:
         self.examples: Examples = {}
         self.wrapping: Wrapping | None = None
         self.run_forward: Runner | None = None
+        self.run_backward: Runner | None = None
         self.compilations: list[Compilation] = []  # until they are in the cache
 
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
@@ -109,22 +115,21 @@ class _Stages:
 
     def lazy_runner(self, graph: Graph) -> Runner:
         """A backward graph is compiled when first called, which it may never be."""
-        runners: list[Runner] = []
         lock = threading.Lock()
 
         def run(args: list[Any]) -> list[Any]:
-            if not runners:
+            if not self.run_backward:
                 with lock, collector_paused():
-                    runners[:] = runners or [self.runner(graph, is_backward=True)]
+                    self.run_backward = self.run_backward or self.runner(graph, is_backward=True)
                     self.keep_if_whole()
-            return runners[0](args)
+            return self.run_backward(args)
 
         return run
 
     def keep_if_whole(self) -> None:
         if self.place and self.wrapping and len(self.compilations) == 1 + bool(self.halves):
             made, self.compilations = self.compilations, []
-            traced = Traced(self.wrapping, made[0].program, made[1].program if self.halves else None)
+            traced = TracedPrograms(self.wrapping, made[0].program, made[1].program if self.halves else None)
             codes = [code.name for each in made for code in codes_to_build(each.launches, self.options)]
             self.place.keep(traced, [len(each.kernels) for each in made], codes)
 
@@ -132,12 +137,15 @@ class _Stages:
         self, joint: fx.GraphModule, results: int, mutated: Sequence[int], differentiable: Sequence[int]
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         importer = self.importer(joint)
-        self.halves = partition(import_joint(importer, results, mutated, differentiable))
+        imported = import_joint(importer, results, mutated, differentiable)
+        if self.for_report:
+            importer.keep_traced()
+        self.halves = partition(imported)
         return stand_ins(importer, self.halves, results)
 
     def forward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         self.has_merged_inputs = len(examples) != len(self.labels)
-        if mutated := torch_private.mutated_inputs():
+        if mutated := aot_autograd.mutated_inputs():
             self.written.update(range(len(self.labels)) if self.has_merged_inputs else mutated)
         if self.halves:
             graph = self.halves.forward
@@ -147,11 +155,13 @@ class _Stages:
             importer = self.importer(aten)
             importer.frozen = () if self.has_merged_inputs else self.weights - self.written
             graph = importer.run()
-        views = wrappers.sole_views(graph, torch_private.take_over_sole_views())
-        if not self.has_merged_inputs and (found := torch_private.plain_wrapping()):
+            if self.for_report:
+                importer.keep_traced()
+        views = wrappers.sole_views(graph, aot_autograd.take_over_sole_views())
+        if not self.has_merged_inputs and (found := aot_autograd.plain_wrapping()):
             self.wrapping = wrappers.completed(replace(found[0], sole_views=views), found[1], graph, self.halves)
         self.run_forward = self.runner(graph, is_backward=False)
-        return torch_private.takes_a_list(hiding_views(self.run_forward, views))
+        return aot_autograd.takes_a_list(hiding_views(self.run_forward, views))
 
     def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         run = self.lazy_runner(self.halves.backward if self.halves else self.importer(aten, is_backward=True).run())
@@ -161,4 +171,4 @@ class _Stages:
                 refuse_double_backward()
             return as_traced(run, args)
 
-        return torch_private.takes_a_list(once_differentiable)
+        return aot_autograd.takes_a_list(once_differentiable)

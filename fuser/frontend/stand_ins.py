@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import fx
 
-from fuser.frontend import torch_private
 from fuser.frontend.importer import Importer
+from fuser.frontend.torch_private import fakes
 from fuser.graph.ir import Opaque, leaves
 from fuser.partition.halves import Halves
 
@@ -34,7 +34,7 @@ def _module(inputs: Iterable[Any], outputs: Iterable[Any]) -> fx.GraphModule:
         for each in outputs
     )
     graph.output(tuple(made))
-    return torch_private.lazy_module(graph)
+    return fakes.lazy_module(graph)
 
 
 def stand_ins(importer: Importer, halves: Halves, results: int) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -44,7 +44,7 @@ def stand_ins(importer: Importer, halves: Halves, results: int) -> tuple[fx.Grap
     primals: Sequence[Any] = inputs[: len(halves.forward.inputs)]
 
     # A saved tensor that seems to share memory with a gradient is not taken to be donated, so `retain_graph` works.
-    anything = torch_private.fake_scalar()
+    anything = fakes.fake_scalar()
     examples: dict[Any, Any] = {each.value: example for each, example in zip(halves.forward.inputs, primals)}
     for node, imported in importer.values.items() if halves.objects else ():
         examples |= {imported: node.meta.get("val")} if isinstance(imported, Opaque) else {}

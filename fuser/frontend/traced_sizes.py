@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from fuser.formulas import to_formula
-from fuser.frontend import torch_private
+from fuser.frontend.torch_private import fakes
 from fuser.graph.emitter import Emitter, on_host
 from runtime import formula
 from runtime.errors import CompilerError
@@ -92,10 +92,10 @@ class TracedEmitter(Emitter):
         return super().concrete(size if (example := self.example(size)) is None else example)
 
     def scalar(self, value: Any) -> Scalar:
-        if not isinstance(value, torch_private.Symbolic):
+        if not isinstance(value, fakes.Symbolic):
             return value
         self.some_symbol = value
-        return self._translate(*torch_private.expression_of(value))
+        return self._translate(*fakes.expression_of(value))
 
     def shape(self, values: Iterable[Any]) -> Shape:
         return tuple(map(self.scalar, values))
@@ -112,8 +112,8 @@ class TracedEmitter(Emitter):
     def _symbol(self, theirs: sympy.Symbol, environment: Any) -> sympy.Symbol:
         ours = (sizes.symbol if theirs.is_integer else sizes.float_symbol)(theirs.name)
         if theirs.is_integer:
-            self.graph.facts = self.facts.with_range(ours, *torch_private.range_in(environment, theirs))
-        if (example := torch_private.example_in(environment, theirs)) is not None:
+            self.graph.facts = self.facts.with_range(ours, *fakes.range_in(environment, theirs))
+        if (example := fakes.example_in(environment, theirs)) is not None:
             self.examples[ours] = int(example) if theirs.is_integer else float(example)
         return ours
 

@@ -92,22 +92,21 @@ def read_before_writing(graph: Graph) -> None:
     A pure value is read only when it is stored, which for a result or an assignment's source would be too late.
     """
     stores = {node.inputs[0]: node.output for node in graph.nodes if node.op == "store"}
-    early: list[Node] = []
-    late: dict[Node, None] = {}
+    turns: dict[Node | None, int] = {}  # 1 from a call that writes in place onward, and 2 from an assignment
+    latest = 0
     for node in graph.nodes:
         if node.op == "assign":
             target, source = node.inputs
             if source not in stores:
-                early.append(new_store(source, node))
-                stores[source] = early[-1].output
+                store = new_store(source, node)
+                turns[store], stores[source] = turns.get(source.node, 0), store.output
             node.inputs = target, stores[source]
         is_call = node.op == "call"
-        writes = node.op == "assign" or (is_call and node.attrs["barrier"] and any(each.base for each in node.outputs))
-        if writes or (late and is_call and node.attrs["ordered"]) or any(each.node in late for each in node.inputs):
-            late[node] = None
-        else:
-            early.append(node)
-    graph.nodes = [*early, *late]
+        writes = is_call and node.attrs["barrier"] and any(each.base for each in node.outputs)
+        own = 2 if node.op == "assign" else max(writes, latest * (is_call and node.attrs["ordered"]))
+        turns[node] = max([own, *(turns.get(each.node, 0) for each in node.inputs)])
+        latest = max(latest, turns[node])
+    graph.nodes = sorted(filter(None, turns), key=turns.__getitem__)
 
 
 def place_anchors(graph: Graph) -> None:

@@ -132,6 +132,7 @@ class Graph:
     facts: Facts = field(default_factory=Facts)
     floats: dict[Any, float] = field(default_factory=dict)  # symbols whose values are known
     frozen: dict[Value, bool] = field(default_factory=dict)  # see `freezing.is_frozen`
+    traced: dict[Any, Any] = field(default_factory=dict)  # for reports: each ATen node's value or scalar, in order
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -65,6 +65,8 @@ def partition(joint: Joint) -> Halves:
 
     inputs = [Input("a saved value", each) for each in (*symbols, *given.values(), *objects)]
     backward = Graph([*inputs, *tangents], copier.constants, copier.nodes, gradients, graph.facts)
+    kept = {node: it for node, it in graph.traced.items() if not isinstance(it, Value) or it in copier.copies}
+    backward.traced = {node: copier.copies[it] if isinstance(it, Value) else it for node, it in kept.items()}
     return Halves(forward, backward, tensors, objects, symbols)
 
 
@@ -131,7 +133,8 @@ class _Copier:
     def add(self, node: Node) -> None:
         target: Sequence[Value] = [self.targets[node.inputs[0].memory]] if node.op == "assign" else []
         inputs = (*target, *map(self.value, node.inputs[len(target) :]))
-        outputs = tuple(replace(each, base=each.base and inputs[0].memory) for each in node.outputs)
+        memories = {old.memory: new.memory for old, new in zip(node.inputs[::-1], inputs[::-1])}
+        outputs = tuple(replace(each, base=each.base and memories[each.memory]) for each in node.outputs)
         self.nodes.append(copy := Node(node.op, inputs, node.attrs, outputs, node.origin))
         for old, new in zip(node.outputs, outputs):
             new.node = copy

@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -20,18 +21,26 @@ import warnings
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from runtime.errors import UsageError
 from runtime.toolchain.binary import Binary
 
 DEFAULT_MEGABYTES = 4096
-_KINDS = ("binaries", "programs", "files")
+KINDS = {"binaries": "kernels", "programs": "programs", "files": "sources and libraries"}  # by subfolder
+_OURS = re.compile(r"(\w+\.)?[0-9a-f]{16,}(\.\w+)?")  # A folder that was chosen by mistake keeps its own files.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _NAME_LIMIT = 150  # with the digest and extension, under the 255 bytes that file systems allow
 
 _room: dict[Path, int] = {}  # the bytes that this process may yet write to a folder
 _stand_ins: dict[Path, Path] = {}  # a temporary folder for each cache folder that cannot be written
 _stand_ins_lock = threading.Lock()
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    path: Path
 
 
 class DiskCache:
@@ -58,13 +67,17 @@ class DiskCache:
         image = fields.pop("image")
         self.write("binaries", key, json.dumps(fields).encode() + b"\n" + image)
 
+    def files(self) -> list[File]:
+        """The latest used first."""
+        found = []
+        for path in (each for kind in KINDS for each in (self.folder / kind).glob("*") if _OURS.fullmatch(each.name)):
+            with suppress(OSError):  # Another process may be pruning.
+                found.append(File((status := path.stat()).st_mtime, status.st_size, path))
+        return sorted(found, reverse=True)
+
     def prune(self, limit: int) -> None:
         """To that many bytes."""
-        files = []
-        for path in (each for kind in _KINDS for each in (self.folder / kind).glob("*")):
-            with suppress(OSError):  # Another process may be pruning too.
-                files.append(((status := path.stat()).st_mtime, status.st_size, path))
-        for _, size, path in sorted(files, reverse=True):
+        for _, size, path in self.files():
             if (limit := limit - size) < 0:
                 with suppress(OSError):
                     path.unlink()

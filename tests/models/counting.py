@@ -9,7 +9,7 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_LIBRARY = re.compile(r"^(mm|addmm|bmm|baddbmm|convolution)$|attention")
+_LIBRARY = re.compile(r"^(mm|addmm|bmm|baddbmm|convolution(_backward)?|_grouped_mm|_int_mm)$|attention")
 _NO_TRAFFIC = re.compile(r"^(_unsafe_view|_local_scalar_dense|(new_)?empty.*|sym_.*|_assert.*)$")
 
 

@@ -29,7 +29,7 @@ warps: resident on a multiprocessor, by registers and by the grid. spills: bytes
 def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) -> list[Any]:
     """If dynamic: of the kernels compiled for `size`, at the second set of sizes."""
     import fuser
-    from fuser.launches import costs_of
+    from fuser.assembly.launches import costs_of
 
     def compilations(size: str) -> list[Any]:
         torch.compiler.reset()

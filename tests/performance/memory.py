@@ -52,6 +52,26 @@ def measure(model: nn.Module, inputs: Tensor, backend: str, training: bool, devi
     return peak, found
 
 
+def chunked_loss(device: str) -> bool:
+    """A Llama's own loss, with its logits dropped. Returns whether the peak is at most half of eager's."""
+    with torch.device(device):
+        model, tokens = MODELS["llama"](2, 32)
+    tokens, peaks, gradients = tokens.reshape(4, 1024), [], []
+
+    def loss(tokens: Tensor) -> Tensor:
+        return model(tokens, labels=tokens).loss
+
+    for run in (loss, torch.compile(loss, backend="fuser", fullgraph=True)):
+        run(tokens).backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+        model.zero_grad()
+        peaks.append(peak_bytes(lambda run=run: run(tokens).backward(), device) / 2**20)
+        model.zero_grad()
+    error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+    print(f"MiB: eager {peaks[0]:.0f}, fuser {peaks[1]:.0f}. The gradients differ by {error:.1g} of their norm.")
+    return error < 1e-3 and 2 * peaks[1] <= peaks[0]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", default=",".join(MODELS))
@@ -60,8 +80,11 @@ def main() -> int:
     parser.add_argument("--layers", type=int)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--chunked-loss", action="store_true", help="two layers and 4,096 tokens, with labels")
     opts = parser.parse_args()
     use_checkout()
+    if opts.chunked_loss:
+        return not chunked_loss(opts.device)
     backends, failed = opts.backends.split(","), False
     print(f"{'MiB, and over eager':22}{'eager':>8}", *(f"{each:>14}" for each in backends))
     for name, mode in itertools.product(opts.models.split(","), opts.modes.split(",")):

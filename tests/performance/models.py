@@ -52,3 +52,24 @@ def resnet50(layers: int | None, batch: int) -> Built:
 MODELS: dict[str, Callable[[int | None, int], Built]] = {
     build.__name__: build for build in (gpt2, llama, bert, resnet50)
 }
+
+
+def step(module: nn.Module, inputs: Tensor, train: bool, **more: Tensor) -> Tensor:
+    """Returns the logits, once the device has finished."""
+    module.zero_grad()
+    with torch.set_grad_enabled(train):
+        result = module(inputs, **more).logits
+        if train:
+            (result * result).mean().backward()
+    if inputs.is_cuda:
+        torch.cuda.synchronize()
+    return result.detach()
+
+
+def padded(tokens: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
+    """Batches of three lengths, in each of which every row but the first ends in padding."""
+    rows, batches = torch.arange(len(tokens), device=tokens.device)[:, None], []
+    for length in (SEQUENCE, 77, 100):
+        mask = torch.arange(length, device=tokens.device) < length - rows * length // (len(tokens) + 1)
+        batches.append((tokens[:, :length] * mask, {"attention_mask": mask.long()}))
+    return batches

@@ -4,93 +4,90 @@ from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import json
 import os
-import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from checkout import use_checkout
-from models import MODELS
-from speed import cpu_ms, medians
+from models import MODELS, padded, step
 
 # Every cache that a backend may use must follow one of these, or its cold run is not cold.
 CACHES = "TMPDIR XDG_CACHE_HOME TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR CUDA_CACHE_PATH FUSER_CACHE_DIR"
 
 
-LIBRARIES = re.compile(r"(aten|mkl|mkldnn)::.*(mm|linear|matmul|convolution|attention)")
+def add_ways(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--layers", type=int, metavar="N", help="ResNet: at most N blocks a stage")
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--dynamic", action="store_true", help="a symbolic batch and length")
+    parser.add_argument("--padded", action="store_true", help="masked batches of three lengths, with no hint of that")
+    parser.add_argument("--frozen", action="store_true", help="each backend takes the weights for constants")
+    parser.add_argument("--blocks", action="store_true", help="compile each layer by itself")
+    parser.add_argument("--cuda-graphs", action="store_true")
 
 
-def compiled_by(backend: str, model: torch.nn.Module, opts: argparse.Namespace) -> Any:
+def compiled_by(backend: str, model: Any, opts: argparse.Namespace) -> Any:
     """`eager` is Dynamo alone."""
-    how: dict[str, Any] = {"backend": backend, "fullgraph": True, "dynamic": None if opts.dynamic else False}
-    if opts.frozen and backend != "eager":
-        how["options"] = {"freeze" if backend == "fuser" else "freezing": True}
+    names = {"fuser": ("freeze", "cuda_graphs"), "inductor": ("freezing", "triton.cudagraphs")}.get(backend, ())
+    options = {name: True for name, is_on in zip(names, (opts.frozen, opts.cuda_graphs)) if is_on}
+    dynamic = None if opts.dynamic or opts.padded else False
+    how: dict[str, Any] = {"backend": backend, "fullgraph": True, "dynamic": dynamic, "options": options or None}
     if not opts.blocks:
         return torch.compile(model, **how)
-    for layers in (each for each in model.modules() if isinstance(each, torch.nn.ModuleList)):
-        for layer in layers:
-            layer.compile(**how)
+    stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    for layer in itertools.chain(*stacks):
+        layer.compile(**how)
     return model
 
 
-def outside_libraries(step: Callable[[], Any]) -> float:
-    """The ms of a step that are not spent in products, convolutions or attention. It includes the profiler's own."""
-
-    def inside(event: Any) -> float:
-        return event.cpu_time_total if LIBRARIES.match(event.name) else sum(map(inside, event.cpu_children))
-
-    with torch.profiler.profile() as profile:
-        ms = cpu_ms(step)
-    return ms - sum(inside(each) for each in profile.events() if each.cpu_parent is None) / 1e3
+def dynamos_seconds() -> float:
+    """Those in which it has traced and built guards, by its own clock."""
+    spent = torch._dynamo.utils.compilation_time_metrics
+    return sum(spent["_compile.compile_inner"]) - sum(spent["OutputGraph.call_user_compiler"])
 
 
-def child(name: str, mode: str, backend: str, is_warm: bool, opts: argparse.Namespace) -> dict[str, float]:
-    """Seconds from `torch.compile` to the end of the first step. If warm, also ms per later step, beside eager's."""
+def child(name: str, mode: str, backend: str, opts: argparse.Namespace) -> dict[str, float]:
+    """Seconds from `torch.compile` to the end of the first step, and those that are neither Dynamo's nor a step's."""
     torch.manual_seed(0)
     train = mode == "training"
     with torch.device(opts.device):
         model, inputs = MODELS[name](opts.layers, opts.batch)
-    model.train(train)
-    twin = copy.deepcopy(model)  # Inductor's freezing, and compiling by blocks, change a model.
+    twin = copy.deepcopy(model.train(train))  # Inductor's freezing, and compiling by blocks, change a model.
     for dim in range(1 + (inputs.dim() == 2)) if opts.dynamic else ():
         torch._dynamo.maybe_mark_dynamic(inputs, dim)
+    batches = padded(inputs) if opts.padded else [(inputs, {})]
 
-    def step(module: Any) -> torch.Tensor:
-        module.zero_grad()
-        with torch.set_grad_enabled(train):
-            result = module(inputs).logits
-            if train:
-                (result * result).mean().backward()
-        if opts.device == "cuda":
-            torch.cuda.synchronize()
-        return result.detach()
+    def steps(module: Any) -> torch.Tensor:
+        return [step(module, given, train, **more) for given, more in batches][-1]
 
-    def probe(module: Any) -> list[torch.Tensor]:
-        result = step(module)
-        return [result, torch.cat([p.grad.flatten() for p in module.parameters()])] if train else [result]
+    def gradients(module: torch.nn.Module) -> list[torch.Tensor]:
+        return [torch.cat([each.grad.flatten() for each in module.parameters()])] if train else []
 
-    expected = probe(twin)  # Also keeps library start-up out of the timing.
+    expected = [steps(twin), *gradients(twin)]  # Also keeps library start-up out of the timing.
     start = time.perf_counter()
-    step(compiled := compiled_by(backend, model, opts))
-    row = {"first_s": time.perf_counter() - start}
-    if backend == "eager":
-        return row
-    for what, got, want in zip(("output", "gradient"), probe(compiled), expected):
-        error = ((got - want).norm() / want.norm()).item()
-        if not error < {"output": 1e-2, "gradient": 1e-1}[what]:
+    if backend.startswith("sm_"):  # It builds every kernel, and runs the forward pass in eager.
+        import fuser
+
+        with torch.set_grad_enabled(train):
+            fuser.explain(model, (inputs,), dynamic=None if opts.dynamic else False, target=backend)
+        return {"first_s": (seconds := time.perf_counter() - start), "own_s": seconds - dynamos_seconds()}
+    steps(compiled := compiled_by(backend, model, opts))
+    first = time.perf_counter()
+    result, second = steps(compiled), time.perf_counter()
+    for (what, most), got, want in zip(
+        {"output": 1e-2, "gradient": 1e-1}.items(), [result, *gradients(model)], expected
+    ):
+        if not (error := ((got - want).norm() / want.norm()).item()) < most:
             raise AssertionError(f"{what} differs from eager's by {error:.2g} of its norm")
-    if is_warm:
-        row |= medians({"step_ms": partial(step, compiled), "eager_ms": partial(step, twin)}, cpu_ms, opts.steps)
-        row["outside_ms"] = min(outside_libraries(partial(step, compiled)) for _ in range(2))
-    return row
+    return {"first_s": first - start, "own_s": first - start - (second - first) - dynamos_seconds()}
 
 
 def cold_and_warm(name: str, mode: str, backend: str) -> dict[str, Any]:
@@ -99,13 +96,15 @@ def cold_and_warm(name: str, mode: str, backend: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as root:
         caches = {variable: tempfile.mkdtemp(dir=root) for variable in CACHES.split()}
         env = os.environ | caches | {"HF_HUB_OFFLINE": "1"}
-        for state in ["cold", "warm"][: 1 + (backend != "eager")]:  # Dynamo keeps nothing.
-            done = subprocess.run([*command, state], env=env, capture_output=True, text=True)
+        for _ in range(1 + (backend in ("inductor", "fuser") and "--cold" not in sys.argv)):
+            done = subprocess.run(command, env=env, capture_output=True, text=True)
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "Error" in line]
                 return {"failed": errors[-1][:200] if errors else f"exit status {done.returncode}"}
             runs.append(json.loads(done.stdout.splitlines()[-1]))
-    return {"cold_s": runs[0]["first_s"], "warm_s": runs[-1].pop("first_s"), **runs[-1]}
+    return {"cold_s": runs[0]["first_s"], "own_s": runs[0]["own_s"]} | (
+        {"warm_s": runs[1]["first_s"]} if runs[1:] else {}
+    )
 
 
 def main() -> int:
@@ -113,28 +112,23 @@ def main() -> int:
         return text.split(",")
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--backends", type=commas, default="eager,inductor,fuser")
+    parser.add_argument("--backends", type=commas, default="eager,inductor,fuser,sm_90")
     parser.add_argument("--models", type=commas, default=",".join(MODELS))
     parser.add_argument("--modes", type=commas, default="inference,training")
-    parser.add_argument("--layers", type=int, metavar="N", help="ResNet: at most N blocks a stage")
-    parser.add_argument("--batch", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--dynamic", action="store_true", help="a symbolic batch and length")
-    parser.add_argument("--frozen", action="store_true", help="each backend takes the weights for constants")
-    parser.add_argument("--blocks", action="store_true", help="compile each layer by itself")
+    parser.add_argument("--cold", action="store_true", help="leave out the runs with filled caches")
+    add_ways(parser)
     parser.add_argument("--json", type=Path, metavar="OUT")
-    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     opts = parser.parse_args()
     use_checkout()
     if unknown := {*opts.models} - {*MODELS} | {*opts.modes} - {"inference", "training"}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     if opts.child:
-        print(json.dumps(child(*opts.child[:3], opts.child[3] == "warm", opts)))
+        print(json.dumps(child(*opts.child, opts)))
         return 0
 
     setup = f"torch {torch.__version__}, {opts.device}, float32, layers={opts.layers or 'all'}"
-    print(f"{setup}, batch={opts.batch}\n{'':32}   cold s   warm s  step ms eager ms  outside")
+    print(f"{setup}, batch={opts.batch}\n{'':32}   cold s  its own   warm s")
     rows: dict[str, dict[str, Any]] = {}
     for name in opts.models:
         for mode in opts.modes:
@@ -146,6 +140,12 @@ def main() -> int:
                     print(f"{label:32}", *(f"{v:9.1f}" for v in row.values()), sep="", flush=True)
                 if opts.json:
                     opts.json.write_text(json.dumps({"setup": setup, "rows": rows}))
+    for what, other, theirs in (("cold_s", "inductor", "cold_s"), ("warm_s", "eager", "cold_s")):
+        pairs = [(row, rows.get(label.replace("fuser", other), {})) for label, row in rows.items() if "fuser" in label]
+        if ratios := [ours[what] / row[theirs] for ours, row in pairs if what in ours and theirs in row]:
+            print(
+                f"fuser's {what[:4]} start over {other}'s, by geometric mean: {statistics.geometric_mean(ratios):.2f}"
+            )
     return any("failed" in row for row in rows.values())
 
 

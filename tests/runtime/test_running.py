@@ -87,13 +87,14 @@ def test_a_chain_needs_two_buffers_and_never_writes_over_an_input_or_a_result():
     assert_close((program(given, w), given), ((want, x.tanh()), x))
 
 
-def test_a_program_prints_its_plan_and_logs_each_instruction(capsys):
+def test_a_program_prints_its_plan_and_logs_each_instruction(logged):
     program = fuser.build(LAYER, log=True)
-    assert str(program) in capsys.readouterr().err
+    assert f"a new program\n{program}" in logged
     assert "call aten.mm.out(t0, t1, out=t2)  # frees t0" in str(program)
     assert "else, with [t2, n0]:" in str(program)
+    logged.clear()
     program(torch.randn(3, 8), torch.randn(8, 8))
-    lines = capsys.readouterr().err.splitlines()
+    lines = logged
     first = next(line for line in lines if "aten.mm.out" in line)
     assert first.endswith("# t2: float32[3, 8], t0: float32[3, 8], t1: float32[8, 8]")
     assert [name for name in ("softmax", "tanh") if any(name in line for line in lines)] == ["softmax"]

@@ -16,10 +16,11 @@ from torch import fx
 
 import runtime
 import symbolic
-from fuser.frontend.cache.torch_private import is_plain_context, known_of_sizes, settings
+from fuser.frontend.decompositions import REGISTERED
 from fuser.frontend.describing import Unhashable, graph_parts, is_plain
 from fuser.frontend.sources import is_weight, users_name
-from fuser.frontend.torch_private import Symbolic
+from fuser.frontend.torch_private.context import is_plain_context, known_of_sizes, settings
+from fuser.frontend.torch_private.fakes import Symbolic
 from fuser.options import Options
 from runtime.toolchain import active_gpu
 
@@ -28,6 +29,10 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> s
     """Users' lines are left out, so that moving a file or editing a comment costs nothing."""
     if not is_plain_context():
         raise Unhashable("a mode or a transform is active")
+    if options.dump:
+        raise Unhashable("its IR is to be dumped")
+    if any(op.namespace in ("aten", "prims") for op in REGISTERED):  # Any graph may be traced to such an op.
+        raise Unhashable("one of PyTorch's own ops has a registered decomposition")
     parts = (
         _versions(),
         replace(options, workers=1),

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.building import build_kernels
 from fuser.frontend.cache.key import key_of
-from fuser.frontend.cache.torch_private import SizeGuards
 from fuser.frontend.describing import Unhashable
 from fuser.frontend.sources import users_line
+from fuser.frontend.torch_private.context import SizeGuards
+from fuser.lowering.building import build_kernels
 from fuser.options import Options
 from fuser.statistics import count_graph
 from runtime import serial
 from runtime.errors import UnsupportedError
 from runtime.program import OR_LINE, variants_of
 from runtime.toolchain.cache import DiskCache
-from runtime.wrapping import Traced
+from runtime.wrapping import TracedPrograms
 
 ENTRIES = 8  # to a key, as many as Dynamo keeps for a function
 _log = logging.getLogger("fuser.cache")
@@ -56,15 +56,16 @@ class Place:
             head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
             yield name, json.loads(head), body
 
-    def find(self) -> Traced | None:
+    def find(self) -> TracedPrograms | None:
         for _, head, body in () if self.is_off else self.entries():
             if head and self.sizes.adopt(head["guards"]):
-                traced = _relocated(serial.from_json(body, Traced), dict(zip(head["lines"], self.lines)))
+                traced = _relocated(serial.from_json(body, TracedPrograms), dict(zip(head["lines"], self.lines)))
                 kernels = (k for each in (traced.forward, traced.backward) if each for k in each.kernels.values())
                 codes = (code for kernel in kernels for each in variants_of(kernel.buckets) for code in each.codes)
                 build_kernels({code: code.name for code in codes if code.name in head["codes"]}, self.workers)
                 for groups in head["groups"]:
                     count_graph(groups, is_cached=True)
+                _log.info("found a graph's programs as %s", self.names[0][:16])
                 return traced
         return None
 
@@ -73,7 +74,7 @@ class Place:
         self.guards = self.sizes.added()
         return self.guards is not None
 
-    def keep(self, traced: Traced, groups: Sequence[int], codes: Sequence[str]) -> None:
+    def keep(self, traced: TracedPrograms, groups: Sequence[int], codes: Sequence[str]) -> None:
         """`codes` are those to build before the first call."""
         if self.is_off or self.guards is None:
             return
@@ -93,7 +94,7 @@ def _lines(module: fx.GraphModule) -> Iterator[str]:
     return (users_line(node) for graph in graphs for node in graph.nodes if node.op != "placeholder")
 
 
-def _relocated(traced: Traced, lines: Mapping[str, str]) -> Traced:
+def _relocated(traced: TracedPrograms, lines: Mapping[str, str]) -> TracedPrograms:
     """The same graph may now come from other lines of the user's code."""
 
     def moved(record: Any) -> Any:

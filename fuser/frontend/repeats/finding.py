@@ -12,9 +12,10 @@ import numpy
 import torch
 from torch import fx
 
-from fuser.frontend import describing, torch_private
+from fuser.frontend import describing
 from fuser.frontend.regions import example_of
 from fuser.frontend.sources import users_line
+from fuser.frontend.torch_private import fakes
 
 STAMP_COST = 4  # Tracing a stamp takes about as long as tracing so many nodes.
 LEAST_GAIN = 8  # nodes, which pay for a second start of AOTAutograd
@@ -31,8 +32,8 @@ class Instance:
 
 def layout_of(value: Any) -> Hashable:
     """It compares expressions, and so adds no guard."""
-    if isinstance(value, torch_private.Symbolic):
-        return int(found) if (found := torch_private.expression_of(value)[0]).is_Integer else found
+    if isinstance(value, fakes.Symbolic):
+        return int(found) if (found := fakes.expression_of(value)[0]).is_Integer else found
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         return value.dtype, value.device, *map(layout_of, (value.shape, value.stride(), value.storage_offset()))
     if isinstance(value, tuple | list):
@@ -62,7 +63,7 @@ def _weight(node: fx.Node) -> int:
 def _storage(node: fx.Node) -> Any:
     """None for anything but an ordinary tensor that begins where its memory does."""
     value = example_of(node)
-    is_plain = type(value) is torch_private.FakeTensor and value.layout == torch.strided and not value.is_nested
+    is_plain = type(value) is fakes.FakeTensor and value.layout == torch.strided and not value.is_nested
     is_plain = is_plain and not (value.is_conj() or value.is_neg() or layout_of(value.storage_offset()) != 0)
     return value.untyped_storage() if is_plain else None
 

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import describing, torch_private
-from fuser.frontend.cache.torch_private import is_plain_context, settings
+from fuser.frontend import describing
 from fuser.frontend.regions import Region, changes_state, replaced
 from fuser.frontend.repeats.finding import Instance, find_instances, layout_of
 from fuser.frontend.repeats.template import Half, Template, trace_template
+from fuser.frontend.torch_private import dynamo, fakes
+from fuser.frontend.torch_private.context import is_plain_context, settings
 
 _library = torch.library.Library("fuser", "FRAGMENT")
 _library.define("stamp(int number, bool is_backward, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
@@ -47,7 +48,7 @@ def stamped(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
 def _with_templates(module: fx.GraphModule) -> list[tuple[Instance, Template]]:
     """It makes the graph's own changes to grad mode and autocast as it goes, so each is traced as it would run."""
     changes = {node for node in module.graph.nodes if changes_state(node)}
-    if not (is_plain_context() and all(node.target in torch_private.STATE_CHANGES for node in changes)):
+    if not (is_plain_context() and all(node.target in dynamo.STATE_CHANGES for node in changes)):
         return []
     instances = find_instances(module)
     counts = Counter(each.kind for each in instances)
@@ -108,7 +109,7 @@ def _results(number: int, is_backward: bool, tensors: Any, sizes: Any) -> list[t
     nodes = [*(template.backward if is_backward else template.forward).outputs]
     if template.written and not is_backward:
         nodes[-len(template.written) :] = (template.forward.inputs[position] for position in template.written)
-    return [torch_private.fake_like(each.meta["val"]) for each in nodes]
+    return [fakes.fake_like(each.meta["val"]) for each in nodes]
 
 
 # Afterwards

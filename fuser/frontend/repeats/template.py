@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from fuser.frontend import torch_private
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.joint_graph import phase_of
 from fuser.frontend.regions import example_of
 from fuser.frontend.repeats.finding import Instance
+from fuser.frontend.torch_private import aot_autograd, fakes
 from fuser.graph.ir import Phase, leaves
 
 
@@ -50,7 +50,7 @@ def trace_template(module: fx.GraphModule, instance: Instance) -> Template | Non
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[each] for each in instance.outputs))
     examples = [
-        torch_private.fake_like(each).requires_grad_(each.requires_grad) if isinstance(each, torch.Tensor) else each
+        fakes.fake_like(each).requires_grad_(each.requires_grad) if isinstance(each, torch.Tensor) else each
         for each in map(example_of, instance.inputs)
     ]
 
@@ -58,7 +58,7 @@ def trace_template(module: fx.GraphModule, instance: Instance) -> Template | Non
         raise _Done(aten, results if isinstance(results, int) else None)
 
     try:
-        torch_private.trace_to_aten(torch_private.lazy_module(graph, module), examples, stop, stop, stop, DECOMPOSED)
+        aot_autograd.trace_to_aten(fakes.lazy_module(graph, module), examples, stop, stop, stop, DECOMPOSED)
     except _Done as done:
         return _template(done.module, done.results, instance)
     except RuntimeError:  # Such as a write to an input that needs a gradient, which here is a leaf.

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from fuser.frontend.regions import Region, example_of
 from fuser.frontend.rewrites.matching import Chain, arguments, elements, name_of, same_sizes
-from fuser.frontend.torch_private import has_fused_attention
+from fuser.frontend.torch_private.fakes import has_fused_attention
 
 
 def written_out(node: fx.Node) -> Region | None:

@@ -13,7 +13,7 @@ from torch import fx
 from fuser import operators
 from fuser.aten import rule_for
 from fuser.frontend.buffers import Traced
-from fuser.frontend.torch_private import OpOverload
+from fuser.frontend.torch_private.fakes import OpOverload
 from fuser.graph.calls import returns_a_view
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import torch_private
 from fuser.frontend.regions import changes_state, example_of
+from fuser.frontend.torch_private import fakes
 
 _SYNONYMS = {
     "truediv": "div", "itruediv": "div", "div_": "div", "imul": "mul", "mul_": "mul", "iadd": "add", "add_": "add",
@@ -44,7 +44,7 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def elements(shape: Sequence[Any]) -> int:
-    return math.prod(map(torch_private.example_size, shape))
+    return math.prod(map(fakes.example_size, shape))
 
 
 class Chain:

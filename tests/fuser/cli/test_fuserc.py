@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import fuser
 from fuser.cli.dynamic import parse_dynamic
 from fuser.cli.main import execute
+from runtime.toolchain.cache import DiskCache
 
 GRAPH = "graph(x: f32[m, n], scale: float):\n  y = mul(x, scale)\n  z = sum(y, axes=[1])\n  return y, z\n"
 MODELS = """
@@ -199,3 +200,34 @@ def test_no_mistake_ends_in_success_or_costs_the_model(fuserc):
     assert fuserc("compile my_models.py:needy")[0] == fuserc("compile my_models.py:arrays")[0] == 2
     assert fuserc("compile my_models.py:quits") == (1, "fuserc: error: my_models.py:quits: it called sys.exit\n")
     assert "would replace the model" in fuserc("run graph.txt -o ./graph.txt")[1]
+
+
+@pytest.mark.parametrize("source", ["my_models.py:build --backward", "graph.txt"])
+def test_explain_prints_the_report_and_saves_the_page(fuserc, source, tmp_path, fresh_dynamo):
+    status, shown = fuserc(f"explain {source} --html report.html")
+    assert (status, shown[:9]) == (0, "graphs: 2" if "backward" in source else "graphs: 1")
+    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "would replace the source" in fuserc(f"explain {source} --html {source.partition(':')[0]}")[1]
+
+
+def test_the_cache_is_shown_pruned_and_cleared_but_for_files_that_are_not_ours(fuserc, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    for number in range(3):
+        DiskCache().write("programs", f"{number:064}.0", bytes(600_000))
+    DiskCache().file("fn_exp", ".c", b"int x;")
+    (mine := tmp_path / "cache/files/notes.txt").touch()
+    assert "3 programs, 1.8 MB" in fuserc("cache")[1]
+    assert "1 programs" in fuserc("cache prune --megabytes 1")[1]
+    assert "0 programs" in fuserc("cache clear")[1]
+    assert [*tmp_path.glob("cache/*/*")] == [mine]
+
+
+def test_the_doctor_runs_a_kernel_and_says_what_to_do_about_a_failure(monkeypatch, capsys):
+    assert execute(["doctor"]) == 0
+    assert "ok      CPU kernel" in capsys.readouterr().out
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert execute(["doctor"]) == 3
+    out, err = capsys.readouterr()
+    assert "FAILED  C compiler" in out
+    assert "Install gcc or clang" in out
+    assert "C compiler, CPU kernel" in err

@@ -80,6 +80,19 @@ def test_an_op_that_mutates_its_argument(part):
     assert_close(ours, theirs)
 
 
+def test_inputs_that_are_assigned_after_an_op_has_written_in_place_get_the_old_values():
+    def fn(total, a, b):
+        ACCUMULATE(total, a)
+        old = a + total
+        a.copy_(b * total)
+        b.copy_(old)
+
+    ours = [torch.randn(4, 3) for _ in range(3)]
+    fn(*(theirs := [each.clone() for each in ours]))
+    fuser.compile(fn)(*ours)
+    assert_close(ours, theirs)
+
+
 def test_lists_optionals_and_sizes_as_arguments():
     def fn(x):
         first, (second, third) = SPREAD([x + 1, x * 2], None, x.shape[0], 0.5, "mul")

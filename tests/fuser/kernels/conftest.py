@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
+from fuser.explaining.report import Report
 from fuser.frontend.compile import compile_with
 from fuser.frontend.stages import compile_traced
 from fuser.options import Options
-from fuser.report import Report
 from runtime.executor import Executor
 
 TOLERANCES = {  # (relative, absolute), as in torch.testing but tighter for float64

@@ -18,8 +18,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser import operators
 from fuser.aten.registry import RULES
-from fuser.frontend import importer, torch_private
+from fuser.frontend import importer
 from fuser.frontend.decompositions import DECOMPOSED, GRADIENTS
+from fuser.frontend.torch_private import aot_autograd, fakes
 from fuser.ops.elementwise import ELEMENTWISE
 from fuser.ops.movement import MOVEMENT
 from fuser.ops.reductions import REDUCTIONS
@@ -464,12 +465,12 @@ def reached():
         found.decompositions.add(operators.names_of(op)[0])
         return decomposition(*args, **kwargs)
 
-    table = torch_private.get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
+    table = aot_autograd.get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
     table = {op: functools.partial(noted, op, each) for op, each in table.items()}
     for row in TABLE.values():
         fn, *inputs = row.build(row.dtypes[0])
         module = make_fx(lambda *args, fn=fn: [*fn(*args).values()], table)(*inputs)
-        for op in (node.target for node in module.graph.nodes if isinstance(node.target, torch_private.OpOverload)):
+        for op in (node.target for node in module.graph.nodes if isinstance(node.target, fakes.OpOverload)):
             name, overload = operators.names_of(op)
             found.rules.add(f"{name}.{overload}" if f"{name}.{overload}" in RULES else name)
         for node in importer.import_graph(module, ["cpu"]).graph.nodes:

@@ -118,10 +118,10 @@ def test_only_large_linear_layers_go_to_onednn(monkeypatch):
     assert sum("mkldnn" in each for each in calls) == 2
 
 
-def test_the_executors_options_can_be_set_when_loading(saved, monkeypatch, capsys):
+def test_the_executors_options_can_be_set_when_loading(saved, monkeypatch, logged):
     monkeypatch.setenv("FUSER_LOG", "1")
     fuser.load(saved)(IDS)
-    assert "aten.addmm" in capsys.readouterr().err
+    assert "aten.addmm" in "".join(logged)
 
 
 def test_a_fresh_process_needs_no_compiler_and_imports_none(saved, tied, run_script):

@@ -11,12 +11,12 @@ from typing import Any
 import sympy
 import torch
 
+from fuser.assembly.host_code import HostCode, Witness
+from fuser.assembly.instructions import instruction_for
+from fuser.assembly.launches import PlannedLaunch
 from fuser.graph import blocks, ir
 from fuser.graph.calls import takes_memory
 from fuser.graph.ir import Graph, Node, Opaque, Operand, Value, leaves, map_leaves
-from fuser.host_code import HostCode, Witness
-from fuser.instructions import instruction_for
-from fuser.launches import PlannedLaunch
 from fuser.ops import dtypes
 from runtime.formula import Formula
 from runtime.program import (
@@ -28,6 +28,7 @@ from runtime.program import (
     Feed,
     If,
     Input,
+    Instruction,
     Kernel,
     Launch,
     Program,
@@ -43,13 +44,15 @@ from symbolic.shape_or_data import ShapeOrData
 
 Steps = Sequence[PlannedLaunch | Node]
 Scope = blocks.Block | None  # None is the program's own
+MadeFrom = dict[int, PlannedLaunch | Node]  # by the `id` of each instruction that is a launch or a call
 
 
 def assemble(
     graphs: Mapping[Scope, Graph], steps: Mapping[Scope, Steps], exact_inputs: bool, settings: Settings
-) -> Program:
+) -> tuple[Program, MadeFrom]:
     """Without `exact_inputs`, an input that only unfused ops read may be other than it was traced."""
-    return _Assembler(graphs, steps, {}, settings, None).program(exact_inputs)
+    assembler = _Assembler(graphs, steps, {}, {}, settings, None)
+    return assembler.program(exact_inputs), assembler.made_from
 
 
 class _Assembler:
@@ -60,10 +63,12 @@ class _Assembler:
         graphs: Mapping[Scope, Graph],
         steps: Mapping[Scope, Steps],
         kernels: dict[str, Kernel],
+        made_from: MadeFrom,
         settings: Settings,
         scope: Scope,
     ) -> None:
-        self.inner = functools.partial(_Assembler, graphs, steps, kernels, settings)
+        self.inner = functools.partial(_Assembler, graphs, steps, kernels, made_from, settings)
+        self.made_from = made_from
         self.graph, self.steps, self.kernels, self.settings = graphs[scope], steps[scope], kernels, settings
         self.code = HostCode(self.graph.facts)
         self.names: dict[Value | Opaque, str] = {}
@@ -96,10 +101,14 @@ class _Assembler:
             return Use(self.name(item))
         return Use(self.code.computed(item)) if sizes.is_symbolic(item) else item
 
+    def add(self, instruction: Instruction, step: PlannedLaunch | Node) -> None:
+        self.code.add(instruction)
+        self.made_from[id(instruction)] = step
+
     def call(self, node: Node) -> None:
         attrs, line, label = node.attrs, node.origin.line, f"the result of {node.attrs['op']}"
         if attrs["op"] == "aten.empty_strided.default" and node.output.device.type in ("cpu", "cuda"):
-            self.code.add(Allocate(self.tensor(node.output)))
+            self.add(Allocate(self.tensor(node.output)), node)
             return
 
         def argument(leaf: Any) -> Any:
@@ -113,14 +122,14 @@ class _Assembler:
             results.append(Result(path, self.name(other if isinstance(other, Opaque) else Opaque(f"{id(node)}{path}"))))
             scalars.append(Witness(other, results[-1].name, label, line))
         if attrs["blocks"]:
-            self.code.add(self.control_flow(node, args, tuple(results)))
+            self.add(self.control_flow(node, args, tuple(results)), node)
         else:
             instruction = instruction_for(node, args, kwargs, tuple(results), self.name)
             if isinstance(instruction, Call) and takes_memory(node):  # It has the layout that we give it, too.
                 out, op = self.tensor(node.output), instruction.op.replace(".default", ".out")
-                self.code.add(replace(instruction, op=op, kwargs=kwargs | {"out": Use(out.name)}, results=(), out=out))
+                self.add(replace(instruction, op=op, kwargs=kwargs | {"out": Use(out.name)}, results=(), out=out), node)
                 return
-            self.code.add(instruction)
+            self.add(instruction, node)
         if attrs["binds"]:
             layouts = (each for _, value in tensors for each in _witnesses(value, self.name(value), label, line))
             new = self.code.bind([*scalars, *layouts])
@@ -169,7 +178,7 @@ class _Assembler:
         line, hints = launch.groups[0].line, launch.groups[0].hints
         if self.settings.check_values != "off":  # Any of them may have made the value that a check finds.
             line = OR_LINE.join(dict.fromkeys(node.origin.line for node in nodes if node.origin.line))
-        self.code.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints))
+        self.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints), launch)
 
     def step(self, step: PlannedLaunch | Node) -> None:
         if isinstance(step, PlannedLaunch):

@@ -8,6 +8,7 @@ from typing import Any
 from fuser.graph.calls import is_contained
 from fuser.graph.ir import Node, Value
 from runtime.program import Call, Collective, Copy, Depth, Instruction, NewStack, Pop, Print, Push, Result, Wait
+from runtime.users_kernel import UsersLaunch
 
 _WAIT = "_c10d_functional.wait_tensor.default"
 
@@ -42,6 +43,8 @@ def instruction_for(
         "base": next(map(name, aliased), ""),
         "contained": is_contained(node),
     }
+    if "kernel" in attrs:
+        return UsersLaunch(**fields, kernel=attrs["kernel"])
     if op == _WAIT:  # It returns its operand, though its schema does not say so.
         (started,) = node.inputs
         start = started.memory.node

@@ -1,4 +1,4 @@
-"""The private PyTorch names that the cache uses. Everything here works on torch 2.11 to 2.14."""
+"""What decides a tracing besides its graph: modes, settings, and what is known of sizes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as sizes_config
 
-from fuser.frontend.torch_private import rewrites_backward
+from fuser.frontend.torch_private.aot_autograd import rewrites_backward
 
 
 def is_plain_context() -> bool:

@@ -16,7 +16,7 @@ import sympy
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.leaves import kernel_of, with_scalars
-from fuser.targets import Target, parameters_of
+from fuser.lowering.targets import Target, parameters_of
 from runtime.program import Kernel
 from symbolic import sizes
 from symbolic.sizes import Scalar

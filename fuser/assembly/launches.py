@@ -1,34 +1,26 @@
-"""From groups to launches: lower the distinct ones side by side, pack siblings, and list what will be used."""
+"""From kernels to launches: pack siblings, and list the variants that will be used."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import sympy
 
-from fuser import reuse
 from fuser.codegen.triton_pack import Member, pack, parameters_taken
-from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan
 from fuser.fusion.siblings import MOST_PARAMETERS, find_siblings
 from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Node
+from fuser.lowering.groups import described
 from fuser.ops.kinds import Kind
 from fuser.options import Options
-from fuser.targets import Target, generate, target_for
-from runtime import formula
 from runtime.code import Code
-from runtime.errors import CompilerError
-from runtime.formula import Formula
-from runtime.program import Choice, Kernel, Variant, variants_of
-from runtime.toolchain import run_parallel
+from runtime.costs import Address, Cost, launched_by, way_through
+from runtime.program import Kernel, Variant, variants_of
 from symbolic.sizes import Scalar
 
 Examples = Mapping[sympy.Symbol, Scalar]
-_ALIGNED = type("Aligned", (), {"data_ptr": lambda self: 0})()
 
 
 @dataclass(frozen=True)
@@ -40,93 +32,29 @@ class PlannedLaunch:
     is_followed: bool = False  # Its last group runs after the others, and not beside them.
 
 
-class Cost(NamedTuple):
-    """Of one launch, by the cost model."""
-
-    code: Code
-    grid: tuple[int, ...]
-    bytes: int
-
-
 def costs_of(launch: PlannedLaunch, examples: Examples) -> list[Cost] | None:
     """What it launches when its symbols have these values; None if one that matters has none. Nothing is run."""
-    kernels = {each.name: each for each in launch.members}
-
-    def costs(kernel: Kernel, arguments: Sequence[object]) -> list[Cost]:
-        values, way = dict(zip(kernel.parameters, arguments)), _as_usual(kernel, arguments)
-        assert way is not None
-        found = [
-            Cost(
-                step.code,
-                tuple(formula.evaluate(each, values) for each in step.grid),
-                formula.evaluate(step.bytes, values),
-            )
-            for step in way.variant.steps
-        ]
-        for each in way.variant.delegates:
-            found += costs(kernels[each.kernel], [formula.evaluate(argument, values) for argument in each.arguments])
-        return found
-
     symbols = (symbol for each in launch.groups for symbol in each.group.symbol_sources if symbol.is_integer)
     if any(examples.get(symbol) is None for symbol in symbols):
         return None
-    return costs(launch.kernel, [value for each in launch.groups for value in _usual_arguments(each, examples)])
+    arguments = [value for each in launch.groups for value in usual_arguments(each, examples)]
+    return launched_by(launch.kernel, arguments, {each.name: each for each in launch.members})
 
 
-def _described(fused: Fused, name: str) -> str:
-    return f"{name}, from {fused.line or 'an unknown line'}"
-
-
-def _lower(group: OpLoweringGroup, target: Target, earlier: Sequence[reuse.Earlier], described: str) -> Kernel:
-    """A worker reads nothing but its arguments."""
-    try:
-        return reuse.reused(group, earlier) or generate(group, target)
-    except Exception as error:
-        raise CompilerError(f"cannot lower {described}: {error!r}\n{group.text}") from error
-
-
-def lower_groups(plan: Plan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:
-    launches = [step for step in plan.steps if isinstance(step, Fused)]
-    canonical = {text: group.canonical() for text, group in {each.group.text: each.group for each in launches}.items()}
-    distinct = {canonical[each.group.text].text: each for each in reversed(launches)}
-    has_gpu = any(each.group.device.type == "cuda" for each in launches)
-    groups = [canonical[each.group.text] for each in distinct.values()]
-    targets = [replace(target_for(options.target, each.device, has_gpu), autotune=options.autotune) for each in groups]
-    jobs = [
-        partial(
-            _lower, group, target, reuse.candidates(group, target) if is_traced else [], _described(fused, group.name)
-        )
-        for group, target, fused in zip(groups, targets, distinct.values())
-    ]
-    kernels = dict(zip(distinct, run_parallel(jobs, options.workers, "fuser: lowering groups")))
-    for group, target in zip(groups, targets):
-        reuse.remember(group, target, kernels[group.text])
-    return {each: kernels[canonical[each.group.text].text] for each in launches}
-
-
-def _usual_arguments(fused: Fused, examples: Examples) -> tuple[object, ...]:
+def usual_arguments(fused: Fused, examples: Examples) -> tuple[object, ...]:
     """Tensors are taken to be aligned. A scalar with no example is None."""
-    return *[_ALIGNED] * len(fused.buffers), *map(examples.get, fused.group.symbol_sources)
+    return *[Address()] * len(fused.buffers), *map(examples.get, fused.group.symbol_sources)
 
 
 def _as_usual(kernel: Kernel, arguments: Sequence[object]) -> Member | None:
-    """The way through a kernel's buckets."""
-    values = dict(zip(kernel.parameters, arguments, strict=True))
-    conditions: list[Formula] = []
-    tree = kernel.buckets
-    while isinstance(tree, Choice):
-        if any(values[name] is None for name in formula.names_in(tree.condition)):
-            return None
-        holds = formula.evaluate(tree.condition, values)
-        conditions.append(tree.condition if holds else ("not", tree.condition))
-        tree = tree.then if holds else tree.otherwise
-    return Member(kernel, tuple(conditions), tree)
+    way = way_through(kernel, arguments)
+    return way and Member(kernel, *way)
 
 
 def plan_launches(
     graph: Graph, plan: Plan, kernels: Mapping[Fused, Kernel], examples: Examples
 ) -> list[PlannedLaunch | Node]:
-    keys = {fused: (kernel.name, *_usual_arguments(fused, examples)) for fused, kernel in kernels.items()}
+    keys = {fused: (kernel.name, *usual_arguments(fused, examples)) for fused, kernel in kernels.items()}
     ways = {
         key: _as_usual(kernels[fused], key[1:]) for key, fused in {key: fused for fused, key in keys.items()}.items()
     }
@@ -183,7 +111,7 @@ def _follow(
     if len({(each.group.device, each.hints) for each in every}) > 1:
         return False
     kernel = pack(members, follower)
-    way = _as_usual(kernel, [value for each in every for value in _usual_arguments(each, examples)])
+    way = _as_usual(kernel, [value for each in every for value in usual_arguments(each, examples)])
     if way is None or not way.variant.steps:
         return False
     launches[-1] = PlannedLaunch(kernel, every, [each.kernel for each in (*members, follower)], way.variant, True)
@@ -197,5 +125,5 @@ def codes_to_build(launches: Sequence[PlannedLaunch], options: Options) -> dict[
         every = (variant for kernel in (launch.kernel, *launch.members) for variant in variants_of(kernel.buckets))
         for variant in every if options.precompile else filter(None, [launch.usual]):
             for code in variant.codes:
-                wanted.setdefault(code, _described(launch.groups[0], launch.kernel.name))
+                wanted.setdefault(code, described(launch.groups[0], launch.kernel.name))
     return wanted

@@ -1,0 +1,1 @@
+"""From kernels and unfused ops to a program."""

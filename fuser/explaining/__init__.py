@@ -1,0 +1,1 @@
+"""`fuser.explain`: what fused, what did not, and why."""

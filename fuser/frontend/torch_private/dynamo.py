@@ -1,0 +1,170 @@
+"""Dynamo, which traces a Python frame to a graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any, cast
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import optimize, pgo
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_fn
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, UncapturedHigherOrderOpError
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.utils import guard_failures
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+from fuser.frontend.torch_private.fakes import lazy_module
+from runtime.errors import FuserError
+
+__all__ = ["TorchDynamoException", "UncapturedHigherOrderOpError"]
+
+
+def in_place_of(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """`graph` has the same inputs as Dynamo's `module`, and AOTAutograd is to know as much about them."""
+    made = lazy_module(graph, module)
+    made.meta |= module.meta
+    vars(made).update((name, value) for name, value in vars(module).items() if "source" in name)
+    for new, old in zip(graph.find_nodes(op="placeholder"), module.graph.find_nodes(op="placeholder"), strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
+    return made
+
+
+STATE_CHANGES = (
+    torch._C._set_grad_enabled, torch._C._log_api_usage_once, torch.amp._enter_autocast, torch.amp._exit_autocast,
+    torch.nn.attention._sdpa_kernel, torch.nn.attention._backend_from_string,
+)  # fmt: skip
+
+
+def source_name(placeholder: fx.Node) -> str | None:
+    """What the user calls an input of the graph that Dynamo made, such as `L['x']`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None) or getattr(placeholder, "_dynamo_source", None)
+    return source and (source.name() if callable(source.name) else source.name)
+
+
+# Given the frame's code, its arguments and a function that traces it, returns that function's result.
+AroundTracing = Callable[[CodeType, list[Any], Callable[[], Any]], Any]
+
+
+class _Callback:
+    """What Dynamo calls when no guards match a frame. A call that hits the cache never gets here, so pays nothing."""
+
+    def __init__(self, convert: Callable[..., Any], around: AroundTracing) -> None:
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this to the backend, which keys its cache.
+        self.around = around
+
+    def __call__(self, frame: Any, *rest: Any) -> Any:
+        arguments = [value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars]
+        with compile_lock:  # On torch 2.11 a setting is shared by all threads.
+            return self.around(frame.f_code, arguments, lambda: self.trace(frame, *rest))
+
+    def trace(self, *args: Any) -> Any:
+        """Our own errors come out as themselves, so that a caller can catch them by type."""
+        try:
+            return self._torchdynamo_orig_backend(*args)
+        except BackendCompilerFailed as error:
+            if not isinstance(error.inner_exception, FuserError):
+                raise
+            ours = error.inner_exception
+        raise ours
+
+
+def compile_frames(
+    model: Any,
+    backend: Callable[..., Any],
+    options: dict[str, Any],
+    dynamic: bool | None,
+    fullgraph: bool,
+    around: AroundTracing,
+) -> Any:
+    """`torch.compile`, with each tracing done by `around`. A copy of a compiled module keeps it."""
+    wrapped = torch._TorchCompileWrapper(backend, None, options, dynamic)
+    context = optimize(wrapped, nopython=fullgraph, dynamic=dynamic)
+    if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
+        context.callback = cast(Any, _Callback(cast(Any, context.callback), around))
+    return context(model)
+
+
+def has_compiled(traced: Any) -> bool:
+    """False if Dynamo gave up on the frame, or found nothing in it to compile."""
+    return traced.guarded_code is not None
+
+
+def capturing_sizes_from_data() -> Any:
+    return dynamo_config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+
+
+_MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
+
+
+@contextmanager
+def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Have Dynamo trace these tensors' sizes as symbols. The marks do not outlast the tracing; the user's own stay."""
+    unmarked = [each for each in tensors if not any(name.startswith("_dynamo_") for name in vars(each))]
+    for tensor in unmarked:
+        vars(tensor).update(zip(_MARKS, (set(range(tensor.dim())), True)))
+    try:
+        yield
+    finally:
+        for tensor in unmarked:
+            for name in _MARKS:
+                vars(tensor).pop(name, None)
+
+
+def uncompiled(fn: Any) -> Any:
+    """What `torch.compile` was given, if `fn` is its result."""
+    return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
+
+
+def triton_kernel(number: int, constants: int) -> tuple[Any, dict[str, Any]]:
+    """A user's kernel and its constant arguments, which a graph holds by number."""
+    return kernel_side_table.get_kernel(number), kernel_side_table.get_constant_args(constants)
+
+
+def failed_guards(code: CodeType) -> list[str]:
+    """Why Dynamo has traced it again in this process."""
+    return list(guard_failures.get(code, ()))
+
+
+def users_stack(error: BaseException) -> list[FrameSummary]:
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def noting_breaks(note: Callable[[BaseException], None]) -> Any:
+    theirs = InstructionTranslatorBase.log_graph_break
+
+    def noted(translator: Any, code_options: Any, reason: str, exc: Any) -> None:
+        if not exc.logged:
+            note(exc)
+        theirs(translator, code_options, reason, exc)
+
+    return mock.patch.object(InstructionTranslatorBase, "log_graph_break", noted)
+
+
+def trace_aside(code: CodeType, trace: Callable[[], Any], on_failure: Callable[[str], None]) -> Any:
+    """Trace a frame with no regard to its earlier compilations, and with no effect on its later ones.
+
+    Dynamo makes dynamic whatever differs from a tracing that it remembers, and past a few compilations of a function it
+    runs the function uncompiled. `on_failure` is told whenever a guard of this tracing causes another.
+    """
+    remembered, pgo._CODE_STATE, failed = pgo._CODE_STATE, defaultdict(pgo.CodeState), failed_guards(code)
+    try:
+        with dynamo_config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
+            traced = trace()
+    finally:
+        pgo._CODE_STATE, guard_failures[code] = remembered, failed
+    if has_compiled(traced):
+        # Only compilations for the same objects count toward the limit, and no frame has this one.
+        guards = traced.guarded_code.guard_manager
+        guards.id_matched_objs["<aside>"] = weakref.ref(trace_aside)
+        guards.guard_fail_fn = lambda failure: on_failure(guard_failures[failure.orig_code].pop())
+    return traced

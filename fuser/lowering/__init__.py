@@ -1,0 +1,1 @@
+"""From groups to built kernels, side by side."""
