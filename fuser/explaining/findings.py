@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import sympy
+
 from fuser.assembly.launches import PlannedLaunch, costs_of
 from fuser.explaining import traffic
 from fuser.frontend.aside import Cause
@@ -60,9 +62,9 @@ class KernelRow:
 
     @property
     def shapes(self) -> list[str]:
-        """Of its arguments, and then what their symbols stand for."""
+        """For each distinct group: its arguments', and then what their symbols stand for."""
         distinct = {kernel.name: fused for kernel, fused in zip(self.launch.members, self.launch.groups)}
-        return [line for fused in distinct.values() for line in _shapes(fused, self.compilation)]
+        return ["; ".join(_shapes(fused, self.compilation)) for fused in distinct.values()]
 
     def resources(self, code: Code) -> str:
         """A C function has none to speak of."""
@@ -107,14 +109,24 @@ def _buckets(tree: Choice | Variant, conditions: tuple[str, ...]) -> Iterator[Bu
         yield from _buckets(tree.otherwise, (*conditions, f"not {condition}"))
 
 
+def _meaning(symbol: sympy.Symbol, compilation: Compilation) -> str:
+    shapes = ((each.label, getattr(each.value, "shape", ())) for each in compilation.graph.inputs)
+    source = next((f", size {shape.index(symbol)} of {label}" for label, shape in shapes if symbol in shape), "")
+    return f"{compilation.examples.get(symbol, 'known only from data')}{source}"
+
+
+def legend(compilation: Compilation) -> str:
+    """Of the symbols in its inputs' shapes."""
+    symbols = sizes.symbols_of([getattr(each.value, "shape", ()) for each in compilation.graph.inputs])
+    return "; ".join(sorted(f"{sizes.show(each)} = {_meaning(each, compilation)}" for each in symbols))
+
+
 def _shapes(fused: Fused, compilation: Compilation) -> Iterator[str]:
-    group, tensors = fused.group.canonical(), [it for it in compilation.graph.inputs if isinstance(it.value, Value)]
+    group = fused.group.canonical()
     for value, buffer, _ in group.arguments:
         yield f"{buffer.name}: {short_name(buffer.dtype)}[{', '.join(map(sizes.show, group.shape(value)))}]"
     for name, symbol in zip(group.symbol_sources, fused.group.symbol_sources):
-        dims = ((dim, it.label, size) for it in tensors for dim, size in enumerate(getattr(it.value, "shape", ())))
-        source = next((f", size {dim} of {label}" for dim, label, size in dims if size == symbol), "")
-        yield f"{sizes.show(name)} = {compilation.examples.get(symbol, 'known only from data')}{source}"
+        yield f"{sizes.show(name)} = {_meaning(symbol, compilation)}"
 
 
 def unfused_in(compilation: Compilation) -> list[Node]:
@@ -166,7 +178,7 @@ def gather(compilations: Sequence[Compilation], breaks: Sequence[Cause], recompi
     counts = {
         "graphs": len(compilations),
         "groups": sum(len(each.kernels) for each in compilations),
-        "kernels": len({kernel.name for each in compilations for kernel in each.kernels.values()}),
+        "kernels": len(kernels),
         "launches": sum(each.count for each in kernels),
         "unfused ops": sum(each.count for each in unfused),
     }

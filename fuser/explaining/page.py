@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jinja2
 
 from fuser.explaining import drawing
-from fuser.explaining.findings import Findings
+from fuser.explaining.findings import Findings, legend
 from fuser.explaining.text import traffic_of
 from fuser.pipeline import Compilation
 from fuser.terminal import in_bytes, short_line
@@ -19,8 +19,8 @@ from runtime.toolchain import run_parallel
 
 
 def _parts(code: Code) -> tuple[str, str]:
-    """What every C kernel begins with, and the rest."""
-    found = re.search(r"^.*\bfn_\w+", code.source, re.MULTILINE) if code.target == "cpu" else None
+    """Its comments and helpers, and the rest."""
+    found = re.search(r"^.*\bfn_\w+" if code.target == "cpu" else r"^@triton", code.source, re.MULTILINE)
     start = found.start() if found else 0
     return code.source[:start], code.source[start:]
 
@@ -42,6 +42,6 @@ def render(title: str, found: Findings, graphs: Sequence[tuple[bool, Compilation
         numbers={row.name: number for number, row in enumerate(found.kernels)},
         resources=resources,
         traffic_of=traffic_of,
-        graphs=[(is_backward, drawing.draw(each)) for is_backward, each in graphs],
+        graphs=[(is_backward, legend(each), drawing.draw(each)) for is_backward, each in graphs],
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
     )

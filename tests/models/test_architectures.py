@@ -164,7 +164,7 @@ def without_dropout(model):
 
 
 def distance(ours, theirs):
-    ours, theirs = (torch.cat([x.flatten().double() for x in (torch.ones(1), *each)]) for each in (ours, theirs))
+    ours, theirs = (torch.cat([x.flatten().double() for x in each]) for each in (ours, theirs))
     return ((ours - theirs).norm() / theirs.norm()).item()
 
 
@@ -176,7 +176,7 @@ def test_it_matches_eager_and_leaves_little_unfused(name, training):
     twin, fast = copy.deepcopy(model), fuser.compile(model)
     for _ in range(2):  # The first compiles.
         (ours, left), (theirs, eager) = step(fast, model, inputs), step(twin, twin, inputs)
-    distances = {kind: distance(ours[kind], theirs[kind]) for kind in theirs}
+    distances = {kind: distance(ours[kind], theirs[kind]) for kind in theirs if theirs[kind]}
     print(f"{name}: {left.total()} of {eager.total()} unfused {dict(left)}; {distances}")
     assert max(distances.values()) < 1e-4
     assert left.total() <= 0.1 * eager.total()
@@ -186,6 +186,10 @@ def test_it_matches_eager_and_leaves_little_unfused(name, training):
 def test_a_model_quantised_to_int8_matches_eager(scheme):
     quantization = pytest.importorskip("torchao.quantization")
     model, inputs = from_transformers("LlamaForCausalLM", **WIDTHS, **TOKENS).eval(), text(use_cache=False)
+    unquantised = model(**inputs).logits
     quantization.quantize_(model, getattr(quantization, scheme)())
-    fast = fuser.compile(model, fullgraph=True)
-    torch.testing.assert_close(fast(**inputs).logits, model(**inputs).logits, rtol=1e-3, atol=1e-3)
+    ours, theirs = fuser.compile(model, fullgraph=True)(**inputs).logits, model(**inputs).logits
+    # An activation that lies half way between two integers may go either way.
+    allowed = 0.2 * distance([unquantised], [theirs]) if "Activation" in scheme else 1e-5
+    assert distance([ours], [theirs]) < allowed
+    assert (result := fuser.verify(model, (), inputs)).ok, result

@@ -32,11 +32,21 @@ def outside_libraries(run: Callable[[], Any]) -> float:
     return ms - sum(inside(each) for each in profile.events() if each.cpu_parent is None) / 1e3
 
 
+def quantise(model: torch.nn.Module, opts: argparse.Namespace) -> None:
+    if opts.int8:
+        from torchao import quantization as ao
+
+        ao.quantize_(
+            model, {"weights": ao.Int8WeightOnlyConfig, "both": ao.Int8DynamicActivationInt8WeightConfig}[opts.int8]()
+        )
+
+
 def steps(name: str, mode: str, opts: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     with torch.device(opts.device):
         model, inputs = MODELS[name](opts.layers, opts.batch)
     for dim in range(1 + (inputs.dim() == 2)) if opts.dynamic else ():
         torch._dynamo.maybe_mark_dynamic(inputs, dim)
+    quantise(model, opts)
     batches = padded(inputs) if opts.padded else [(inputs, {})]
 
     def run(module: Any) -> torch.Tensor:
@@ -55,6 +65,7 @@ def generation(opts: argparse.Namespace) -> dict[str, Callable[[], Any]]:
 
     with torch.device(opts.device):
         model, tokens = MODELS["llama"](opts.layers, 1)
+    quantise(model, opts)
     how = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False, "use_cache": True, "pad_token_id": 0}
 
     def generator(backend: str) -> Callable[[], Any]:
@@ -79,6 +90,7 @@ def main() -> int:
     parser.add_argument("--models", type=lambda text: text.split(","), default=",".join(MODELS))
     parser.add_argument("--modes", type=lambda text: text.split(","), default="inference,training,generation")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--int8", choices=["weights", "both"], help="by torchao; both is activations too")
     add_ways(parser)
     opts = parser.parse_args()
     use_checkout()

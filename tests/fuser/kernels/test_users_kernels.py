@@ -96,5 +96,5 @@ def halved(x: torch.Tensor) -> torch.Tensor:
 
 def test_as_an_op_it_runs_too_but_cannot_be_exported(target):
     target.check(lambda x: halved(x.sin()), x := torch.randn(3, 50), unfused=["triton.add_scaled"])
-    with pytest.raises(fuser.UnsupportedError, match="add_scaled.*custom_op"):
+    with pytest.raises(fuser.UnsupportedError, match=r"add_scaled.*custom_op"):
         fuser.export(lambda x: halved(x.sin()), target.place((x,)), targets=["sm_90"])
