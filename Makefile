@@ -19,6 +19,7 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-slow: $(READY)
+	$(if $(READY),$(BIN)/python -m pip install --quiet --editable ".[slow]")
 	$(BIN)/python -m pytest -q -m slow -rP $(ARGS)
 
 lint: $(READY)

@@ -17,7 +17,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [str(path.relative_to(ROOT)) for path in PAGES if blocks(path, "python")])
-def test_python_examples_run(page):
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     before = fuser.stats().graphs
     for example in blocks(page, "python"):
         exec(example, {})
@@ -35,7 +36,15 @@ def test_the_example_of_blocks_in_text_runs():
     assert (rows.shape, top.tolist(), len(stack)) == ((12, 2), [[1, 1]] * 3, 2)
 
 
-def test_links_lead_to_files():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+def test_links_lead_to_files_and_headings():
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+
+    def leads_somewhere(page, name, anchor):
+        path = page.parent / name if name else page
+        return path.exists() and (not anchor or anchor in anchors(path))
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
     assert links
-    assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+    assert not [link for link in links if not leads_somewhere(*link)]

@@ -106,7 +106,9 @@ def _buckets(tree: Choice | Variant, conditions: tuple[str, ...]) -> Iterator[Bu
     else:
         condition = to_python(tree.condition)
         yield from _buckets(tree.then, (*conditions, condition))
-        yield from _buckets(tree.otherwise, (*conditions, f"not {condition}"))
+        yield from _buckets(
+            tree.otherwise, (*conditions, condition[5:-1] if condition.startswith("(not ") else f"not {condition}")
+        )
 
 
 def _meaning(symbol: sympy.Symbol, compilation: Compilation) -> str:
