@@ -64,6 +64,13 @@ class Index:
     terms: tuple[tuple[Atom, Size], ...] = ()
     constant: Size = 0
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.terms, self.constant))
+
+    def __hash__(self) -> int:
+        return self._hash
+
     @staticmethod
     def of(atom: Atom) -> Index:
         return Index() if isinstance(atom, Axis) and atom.extent == 1 else Index(((atom, 1),))

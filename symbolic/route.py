@@ -21,10 +21,13 @@ class Route:
     def __init__(self, facts: Facts, taken: Iterable[Axis]) -> None:
         self.facts = facts
         self.mapping: dict[Atom, Index] = {}
+        self._carried: dict[Index, Index] = {}
         self._next = max((axis.number for axis in taken), default=-1) + 1
 
     def __call__(self, index: Index) -> Index:
-        return index.replace(self.mapping, self.facts)
+        if (found := self._carried.get(index)) is None:
+            found = self._carried[index] = index.replace(self.mapping, self.facts)
+        return found
 
     def axes(self, axes: Iterable[Axis]) -> list[Axis]:
         """What has become of `axes`, outer parts first."""
@@ -37,7 +40,7 @@ class Route:
 
     def send(self, axis: Axis, index: Index) -> None:
         self.mapping = {old: new.replace({axis: index}, self.facts) for old, new in self.mapping.items()}
-        self.mapping[axis] = index
+        self.mapping[axis], self._carried = index, {}
 
     def split(self, axis: Axis, extent: Size) -> tuple[Axis, Axis]:
         outer, inner = self.new_axis(sizes.floordiv(axis.extent, extent)), self.new_axis(extent)

@@ -35,9 +35,14 @@ def is_symbolic(value: object) -> bool:
 
 def symbols_of(value: object) -> set[sympy.Symbol]:
     """The symbols in a scalar, or anywhere in nested tuples and lists."""
-    if isinstance(value, tuple | list):
-        return set().union(*map(symbols_of, value))
-    return value.free_symbols if isinstance(value, sympy.Basic) else set()
+    if isinstance(value, (tuple, list)):
+        return set().union(*(symbols_of(each) for each in value if type(each) is not int))
+    return set(_free_symbols(value)) if isinstance(value, sympy.Basic) else set()
+
+
+@memoised
+def _free_symbols(value: sympy.Basic) -> frozenset[sympy.Symbol]:
+    return frozenset(value.free_symbols)
 
 
 @memoised

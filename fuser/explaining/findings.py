@@ -12,7 +12,7 @@ from fuser.assembly.launches import PlannedLaunch, costs_of
 from fuser.explaining import traffic
 from fuser.frontend.aside import Cause
 from fuser.fusion.plan import Fused
-from fuser.graph.ir import Node, Value
+from fuser.graph.ir import Node
 from fuser.ops.dtypes import short_name
 from fuser.pipeline import Compilation
 from runtime.code import Code

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,22 +35,42 @@ def is_dense(example: torch.Tensor) -> bool:
     return example.layout == torch.strided and not example.is_nested
 
 
+class _Layout(NamedTuple):
+    example: torch.Tensor  # Held, so that no other gets its `id`.
+    dtype: torch.dtype
+    device: torch.device
+    sizes: ShapeOrData
+    strides: Shape | None
+    offset: Size
+    can_fuse: bool
+
+
 class Buffers:
     def __init__(self, b: TracedEmitter, devices: Sequence[str]) -> None:
         self.b, self.devices = b, devices
+        self._layouts: dict[int, _Layout] = {}
         self._shared: dict[tuple[Value, Any], Value] = {}
 
+    def _layout(self, example: torch.Tensor) -> _Layout:
+        """A fake tensor is slow to ask, and like layers share their examples."""
+        if (found := self._layouts.get(id(example))) is None:
+            b, dtype, device, dense = self.b, example.dtype, example.device, is_dense(example)
+            # A tensor with the negative bit set has the opposite of its values in memory.
+            can_fuse = dense and not example.is_neg() and dtype in SPELLINGS and device.type in self.devices
+            strides, offset = (b.shape(example.stride()), b.scalar(example.storage_offset())) if dense else (None, 0)
+            found = _Layout(example, dtype, device, ShapeOrData(b.shape(example.shape)), strides, offset, can_fuse)
+            self._layouts[id(example)] = found
+        return found
+
     def can_fuse(self, example: torch.Tensor) -> bool:
-        """A tensor with the negative bit set has the opposite of its values in memory."""
-        is_plain = is_dense(example) and not example.is_neg()
-        return is_plain and example.dtype in SPELLINGS and example.device.type in self.devices
+        return self._layout(example).can_fuse
 
     def like(self, example: torch.Tensor) -> Value:
-        strides = self.b.shape(example.stride()) if is_dense(example) else None
-        return Value(example.dtype, ShapeOrData(self.b.shape(example.shape)), example.device, strides)
+        layout = self._layout(example)
+        return Value(layout.dtype, layout.sizes, layout.device, layout.strides)
 
     def offset(self, example: torch.Tensor) -> Size:
-        return self.b.scalar(example.storage_offset()) if is_dense(example) else 0
+        return self._layout(example).offset
 
     def in_memory(self, tree: Any, contiguous: bool = False) -> Any:
         """`tree` with a buffer in place of each traced tensor."""

@@ -33,16 +33,21 @@ def changes_state(node: fx.Node) -> bool:
 
 
 def replaced(module: fx.GraphModule, regions: Sequence[Region]) -> fx.GraphModule:
+    """Of two that overlap, the first."""
     if not regions:
         return module
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    ending_at, inside = {each.nodes[-1]: each for each in regions}, {node for each in regions for node in each.nodes}
+    ending_at, inside = dict[fx.Node, Region](), set[fx.Node]()
+    for each in (each for each in regions if inside.isdisjoint(each.nodes)):
+        ending_at[each.nodes[-1]] = each
+        inside.update(each.nodes)
     for node in module.graph.nodes:
         if node not in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         elif region := ending_at.get(node):
             call = graph.call_function(region.function, fx.node.map_arg(region.args, copies.__getitem__))
-            call.meta |= {"example_value": tuple(map(example_of, region.outputs)), "stack_trace": node.stack_trace}
+            call.meta["example_value"] = tuple(map(example_of, region.outputs))
+            call.stack_trace = next((each.stack_trace for each in reversed(region.nodes) if each.stack_trace), "")
             for position, output in enumerate(region.outputs):
                 copies[output] = graph.call_function(operator.getitem, (call, position))
                 copies[output].meta |= output.meta

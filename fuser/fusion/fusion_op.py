@@ -57,6 +57,13 @@ def _scatters(anchor: Node) -> bool:
     return "route" in anchor.attrs
 
 
+@sizes.memoised
+def _without_divisions(axes: tuple[Axis, ...], offsets: tuple[Index, ...], facts: Facts) -> Route:
+    route = Route(facts, axes)
+    route.remove_divisions(offsets)
+    return route
+
+
 def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     """One store or assignment, with the pure ops that it takes in. `lowered` spares repeated layers the work."""
     source = anchor.inputs[-1]
@@ -77,8 +84,7 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
     place = Index() if _scatters(anchor) else dot(space.alignment[anchor], anchor.output.strides or ())
     written = Access(anchor.output, place)
 
-    route = Route(facts, space.axes)
-    route.remove_divisions([each.offset for each in reads])
+    route = _without_divisions(space.axes, tuple(each.offset for each in reads), facts)
     return FusionOp((anchor,), space, tuple(dict.fromkeys(reads)), (written,), len(kernel.body)).along(route)
 
 
@@ -88,23 +94,32 @@ def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[Access, Access
     return ((written[read.buffer.memory], read) for read in reader.reads if read.buffer.memory in written)
 
 
-def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
-    """Carry both into one space: by what one makes for the other, then by what both read, then by mere extents."""
-    apart = Route(facts, [*a.space.axes, *b.space.axes])
-    apart.mapping = {axis: Index.of(apart.new_axis(axis.extent)) for axis in b.space.axes}
-    b = b.along(apart)
-    ours, theirs = a.space.axes, b.space.axes
+@sizes.memoised
+def _routes(
+    ours: tuple[Axis, ...], theirs: tuple[Axis, ...], pairs: tuple[tuple[Index, Index], ...], facts: Facts
+) -> tuple[Route, Route]:
+    """One that gives `theirs` numbers of their own, and one that joins them with `ours`. Like layers share both."""
+    apart = Route(facts, [*ours, *theirs])
+    apart.mapping = {axis: Index.of(apart.new_axis(axis.extent)) for axis in theirs}
+    theirs = tuple(apart.axes(theirs))
     route = Route(facts, [*ours, *theirs])
-    pairs = [(write.offset, read.offset) for write, read in hazards(a, b)]
-    pairs += [(read.offset, write.offset) for write, read in hazards(b, a)]
-    shared = [(x.offset, y.offset) for x in a.reads for y in b.reads if x.buffer is y.buffer]
-    for x, y in dict.fromkeys([*pairs, *sorted(shared, key=lambda pair: -len(pair[0].terms))]):
-        route.match(x, y, ours, theirs)
+    for x, y in pairs:
+        route.match(x, apart(y), ours, theirs)
     left, right = route.axes(ours), route.axes(theirs)
     route.match(
         flatten([x for x in left if x not in right]), flatten([y for y in right if y not in left]), ours, theirs
     )
-    return a.along(route), b.along(route)
+    return apart, route
+
+
+def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
+    """Carry both into one space: by what one makes for the other, then by what both read, then by mere extents."""
+    pairs = [(write.offset, read.offset) for write, read in hazards(a, b)]
+    pairs += [(read.offset, write.offset) for write, read in hazards(b, a)]
+    shared = [(x.offset, y.offset) for x in a.reads for y in b.reads if x.buffer is y.buffer]
+    pairs += sorted(shared, key=lambda pair: -len(pair[0].terms))
+    apart, route = _routes(a.space.axes, b.space.axes, tuple(dict.fromkeys(pairs)), facts)
+    return a.along(route), b.along(apart).along(route)
 
 
 def _extents(axes: Sequence[Axis]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -22,7 +23,7 @@ class Space:
     reduced: frozenset[Axis]
     alignment: Mapping[Any, Point]  # by node, or in a group by value
 
-    @property
+    @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """In order of first appearance, outer before inner within a dimension."""
         terms = (

@@ -135,17 +135,24 @@ class Graph:
     traced: dict[Any, Any] = field(default_factory=dict)  # for reports: each ATen node's value or scalar, in order
 
 
+_NESTED = tuple, list, dict
+
+
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple | list | Mapping):
-        for item in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from leaves(item)
+    if isinstance(tree, _NESTED):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(item, _NESTED):
+                yield from leaves(item)
+            else:
+                yield item
     else:
         yield tree
 
 
 def map_leaves(function: Any, tree: Any) -> Any:
-    if isinstance(tree, Mapping):
+    if not isinstance(tree, _NESTED):
+        return function(tree)
+    if isinstance(tree, dict):
         return {key: map_leaves(function, item) for key, item in tree.items()}
-    if isinstance(tree, list):
-        return [map_leaves(function, item) for item in tree]
-    return tuple(map_leaves(function, item) for item in tree) if isinstance(tree, tuple) else function(tree)
+    items = [map_leaves(function, item) for item in tree]
+    return items if isinstance(tree, list) else tuple(items)

@@ -70,7 +70,7 @@ def of_scalar(value: Scalar) -> torch.dtype:
 
 def promote(*ranks: Iterable[torch.dtype]) -> torch.dtype:
     """`ranks` are the types of tensors, 0-d tensors and scalars. A later rank counts only in a higher category."""
-    found = [functools.reduce(torch.promote_types, rank) for rank in map(list, ranks) if rank]
+    found = [functools.reduce(torch.promote_types, rank) for rank in map(dict.fromkeys, ranks) if rank]
     return functools.reduce(lambda kept, later: later if category(later) > category(kept) else kept, found)
 
 

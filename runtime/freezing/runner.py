@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 import weakref
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from runtime.executor import Executor
 from runtime.freezing import folding, products
@@ -15,17 +18,36 @@ from runtime.program import Program
 from runtime.toolchain import Toolchain
 from runtime.torch_private import version_of
 
-GLANCE = 64  # bytes of a weight on the host, by which most writes through `.data` show too
+GLANCE = 64  # bytes at each end of a weight on the host, by which most writes through `.data` show too
+_fused_steps = WeakTensorKeyDictionary()  # by weight. A fused optimizer's step leaves its version as it was.
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    groups = () if torch.compiler.is_compiling() else optimizer.param_groups
+    for weight in (each for group in groups if group.get("fused") for each in group["params"]):
+        if weight.grad is not None:
+            _fused_steps[weight] = _fused_steps.get(weight, 0) + 1
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_count_step)
 
 
 def _state(weight: torch.Tensor) -> tuple[Any, ...]:
-    address = weight.data_ptr()
-    glance = weight.is_cpu and weight.is_contiguous() and ctypes.string_at(address, min(weight.nbytes, GLANCE))
-    return address, version_of(weight), glance
+    address, ends = weight.data_ptr(), b""
+    if weight.is_cpu and address:
+        storage = weight.untyped_storage()
+        size = min(weight.nbytes, storage.data_ptr() + storage.nbytes() - address)
+        ends = ctypes.string_at(address, length := min(size, GLANCE)) + ctypes.string_at(
+            address + size - length, length
+        )
+    return address, version_of(weight), ends, _fused_steps.get(weight, 0) if len(_fused_steps) else 0
 
 
 class FrozenRunner:
     def __init__(self, program: Program) -> None:
+        _watch_optimizers()
         self.program, self.lock = program, threading.Lock()
         self.frozen = [position for position, each in enumerate(program.inputs) if each.is_frozen]
         self.others = [position for position, each in enumerate(program.inputs) if not each.is_frozen]

@@ -19,7 +19,7 @@ from fuser.frontend.regions import Region, changes_state, replaced
 from fuser.frontend.repeats.finding import Instance, find_instances, layout_of
 from fuser.frontend.repeats.template import Half, Template, trace_template
 from fuser.frontend.torch_private import dynamo, fakes
-from fuser.frontend.torch_private.context import is_plain_context, settings
+from fuser.frontend.torch_private.context import is_plain_context, modes_restored, settings
 
 _library = torch.library.Library("fuser", "FRAGMENT")
 _library.define("stamp(int number, bool is_backward, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
@@ -39,7 +39,8 @@ def stamped(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     regions = [Region(each.nodes, each.outputs, _stamp, (n, *each.inputs)) for n, (each, _) in found.items()]
     _templates.update((number, template) for number, (_, template) in found.items())
     try:
-        yield replaced(module, regions)
+        with modes_restored():
+            yield replaced(module, regions)
     finally:
         for number in found:
             del _templates[number]
@@ -55,10 +56,11 @@ def _with_templates(module: fx.GraphModule) -> list[tuple[Instance, Template]]:
     starts, ends = ({each.nodes[end]: each for each in instances if counts[each.kind] > 1} for end in (0, -1))
     templates: dict[Hashable, Template | None] = {}
     found, values, state, now = [], dict[fx.Node, Any](), "", str(settings())
-    with torch.set_grad_enabled(torch.is_grad_enabled()):
+    with modes_restored():
         for node in module.graph.nodes if starts else ():
             if (instance := starts.get(node)) and (instance.kind, state := now) not in templates:
-                templates[instance.kind, state] = trace_template(module, instance)
+                with modes_restored():
+                    templates[instance.kind, state] = trace_template(module, instance)
             if node in changes:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node], now = node.target(*args, **kwargs), str(settings())
@@ -75,7 +77,8 @@ def _stamp(number: int, *inputs: Any) -> Sequence[torch.Tensor]:
     for given, node, requires_grad in zip(inputs, template.forward.inputs, template.requires_grad, strict=True):
         if layout_of(given) != layout_of(node.meta["val"]) or getattr(given, "requires_grad", False) != requires_grad:
             raise Misfit
-    made = _Stamp.apply(number, *inputs)
+    with torch.set_grad_enabled(torch.is_grad_enabled() or bool(template.of_results)):  # It may begin in `no_grad`.
+        made = _Stamp.apply(number, *inputs)
     with torch.no_grad():
         for position, value in zip(template.written, made[len(made) - len(template.written) :]):
             inputs[position].copy_(value)

@@ -36,8 +36,12 @@ def written_out(node: fx.Node) -> Region | None:
     mask, scale = masking and _mask_of(masking), _scale_of(scaling) if scaling else 1.0
     q, k, v, result = map(example_of, (*scores.args, value, node))
     steps = list(map(example_of, chain.nodes))
+    # An added mask may hold the least float. CUDA's kernels overflow on that. And in a row that it hides, the fused
+    # backward takes each weight for 1, since the logarithm of their sum rounds away.
+    is_risky = name_of(masking) == "add" and (result.is_cuda or result.requires_grad)
     fits = (
-        arguments(softmax, input=None, dim=None)["dim"] in (-1, result.dim() - 1)
+        not is_risky
+        and arguments(softmax, input=None, dim=None)["dim"] in (-1, result.dim() - 1)
         and bool(masking) == bool(mask)
         and scale is not None
         and steps[0].dtype == result.dtype
@@ -59,8 +63,7 @@ def _mask_of(node: fx.Node) -> Any:
         return None
     if name_of(node) == "masked_fill":  # With a finite fill, a row that is wholly hidden would attend to all.
         return node.args[1] if node.args[2:] == (-math.inf,) else None
-    # CUDA's kernels overflow on the least float, which is what such masks hold.
-    return node.args[1] if mask.dtype == scores.dtype and not mask.is_cuda and len(node.args) == 2 else None
+    return node.args[1] if mask.dtype == scores.dtype and len(node.args) == 2 else None
 
 
 def _scale_of(node: fx.Node) -> float | None:

@@ -16,6 +16,7 @@ from fuser.frontend.buffers import Traced
 from fuser.graph.calls import add_call
 from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Operand, Value
+from fuser.graph.views import fills_its_span
 from symbolic import sizes
 from symbolic.sizes import Shape
 
@@ -97,7 +98,8 @@ def with_batch_norm(importer: Importer, node: fx.Node, op: Any, args: tuple[Any,
     offset = b.mul(b.sub(bias, centre.pure) if bias else b.neg(centre.pure), factor)
     offset = b.store(b.add(offset, shift.pure) if shift else offset)
     pure_weight = weight.node.inputs[0] if weight.op == "store" else weight
-    scaled = b.store(b.mul(pure_weight, b.reshape(factor, [factor.shape[0], *[1] * (weight.rank - 1)])), weight.strides)
+    scaled = b.mul(pure_weight, b.reshape(factor, [factor.shape[0], *[1] * (weight.rank - 1)]))
+    scaled = b.store(scaled, weight.strides if fills_its_span(weight) else None)
     result = replace(x.pure, node=None)
     add_call(b, aten.convolution.default, [image, scaled, None, *rest], {}, [((), result)], call.attrs["reason"])
     example, *others = node.meta["val"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,6 +44,34 @@ def settings() -> list[object]:
         (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         (functorch_config.get_hash(), sizes_config.get_hash()),  # type: ignore[attr-defined]
     ]
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+@contextmanager
+def modes_restored() -> Iterator[None]:
+    """A graph enters and leaves them by its own nodes, so a tracing that is given up half way would leave them on."""
+    attention = torch.nn.attention
+    backends, depth, is_cached = (
+        attention._cur_sdpa_kernel_backends(),
+        _autocast_depth(),
+        torch.is_autocast_cache_enabled(),
+    )
+    casts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")}
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        attention._sdpa_kernel(backends)
+        torch.set_autocast_cache_enabled(is_cached)
+        for device, (is_on, dtype) in casts.items():
+            torch.set_autocast_enabled(device, is_on)
+            torch.set_autocast_dtype(device, dtype)
+        while _autocast_depth() > depth:
+            torch.autocast_decrement_nesting()
 
 
 def _environment() -> Any:

@@ -128,3 +128,42 @@ def test_each_stamp_draws_its_own_random_numbers():
 
     masks = fuser.compile(fn)(torch.randn(200))
     assert len({tuple(each.tolist()) for each in masks}) == 4
+
+
+def teacher_first(x, weights):
+    losses = []
+    for number, w in enumerate(weights):
+        with torch.no_grad():
+            x = x if number else x / x.norm()
+            target = (x @ w).sin().cos() * 2
+        losses.append(((x @ w).tanh() - target).square().mean())
+    with torch.no_grad():
+        scale = x.abs().max()
+    return torch.stack(losses) * scale
+
+
+def ends_in_no_grad(x, weights):
+    norms = []
+    for w in weights:
+        x = x + (x @ w).tanh().sin().cos().exp() * 0.1
+        with torch.no_grad():
+            norms.append(x.norm())
+    return x + torch.stack(norms).sum()
+
+
+def misfits_inside_no_grad(x, weights):
+    first, shared = x @ weights[0], x * 1
+    with torch.no_grad():
+        h = x * 2
+        for w in weights * 2:
+            h = ((h @ w).tanh() * 2 + shared).sin().cos()
+    shared += first
+    return shared + h + (x @ weights[0]).sin()
+
+
+@pytest.mark.parametrize("fn", [teacher_first, ends_in_no_grad, misfits_inside_no_grad])
+def test_blocks_that_cut_across_a_change_of_grad_mode_keep_their_gradients(fn):
+    x, weights = torch.randn(3, 4), [(torch.randn(4, 4) / 4).requires_grad_() for _ in range(6)]
+    with torch.enable_grad():
+        results = fuser.compile(fn, dynamic=False, fullgraph=True)(x, weights), fn(x, weights)
+        assert_close(*((each, torch.autograd.grad(each.sum(), weights, allow_unused=True)) for each in results))

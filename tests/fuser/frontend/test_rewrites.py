@@ -76,6 +76,17 @@ def test_rewritten_attention_has_gradients_with_three_dimensions_too():
         assert FUSED in calls(fn, *args, torch.ones(5, 5).triu(1).bool())[0]
 
 
+def test_a_row_that_an_added_mask_hides_has_eagers_gradients():
+    args = [torch.randn(2, 2, 5, 8, requires_grad=True) for _ in range(3)]
+    with torch.enable_grad():
+        assert FUSED not in calls(attention(torch.add), *args, torch.full((5, 5), -1e9).triu())[0]
+
+
+def test_of_two_attentions_that_share_a_product_one_is_rewritten():
+    counts, _ = calls(lambda q, k, v, w: ((q @ k.mT).softmax(-1) @ v).softmax(-1) @ w, *torch.randn(4, 2, 1, 1))
+    assert counts[FUSED] == 1
+
+
 @pytest.mark.parametrize(("axis", "heads"), [(2, 2), (1, 6)])
 def test_heads_that_are_repeated_in_groups_are_not_copied(axis, heads):
     def fn(q, k, v):
@@ -122,6 +133,22 @@ def test_frozen_batch_norms_are_folded_and_the_work_on_weights_is_done_once():
     }
     left = [each.kernel for each in bound(made.program, weights, Toolchain()).instructions if isinstance(each, Launch)]
     assert len(left) == 4 < len(made.launches)
+
+
+def test_a_batch_norm_is_folded_into_a_weight_whose_channels_share_memory():
+    norm, blur = convolutions(1)[1], nn.Parameter(torch.randn(3, 3), requires_grad=False)
+    model = nn.ParameterList([blur])
+    calls(lambda x: norm(F.conv2d(x, model[0].expand(4, 1, 3, 3), groups=4)), torch.randn(2, 4, 6, 6), freeze=True)
+
+
+def test_a_fused_optimizers_step_and_a_write_to_a_permuted_weight_are_not_ignored():
+    weight = nn.Parameter(torch.randn(40, 9).T)
+    fast = fuser.compile(lambda: weight.exp().sum(0) + torch.rand(1) * 0, freeze=True)
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[:, 20] = 1
+    for change in (list, torch.optim.SGD([weight], lr=1, fused=True).step, weight.data.neg_):
+        change()
+        assert_close(fast(), weight.exp().sum(0))
 
 
 class Gated(nn.Module):
