@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from runtime import checks, formula
+from runtime import checks, formula, huge_pages
 from runtime.formula import Formula, checked_name, to_python
 from runtime.program import Tensor, Use
 from runtime.torch_private import allocator, reinterpret
@@ -69,6 +69,8 @@ class Source:
 
     def allocate(self, tensor: Tensor) -> None:
         empty = self.hold(allocator(tensor.device), ("allocator", tensor.device))
+        if tensor.device.type == "cpu" and tensor.weight >= huge_pages.LEAST_BYTES and huge_pages.IS_AVAILABLE:
+            empty = self.hold(huge_pages.empty_strided)
         layout = f"{as_sizes(tensor.shape)}, {as_sizes(tensor.strides)}, {self.hold(tensor.dtype)}"
         self.line(f"{checked_name(tensor.name)} = {empty}({layout})")
 

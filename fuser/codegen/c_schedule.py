@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 from fuser.codegen.buckets import Questions
 from fuser.kernel import crossing, passes
-from fuser.kernel.ir import Kernel, Scatter
-from fuser.kernel.loops import crossing_axis, unroll_short_axis
+from fuser.kernel.ir import Kernel, Scatter, Store
+from fuser.kernel.loops import crossing_axis, unroll_pieces, unroll_short_axis
 from symbolic import sizes
 from symbolic.index import Axis, Index, Quotient
 from symbolic.sizes import Size, ceildiv
@@ -23,6 +23,8 @@ SEGMENT = 4096  # Elements of a row that are summed in float32 before they join 
 ENOUGH_TASKS = 64
 # Rows whose partial results are summed together: enough to outweigh those, and few enough for float32.
 LEAST_STRIP, LONGEST_STRIP = 16, 256
+# A core's prefetcher reads only so far ahead in one page. On a Xeon, one stream a core gave 18 GB/s and several 26.
+STREAMS, LEAST_STREAMED, MOST_STREAMED_OPS = 4, 1 << 16, 48
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,19 @@ class Scheduler:
         return [Schedule("strips", first, {kernel.axes[-1]: SEGMENT}, walked=walked), _choose(second, ask)]
 
 
+def _in_streams(kernel: Kernel) -> Kernel:
+    """Have a task reduce several rows that lie far apart, if it reads little else and writes only their totals."""
+    if len(kernel.axes) != 2 or len(kernel.reduced) != 1 or kernel.scans or len(kernel.body) > MOST_STREAMED_OPS:
+        return kernel
+    rows, elements = kernel.axes[0], sizes.product(axis.extent for axis in kernel.axes)
+    whole = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
+    count = STREAMS // max(len(whole), 1)
+    if not isinstance(elements, int) or elements < LEAST_STREAMED or count < 2 or rows.extent % count:
+        return kernel
+    is_streamed = whole and rows.extent >= count * ENOUGH_TASKS // 2 and not any(isinstance(op, Store) for op in whole)
+    return unroll_pieces(kernel, rows, rows.extent // count) if is_streamed else kernel
+
+
 def _choose(kernel: Kernel, ask: Questions) -> Schedule:
     if colliding := _colliding_axes(kernel):
         # One task walks them in order, as it would reduced axes, so nothing is atomic and the last write wins.
@@ -98,6 +113,7 @@ def _choose(kernel: Kernel, ask: Questions) -> Schedule:
 
     one_pass = len(passes.passes_of(kernel)) == 1
     if kernel.axes[-1] in kernel.reduced:
+        kernel = _in_streams(kernel) if one_pass else kernel
         schedule, least = Schedule("rows", kernel, {kernel.axes[-1]: SEGMENT}), 4
     else:  # Wide blocks stream best, but a second pass should find its block in the cache.
         schedule, least = Schedule("columns", kernel, {kernel.axes[-1]: 1024 if one_pass else 64}), 128

@@ -21,7 +21,7 @@ from fuser.aten.pointwise import rounded
 from fuser.frontend import control_flow, extensions, mutations
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.decompositions import REGISTERED
-from fuser.frontend.rewrites import bias, convolutions, decoding
+from fuser.frontend.rewrites import bias, convolutions, decoding, vectors
 from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import fakes
 from fuser.frontend.torch_private.fakes import HigherOrderOperator, OpOverload
@@ -49,11 +49,12 @@ _ARITHMETIC = {
     operator.pow: "**", operator.abs: "abs", torch.sym_float: "float", torch.sym_min: "min", torch.sym_max: "max",
 }  # fmt: skip
 _COPIES = ("_to_copy", "convert_element_type", "clone", "copy", "copy_", "embedding", "index", "index_select", "gather")
-_REWRITES = {  # Each gives the op's results, or None where it does not apply.
-    "addmm": bias.added_later,
-    **dict.fromkeys(("convolution", "convolution_backward"), convolutions.relaid),
-    "_native_batch_norm_legit_no_training": convolutions.with_batch_norm,
-    **dict.fromkeys(decoding.OPS, decoding.fold_groups),
+_REWRITES: dict[str, Sequence[Callable[..., Any]]] = {  # Each gives the op's results, or None where it does not apply.
+    "mm": [vectors.as_a_sum],
+    "addmm": [vectors.as_a_sum, bias.added_later],
+    **dict.fromkeys(("convolution", "convolution_backward"), (convolutions.relaid,)),
+    "_native_batch_norm_legit_no_training": [convolutions.with_batch_norm],
+    **dict.fromkeys(decoding.OPS, (decoding.fold_groups,)),
 }
 _LIBRARY = re.compile("mm$|^addmv$|^mv$|dot$|convolution|attention")
 
@@ -238,13 +239,10 @@ class Importer:
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
         is_decomposed = op in REGISTERED and op not in self.decomposing
-        rewrite = (
-            _REWRITES.get(name)
-            if op.namespace == "aten" and not (self.options.eager_rounding or is_decomposed)
-            else None
-        )
-        if rewrite and (results := rewrite(self, node, op, args, kwargs)):
-            return results
+        is_rewritable = op.namespace == "aten" and not (self.options.eager_rounding or is_decomposed)
+        for rewrite in _REWRITES.get(name, ()) if is_rewritable else ():
+            if results := rewrite(self, node, op, args, kwargs):
+                return results
         if op is torch.ops.aten.copy_.default and mutations.has_nothing_to_copy(node):
             return args[1]
         try:

@@ -234,6 +234,9 @@ class Emitter:
         return x if x.shape == tuple(shape) else self._move("reshape", x, shape)
 
     def permute(self, x: Value, axes: Sequence[int]) -> Value:
+        if x.node and x.op == "permute":
+            first, x = x.node.attrs["axes"], x.node.inputs[0]
+            axes = [first[axis] for axis in axes]
         if list(axes) == sorted(axes):
             return x
         return self._move("permute", x, [x.shape[axis] for axis in axes], axes=tuple(axes))

@@ -38,12 +38,12 @@ def grouped(attend):
     return fn
 
 
-def operands(queries, masks):
+def operands(queries, masks, batch=2):
     return (
-        torch.randn(2, 6, queries, 8),
-        torch.randn(2, 2, 16, 8),
-        torch.randn(2, 2, 16, 8),
-        torch.randn(2, masks, 1, 16),
+        torch.randn(batch, 6, queries, 8),
+        torch.randn(batch, 2, 16, 8),
+        torch.randn(batch, 2, 16, 8),
+        torch.randn(batch, masks, 1, 16),
     )
 
 
@@ -52,9 +52,11 @@ def heads_of_keys(report):
     return call.inputs[1].shape[1]
 
 
-@pytest.mark.parametrize(("queries", "masks", "heads"), [(1, 1, 2), (1, 6, 6), (2, 1, 2)])
-def test_repeated_heads_are_read_in_place_unless_one_query_has_a_mask_for_each(queries, masks, heads):
-    fn, args = grouped(torch.nn.functional.scaled_dot_product_attention), operands(queries, masks)
+@pytest.mark.parametrize(
+    ("queries", "masks", "batch", "heads"), [(1, 1, 2, 2), (1, 1, 1, 2), (1, 6, 2, 6), (2, 1, 2, 2)]
+)
+def test_repeated_heads_are_read_in_place_unless_one_query_has_a_mask_for_each(queries, masks, batch, heads):
+    fn, args = grouped(torch.nn.functional.scaled_dot_product_attention), operands(queries, masks, batch)
     assert_close(fuser.compile(fn, dynamic=False)(*args), fn(*args))
     assert heads_of_keys(fuser.explain(fn, args, dynamic=False)) == heads
 

@@ -1,9 +1,11 @@
 """A program at work: on many threads, for many calls, from CUDA graphs, and while it is watched."""
 
 import gc
+import re
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -204,3 +206,12 @@ def test_what_a_graph_would_get_wrong_runs_without_one(cause, fresh_dynamo, monk
         monkeypatch.setattr(device, "capture", mock.Mock(side_effect=RuntimeError("it waits")))
     with pytest.warns(UserWarning, match=f"without CUDA graphs, because .*{cause}"):
         assert_close([device.call(executor, x) for x in columns], [[fn(x)] for x in columns])
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_a_large_result_on_the_cpu_asks_for_huge_pages():
+    result = fuser.build("graph(x: f32[1048576, 2]):\n y = exp(x)\n return y")(torch.zeros(1 << 20, 2))
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    middle = result.data_ptr() + result.nbytes // 2
+    assert ["hg" in flags for start, end, flags in regions if int(start, 16) <= middle < int(end, 16)] == [True]
+    assert result.eq(1).all()

@@ -51,8 +51,9 @@ def relaid(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], kw
         return None
     buffers, weight = importer.buffers, args[images].pure
     is_reordered, image = weight.shape[2:] != (1, 1), args[images - 1].pure
-    if importer.has_gradients and is_reordered and sizes.typical(weight.numel) > 4 * sizes.typical(image.numel):
-        return None  # Reordering the weight and its gradient would cost more time and memory than the images do.
+    is_redone = importer.has_gradients or not is_frozen(importer.graph, weight)
+    if is_redone and is_reordered and sizes.typical(weight.numel) > 4 * sizes.typical(image.numel):
+        return None  # Reordering the weight at each call would cost more time and memory than the images do.
     count = images + (is_reordered and not importer.has_gradients)
     args = *(buffers.laid_out(each.pure, _channels_last(each.pure.shape)) for each in args[:count]), *args[count:]
     returned, results, _ = importer.results_of(node)

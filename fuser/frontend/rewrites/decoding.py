@@ -29,9 +29,11 @@ def _unrepeated(importer: Importer, node: Any) -> Traced | None:
     """[batch, heads, length, width], if `node` is that with each head repeated."""
     merged = importer.values[node].pure
     repeated = merged.node.inputs[0] if merged.op == "reshape" else merged
-    if repeated.op != "broadcast" or repeated.node.attrs["steps"] != (1, 1, 0, 1, 1):
+    if repeated.op != "broadcast" or repeated.rank != 5:
         return None
     batch, heads, group, length, width = repeated.shape
+    if repeated.node.inputs[0].shape != (batch, heads, 1, length, width):
+        return None
     if merged.shape != (batch, sizes.mul(heads, group), length, width):
         return None
     source = importer.b.reshape(repeated.node.inputs[0], (batch, heads, length, width))

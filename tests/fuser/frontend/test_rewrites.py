@@ -105,6 +105,33 @@ def test_a_bias_goes_to_the_next_kernel_if_there_is_one():
     assert (counts["mm"], counts["addmm"]) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    ("fn", "rows", "is_fused"),
+    [
+        (lambda x, w, bias: F.linear(x.sin(), w, bias).relu() * F.linear(x, w.flip(0)), 1, True),
+        (lambda x, w, bias: F.linear(x.bfloat16(), w.bfloat16()).float() / 64, 1, True),
+        (lambda x, w, bias: x @ w.view(128, -1), 1, False),
+        (lambda x, w, bias: F.linear(x, w[:500]), 1, False),
+        (F.linear, 2, False),
+    ],
+)
+def test_a_product_with_one_row_and_a_large_weight_is_a_kernel(fn, rows, is_fused):
+    counts, _ = calls(fn, torch.randn(rows, 128), torch.randn(1024, 128), torch.randn(1024), tolerance=4e-3)
+    assert (counts["mm"] + counts["addmm"] == 0) == is_fused
+
+
+@pytest.mark.parametrize(("scale", "fills"), [(None, 0), (2, 1)])
+def test_a_tied_tables_gradient_is_added_to_the_last_layers(scale, fills):
+    def fn(table, tokens):
+        return F.linear(F.embedding(tokens, table).tanh(), table * scale if scale else table)
+
+    args = torch.randn(11, 4, requires_grad=True), torch.tensor([[1, 5, 1], [0, 1, 10]])
+    with torch.enable_grad():
+        calls(fn, *args)
+        backward = fuser.explain(fn, args, dynamic=False).compilations[1]
+    assert sum([node.op for node in each.nodes] == ["full", "store"] for each in backward.kernels) == fills
+
+
 def convolutions(count):
     layers = (each for _ in range(count) for each in (nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()))
     model = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Conv2d(4, 6, 1))

@@ -218,3 +218,19 @@ def test_a_later_launch_reads_back_what_an_earlier_one_stored(target):
 
     target.check(fn, x := torch.rand(80_000), torch.rand(80_000), torch.rand(80_000))
     assert target.gpu is None or target.gpu.launches[-1].bytes_read < 1.1 * x.nbytes
+
+
+def test_a_vector_times_a_dequantised_weight_is_one_kernel(target):
+    def fn(x, weight, scale):
+        return x @ weight.to(x.dtype).T * scale
+
+    args = torch.randint(-8, 8, (1, 256)) / 4, torch.randint(-128, 128, (256, 256), dtype=torch.int8), torch.rand(256)
+    assert len(target.check(fn, *args, exact=True).groups) == 1
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+def test_rows_that_are_streamed_side_by_side(target):
+    def fn(x, index):
+        return x.amax(1), x.sum(1) * index, (x.T[:, index].T * 2).sum(1)
+
+    target.check(fn, torch.randint(-8, 8, (512, 150)) / 4, torch.randperm(512), exact=True)
