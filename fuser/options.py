@@ -67,9 +67,9 @@ def _workers(given: object) -> int:
 
 
 def _folder(given: object) -> str:
-    if not isinstance(given, str | os.PathLike):
+    if not isinstance(given, str | os.PathLike | None):
         raise UsageError(f"the option 'dump' is {given!r}; expected a folder's path")
-    return os.fspath(given)
+    return os.fspath(given or "")
 
 
 def _switch(name: str, given: object) -> bool:
@@ -107,6 +107,8 @@ class Options:
             raise unknown("mode", mode, MODES)
         names = [field.name for field in fields(Options)]
         for name in given or ():
+            if name in ("options", "backend", "disable"):
+                raise UsageError(f"{name!r} is a keyword of torch.compile; fuser takes these: {', '.join(names)}")
             if name not in names:
                 raise unknown("option", name, names)
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}

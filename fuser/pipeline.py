@@ -12,7 +12,7 @@ from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, pla
 from fuser.dumps import Dump
 from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.concatenations import write_into_concatenations
-from fuser.fusion.in_place import write_scatters_in_place
+from fuser.fusion.in_place import add_into_scatters, write_scatters_in_place
 from fuser.fusion.nesting import nest_sums
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
@@ -29,6 +29,8 @@ PASSES = (
     unify_sizes,
     pass_floats_as_arguments,
     nest_sums,
+    add_into_scatters,
+    remove_dead_nodes,
     read_before_writing,
     place_anchors,
     remove_dead_nodes,

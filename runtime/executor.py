@@ -14,6 +14,7 @@ from typing import Any
 
 from runtime import counters, cuda_graphs, profiling, watching
 from runtime.devices import Cuda
+from runtime.kernel_printer import Loader
 from runtime.plan import main_device, plan_program
 from runtime.plan.listing import listing
 from runtime.plan_printer import print_program
@@ -40,7 +41,7 @@ class Executor:
         self.program, self.plan = program, plan_program(program, device)
         self.only_kernels = not any(isinstance(each, Call | View) for each in walk(program.instructions))
         self._print = partial(
-            print_program, program, self.plan, device, toolchain or Toolchain(), accelerator, trust_inputs
+            print_program, program, self.plan, device, Loader(toolchain or Toolchain()), accelerator, trust_inputs
         )
         self._watchers, self._sources = [*watching.asked_for(settings), *watchers], list[Source]()
         self._run = self._printed(self._watchers)

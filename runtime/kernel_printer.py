@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,11 +18,18 @@ from runtime.toolchain import Toolchain
 from runtime.tuning import Tuned
 
 
+class Loader:
+    """Shared by all the printings of a program, so that a profile does not time finding kernels again."""
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self.toolchain, self.load = toolchain, cache(toolchain.load)
+
+
 class KernelPrinter:
     """What it prints expects a local `threads`, for C kernels."""
 
-    def __init__(self, source: Source, kernels: Mapping[str, Kernel], toolchain: Toolchain) -> None:
-        self.source, self.kernels, self.toolchain = source, kernels, toolchain
+    def __init__(self, source: Source, kernels: Mapping[str, Kernel], loader: Loader) -> None:
+        self.source, self.kernels, self.loader = source, kernels, loader
         self.functions = {name: f"kernel_{number}" for number, name in enumerate(kernels)}
 
     def print_functions(self) -> None:
@@ -40,7 +47,7 @@ class KernelPrinter:
             with source.under(f"def {name}_{number}({_parameters(kernel)})"):
                 self.buckets(kernel, candidate, {})
         identity = " ".join(step.code.name for each in candidates for step in each.steps)
-        make = partial(Tuned, identity=identity, device=kernel.device, toolchain=self.toolchain)
+        make = partial(Tuned, identity=identity, device=kernel.device, toolchain=self.loader.toolchain)
         source.line(f"{name} = {source.hold(make)}({as_tuple(f'{name}_{i}' for i in range(len(candidates)))})")
         return name
 
@@ -96,10 +103,10 @@ class KernelPrinter:
 
     def launcher(self, code: Code) -> str:
         """A global that loads the variant when first called, and then is the variant."""
-        name, namespace, toolchain = self.source.hold(None, code.name), self.source.namespace, self.toolchain
+        name, namespace, load = self.source.hold(None, code.name), self.source.namespace, self.loader.load
 
         def load_and_launch(*args: Any) -> Any:
-            launch = namespace[name] = toolchain.load(code)
+            launch = namespace[name] = load(code)
             return launch(*args)
 
         namespace[name] = load_and_launch

@@ -10,14 +10,13 @@ import torch
 from runtime.devices import Cuda
 from runtime.formula import checked_name, to_python
 from runtime.instruction_printer import InstructionPrinter
-from runtime.kernel_printer import KernelPrinter
+from runtime.kernel_printer import KernelPrinter, Loader
 from runtime.lanes import Lanes
 from runtime.plan import Plan, Task
 from runtime.plan.accesses import written
 from runtime.plan.tasks import COMPUTE, POOL, Enter, Leave, Mode
 from runtime.program import Call, Collective, Feed, Launch, Program, View, Wait
 from runtime.source import Source, as_names, as_sizes
-from runtime.toolchain import Toolchain
 from runtime.torch_private import profiler_span
 from runtime.watching import Watcher, watched
 
@@ -26,14 +25,14 @@ def print_program(
     program: Program,
     plan: Plan,
     device: torch.device | None,
-    toolchain: Toolchain,
+    loader: Loader,
     accelerator: Cuda,
     trust_inputs: bool,
     watchers: Sequence[Watcher] = (),
     names_kernels: bool = False,
 ) -> Source:
     """It defines `run(args)`. `names_kernels` tells PyTorch's profiler of each launch."""
-    printer = _Printer(program, device, toolchain, accelerator, watchers, names_kernels)
+    printer = _Printer(program, device, loader, accelerator, watchers, names_kernels)
     printer.print_program(plan, trust_inputs)
     return printer.source
 
@@ -54,7 +53,7 @@ class _Printer:
         self,
         program: Program,
         device: torch.device | None,
-        toolchain: Toolchain,
+        loader: Loader,
         accelerator: Cuda,
         watchers: Sequence[Watcher],
         names_kernels: bool,
@@ -63,7 +62,7 @@ class _Printer:
         self.watchers, self.names_kernels = watchers, names_kernels
         self.source = Source()
         self.source.namespace |= {checked_name(name): value for name, value in program.constants.items()}
-        self.kernels = KernelPrinter(self.source, program.kernels, toolchain)
+        self.kernels = KernelPrinter(self.source, program.kernels, loader)
         self.instructions = InstructionPrinter(self.source, self.kernels)
         self.blocks: list[Plan] = []  # each is printed as `block_<its place here>`
 

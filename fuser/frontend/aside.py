@@ -47,23 +47,25 @@ class Aside:
     @property
     def recompilations(self) -> list[Cause]:
         """In this call, or earlier in this process, of the functions that this call goes through."""
-        return [
-            Cause(reason, f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}")
-            for code, failures in self.failed_guards.items()
-            for reason in dict.fromkeys(
-                as_written(re.sub(r"^\S+: |\s+#.*", "", each.partition("\n")[0])) for each in failures
-            )
-            if reason and "BACKEND_MATCH" not in reason
-        ]
+        found: list[Cause] = []
+        for code, failures in self.failed_guards.items():
+            reasons = ["it has hit Dynamo's limit, so new cases run uncompiled"] * dynamo.has_hit_the_limit(failures)
+            reasons += (as_written(re.sub(r"^\S+: |\s+#.*", "", each.partition("\n")[0])) for each in failures)
+            line = f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}"
+            found += (Cause(each, line) for each in dict.fromkeys(reasons) if each and "BACKEND_MATCH" not in each)
+        return found
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        compiled = compile_with(self.backend, dynamo.uncompiled(fn), self.dynamic, self.fullgraph, {}, self._around)
+        dynamo.reopen()
         try:
-            return compiled(*args, **kwargs)
+            with dynamo.parts_uncompiled(fn := dynamo.uncompiled(fn)):
+                return compile_with(self.backend, fn, self.dynamic, self.fullgraph, {}, self._around)(*args, **kwargs)
         except dynamo.TorchDynamoException as error:
             reason, line = _cause(error)
             raise UsageError(f"cannot trace {line or 'the function'}\n  {reason}") from error
-        finally:  # Later compilations will go on adding to these.
+        finally:
+            dynamo.reopen(self.failed_guards)
+            # Later compilations will go on adding to these.
             self.failed_guards = {code: list(each) for code, each in self.failed_guards.items()}
 
     def _around(self, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:

@@ -46,6 +46,8 @@ def compile_with(
 ) -> Any:
     if not callable(model):
         raise UsageError(f"cannot compile a {type(model).__name__}; expected a module or a function")
+    if not isinstance(dynamic, bool | None):
+        raise UsageError(f"the argument 'dynamic' is {dynamic!r}; expected True, False or None")
     around = around or functools.partial(trace_frame, dynamic)
     return dynamo.compile_frames(model, backend, options, dynamic, fullgraph, around)
 
@@ -59,7 +61,7 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
     It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do. Such a frame
     is traced with the sizes that it has.
     """
-    tensors = list(tensors_in(arguments, set())) if dynamic is None else []
+    tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
     try:
         return _trace_through_data(tensors, trace)
     except dynamo.UncapturedHigherOrderOpError:
@@ -81,7 +83,7 @@ def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -
         return trace()
 
 
-def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     """Modules are not entered, and a Parameter is passed over: a weight keeps its size."""
     if id(value) in seen:
         return
@@ -96,4 +98,4 @@ def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     elif isinstance(value, UserDict) or (dataclasses.is_dataclass(value) and not isinstance(value, torch.nn.Module)):
         items = getattr(value, "__dict__", {}).values()
     for item in items:
-        yield from tensors_in(item, seen)
+        yield from _tensors_in(item, seen)

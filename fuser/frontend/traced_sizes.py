@@ -151,6 +151,8 @@ class TracedEmitter(Emitter):
                 return otherwise
         spelling = _HOST_FUNCTIONS.get(name) or (name.startswith("OpaqueUnaryFn_") and name.partition("_")[2])
         if not spelling:
-            raise CompilerError(f"cannot compute the size expression {expression}")
-        apply = functools.partial(on_host, spelling, is_truth or bool(expression.is_integer))
+            raise CompilerError(
+                f"cannot compute the size expression {expression}, at {self.origin.line or 'an unknown line'}"
+            )
+        apply = functools.partial(on_host, spelling, is_truth or "Bitwise" in name or bool(expression.is_integer))
         return functools.reduce(apply, args) if spelling in ("min", "max", "&") else apply(*args)

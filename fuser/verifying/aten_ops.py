@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,9 @@ import torch
 from torch import fx
 
 from fuser import operators
-from fuser.verifying.judging import widened
+from fuser.frontend.importer import is_view
+from fuser.graph.ir import leaves
+from fuser.verifying.judging import Precision, widened
 
 aten = torch.ops.aten
 
@@ -36,16 +38,24 @@ class AtenOps:
     nodes: Sequence[fx.Node]  # in order
     results: Sequence[fx.Node]
 
-    def values(self, operands: Sequence[Any], wide: bool) -> dict[fx.Node, Any]:
-        as_wanted: Callable[[Any], Any] = widened if wide else lambda tree: tree
-        found = dict(zip(self.given, as_wanted(operands)))
+    def values(self, operands: Sequence[Any], precision: Precision = None) -> dict[fx.Node, Any]:
+        found = dict(zip(self.given, precision(operands) if precision else operands))
         for node in self.nodes:
-            args, kwargs = as_wanted(fx.node.map_arg((node.args, node.kwargs), found.__getitem__))
-            found[node] = as_wanted(callable_of(node)(*args, **kwargs))
+            arguments = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+            args, kwargs = widened(arguments) if precision else arguments
+            result = callable_of(node)(*args, **kwargs)
+            found[node] = precision(result) if precision else result
         return found
 
-    def __call__(self, operands: Sequence[Any], wide: bool) -> torch.Tensor:
-        return self.values(operands, wide)[self.results[0]]
+    def __call__(self, operands: Sequence[Any], precision: Precision) -> torch.Tensor:
+        return self.values(operands, precision)[self.results[0]]
+
+    def one_by_one(self, operands: Sequence[Any]) -> Iterator[tuple[AtenOps, list[Any]]]:
+        """Each op that computes a tensor, with eager's values for its operands."""
+        values = self.values(operands)
+        for node in self.nodes:
+            if not is_view(node) and any(map(torch.is_tensor, leaves(values[node]))):
+                yield AtenOps(node.all_input_nodes, [node], [node]), [values[each] for each in node.all_input_nodes]
 
 
 def ops_behind(results: Sequence[fx.Node], is_given: Callable[[fx.Node], bool]) -> AtenOps | None:

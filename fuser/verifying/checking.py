@@ -8,13 +8,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fuser.assembly.launches import PlannedLaunch
+from fuser.frontend.decompositions import REGISTERED
+from fuser.frontend.torch_private.context import without_modes
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node, Value
 from fuser.pipeline import Compilation
@@ -43,26 +45,24 @@ class Fault(Exception):
     as_program: Program  # its launch alone, which returns what is wrong
 
 
-@dataclass
-class Tally:
-    groups: int = 0
-    backward: int = 0  # of those
-    kernels: set[str] = field(default_factory=set)
-    draws: bool = False  # Some kernel makes random numbers, which are not eager's.
-
-
 def _copy(value: Any) -> Any:
     """With its strides, unless its elements overlap."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided or 0 in value.stride():
-        return value.clone() if isinstance(value, Tensor) else value
-    return value.new_empty_strided(value.shape, value.stride()).copy_(value)
+    if not isinstance(value, Tensor):
+        return value
+    with without_modes():
+        if value.layout != torch.strided or 0 in value.stride():
+            return value.clone()
+        return value.new_empty_strided(value.shape, value.stride()).copy_(value)
 
 
 class Checker:
-    """Of one of Dynamo's graphs."""
+    """Of all the graphs of one call."""
 
-    def __init__(self, tally: Tally) -> None:
-        self.tally, self.known = tally, Known()
+    def __init__(self) -> None:
+        self.known = Known()
+        self.groups = self.backward = 0  # that have been found right, in all and in backward
+        self.kernels: set[str] = set()
+        self.draws = False  # Some kernel makes random numbers, which are not eager's.
 
     def runner(self, compilation: Compilation, is_backward: bool) -> Runner:
         return _Half(self, compilation, is_backward).run
@@ -112,15 +112,17 @@ class _Half:
                 for name, each in values.items()
             }
             yield
-            self.check_launch(step, instruction, before, values)
+            with without_modes():
+                self.check_launch(step, instruction, before, values)
             return
         yield
         if step is not None:
             names = {each.path: each.name for each in getattr(instruction, "results", ())}
             names |= (((), each.name) for each in task.access.allocates)
             for path, value in zip(step.attrs["paths"], step.outputs):
-                if path in names and value in self.node_of:
-                    self.checker.known[self.node_of[value]] = _copy(values[names[path]])
+                # A decomposition that ends in a call is checked with the kernel that reads its result.
+                if path in names and (node := self.node_of.get(value)) and node.target not in REGISTERED:
+                    self.checker.known[node] = _copy(values[names[path]])
 
     def aten_node(self, anchor: Node) -> fx.Node | None:
         """The one whose value it writes."""
@@ -130,7 +132,7 @@ class _Half:
         return self.node_of.get(value)
 
     def check_launch(self, launch: PlannedLaunch, instruction: Launch, before: Values, after: Values) -> None:
-        arguments, tally, known = iter(instruction.arguments), self.checker.tally, self.checker.known
+        arguments, tally, known = iter(instruction.arguments), self.checker, self.checker.known
         alone = functools.partial(self.alone, instruction, dict(before))
         for fused, kernel in zip(launch.groups, launch.members):
             group = fused.group.canonical()
@@ -172,13 +174,12 @@ class _Half:
 
 
 def _first_verdict(got: Tensor, references: Sequence[tuple[Reference, Sequence[Any]]]) -> Mismatch | None:
-    """By the first that runs. Not every ATen op takes float64."""
-    for position, (reference, operands) in enumerate(references, 1):
-        try:
-            eager, exact = reference(operands, False), reference(operands, True)
-        except RuntimeError:
-            if position == len(references):
-                raise
-        else:
-            return mismatch(got, eager, exact, reference, operands)
-    return None
+    """By the first that runs. An ATen op may refuse an operand's layout."""
+    (reference, operands), *others = references
+    try:
+        eager = reference(operands, None)
+    except RuntimeError:
+        if not others:
+            raise
+        return _first_verdict(got, others)
+    return mismatch(got, eager, reference, operands)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,9 +17,12 @@ from fuser.graph.ir import leaves, map_leaves
 # Of an element. Halves get two units in the last place, and wider types what a long sum or a GPU's exponential needs.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 EAGERS_ERRORS = 4  # So many times eager's own error are rounding too.
-TRIALS, SAMPLES = 8, 1 << 16
+TRIALS = 8  # pairs of them
+SAMPLES = 1 << 16
 
-Reference = Callable[[Sequence[Any], bool], Tensor]  # of operands, and of whether to compute in float64
+# Applied to a reference's operands and to each of its steps' results. With none, it computes in eager's types.
+Precision = Callable[[Any], Any] | None
+Reference = Callable[[Sequence[Any], Precision], Tensor]
 
 
 class Mismatch(NamedTuple):
@@ -57,51 +62,52 @@ def _allowed(eager: Tensor, exact: Tensor) -> Tensor:
     return (tolerance * size + floor + EAGERS_ERRORS * (error + cancellation)).nan_to_num(0, 0)
 
 
-def _excess(got: Tensor, eager: Tensor, exact: Tensor, allowed: Tensor) -> Tensor:
-    """Each element's error, over what rounding allows it."""
-    if not eager.is_floating_point():
-        return torch.where((got == eager) | (got == exact), 0.0, math.inf)
-    got, eager, rounded = got.double(), eager.double(), exact.to(eager.dtype).double()
-    is_same = (got == eager) | (got == rounded) | (got.isnan() & (eager.isnan() | exact.isnan()))
-    return ((got - exact).abs() / allowed).nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
+def _is_between(got: Tensor, low: Tensor, high: Tensor, allowed: Tensor) -> Tensor:
+    if not got.is_floating_point():
+        return (low <= got) & (got <= high)
+    return (low - allowed <= got.double()) & (got.double() <= high + allowed)
 
 
-def _shaken(reference: Reference, operands: Sequence[Any]) -> Iterator[Tensor]:
-    """Exact results, for operands that have each been moved by about a rounding."""
-    floats = [each for each in leaves(operands) if _is_float(each)]
-    unit = max((torch.finfo(each.dtype).eps * (16 if each.itemsize >= 4 else 1) for each in floats), default=0)
-    generator = torch.Generator().manual_seed(0)
+def _shaken(reference: Reference, operands: Sequence[Any], like: Tensor) -> Iterator[Tensor]:
+    """Exact results, with each operand and each step moved by about a rounding: one way, and then the other."""
+    floats = [each for each in leaves([operands, like]) if _is_float(each)] or [torch.zeros(0, dtype=torch.float32)]
+    unit = max(torch.finfo(each.dtype).eps * (16 if each.itemsize >= 4 else 1) for each in floats)
+    generator = torch.Generator()
 
-    def shake(x: Any) -> Any:
+    def shake(step: float, x: Any) -> Any:
         if not _is_float(x):
             return x
-        noise = torch.rand(x.shape, generator=generator, dtype=torch.float64, device="cpu").to(x.device)
-        return x.double() * (1 + unit * (2 * noise - 1))
+        signs = torch.randint(2, x.shape, generator=generator, dtype=torch.int8, device="cpu").to(x.device) * 2 - 1
+        return x.double() * (1 + step * signs.double())
 
-    for _ in range(TRIALS * bool(floats)):
-        with suppress(RuntimeError, IndexError):  # An index that is computed from floats may now be out of range.
-            yield reference(map_leaves(shake, operands), True)
+    for seed, step in itertools.product(range(TRIALS), (unit, -unit)):
+        generator.manual_seed(seed)
+        with suppress(Exception):  # An op may not take float64, or an index computed from floats may be out of range.
+            yield reference(operands, functools.partial(map_leaves, functools.partial(shake, step)))
 
 
-def mismatch(
-    got: Tensor, eager: Tensor, exact: Tensor, reference: Reference, operands: Sequence[Any]
-) -> Mismatch | None:
-    """Errors past the tolerance are still rounding if moving the operands by a rounding makes as many as large.
+def mismatch(got: Tensor, eager: Tensor, reference: Reference, operands: Sequence[Any]) -> Mismatch | None:
+    """An element past the tolerance is still right if it lies among those that rounding at each step could give.
 
-    That is so where a sum cancels, and where a comparison is close.
+    That matters where a sum cancels, and where a comparison is close.
     """
-    allowed = _allowed(eager, exact)
-    excess = _excess(got, eager, exact, allowed)
-    if not (count := int((excess > 1).sum())):
+    try:
+        exact = reference(operands, widened)
+    except Exception:  # Not every op takes float64, a user's least of all.
+        exact = widened(eager)
+    allowed, low, high = _allowed(eager, exact), exact, exact
+    is_right = _is_between(got, low, high, allowed)
+    for each in (eager, exact.to(eager.dtype)):
+        is_right |= (widened(got) == widened(each)) | (got.isnan() & each.isnan())
+    for each in () if is_right.all() else _shaken(reference, operands, got):
+        low, high = torch.where(each < low, each, low), torch.where(each > high, each, high)
+        if (is_right := is_right | _is_between(got, low, high, allowed) | (got.isnan() & each.isnan())).all():
+            break
+    if is_right.all():
         return None
-    noise = torch.zeros_like(excess)
-    for each in _shaken(reference, operands):
-        noise = torch.maximum(noise, _excess(each, eager, exact, allowed))
-    if (excess.flatten().topk(count).values <= 2 * noise.flatten().topk(count).values).all():
-        return None
-    worst = tuple(map(int, torch.unravel_index(excess.masked_fill(excess <= 2 * noise, 0).argmax(), got.shape)))
+    errors = (got.double() - exact.double()).abs().nan_to_num(math.inf).masked_fill(is_right, -1)
+    worst = tuple(map(int, torch.unravel_index(errors.argmax(), got.shape)))
     ours, theirs, wide = (f"{each[worst].item():.8g}" for each in (got, eager, exact))
-    summary = f"{count:,} of {got.numel():,} elements differ by more than rounding."
-    return Mismatch(
-        exact, allowed, f"{summary} At {list(worst)} it gives {ours}; eager gives {theirs}, and float64 {wide}."
-    )
+    summary = f"{(~is_right).sum():,} of {got.numel():,} elements differ by more than rounding."
+    summary += f" At {list(worst)} it gives {ours}; eager gives {theirs}, and float64 {wide}."
+    return Mismatch(torch.where(is_right, widened(got), exact), allowed, summary)

@@ -13,6 +13,7 @@ from torch import Tensor
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
 from fuser.ops.movement import MOVEMENT
+from fuser.verifying.judging import Precision, widened
 from runtime.formula import evaluate
 from symbolic.sizes import is_symbolic
 
@@ -124,12 +125,12 @@ class Primitives:
             return tuple(map(self.known, item))
         return evaluate(to_formula(item), self.scalars) if is_symbolic(item) else item
 
-    def __call__(self, operands: Sequence[Tensor], wide: bool) -> Tensor:
+    def __call__(self, operands: Sequence[Tensor], precision: Precision) -> Tensor:
         group, found = self.group, dict[int, Tensor]()
 
         def define(value: int, tensor: Tensor) -> None:
-            dtype = group.dtypes[value]
-            found[value] = tensor.to(group.device, torch.float64 if wide and dtype.is_floating_point else dtype)
+            dtype = widened(group.dtypes[value]) if precision else group.dtypes[value]
+            found[value] = (precision or torch.as_tensor)(tensor.to(group.device, dtype))
 
         for argument, operand in zip(group.arguments, operands):
             define(argument.value, operand)

@@ -6,6 +6,7 @@ No text of the user's goes into it but as a literal.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import tempfile
@@ -17,10 +18,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser.frontend.sources import users_line
 from fuser.verifying.aten_ops import AtenOps, callable_of
 from fuser.verifying.checking import Fault
 from runtime import serial
 
+MOST_TRIED = 40  # ops, each by itself
 MOST_STATEMENTS, WIDEST_OPERAND = 13, 160
 
 _WITH_OPS = """\
@@ -43,7 +46,7 @@ raise SystemExit(not result.ok)
 """
 _WITH_KERNEL = """\
 # fuser's kernel {kernel} differs from eager.
-# This launches it, and exits with status 1 for as long as it does.
+# This launches it, from the source that fuser generated, and exits with status 1 if it is wrong.
 from pathlib import Path
 
 import torch
@@ -69,7 +72,7 @@ def _literal(value: Any) -> str:
 
 def _function(ops: AtenOps, operands: Sequence[Any]) -> str | None:
     """None if it would be too long, or would need the user's own ops."""
-    values = ops.values(operands, False)
+    values = ops.values(operands)
     tensors = [each for each in ops.given if torch.is_tensor(values[each])]
     text = {each: _literal(value) for each, value in values.items() if isinstance(value, int | float)}
     text |= {each: f"x{number}" for number, each in enumerate(tensors)}
@@ -101,24 +104,29 @@ def _function(ops: AtenOps, operands: Sequence[Any]) -> str | None:
     return "\n".join(lines) if len(statements) < MOST_STATEMENTS else None
 
 
-def _contents(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., bool]) -> tuple[str, Any]:
-    for ops, operands in fault.as_aten:
+def _contents(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., bool]) -> tuple[str, Any, str]:
+    alone = (each for ops, operands in fault.as_aten[:1] for each in ops.one_by_one(operands))
+    for ops, operands in itertools.chain(itertools.islice(alone, MOST_TRIED), fault.as_aten):
         tensors = [each.detach() for each in operands if torch.is_tensor(each)]
         if function := _function(ops, operands):
             exec(function, namespace := {"torch": torch, "aten": torch.ops.aten})
             if is_wrong(namespace["ops"], tensors, **options):
                 keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
-                return _WITH_OPS.format(kernel=fault.kernel, function=function, options=keywords), tensors
+                return (
+                    _WITH_OPS.format(kernel=fault.kernel, function=function, options=keywords),
+                    tensors,
+                    users_line(ops.results[0]),
+                )
     program = fault.as_program
     given = {name: each.detach() if torch.is_tensor(each) else each for name, each in program.constants.items()}
     saved = serial.to_json(replace(program, constants=dict.fromkeys(given, 0)))
-    return _WITH_KERNEL.format(kernel=fault.kernel), (saved, given, *fault.mismatch[:2])
+    return _WITH_KERNEL.format(kernel=fault.kernel), (saved, given, *fault.mismatch[:2]), ""
 
 
-def write_script(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., bool]) -> Path:
-    """`is_wrong` takes a function, its arguments and those options."""
-    script, data = _contents(fault, options, is_wrong)
+def write_script(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., bool]) -> tuple[Path, str]:
+    """With the user's line for its last op, if any. `is_wrong` takes a function, its arguments and the options."""
+    script, data, line = _contents(fault, options, is_wrong)
     path = Path(tempfile.mkdtemp(prefix="fuser-verify-"), "reproduce.py")
     path.write_text(script)
     torch.save(data, path.with_suffix(".pt"))
-    return path
+    return path, line

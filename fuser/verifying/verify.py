@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from fuser.frontend.stages import compile_traced
 from fuser.frontend.torch_private import dynamo
 from fuser.options import Options
 from fuser.verifying import whole
-from fuser.verifying.checking import Checker, Fault, Tally
+from fuser.verifying.checking import Checker, Fault
 from fuser.verifying.scripts import write_script
 from fuser.verifying.state import State
 
@@ -37,9 +37,8 @@ class Verdict:
         return self._text
 
 
-def _checked(settings: Options, dynamic: bool | None, fullgraph: bool, tally: Tally) -> Aside:
+def _checked(checker: Checker, settings: Options, dynamic: bool | None, fullgraph: bool = False) -> Aside:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        checker = Checker(tally)
         return checker.around(compile_traced(module, inputs, settings, checker.runner, for_report=True))
 
     return Aside(backend, dynamic, fullgraph)
@@ -47,23 +46,86 @@ def _checked(settings: Options, dynamic: bool | None, fullgraph: bool, tally: Ta
 
 def _is_wrong(fn: Callable[..., Any], args: Sequence[Any], dynamic: bool, **options: Any) -> bool:
     try:
-        _checked(Options.read(options), dynamic, False, Tally()).call(fn, args, {})
+        _checked(checker := Checker(), Options.read(options), dynamic).call(fn, args, {})
     except Fault:
         return True
+    finally:
+        checker.known = {}
     return False
 
 
-def _of_fault(fault: Fault, tally: Tally, settings: Options) -> Verdict:
+def _of_fault(fault: Fault, checker: Checker, settings: Options) -> Verdict:
     options = {name: value for name in _DECIDE_KERNELS if (value := getattr(settings, name))}
-    script, (first, *others) = write_script(fault, {"dynamic": False, **options}, _is_wrong), fault.lines or [""]
+    script, line = write_script(fault, {"dynamic": False, **options}, _is_wrong)
+    first, *others = list(dict.fromkeys(filter(None, [line, *fault.lines]))) or ["an unknown line"]
     lines = [
         f"Wrong: the kernel {fault.kernel}, in the {'backward' if fault.is_backward else 'forward'} pass.",
-        f"  at {first or 'an unknown line'}",
+        f"  at {first}",
         *(f"  with {each}" for each in others[:LINES_SHOWN]),
+        *[f"  and {len(others) - LINES_SHOWN} more"] * (len(others) > LINES_SHOWN),
         fault.mismatch.summary,
-        f"The {tally.groups} groups before it are right. This script shows the fault again: {script}",
+        f"The {checker.groups} groups before it are right. This script shows the fault again: {script}",
     ]
     return Verdict(False, "\n".join(lines), script)
+
+
+class _Runs:
+    """Of the user's function, each from the same state. The first is eager's."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.fn, self.state = fn, State(fn, args, kwargs)
+        self.written: list[torch.Tensor] | None = None
+        self.eager = self.in_eager(self.state)
+
+    def outcome(self, call: Callable[..., Any], twins: Mapping[torch.Tensor, torch.Tensor]) -> whole.Outcome:
+        with self.state.borrowed():
+            result = call()
+            self.written = self.state.written() if self.written is None else self.written
+            return whole.outcome(result, [twins.get(each, each) for each in self.written], self.state.differentiable)
+
+    def in_eager(self, mode: AbstractContextManager[Any]) -> whole.Outcome:
+        def call() -> Any:
+            with mode:
+                args, kwargs = self.state.arguments()
+                return self.fn(*args, **kwargs)
+
+        with torch.compiler.set_stance("force_eager"):
+            return self.outcome(call, getattr(mode, "twins", {}))
+
+    def compiled(self, aside: Aside) -> whole.Outcome:
+        return self.outcome(lambda: aside.call(self.fn, *self.state.arguments()), {})
+
+    def excuse(self, ours: whole.Outcome) -> str | None:
+        """For a gross difference."""
+        if max(whole.distances(self.in_eager(nullcontext()), self.eager).values()) > whole.GROSS / 4:
+            return "Eager's own differ from one run to the next, so that shows nothing."
+        with suppress(Exception):  # Not every function runs in float64, and its random numbers would be others.
+            if not (self.state.has_drawn or whole.beyond_rounding(ours, self.eager, self.in_eager(whole.InFloat64()))):
+                return "Eager's own are about as far from float64's, so that is rounding."
+        return None
+
+
+def _of_whole(runs: _Runs, ours: whole.Outcome, checker: Checker) -> Verdict:
+    """Once every kernel has been found right."""
+    in_backward = f", {checker.backward} in backward," * bool(checker.backward)
+    checked = f"{checker.groups} groups of {len(checker.kernels)} kernels{in_backward}"
+    right = f"{checked} agree with their unfused ops to within rounding." if checker.groups else "no kernel ran."
+    if checker.draws:
+        hint = "The random numbers are not eager's; with eager_random=True the results are compared too."
+        return Verdict(True, f"OK: {right}\n{hint}")
+    if not runs.eager["results"]:
+        return Verdict(True, f"OK: {right}\nIt neither returns nor writes a tensor, so nothing else was compared.")
+    distances = whole.distances(ours, runs.eager)
+    apart = ", and ".join(f"the {name} by {distance:.2g}" for name, distance in distances.items())
+    apart = f"Relative to eager's norm, {apart.replace(' by ', ' differ by ', 1)}."
+    if not (gross := [name for name, distance in distances.items() if distance > whole.GROSS]):
+        return Verdict(True, f"OK: {right}\n{apart}")
+    if excuse := runs.excuse(ours):
+        return Verdict(True, f"OK: {right}\n{apart} {excuse}")
+    causes = (
+        "Either the fault lies outside the kernels, or the function magnifies rounding, as a choice of experts can."
+    )
+    return Verdict(False, f"Wrong: the {' and '.join(gross)} are not eager's, though {right}\n{apart}\n{causes}")
 
 
 def verify(
@@ -78,43 +140,16 @@ def verify(
 ) -> Verdict:
     """Compile `fn` as `fuser.compile` would, and check each kernel on these arguments, in backward too.
 
-    `fn` is run two or three times. Tensors, their gradients and the random state are put back after each.
+    `fn` is run two to four times. Its tensors, its objects' attributes and the random state are put back after each.
     """
     check_call("verify", fn, args, kwargs)
-    fn, settings, tally = dynamo.uncompiled(fn), Options.read(options, mode), Tally()
-    state, aside = State(fn, (tuple(args), dict(kwargs or {}))), _checked(settings, dynamic, fullgraph, tally)
-
-    def in_eager(mode: AbstractContextManager[Any]) -> whole.Outcome:
-        with state.borrowed() as (args, kwargs), torch.compiler.set_stance("force_eager"):
-            with mode:
-                result = fn(*args, **kwargs)
-            return whole.outcome(result, list(state.differentiable))
-
-    eager = in_eager(state)
+    settings, checker = Options.read(options, mode), Checker()
+    runs = _Runs(dynamo.uncompiled(fn), args, kwargs or {})
     try:
-        with state.borrowed() as given:
-            ours = whole.outcome(aside.call(fn, *given), list(state.differentiable))
+        ours = runs.compiled(_checked(checker, settings, dynamic, fullgraph))
     except Fault as fault:
-        return _of_fault(fault, tally, settings)
-
-    checked = f"{tally.groups} groups of {len(tally.kernels)} kernels" + f", {tally.backward} in backward," * bool(
-        tally.backward
-    )
-    right = f"{checked} agree with their unfused ops to within rounding." if tally.groups else "no kernel ran."
-    if tally.draws:
-        return Verdict(
-            True,
-            f"OK: {right}\nThe random numbers are not eager's; with eager_random=True the results are compared too.",
-        )
-    distances = whole.distances(ours, eager)
-    apart = ", and ".join(f"the {name} by {distance:.2g}" for name, distance in distances.items())
-    apart = f"Relative to eager's norm, {apart.replace(' by ', ' differ by ', 1)}."
-    gross = [name for name, distance in distances.items() if distance > whole.GROSS]
-    with suppress(RuntimeError):  # Not every function runs in float64.
-        gross = gross and whole.beyond_rounding(ours, eager, in_eager(whole.InFloat64()))
-    if not gross:
-        return Verdict(True, f"OK: {right}\n{apart}")
-    causes = (
-        "Either the fault lies outside the kernels, or the function magnifies rounding, as a choice of experts can."
-    )
-    return Verdict(False, f"Wrong: the {' and '.join(gross)} are not eager's, though {right}\n{apart}\n{causes}")
+        with runs.state.borrowed():
+            return _of_fault(fault, checker, settings)
+    finally:
+        checker.known = {}  # Dynamo keeps the checker.
+    return _of_whole(runs, ours, checker)

@@ -13,24 +13,37 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fuser.frontend.compile import tensors_in
 from fuser.graph.ir import map_leaves
 from fuser.verifying.judging import EAGERS_ERRORS, widened
+from fuser.verifying.objects import reachable
 
 GROSS = 0.05  # of the norm
-Outcome = dict[str, list[Tensor]]  # the results, and their gradients
+LEAST_ELEMENT = 1e-4  # A result that is smaller on average may be nothing but rounding, and counts as this large.
+Outcome = dict[str, list[Tensor]]  # the results with what has been written, and their gradients
 
 
-def outcome(result: Any, differentiable: Sequence[Tensor]) -> Outcome:
-    results = [each for each in tensors_in([result], set()) if each.layout == torch.strided]
-    roots, generator = [each for each in results if each.requires_grad], torch.Generator().manual_seed(0)
-    found = {"results": [each.detach().clone() for each in results]}
+def outcome(result: Any, written: Sequence[Tensor], differentiable: Sequence[Tensor]) -> Outcome:
+    results = [each for each in reachable(result) if isinstance(each, Tensor) and each.layout == torch.strided]
+    roots, generator = [each for each in results if each.grad_fn], torch.Generator().manual_seed(0)
+    found = {"results": [each.detach().clone() for each in (*results, *written)]}
     if roots and differentiable:
         given = [torch.randn(each.shape, generator=generator, dtype=torch.float32, device="cpu") for each in roots]
         seeds = [seed.to(each.device, each.dtype) for seed, each in zip(given, roots)]
-        gradients = torch.autograd.grad(roots, differentiable, seeds, retain_graph=True, materialize_grads=True)
-        found["gradients"] = [each.to_dense() for each in gradients]
+        found["gradients"] = [each.to_dense() for each in _gradients(roots, differentiable, seeds)]
     return found
+
+
+def _gradients(roots: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Not by `backward` if that can be helped, since its hooks may step an optimizer or call on other ranks."""
+    try:
+        return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, materialize_grads=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+    for each in (inputs := [each for each in inputs if each.is_leaf]):
+        each.grad = None
+    torch.autograd.backward(roots, seeds, retain_graph=True)
+    return [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs]
 
 
 def _distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
@@ -45,7 +58,7 @@ def _distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
         size += b[is_finite].abs().square().sum().item()
         is_alike = (a.isnan() == b.isnan()) & ((a.abs() >= 1e30) == (b.abs() >= 1e30))
         strays, count = strays + (~is_alike).sum().item(), count + b.numel()
-    return math.sqrt(error / size if size else float(error > 0)) + math.sqrt(strays / max(count, 1))
+    return math.sqrt(error / max(size, max(count, 1) * LEAST_ELEMENT**2)) + math.sqrt(strays / max(count, 1))
 
 
 def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
@@ -75,7 +88,7 @@ class InFloat64(TorchFunctionMode):
         return func(*map_leaves(self.twin, args), **map_leaves(self.twin, kwargs or {}))
 
 
-def beyond_rounding(ours: Outcome, eager: Outcome, exact: Outcome) -> list[str]:
-    """Those that are much farther from the exact ones than eager's are."""
+def beyond_rounding(ours: Outcome, eager: Outcome, exact: Outcome) -> bool:
+    """Whether ours is much farther from the exact outcome than eager's is."""
     own, theirs = distances(ours, exact), distances(eager, exact)
-    return [name for name in own if own[name] > GROSS + EAGERS_ERRORS * theirs[name]]
+    return any(own[name] > GROSS + EAGERS_ERRORS * theirs[name] for name in own)

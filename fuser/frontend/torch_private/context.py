@@ -10,6 +10,7 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as sizes_config
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.frontend.torch_private.aot_autograd import rewrites_backward
 
@@ -72,6 +73,17 @@ def modes_restored() -> Iterator[None]:
             torch.set_autocast_dtype(device, dtype)
         while _autocast_depth() > depth:
             torch.autocast_decrement_nesting()
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Nor do subclasses' own `__torch_function__`s run."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def _environment() -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from traceback import FrameSummary
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, cast
 from unittest import mock
 
@@ -122,7 +122,32 @@ def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 def uncompiled(fn: Any) -> Any:
     """What `torch.compile` was given, if `fn` is its result."""
+    if isinstance(fn, MethodType) and (inner := innermost_fn(fn.__func__)) is not fn.__func__:
+        return MethodType(inner, fn.__self__)
     return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
+
+
+@contextmanager
+def parts_uncompiled(fn: Any) -> Iterator[None]:
+    """A module that has been compiled in place, or whose `forward` has, would go to its own backend."""
+    owner = getattr(fn, "__self__", fn)
+    with ExitStack() as patches:
+        for module in owner.modules() if isinstance(owner, torch.nn.Module) else ():
+            if (plain := uncompiled(forward := module.forward)) is not forward:
+                patches.enter_context(_with_attribute(module, "forward", plain))
+            if module._compiled_call_impl:
+                patches.enter_context(_with_attribute(module, "_compiled_call_impl", None))
+        yield
+
+
+@contextmanager
+def _with_attribute(module: torch.nn.Module, name: str, value: Any) -> Iterator[None]:
+    own = vars(module)
+    old, own[name] = own.get(name), value
+    try:
+        yield
+    finally:
+        own.pop(name) if old is None else own.update({name: old})
 
 
 def triton_kernel(number: int, constants: int) -> tuple[Any, dict[str, Any]]:
@@ -133,6 +158,21 @@ def triton_kernel(number: int, constants: int) -> tuple[Any, dict[str, Any]]:
 def failed_guards(code: CodeType) -> list[str]:
     """Why Dynamo has traced it again in this process."""
     return list(guard_failures.get(code, ()))
+
+
+def has_hit_the_limit(failures: Iterable[str]) -> bool:
+    """Each failure begins with the number of the compilation whose guard it is."""
+    return len({each.partition(":")[0] for each in failures}) >= dynamo_config.recompile_limit
+
+
+def reopen(codes: Iterable[CodeType] | None = None) -> None:
+    """Have Dynamo look again at functions that it has given up on: by default, those that have hit its limit."""
+    frames = torch._C._dynamo.eval_frame
+    usual = frames._FrameExecStrategy(frames._FrameAction.DEFAULT, frames._FrameAction.DEFAULT)
+    for code in (
+        [each for each, failures in guard_failures.items() if has_hit_the_limit(failures)] if codes is None else codes
+    ):
+        frames.set_code_exec_strategy(code, usual)
 
 
 def users_stack(error: BaseException) -> list[FrameSummary]:

@@ -91,6 +91,15 @@ def test_the_recompilations_so_far_have_their_causes_and_reports_add_none():
     assert cause.line.endswith(": double")
 
 
+def test_a_function_that_has_hit_dynamos_limit_is_still_explained():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for rank in (1, 2, 3):
+            fuser.compile(double)(torch.ones([2] * rank))
+        text = str(fuser.explain(double, (torch.ones(2),)))
+    assert text.startswith("graphs: 1,")
+    assert "it has hit Dynamo's limit" in text
+
+
 @pytest.mark.parametrize(
     ("fn", "how", "message"),
     [

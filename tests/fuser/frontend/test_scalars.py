@@ -52,3 +52,15 @@ def test_a_changing_float_in_training():
     with torch.enable_grad():
         for value in FLOATS[:3]:
             assert_close(*(torch.autograd.grad(each(x, value).sum(), x) for each in (fast, fn)))
+
+
+def test_a_size_is_rounded_up_to_a_power_of_two_by_its_bits():
+    def fn(x):
+        n = x.shape[0] - 1
+        for shift in (1, 2, 4):
+            n |= n >> shift
+        return x * (n + 1) + (n ^ 5)
+
+    fast = fuser.compile(fn, fullgraph=True)
+    for x in (torch.randn(10), torch.randn(20)):
+        torch.testing.assert_close(fast(x), fn(x))

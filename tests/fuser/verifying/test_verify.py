@@ -1,14 +1,19 @@
 import dataclasses
+import gc
 import os
+import re
 import runpy
 import subprocess
 import sys
+import threading
+import types
 
 import pytest
 import torch
 from performance.checkout import import_paths
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 from fuser.aten import registry
@@ -199,3 +204,72 @@ def test_triton_kernels_are_checked_under_the_simulator():
         )
     assert result.ok, result
     assert gpu.launches
+
+
+def test_a_fault_in_a_few_elements_is_not_excused_by_close_comparisons_elsewhere(monkeypatch):
+    def fn(x, y):
+        return torch.where(x * y + y > 0.5, x.tanh(), -x)
+
+    x, y = torch.randn(2, 256, 256).bfloat16()
+    x[-1, -1] = y[-1, -1] = 7
+    assert (result := fuser.verify(fn, (x, y), dynamic=False)).ok, result
+    plant(monkeypatch, "tanh", "({0} == 7 ? -1.f : fz_tanh_f32({0}))")
+    assert "1 of 65,536 elements" in str(fuser.verify(fn, (x, y), dynamic=False))
+
+
+def test_results_that_are_nothing_but_rounding_raise_no_alarm():
+    def fn(xs):
+        return [(F.layer_norm(x, (16,)).mean(), (x.softmax(1).sum(1) - 1).abs().max()) for x in xs]
+
+    result = fuser.verify(fn, ([torch.randn(4, 16, requires_grad=True) for _ in range(6)],), dynamic=False)
+    assert result.ok, result
+
+
+def test_the_line_and_the_script_are_those_of_the_one_op_that_is_wrong(monkeypatch):
+    def fn(x):
+        y = (x + 1).exp()
+        z = y.tanh()
+        return (z + x).cos()
+
+    plant(monkeypatch, "tanh", "{0}")
+    result = fuser.verify(fn, (torch.randn(3, 4),), dynamic=False)
+    assert str(result).splitlines()[1].endswith("z = y.tanh()")
+    assert "    return aten.tanh(x0)\n" in result.script.read_text()
+
+
+def test_objects_layouts_histories_and_generators_are_left_as_they_were():
+    holder = types.SimpleNamespace(last=torch.zeros(4), lock=threading.Lock(), generator=torch.Generator())
+    w, x = torch.randn(4, 4, requires_grad=True), torch.randn(3, 4)
+    inner, pending, last, drawn = w * 2, (w[:3] * x).sum(), holder.last, holder.generator.get_state()
+
+    def fn(x, inner):
+        holder.last = holder.last + torch.rand(4, generator=holder.generator)
+        return x.mul_(2).unsqueeze_(0) @ w.T @ inner.relu_() + holder.last
+
+    result = fuser.verify(fn, (x, inner))
+    assert max(map(float, re.findall(r"by (\S+)[,.]", str(result)))) < 1e-5, result
+    assert (holder.last is last, x.shape, inner.grad_fn.name()) == (True, (3, 4), "MulBackward0")
+    assert torch.equal(holder.generator.get_state(), drawn)
+    pending.backward()
+
+
+def test_a_module_whose_forward_is_compiled_is_checked_and_an_object_it_returns_gets_a_backward(monkeypatch):
+    class Model(nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return types.SimpleNamespace(y=checkpoint(torch.sin, x, use_reentrant=True))
+
+    model = Model()
+    compiled = model.forward = fuser.compile(model.forward)
+    plant(monkeypatch, "cos", "0")
+    assert "backward pass" in str(fuser.verify(model, (torch.randn(3, 4, requires_grad=True),), dynamic=False))
+    assert model.forward is compiled
+
+
+def test_no_activation_outlives_it():
+    def count():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.shape == (37, 3) for each in gc.get_objects())
+
+    assert fuser.verify(lambda x: x.exp().sort().values + 1, (torch.randn(37, 3),), dynamic=False).ok
+    assert count() == 0
