@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from fuser.assembly.assemble import MadeFrom, assemble
@@ -18,7 +19,7 @@ from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
 from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
-from fuser.lowering.building import build_kernels
+from fuser.lowering.building import building
 from fuser.lowering.groups import lower_groups
 from fuser.options import Options
 from fuser.statistics import count_graph
@@ -52,13 +53,17 @@ class Compilation:
 
 
 def compile_graph(
-    graph: Graph,
-    options: Options,
-    examples: Examples | None = None,
-    exact_inputs: bool = True,
-    ahead_of_time: bool = False,
+    graph: Graph, options: Options, examples: Examples | None = None, ahead_of_time: bool = False
 ) -> Compilation:
-    """`examples` come with a traced graph. The variants that they choose are built now, others when first launched.
+    with compiling(graph, options, examples, ahead_of_time=ahead_of_time) as compilation:
+        return compilation
+
+
+@contextmanager
+def compiling(
+    graph: Graph, options: Options, examples: Examples | None, exact_inputs: bool = True, ahead_of_time: bool = False
+) -> Iterator[Compilation]:
+    """`examples` come with a traced graph. The variants that they choose are built while the body runs.
 
     `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
     """
@@ -73,14 +78,13 @@ def compile_graph(
         its_kernels = {step: kernels[step] for step in plans[block].steps if isinstance(step, Fused)}
         steps[block] = plan_launches(each, plans[block], its_kernels, {**(examples or {}), **each.floats})
     launches = [step for each in steps.values() for step in each if isinstance(step, PlannedLaunch)]
-    if not ahead_of_time:
-        build_kernels(codes_to_build(launches, options), options.workers)
+    with building({} if ahead_of_time else codes_to_build(launches, options), options.workers):
+        program, made_from = assemble(graphs, steps, exact_inputs, options.settings)
+        dump.rest(plan, program)
+        yield Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats}, made_from)
     count_graph(groups=len(kernels))
-    program, made_from = assemble(graphs, steps, exact_inputs, options.settings)
-    dump.rest(plan, program)
     seconds = time.perf_counter() - start
     _log.info("compiled %d groups to %d kernels in %.2f s", len(kernels), len(program.kernels), seconds)
-    return Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats}, made_from)
 
 
 def _prepared(graph: Graph, dump: Dump) -> Graph:

@@ -14,6 +14,12 @@ class UsersKernel:
         self.kernel, self.constants = kernel, constants
         self.name = f"triton.{getattr(kernel, 'base_fn', kernel).__name__}"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UsersKernel) and self.kernel is other.kernel and self.constants is other.constants
+
+    def __hash__(self) -> int:
+        return id(self.constants)
+
     def __call__(self, grids: Sequence[Any], arguments: dict[str, Any]) -> dict[str, Any]:
         """An autotuned kernel has a grid for each of its configurations. Returns the arguments."""
 

@@ -13,6 +13,7 @@ from torch import fx
 from fuser.frontend import overlap
 from fuser.frontend.cache.programs import place_of
 from fuser.frontend.collector import collector_paused
+from fuser.lowering.building import building
 from fuser.options import DEVICES, Options
 from runtime.executor import Executor
 from runtime.freezing.runner import FrozenRunner
@@ -29,9 +30,11 @@ def backend(
         _warn_unfused(device)
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):
-        backward = _executor(found.backward, is_backward=True) if found.backward else None
-        compiled = wrapped(found.wrapping, _executor(found.forward, is_backward=False), backward)
-        return overlap.guarded(compiled, module, inputs, found.wrapping.written)
+        traced, codes = found
+        with building(codes, settings.workers):
+            backward = _executor(traced.backward, is_backward=True) if traced.backward else None
+            compiled = wrapped(traced.wrapping, _executor(traced.forward, is_backward=False), backward)
+        return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
     from fuser.frontend.stages import compile_traced
 

@@ -80,7 +80,7 @@ def users_kernel(importer: Importer, node: fx.Node, kwargs: dict[str, Any]) -> A
     for (name,), value in results:
         value.base = given[name].memory
     operands = [each for each in leaves(given) if isinstance(each, Value)]
-    kernel = UsersKernel(*dynamo.triton_kernel(kwargs["kernel_idx"], kwargs["constant_args_idx"]))
+    kernel = UsersKernel(*dynamo.launched_by(node)[:2])
     writes = tuple(operands.index(given[name]) for name in written)
     traits = {"kernel": kernel, "barrier": True, "writes": writes, "reason": "it is your own Triton kernel"}
     append_call(importer.b, kernel.name, (kwargs["grid"], given), {}, results, **traits)

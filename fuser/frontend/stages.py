@@ -26,7 +26,7 @@ from fuser.frontend.torch_private import aot_autograd
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.partition.halves import Halves, partition
-from fuser.pipeline import Compilation, compile_graph
+from fuser.pipeline import Compilation, compiling
 from runtime.torch_private import as_traced
 from runtime.wrapping import Runner, TracedPrograms, Wrapping, hiding_views, refuse_double_backward, wrapped
 
@@ -109,9 +109,10 @@ class _Stages:
         return importer
 
     def runner(self, graph: Graph, is_backward: bool) -> Runner:
-        compilation = compile_graph(graph, self.options, self.examples, exact_inputs=not is_backward)
+        with compiling(graph, self.options, self.examples, exact_inputs=not is_backward) as compilation:
+            runner = self.make_runner(compilation, is_backward)
         self.compilations += [compilation] * bool(self.place and self.wrapping)
-        return self.make_runner(compilation, is_backward)
+        return runner
 
     def lazy_runner(self, graph: Graph) -> Runner:
         """A backward graph is compiled when first called, which it may never be."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 from runtime.code import Code
 from runtime.errors import CompilerError
-from runtime.toolchain import BuildError, Toolchain, batches, run_parallel
+from runtime.toolchain import BuildError, Toolchain, batches, running
 
 
-def build_kernels(described: Mapping[Code, str], workers: int) -> None:
+def building(described: Mapping[Code, str], workers: int) -> AbstractContextManager[object]:
+    """They are built while the body runs."""
     jobs = [partial(_build, batch, described) for batch in batches(described, workers)]
-    run_parallel(jobs, workers, "fuser: building kernels")
+    return running(jobs, workers, "fuser: building kernels")
 
 
 def _build(batch: Sequence[Code], described: Mapping[Code, str]) -> None:

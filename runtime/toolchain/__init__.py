@@ -5,7 +5,7 @@ from runtime.toolchain.counting import counters
 from runtime.toolchain.gpu import Gpu, active_gpu, resources
 from runtime.toolchain.interpreter import DeviceAssertError
 from runtime.toolchain.native import c_compiler, c_flags
-from runtime.toolchain.parallel import run_parallel
+from runtime.toolchain.parallel import run_parallel, running
 from runtime.toolchain.toolchain import Toolchain, batches
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "counters",
     "resources",
     "run_parallel",
+    "running",
 ]

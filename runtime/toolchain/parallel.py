@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -35,11 +35,13 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
         yield bar.update
 
 
-def run_parallel(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> list[T]:
-    """The results in job order, or the first failure in job order."""
+@contextmanager
+def running(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> Iterator[Sequence[Future[T]]]:
+    """The jobs run beside the body. Its end waits for them, and raises the first failure in job order."""
     pool = ThreadPoolExecutor(workers, thread_name_prefix="fuser")
     try:
         futures = [pool.submit(job) for job in jobs]
+        yield futures
         pending = set(futures)
         with _progress(label, len(jobs)) as count:
             while pending:
@@ -49,5 +51,12 @@ def run_parallel(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> l
                 count(len(done))
     finally:
         pool.shutdown(cancel_futures=True)
-    # Jobs start in order, so every cancelled one comes after the failure.
+    for future in futures:  # Jobs start in order, so every cancelled one comes after the failure.
+        future.result()
+
+
+def run_parallel(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> list[T]:
+    """The results in job order."""
+    with running(jobs, workers, label) as futures:
+        pass
     return [future.result() for future in futures]

@@ -72,13 +72,15 @@ def _attempt(info, samples, **how):
 @contextlib.contextmanager
 def _noting_unfused(noted):
     """The ops that `fuser.explain` would list."""
-    report, compile_graph = Report(), stages.compile_graph
+    report, compiling = Report(), stages.compiling
 
+    @contextlib.contextmanager
     def spy(*args, **kwargs):
-        report.compilations.append(compile_graph(*args, **kwargs))
-        return report.compilations[-1]
+        with compiling(*args, **kwargs) as compilation:
+            report.compilations.append(compilation)
+            yield compilation
 
-    with mock.patch.object(stages, "compile_graph", spy), torch.compiler.config.patch(force_disable_caches=True):
+    with mock.patch.object(stages, "compiling", spy), torch.compiler.config.patch(force_disable_caches=True):
         yield
     noted.update(node.attrs["op"] for node in report.unfused)
 

@@ -17,7 +17,8 @@ from torch import fx
 import runtime
 import symbolic
 from fuser.frontend.decompositions import REGISTERED
-from fuser.frontend.describing import Unhashable, graph_parts, is_plain
+from fuser.frontend.describing.graphs import graph_parts, is_plain
+from fuser.frontend.describing.values import Unhashable, described
 from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.torch_private.context import is_plain_context, known_of_sizes, settings
 from fuser.frontend.torch_private.fakes import Symbolic
@@ -31,11 +32,12 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> s
         raise Unhashable("a mode or a transform is active")
     if options.dump:
         raise Unhashable("its IR is to be dumped")
-    if any(op.namespace in ("aten", "prims") for op in REGISTERED):  # Any graph may be traced to such an op.
-        raise Unhashable("one of PyTorch's own ops has a registered decomposition")
+    # Any graph may be traced to one of PyTorch's own ops.
+    decompositions = {op: steps for op, steps in REGISTERED.items() if op.namespace in ("aten", "prims")}
     parts = (
         _versions(),
         replace(options, workers=1),
+        described(decompositions),
         settings(),
         known_of_sizes(),
         *_gpus(module, options),

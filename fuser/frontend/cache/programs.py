@@ -15,25 +15,28 @@ import torch
 from torch import fx
 
 from fuser.frontend.cache.key import key_of
-from fuser.frontend.describing import Unhashable
+from fuser.frontend.describing.values import Unhashable
 from fuser.frontend.sources import users_line
+from fuser.frontend.torch_private import dynamo
 from fuser.frontend.torch_private.context import SizeGuards
-from fuser.lowering.building import build_kernels
 from fuser.options import Options
 from fuser.statistics import count_graph
 from runtime import serial
+from runtime.code import Code
 from runtime.errors import UnsupportedError
-from runtime.program import OR_LINE, variants_of
+from runtime.program import OR_LINE, Call, variants_of
 from runtime.toolchain.cache import DiskCache
+from runtime.users_kernel import UsersKernel, UsersLaunch
 from runtime.wrapping import TracedPrograms
 
 ENTRIES = 8  # to a key, as many as Dynamo keeps for a function
+_LAUNCH = "launch "  # and a position: what an entry has for the op that launches a user's kernel
 _log = logging.getLogger("fuser.cache")
 
 
 def place_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Place | None:
     try:
-        return Place(key_of(module, inputs, options), module, options)
+        return Place(key_of(module, inputs, options), module)
     except Unhashable as reason:
         _log.info("a graph is not cached, because %s", reason)
         return None
@@ -42,11 +45,12 @@ def place_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
 class Place:
     """Of one graph. It must be made before the graph is traced."""
 
-    def __init__(self, key: str, module: fx.GraphModule, options: Options) -> None:
-        self.cache, self.workers = DiskCache(), options.workers
-        self.is_off = torch.compiler.config.force_disable_caches
+    def __init__(self, key: str, module: fx.GraphModule) -> None:
+        self.cache, self.is_off = DiskCache(), torch.compiler.config.force_disable_caches
         self.names = [f"{key}.{number}" for number in range(ENTRIES)]
-        self.lines = list(_lines(module))
+        self.lines = [users_line(node) for node in _nodes(module)]
+        launches = filter(dynamo.is_a_launch, _nodes(module))
+        self.users_kernels = [UsersKernel(*dynamo.launched_by(node)[:2]) for node in launches]
         self.sizes = SizeGuards([node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")])
         self.guards: str | None = None
 
@@ -56,17 +60,18 @@ class Place:
             head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
             yield name, json.loads(head), body
 
-    def find(self) -> TracedPrograms | None:
+    def find(self) -> tuple[TracedPrograms, dict[Code, str]] | None:
+        """With the codes to build before the first call."""
         for _, head, body in () if self.is_off else self.entries():
             if head and self.sizes.adopt(head["guards"]):
                 traced = _relocated(serial.from_json(body, TracedPrograms), dict(zip(head["lines"], self.lines)))
+                traced = serial.rewritten(traced, self.with_kernel) if self.users_kernels else traced
                 kernels = (k for each in (traced.forward, traced.backward) if each for k in each.kernels.values())
                 codes = (code for kernel in kernels for each in variants_of(kernel.buckets) for code in each.codes)
-                build_kernels({code: code.name for code in codes if code.name in head["codes"]}, self.workers)
                 for groups in head["groups"]:
                     count_graph(groups, is_cached=True)
                 _log.info("found a graph's programs as %s", self.names[0][:16])
-                return traced
+                return traced, {code: code.name for code in codes if code.name in head["codes"]}
         return None
 
     def note_guards(self) -> bool:
@@ -79,7 +84,7 @@ class Place:
         if self.is_off or self.guards is None:
             return
         try:
-            body = serial.to_json(traced)
+            body = serial.to_json(serial.rewritten(traced, self.without_kernel) if self.users_kernels else traced)
         except UnsupportedError as reason:
             _log.info("a graph is not cached, because %s", reason)
             return
@@ -87,11 +92,24 @@ class Place:
         head = json.dumps({"guards": self.guards, "lines": self.lines, "groups": groups, "codes": codes})
         self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}".encode())
 
+    def without_kernel(self, record: Any) -> Any:
+        """A user's kernel is no plain data. The graph that finds the entry has it, in the same place."""
+        if not (isinstance(record, UsersLaunch) and record.kernel in self.users_kernels):
+            return record
+        fields = {name: value for name, value in vars(record).items() if name != "kernel"}
+        return replace(Call(**fields), op=f"{_LAUNCH}{self.users_kernels.index(record.kernel)}")
 
-def _lines(module: fx.GraphModule) -> Iterator[str]:
-    """Each node's, in its blocks too."""
+    def with_kernel(self, record: Any) -> Any:
+        if not (isinstance(record, Call) and record.op.startswith(_LAUNCH)):
+            return record
+        kernel = self.users_kernels[int(record.op.removeprefix(_LAUNCH))]
+        return replace(UsersLaunch(**vars(record), kernel=kernel), op=kernel.name)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of its blocks too."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return (users_line(node) for graph in graphs for node in graph.nodes if node.op != "placeholder")
+    return (node for graph in graphs for node in graph.nodes if node.op != "placeholder")
 
 
 def _relocated(traced: TracedPrograms, lines: Mapping[str, str]) -> TracedPrograms:

@@ -12,7 +12,8 @@ import numpy
 import torch
 from torch import fx
 
-from fuser.frontend import describing
+from fuser.frontend.describing.graphs import fetched, operands_of
+from fuser.frontend.describing.values import Unhashable
 from fuser.frontend.regions import example_of
 from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import fakes
@@ -49,14 +50,14 @@ def find_instances(module: fx.GraphModule) -> list[Instance]:
 
 def _token(node: fx.Node) -> Hashable:
     try:
-        operands = str(describing.operands_of(node, lambda _: 0))
-    except describing.Unhashable:
+        operands = str(operands_of(node, lambda _: 0))
+    except Unhashable:
         return node
     return node.op, node.op == "get_attr" or node.target, operands, layout_of(example_of(node)), users_line(node)
 
 
 def _weight(node: fx.Node) -> int:
-    block = node.op == "get_attr" and describing.fetched(node)
+    block = node.op == "get_attr" and fetched(node)
     return len(block.graph.nodes) if isinstance(block, fx.GraphModule) else 1
 
 

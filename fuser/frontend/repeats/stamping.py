@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import describing
+from fuser.frontend.describing.graphs import fetched
 from fuser.frontend.regions import Region, changes_state, replaced
 from fuser.frontend.repeats.finding import Instance, find_instances, layout_of
 from fuser.frontend.repeats.template import Half, Template, trace_template
@@ -144,7 +144,7 @@ def _copy(aten: fx.GraphModule, half: Half, number: int, own: dict[fx.Node, Any]
         copy = own[node] = aten.graph.node_copy(node, own.__getitem__)
         if node.op == "get_attr":
             copy.target = name = f"stamp{number}_{node.target}"
-            setattr(aten, name, describing.fetched(node))
+            setattr(aten, name, fetched(node))
         if "ac_graph_id" in copy.meta:  # Each instance's checkpoints are its own.
             copy.meta["ac_graph_id"] = number, copy.meta["ac_graph_id"]
 

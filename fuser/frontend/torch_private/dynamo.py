@@ -20,7 +20,7 @@ from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, UncapturedHigherOrderOpError
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import guard_failures
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
 from fuser.frontend.torch_private.fakes import lazy_module
 from runtime.errors import FuserError
@@ -150,9 +150,15 @@ def _with_attribute(module: torch.nn.Module, name: str, value: Any) -> Iterator[
         own.pop(name) if old is None else own.update({name: old})
 
 
-def triton_kernel(number: int, constants: int) -> tuple[Any, dict[str, Any]]:
-    """A user's kernel and its constant arguments, which a graph holds by number."""
-    return kernel_side_table.get_kernel(number), kernel_side_table.get_constant_args(constants)
+def is_a_launch(node: fx.Node) -> bool:
+    return node.target is triton_kernel_wrapper_mutation
+
+
+def launched_by(node: fx.Node) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """A user's Triton kernel and its constant arguments, which a node holds by number, and the other operands."""
+    rest: dict[str, Any] = dict(node.kwargs)
+    kernel = kernel_side_table.get_kernel(rest.pop("kernel_idx"))
+    return kernel, kernel_side_table.get_constant_args(rest.pop("constant_args_idx")), rest
 
 
 def failed_guards(code: CodeType) -> list[str]:

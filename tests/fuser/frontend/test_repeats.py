@@ -1,6 +1,7 @@
 """A repeated block is traced once, and what comes of it is what tracing the whole graph gives."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fuser
 from fuser.frontend.repeats import stamping
@@ -87,6 +88,21 @@ def test_checkpoints_tied_and_frozen_weights():
     model.layers[2].up.weight = model.layers[1].up.weight
     model.layers[0].down.requires_grad_(False)
     assert stamps(model) == 3
+
+
+def test_each_stamp_saves_what_its_checkpoints_policy_says():
+    def saved(ops):
+        contexts, sizes = functools.partial(create_selective_checkpoint_contexts, ops), []
+        model = Stack(call=lambda layer, x: checkpoint(layer, x, use_reentrant=False, context_fn=contexts)).eval()
+        torch.compiler.reset()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            return stamps(model), sum(sizes)
+
+    found = [saved(ops) for ops in ([], [torch.ops.aten.addmm.default])]
+    with mock.patch.object(stamping, "find_instances", lambda module: []):
+        whole = [saved(ops)[1] for ops in ([], [torch.ops.aten.addmm.default])]
+    assert found == [(4, each) for each in whole]
+    assert whole[0] < whole[1]
 
 
 def test_a_mode_that_the_graph_sets_reaches_its_blocks():

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import os
+import types
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fuser
+from fuser.frontend import decompositions
 from fuser.frontend.cache import key
 from runtime.toolchain.cache import DiskCache
 
@@ -126,8 +129,9 @@ def test_what_cannot_be_hashed_bypasses_the_cache():
         return checkpoint(torch.sin, x, use_reentrant=False, context_fn=policy)
 
     def policy():
-        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy(settings.policy))
 
+    settings = types.SimpleNamespace(policy=CheckpointPolicy.MUST_SAVE)
     double.register_fake(torch.empty_like)
     x = torch.randn(3, requires_grad=True)
     with torch.enable_grad():
@@ -135,6 +139,59 @@ def test_what_cannot_be_hashed_bypasses_the_cache():
             double.register_autograd(lambda ctx, gradient, scale=scale: gradient * scale)
             assert not is_hit(lambda x: double(x), x)
             assert not is_hit(kept, x)
+
+
+SAVED = [torch.ops.aten.mm.default]
+
+
+def by_the_list(ctx, op, *args, **kwargs):
+    return CheckpointPolicy.MUST_SAVE if op in SAVED else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def test_a_checkpoints_policy_is_part_of_the_key():
+    def hit(policy):
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+
+        def fn(x):
+            return checkpoint(lambda x: (x @ x).sin(), x, use_reentrant=False, context_fn=contexts)
+
+        return is_hit(fn, torch.randn(3, 3, requires_grad=True))
+
+    def hits():
+        yield from map(hit, (SAVED, [], by_the_list, lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE))
+        with mock.patch.dict(globals(), SAVED={torch.ops.aten.sin.default}):
+            yield hit(by_the_list)
+
+    with torch.enable_grad():
+        assert not any(hits())
+        assert all(hits())
+
+
+def test_a_decomposition_of_pytorchs_op_is_part_of_the_key_with_all_that_it_names():
+    def run(steps):
+        torch.compiler.reset()
+        before = fuser.stats().graphs_cached
+        with mock.patch.dict(decompositions.REGISTERED):
+            fuser.register_decomposition(torch.ops.aten.sin.default)(steps)
+            result = fuser.compile(lambda x: x.sin())(torch.ones(2))
+        return result[0].item(), fuser.stats().graphs_cached > before
+
+    def scaled(by, add=torch.add):
+        return lambda x, more=by: add(x * by, more)
+
+    def counting(x):
+        calls[0] += 1
+        return x * calls[0]
+
+    def by_attribute(x):
+        return x * settings.scale
+
+    every = [scaled(2), scaled(3), scaled(3, torch.sub), scaled(3, lambda x, y: x * y), scaled(3, lambda x, y: x / y)]
+    for is_cached in (False, True):
+        assert list(map(run, every)) == [(value, is_cached) for value in (4, 6, 0, 9, 1)]
+    for scale in (2, 3):
+        settings, calls = types.SimpleNamespace(scale=scale), [0]
+        assert [run(by_attribute), run(counting)] == [(scale, False), (1, False)]
 
 
 def test_blocks_are_part_of_the_key():
@@ -188,13 +245,13 @@ def test_a_damaged_entry_is_compiled_again_and_a_copied_cache_serves(tmp_path, m
 
 def test_the_cache_keeps_to_its_limit_by_dropping_what_was_used_longest_ago(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSER_CACHE_MB", " 1 ")
-    cache = DiskCache()
+    cache, keys = DiskCache(), [f"{number:064x}" for number in range(30)]
     for number in range(30):
-        cache.write("programs", str(number), bytes(100_000))
-        os.utime(tmp_path / "programs" / str(number), (number, number))
-        assert cache.read("programs", "0")
+        cache.write("programs", keys[number], bytes(100_000))
+        os.utime(tmp_path / "programs" / keys[number], (number, number))
+        assert cache.read("programs", keys[0])
         assert sum(each.stat().st_size for each in tmp_path.glob("*/*")) <= 1 << 20
-    assert cache.read("programs", "29") and not cache.read("programs", "1")
+    assert cache.read("programs", keys[29]) and not cache.read("programs", keys[1])
     monkeypatch.setenv("FUSER_CACHE_MB", "2 GB")
     with pytest.raises(fuser.UsageError, match="FUSER_CACHE_MB is '2 GB'"):
         cache.write("programs", "large", bytes(200_000))

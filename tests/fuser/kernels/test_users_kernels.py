@@ -98,3 +98,32 @@ def test_as_an_op_it_runs_too_but_cannot_be_exported(target):
     target.check(lambda x: halved(x.sin()), x := torch.randn(3, 50), unfused=["triton.add_scaled"])
     with pytest.raises(fuser.UnsupportedError, match=r"add_scaled.*custom_op"):
         fuser.export(lambda x: halved(x.sin()), target.place((x,)), targets=["sm_90"])
+
+
+@triton.jit
+def reads_second(first, second, N: tl.constexpr):
+    tl.store(first + tl.arange(0, N), tl.load(second + tl.arange(0, N)) + 1)
+
+
+@triton.jit
+def writes_second(first, second, N: tl.constexpr):
+    tl.store(second + tl.arange(0, N), tl.load(first + tl.arange(0, N)) + 1)
+
+
+def test_its_source_and_constants_are_part_of_the_caches_key(target, monkeypatch, tmp_path):
+    def run(kernel, count):
+        def fn(x):
+            first, second = x.sin(), x.cos()
+            kernel[(1,)](first, second, count)
+            return launch(first, second, True) - first
+
+        torch.compiler.reset()
+        x = torch.randn(8, device=target.device)
+        assert_close(fuser.compile(fn, target="triton")(x), fn(x))
+
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    before = fuser.stats().graphs_cached
+    for found in (0, 3):
+        for each in ((reads_second, 8), (reads_second, 4), (writes_second, 8)):
+            run(*each)
+        assert fuser.stats().graphs_cached - before == found

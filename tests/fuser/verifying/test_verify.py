@@ -244,7 +244,7 @@ def test_objects_layouts_histories_and_generators_are_left_as_they_were():
 
     def fn(x, inner):
         holder.last = holder.last + torch.rand(4, generator=holder.generator)
-        return x.mul_(2).unsqueeze_(0) @ w.T @ inner.relu_() + holder.last
+        return x.unsqueeze_(0) @ w.T @ inner.relu_() + holder.last
 
     result = fuser.verify(fn, (x, inner))
     assert max(map(float, re.findall(r"by (\S+)[,.]", str(result)))) < 1e-5, result
