@@ -361,6 +361,7 @@ class Settings:
     log: bool = False
     check_values: str = "off"  # or "nan" or "finite"
     freeze: bool = False
+    eager_rounding: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from fuser.lowering.building import building
 from fuser.options import DEVICES, Options
 from runtime.executor import Executor
 from runtime.freezing.runner import FrozenRunner
+from runtime.libraries import with_libraries_chosen
 from runtime.program import Program
 from runtime.wrapping import Runner, wrapped
 
@@ -28,25 +29,32 @@ def backend(
     settings = Options.read(options, mode)
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
+    weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):
         traced, codes = found
         with building(codes, settings.workers):
-            backward = _executor(traced.backward, is_backward=True) if traced.backward else None
-            compiled = wrapped(traced.wrapping, _executor(traced.forward, is_backward=False), backward)
+            backward = _executor(traced.backward, weights, is_backward=True) if traced.backward else None
+            compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, is_backward=False), backward)
         return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
     from fuser.frontend.stages import compile_traced
 
     return compile_traced(
-        module, inputs, settings, lambda made, is_backward: _executor(made.program, is_backward), place
+        module, inputs, settings, lambda made, is_backward: _executor(made.program, weights, is_backward), place
     )
 
 
-def _executor(program: Program, is_backward: bool) -> Runner:
-    """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's."""
+def _executor(program: Program, weights: Collection[int], is_backward: bool) -> Runner:
+    """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's.
+
+    `weights` are positions of forward's inputs. If there are any, whatever was saved for backward may be one.
+    """
     if any(each.is_frozen for each in program.inputs):
         return FrozenRunner(program)
+    if weights:
+        names = [each.name for i, each in enumerate(program.inputs) if is_backward or i in weights]
+        program = with_libraries_chosen(program, names)
     return Executor(program, trust_inputs=not is_backward).consume
 
 

@@ -14,7 +14,8 @@ from runtime.archive.placement import Placement
 from runtime.code import Code
 from runtime.errors import CompilerError, UnsupportedError, UsageError
 from runtime.executor import Executor
-from runtime.freezing import folding, products
+from runtime.freezing import folding
+from runtime.libraries import with_libraries_chosen
 from runtime.program import Program, variants_of
 from runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
 from runtime.torch_private import schema_text
@@ -66,7 +67,8 @@ def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) ->
             program = replace(program, settings=replace(program.settings, **settings))
             held = enumerate(entry.weights, len(entry.operands))
             program = folding.bound(program, {i: constants[each] for i, each in held if each in constants}, toolchain)
-            executors[name] = Executor(products.packed(program) if placement.target == "cpu" else program, toolchain)
+            program = with_libraries_chosen(program) if placement.target == "cpu" else program
+            executors[name] = Executor(program, toolchain)
         except UnsupportedError as error:
             raise UnsupportedError(f"{archive.origin}: {error}") from None
         except _MALFORMED as error:

@@ -13,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from runtime.executor import Executor
-from runtime.freezing import folding, products
+from runtime.freezing import folding
+from runtime.libraries import with_libraries_chosen
 from runtime.program import Program
 from runtime.toolchain import Toolchain
 from runtime.torch_private import version_of
@@ -67,4 +68,4 @@ class FrozenRunner:
 
     def bind(self, weights: list[torch.Tensor]) -> Executor:
         given = {position: each.detach() for position, each in zip(self.frozen, weights)}
-        return Executor(products.packed(folding.bound(self.program, given, Toolchain())), trust_inputs=True)
+        return Executor(with_libraries_chosen(folding.bound(self.program, given, Toolchain())), trust_inputs=True)

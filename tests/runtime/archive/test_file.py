@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from runtime.freezing import products
+from runtime import libraries
 from runtime.toolchain import processors
 
 IDS = torch.tensor([4, 0, 49, 7, 7])
@@ -104,7 +104,7 @@ def test_the_widest_instruction_set_that_runs_here_is_chosen(saved, tied, monkey
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN")
 def test_only_large_linear_layers_go_to_onednn(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(libraries, "prefers_onednn", lambda: True)
     a, b, small = torch.nn.Linear(512, 512), torch.randn(512, 512) / 20, torch.nn.Linear(512, 8)
 
     def model(x):
