@@ -9,7 +9,7 @@ READY := $(if $(filter .venv,$(VENV)),.venv/installed)
 # The checkout comes first, whatever the environment holds.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-slow lint conformance differential bench gpu
+.PHONY: demo test test-slow lint conformance differential bench bench-models gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -42,7 +42,14 @@ bench: $(READY)
 	$(BIN)/python tests/performance/speed.py $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
 	$(BIN)/python tests/performance/calls.py
+
+bench-models: $(READY)
+	$(BIN)/python tests/performance/startup.py
+	$(BIN)/python tests/performance/steps.py
+	$(BIN)/python tests/performance/steps.py --frozen
+	$(BIN)/python tests/performance/scaling.py
 	$(BIN)/python tests/performance/memory.py
+	$(BIN)/python tests/performance/memory.py --chunked-loss
 	$(BIN)/python tests/performance/ahead_of_time.py
 
 gpu: $(READY)
