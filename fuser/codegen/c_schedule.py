@@ -115,10 +115,15 @@ def _choose(kernel: Kernel, ask: Questions) -> Schedule:
     if kernel.axes[-1] in kernel.reduced:
         kernel = _in_streams(kernel) if one_pass else kernel
         schedule, least = Schedule("rows", kernel, {kernel.axes[-1]: SEGMENT}), 4
-    else:  # Wide blocks stream best, but a second pass should find its block in the cache.
-        schedule, least = Schedule("columns", kernel, {kernel.axes[-1]: 1024 if one_pass else 64}), 128
+    else:
+        # Wide blocks stream best. Narrow ones are for columns so short that a second pass finds them in the cache,
+        # and for scans, which only more blocks can share among threads.
+        height, least = sizes.product(axis.extent for axis in kernel.reduced), 128
+        if not one_pass and (kernel.scans or ask.at_most(height, 2 * least)):
+            return Schedule("columns", kernel, {kernel.axes[-1]: 64})
+        schedule = Schedule("columns", kernel, {kernel.axes[-1]: 1024})
     tasks, steps = (sizes.product(schedule.counts(reduced).values()) for reduced in (False, True))
-    few = ENOUGH_TASKS // 2 if one_pass else 7  # Splitting several passes costs a trip to memory for each.
+    few = 7 if schedule.by_rows and not one_pass else ENOUGH_TASKS // 2  # A split row leaves the cache between passes.
     if kernel.scans or ask.at_most(steps, 2 * least) or not ask.at_most(tasks, few):
         return schedule
     share = sizes.maximum(ceildiv(steps, ceildiv(ENOUGH_TASKS, sizes.maximum(tasks, 1))), least)

@@ -29,8 +29,8 @@ _TYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float16, torch.
 
 
 def _channels_last(shape: Shape) -> Shape:
-    batch, height, width, channel = sizes.contiguous_strides((shape[0], *shape[2:], shape[1]))
-    return batch, channel, height, width
+    batch, *plane, channel = sizes.contiguous_strides((shape[0], *shape[2:], shape[1]))
+    return batch, channel, *plane
 
 
 def _is_an_image(example: Any) -> bool:
@@ -69,7 +69,7 @@ def relaid(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], kw
 
 
 def prefer_channels_last(graph: Graph) -> None:
-    """For the images that are computed from convolutions' results, should they be stored."""
+    """For the images that are computed from convolutions' results, and their windows, should they be stored."""
     images: set[Value] = set()
     for node in graph.nodes:
         for value in (each for each in node.outputs if each.rank >= 4):
@@ -77,7 +77,7 @@ def prefer_channels_last(graph: Graph) -> None:
                 images.update([value] * (value.rank == 4 and value.strides == _channels_last(value.shape)))
             elif any(each in images and each.shape[:2] == value.shape[:2] for each in node.inputs):
                 images.add(value)
-                value.eager_strides = _channels_last(value.shape) if value.rank == 4 else value.eager_strides
+                value.eager_strides = _channels_last(value.shape)
 
 
 def with_batch_norm(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -149,6 +149,21 @@ def test_a_run_of_convolutions_is_channels_last_inside_only(count, is_relaid):
     assert {node.inputs[0].strides[1] == 1 for node in report.unfused} == {is_relaid}
 
 
+def test_a_sum_of_gradients_that_pooling_reads_by_windows_stays_channels_last():
+    stem, left, right = (nn.Conv2d(channels, 64, 1) for channels in (3, 64, 64))
+
+    def fn(x):
+        pooled = F.max_pool2d(stem(x), 3, 2, 1)
+        return left(pooled) * right(pooled)
+
+    x = torch.randn(2, 3, 112, 112, requires_grad=True)
+    with torch.enable_grad():
+        calls(fn, x, tolerance=1e-3)
+        backward = fuser.explain(fn, (x,), dynamic=False).compilations[1]
+    stored = (result for each in backward.program.instructions if isinstance(each, Launch) for result in each.results)
+    assert [each.strides[1] for each in stored if len(each.shape) > 4] == [1]
+
+
 def test_frozen_batch_norms_are_folded_and_the_work_on_weights_is_done_once():
     model, x = convolutions(2), torch.randn(2, 4, 6, 6)
     assert calls(model, x, freeze=True)[0]["_convolution_pointwise"] == 3

@@ -66,6 +66,13 @@ def test_long_rows_take_two_passes_however_softmax_and_variance_are_spelled(targ
     assert target.gpu is None or target.gpu.launches[0].bytes_useful == 3 * x.nbytes
 
 
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+def test_columns_that_take_two_passes_when_short_when_tall_and_when_tall_and_many(target):
+    compiled = target.compile(lambda x: (x - x.mean(0)) * x.abs().amax(0), None)
+    for shape in [(256, 1100), (257, 1100), (300, 33 * 1024 + 5)]:
+        compiled.check(torch.randn(shape))
+
+
 def test_reductions_over_axes_that_are_not_neighbours(target):
     def fn(x, weight):
         return F.batch_norm(x, None, None, weight, training=True), x.sum((0, 2)), F.group_norm(x, 2, weight)
