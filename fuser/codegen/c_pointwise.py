@@ -50,7 +50,7 @@ class PointwisePrinter(CWriter):
         copies: int,
         done: Sequence[Axis] = (),
     ) -> None:
-        """Of one outer axis after another. GCC does not vectorise a loop in which a mask is the same in every lane."""
+        """Of one outer axis after another, so that the inner loop's reads need no mask."""
         candidates = ((axis, self.ends(axis, copies)) for axis in self.kernel.axes if axis not in (*blocked, *done))
         axis, ends = max(candidates, key=lambda each: len(each[1]), default=(blocked[-1], []))
         if not ends:

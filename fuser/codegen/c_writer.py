@@ -157,6 +157,8 @@ class CWriter(Printer):
             return f"{pointer}[{offset}]{truth}"
         mask = self.names[op.args[0]]
         if any(runs_along(op, axis) for axis in self.kernel.axes[-1:]):
+            if self.kernel.axes[-1] not in self.kernel.varies[op.args[0]] and not mask.isdigit():
+                mask = f"(int32_t)lane < {mask} << 30"  # GCC vectorises only a mask that seems to vary.
             return f"{mask} ? {pointer}[{offset}]{truth} : 0"
         # GCC 12 miscompiles conditional loads that interleave. So read element 0, or a stand-in for an empty tensor.
         stand_in = f"(const {SPELLINGS[op.dtype].c_memory} *)&fz_nothing"

@@ -182,17 +182,29 @@ def test_padding_and_joining_along_the_innermost_axis(target):
         compiled.check(torch.randn(3, width), torch.randn(3, 9), exact=True)
 
 
+def pooling_of_a_relu(x):
+    return lambda x: F.max_pool2d((x * 2).relu(), 3, 2, 1), x
+
+
+def gradient_of_pooling(x):
+    def fn(grad, x, chosen):
+        return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [3, 3], [2, 2], [1, 1], [1, 1], False, chosen)
+
+    pooled, chosen = F.max_pool2d(x, 3, 2, 1, return_indices=True)
+    return fn, pooled, x, chosen
+
+
 @pytest.mark.parametrize("target", ["native"], indirect=True)
-def test_channels_last_pooling_of_a_relu_is_vectorised_in_its_interior_and_at_its_edges(target, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("case", "loops"), [(pooling_of_a_relu, 4), (gradient_of_pooling, 1)])
+def test_channels_last_pooling_is_vectorised_inside_and_at_its_edges(target, monkeypatch, tmp_path, case, loops):
     if "-ftree-loop-vectorize" not in c_flags():
         pytest.skip("reads gcc's remarks")
     sources, build = [], Toolchain.build
     monkeypatch.setattr(Toolchain, "build", lambda self, code: sources.append(code.source) or build(self, code))
-    x = torch.randn(2, 64, 10, 10).to(memory_format=torch.channels_last)
-    target.check(lambda x: torch.nn.functional.max_pool2d((x * 2).relu(), 3, 2, 1), x, exact=True)
+    target.check(*case(torch.randn(2, 64, 10, 10).to(memory_format=torch.channels_last)), exact=True)
     command = [*c_compiler(), *c_flags(), "-fopt-info-vec-optimized", "-xc", "-c", "-", "-o", tmp_path / "kernel.o"]
     remarks = subprocess.run(command, input=sources[0], capture_output=True, text=True, check=True).stderr
-    assert len({line.split(":")[1] for line in remarks.splitlines()}) == sources[0].count("#pragma omp simd") == 4
+    assert len({line.split(":")[1] for line in remarks.splitlines()}) == sources[0].count("#pragma omp simd") == loops
 
 
 @pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])
