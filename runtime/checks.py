@@ -57,8 +57,7 @@ def feed(given: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], 
 
 def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], wanted: Conform) -> torch.Tensor:
     """`tensor` with the given strides, copied only if some element lies elsewhere."""
-    # torch 2.11 mispredicts the type of the empty results that `unique` gives for what was not asked of it.
-    if tensor.dtype != wanted.tensor.dtype and (tensor.numel() or isinstance(wanted, Feed)):
+    if tensor.dtype != wanted.tensor.dtype:
         raise UsageError(f"{wanted.label} has dtype {tensor.dtype}; expected {wanted.tensor.dtype}")
     if tensor.shape != shape:
         raise SizeError(f"{wanted.label} has shape {list(tensor.shape)}; expected {list(shape)}")

@@ -139,7 +139,7 @@ class _Assembler:
         for _, value in tensors:
             if attrs["op"] == "pop":
                 self.code.add(Feed(self.tensor(value), f"what is popped at {line}"))
-            elif value.strides is not None and (value in self.relied_on or attrs["binds"]):
+            elif value.strides is not None and (value in self.relied_on or (attrs["binds"] and value in self.uses)):
                 self.code.add(Conform(self.tensor(value), label))
 
     def control_flow(self, node: Node, args: tuple[Any, ...], results: tuple[Result, ...]) -> If | While:

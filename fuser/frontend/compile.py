@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from types import CodeType
 from typing import Any
 
@@ -58,16 +59,18 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
     Dynamo fails, or gives up on the frame, if it goes on to branch on such a size. It is then traced again with a graph
     break at each of those ops, so that the code around them still compiles.
 
-    It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do. Such a frame
-    is traced with the sizes that it has.
+    It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do, and an op
+    that takes no symbolic size. Such a frame is traced with the sizes that it has.
     """
     tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
     try:
         return _trace_through_data(tensors, trace)
-    except dynamo.UncapturedHigherOrderOpError:
+    except (dynamo.UncapturedHigherOrderOpError, dynamo.TorchRuntimeError) as error:
         if not tensors:
             raise
-    return _trace_through_data([], trace)
+        is_an_op = isinstance(error, dynamo.TorchRuntimeError)
+    with dynamo.changed_sizes_static() if is_an_op else nullcontext():
+        return _trace_through_data([], trace)
 
 
 def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:

@@ -17,7 +17,12 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import optimize, pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_fn
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, UncapturedHigherOrderOpError
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    TorchDynamoException,
+    TorchRuntimeError,
+    UncapturedHigherOrderOpError,
+)
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import guard_failures
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
@@ -25,7 +30,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton
 from fuser.frontend.torch_private.fakes import lazy_module
 from runtime.errors import FuserError
 
-__all__ = ["TorchDynamoException", "UncapturedHigherOrderOpError"]
+__all__ = ["TorchDynamoException", "TorchRuntimeError", "UncapturedHigherOrderOpError"]
 
 
 def in_place_of(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
@@ -97,6 +102,10 @@ def compile_frames(
 def has_compiled(traced: Any) -> bool:
     """False if Dynamo gave up on the frame, or found nothing in it to compile."""
     return traced.guarded_code is not None
+
+
+def changed_sizes_static() -> Any:
+    return dynamo_config.patch(automatic_dynamic_shapes=False)
 
 
 def capturing_sizes_from_data() -> Any:

@@ -19,6 +19,12 @@ __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
+_ENCODER_LAYER = "aten::_transformer_encoder_layer_fwd"
+
+# Before torch 2.14, Dynamo cannot tell this op's shape, and so leaves a whole layer uncompiled in inference.
+if not torch._C._dispatch_has_kernel_for_dispatch_key(_ENCODER_LAYER, "Meta"):
+    torch.library.register_fake(_ENCODER_LAYER, lambda x, *args, **kwargs: x.new_empty(x.shape))
+
 
 def faked(op: Any, args: Any, kwargs: Any) -> Any:
     with detect_fake_mode(args) or FakeTensorMode(), enable_python_dispatcher():

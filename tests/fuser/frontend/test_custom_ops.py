@@ -128,3 +128,13 @@ def test_an_op_writes_an_input_in_place_unless_its_old_values_are_read(fn, in_pl
     addresses.clear()
     assert_close((fuser.compile(fn, dynamic=False)(ours, x), ours), (want, theirs))
     assert [each == ours.data_ptr() for each in addresses] == in_place
+
+
+def test_an_op_that_takes_no_symbolic_size_is_traced_for_each_size():
+    of_listed_size = define(
+        "of_listed_size(Tensor x) -> Tensor", lambda x: x * 2, lambda x: {3: x, 4: x}[x.shape[0]] * 2
+    )
+    fast, before = fuser.compile(lambda x: of_listed_size(x).sin(), fullgraph=True), fuser.stats().graphs
+    for x in (torch.randn(3), torch.randn(4), torch.randn(3)):
+        torch.testing.assert_close(fast(x), (x * 2).sin())
+    assert fuser.stats().graphs == before + 2

@@ -4,10 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-pytestmark = [
-    pytest.mark.parametrize("target", ["native"], indirect=True),
-    pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo 2.11 traces these ops only in some cases"),
-]
+pytestmark = pytest.mark.parametrize("target", ["native"], indirect=True)
 
 PADDING = torch.arange(5) >= torch.tensor([[5], [3]])
 FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
@@ -27,6 +24,7 @@ def test_an_encoder_layer_is_opened(target, settings, masks, dynamic):
     assert only_libraries_are_left(target.check(lambda *args: layer(*args), x, *masks, dynamic=dynamic, unfused=None))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo 2.11 traces the path of training, with other strides")
 def test_self_attention_is_opened(target):
     layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
 
