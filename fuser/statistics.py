@@ -23,7 +23,7 @@ class Stats:
 
 def count_graph(groups: int, is_cached: bool = False) -> None:
     with _lock:
-        _counts.update(graphs=1, groups=groups, cached=is_cached)
+        _counts.update(graphs=1, groups=groups, cached=int(is_cached))
 
 
 def stats() -> Stats:

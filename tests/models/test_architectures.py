@@ -86,7 +86,8 @@ ARCHITECTURES = {
     ),
     "eva02": lambda: (from_timm("eva02_tiny_patch14_224", img_size=56, depth=2), {"x": randn(2, 3, 56, 56)}),
     "xcit": lambda: (from_timm("xcit_nano_12_p16_224", depth=2), {"x": randn(4, 3, 64, 64)}),
-    "mobilenetv4": lambda: (from_timm("mobilenetv4_conv_small_050"), {"x": randn(8, 3, 64, 64)}),
+    # With ReLU, one activation within rounding of zero moves the gradients by 1%, in eager too.
+    "mobilenetv4": lambda: (from_timm("mobilenetv4_conv_small_050", act_layer="silu"), {"x": randn(8, 3, 64, 64)}),
     "unet": lambda: (
         from_diffusers(
             "UNet2DConditionModel",
@@ -165,7 +166,7 @@ def without_dropout(model):
 
 def distance(ours, theirs):
     ours, theirs = (torch.cat([x.flatten().double() for x in each]) for each in (ours, theirs))
-    return ((ours - theirs).norm() / theirs.norm()).item()
+    return ((ours - theirs).norm() / theirs.norm().clamp(min=1e-30)).item()
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
@@ -178,7 +179,7 @@ def test_it_matches_eager_and_leaves_little_unfused(name, training):
         (ours, left), (theirs, eager) = step(fast, model, inputs), step(twin, twin, inputs)
     distances = {kind: distance(ours[kind], theirs[kind]) for kind in theirs if theirs[kind]}
     print(f"{name}: {left.total()} of {eager.total()} unfused {dict(left)}; {distances}")
-    assert max(distances.values()) < 1e-4
+    assert all(each < 1e-4 for each in distances.values())
     assert left.total() <= 0.1 * eager.total()
 
 
@@ -189,7 +190,11 @@ def test_a_model_quantised_to_int8_matches_eager(scheme):
     unquantised = model(**inputs).logits
     quantization.quantize_(model, getattr(quantization, scheme)())
     ours, theirs = fuser.compile(model, fullgraph=True)(**inputs).logits, model(**inputs).logits
-    # An activation that lies half way between two integers may go either way.
-    allowed = 0.2 * distance([unquantised], [theirs]) if "Activation" in scheme else 1e-5
-    assert distance([ours], [theirs]) < allowed
+    if "Activation" in scheme:
+        # A row's extreme lies half way between two integers, so eager too jumps when its input moves by one bit.
+        layer, x = model.model.layers[0].mlp, randn(500, WIDTHS["hidden_size"])
+        assert distance([fuser.compile(layer.up_proj)(x)], [layer.up_proj(x)]) < 1e-5
+        assert distance([ours], [unquantised]) < 1.1 * distance([theirs], [unquantised])
+    else:
+        assert distance([ours], [theirs]) < 1e-5
     assert (result := fuser.verify(model, (), inputs)).ok, result
