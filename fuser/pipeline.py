@@ -14,6 +14,7 @@ from fuser.dumps import Dump
 from fuser.fusion.anchors import place_anchors, read_before_writing
 from fuser.fusion.concatenations import write_into_concatenations
 from fuser.fusion.in_place import add_into_scatters, write_scatters_in_place
+from fuser.fusion.index_bounds import bound_indices
 from fuser.fusion.nesting import nest_sums
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
@@ -35,6 +36,7 @@ PASSES = (
     read_before_writing,
     place_anchors,
     remove_dead_nodes,
+    bound_indices,
     write_scatters_in_place,
     write_into_concatenations,
 )

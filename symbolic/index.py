@@ -3,7 +3,8 @@
 An index is a sum of atoms with size coefficients. `a % n` is kept as `a - n * (a // n)`, so the pieces of a reshape
 cancel by plain addition when they are put back together.
 
-Invariant: wherever an index is used, the numerator of each of its quotients is non-negative, so targets may truncate.
+Invariant: wherever an index is used, each of its quotients has a non-negative numerator and a positive divisor, so
+targets may truncate. No rule here guesses at a size: it asks `Facts`, and does nothing if the answer is unknown.
 """
 
 from __future__ import annotations
@@ -18,6 +19,9 @@ import sympy
 from symbolic import sizes
 from symbolic.facts import Facts
 from symbolic.sizes import Scalar, Shape, Size, exact_quotient, memoised, show
+
+# With these, an index times a stride fits in 64 bits, even after a GPU's schedule has added a division of its own.
+DEEPEST_DIVISION, MOST_ATOMS, GREATEST_COEFFICIENT = 2, 24, 1 << 40
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,11 @@ class Index:
     def axes(self) -> frozenset[Axis]:
         return frozenset(atom for atom in self.atoms if isinstance(atom, Axis))
 
+    @cached_property
+    def depth(self) -> int:
+        """How deeply its divisions are nested."""
+        return max((atom.numerator.depth + 1 for atom, _ in self.terms if isinstance(atom, Quotient)), default=0)
+
     @property
     def is_affine(self) -> bool:
         return all(isinstance(atom, Axis) for atom, _ in self.terms)
@@ -152,6 +161,42 @@ def dot(indices: Iterable[Index], weights: Iterable[Size]) -> Index:
 def flatten(axes: Sequence[Axis]) -> Index:
     """The position of a point among all those of `axes`, the last varying fastest."""
     return dot(map(Index.of, axes), sizes.contiguous_strides([axis.extent for axis in axes]))
+
+
+def unflattened_axes(position: Index) -> list[Axis]:
+    """The axes that `flatten` made `position` from, outermost first."""
+    left = {axis: weight for axis, weight in position.terms if isinstance(axis, Axis)}
+    found: list[Axis] = []
+    stride: Size = 1
+    while axis := next((axis for axis, weight in left.items() if weight == stride), None):
+        found.insert(0, axis)
+        stride = sizes.mul(left.pop(axis), axis.extent)
+    assert not left, f"{position} is not a position among its axes"
+    return found
+
+
+def is_simple(index: Index) -> bool:
+    """Whether a kernel may compute it. Each further division can double its length and square its numbers."""
+    if index.depth > DEEPEST_DIVISION or len(index.atoms) > MOST_ATOMS:
+        return False
+    numbers = (size for each in index.nested() for size in (each.constant, *(weight for _, weight in each.terms)))
+    return all(sizes.greatest_coefficient(size) <= GREATEST_COEFFICIENT for size in numbers)
+
+
+def magnitude(index: Index, facts: Facts) -> Size:
+    """A bound on the absolute value of the index, and of every partial sum of its terms."""
+    total = absolute(index.constant, facts)
+    for atom, weight in index.terms:
+        if isinstance(atom, Quotient):
+            greatest = sizes.floordiv(magnitude(atom.numerator, facts), facts.maximum(atom.divisor, 1))
+        else:
+            greatest = sizes.sub(atom.extent, 1)
+        total = sizes.add(total, sizes.mul(absolute(weight, facts), greatest))
+    return total
+
+
+def absolute(size: Size, facts: Facts) -> Size:
+    return facts.maximum(size, sizes.mul(size, -1))
 
 
 @memoised
@@ -249,14 +294,20 @@ def reshape(index: tuple[Index, ...], shape: Shape, source: Shape, facts: Facts)
     return tuple(result)
 
 
-def axis_to_split(index: Index) -> tuple[Axis, Size] | None:
+def axis_to_split(index: Index, facts: Facts) -> tuple[Axis, Size] | None:
     """An axis, and the inner extent at which splitting it would take a division out of `index`."""
-    for atom in index.atoms:
-        if isinstance(atom, Quotient):
-            for axis, weight in atom.numerator.terms:
-                inner = exact_quotient(atom.divisor, weight)
-                if isinstance(axis, Axis) and inner is not None:
-                    inner = inner if sizes.typical(inner) > 0 else sizes.mul(inner, -1)
-                    if inner != 1 and exact_quotient(axis.extent, inner) not in (None, 1):
-                        return axis, inner
+    for quotient in (atom for atom in index.atoms if isinstance(atom, Quotient)):
+        for axis, weight in quotient.numerator.terms:
+            inner = _steps_in(quotient.divisor, weight, facts)
+            if isinstance(axis, Axis) and inner not in (None, 1) and exact_quotient(axis.extent, inner) not in (None, 1):
+                return axis, inner
     return None
+
+
+def _steps_in(divisor: Size, step: Size, facts: Facts) -> Size | None:
+    """`divisor / abs(step)`, if that is whole and its sign can be proved. A divisor is never negative."""
+    if (count := exact_quotient(divisor, step)) is None:
+        return None
+    if facts.less(0, step) or facts.at_most(0, count):
+        return count
+    return sizes.mul(count, -1) if facts.less(step, 0) or facts.at_most(count, 0) else None

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from symbolic import sizes
 from symbolic.facts import Facts
-from symbolic.index import Atom, Axis, Index, axis_to_split
+from symbolic.index import Atom, Axis, Index, axis_to_split, unflattened_axes
 from symbolic.sizes import Size, exact_quotient
 
 
@@ -31,8 +31,7 @@ class Route:
 
     def axes(self, axes: Iterable[Axis]) -> list[Axis]:
         """What has become of `axes`, outer parts first."""
-        parts = (sorted(self(Index.of(axis)).terms, key=lambda term: -sizes.typical(term[1])) for axis in axes)
-        return [part for each in parts for part, _ in each if isinstance(part, Axis)]
+        return [part for axis in axes for part in unflattened_axes(self(Index.of(axis)))]
 
     def new_axis(self, extent: Size) -> Axis:
         self._next += 1
@@ -48,7 +47,7 @@ class Route:
         return outer, inner
 
     def remove_divisions(self, indices: Sequence[Index]) -> None:
-        while found := next(filter(None, (axis_to_split(self(index)) for index in indices)), None):
+        while found := next(filter(None, (axis_to_split(self(index), self.facts) for index in indices)), None):
             self.split(*found)
 
     def match(self, a: Index, b: Index, ours: Sequence[Axis], theirs: Sequence[Axis]) -> None:

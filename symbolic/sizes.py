@@ -103,6 +103,11 @@ def constant_factor(size: Size) -> int:
     return abs(size) if isinstance(size, int) else int(size.as_content_primitive()[0])
 
 
+def greatest_coefficient(size: Size) -> int:
+    """In absolute value."""
+    return abs(size) if isinstance(size, int) else max(abs(int(each)) for each in size.as_coefficients_dict().values())
+
+
 class IntegerFunction(sympy.Function):
     is_integer = True
     spelling: str
@@ -292,7 +297,7 @@ def typical(size: Size) -> int:
         return size
     guess = size.xreplace({each: sympy.Integer(1024) for each in size.atoms(HostFunction)})
     guess = guess.xreplace({each: sympy.Integer(1024) for each in guess.free_symbols})
-    return int(guess) if guess.is_Integer else 1024
+    return int(guess) if guess.is_Integer and guess else 1024  # A difference of two sizes is seldom 0.
 
 
 def show(value: Scalar) -> str:

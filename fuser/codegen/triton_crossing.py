@@ -42,7 +42,9 @@ class CrossingScheduler:
         if kernel.axes[-1] in kernel.reduced and not ask.at_most(extent_of(kernel.axes), 0):
             is_nested = not kernel.reduced.isdisjoint(kernel.crossed)
             choose = self.strips if not is_nested else self.nested if kernel.axes[-1] in kernel.crossed else None
-        if choose and ask.at_most(self.in_one_pass(None)[0].reach, NARROW) and (chosen := choose(ask)):
+        first = self.in_one_pass(None)[0] if choose else None
+        chosen = choose(ask) if choose and first and ask.at_most(first.reach, NARROW) else None
+        if first and chosen and first.divides_narrowly(ask, chosen[0]):
             return [chosen[0], *chosen[1](ask)]
         return [schedule for each in self.in_two_passes() for schedule in each(ask)]
 

@@ -92,6 +92,7 @@ class Scheduler:
         self.kernel, self.chip, self.is_brief = kernel, chip, is_brief
         self.reach = greatest(kernel.reach, kernel.facts)
         self.prepared = functools.cache(self._prepare)
+        self.index_numbers = functools.cache(lambda each: greatest(tiling.index_numbers(each), kernel.facts))
         self.shifted = functools.cache(lambda: tiling.shifted_to_vectors(self.prepared(1, True)[0]))
 
     def __call__(self, ask: Questions) -> list[Schedule]:
@@ -103,7 +104,14 @@ class Scheduler:
             choose = self.rows if kernel.axes[-1] in kernel.reduced else self.columns
         else:
             choose = self.transposing if crossing_axis(kernel) else self.pointwise
-        return [replace(choose(ask), wide=wide)]
+        schedule = choose(ask)
+        return [replace(schedule, wide=wide or not self.divides_narrowly(ask, schedule))]
+
+    def divides_narrowly(self, ask: Questions, schedule: Schedule) -> bool:
+        """A reshape's division can make numbers that are far greater than any offset."""
+        if not any(op.index.depth for op in self.kernel.body):
+            return True
+        return ask.at_most(self.index_numbers(schedule.kernel), NARROW)
 
     def vector(self, ask: Questions, position: int = -1) -> tuple[int, frozenset[Buffer]]:
         """How many elements along an axis a thread moves at once, and the buffers that must be aligned for it."""

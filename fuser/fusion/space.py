@@ -11,7 +11,7 @@ import sympy
 
 from fuser.ops.movement import Point
 from symbolic import sizes
-from symbolic.index import Axis
+from symbolic.index import Axis, unflattened_axes
 from symbolic.route import Route
 from symbolic.sizes import Scalar
 
@@ -26,12 +26,8 @@ class Space:
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """In order of first appearance, outer before inner within a dimension."""
-        terms = (
-            sorted(index.terms, key=lambda term: -sizes.typical(term[1]))
-            for point in self.alignment.values()
-            for index in point
-        )
-        return tuple(dict.fromkeys(axis for each in terms for axis, _ in each if isinstance(axis, Axis)))
+        places = (index for point in self.alignment.values() for index in point)
+        return tuple(dict.fromkeys(axis for index in places for axis in unflattened_axes(index)))
 
     def along(self, route: Route) -> Space:
         alignment = {key: tuple(map(route, point)) for key, point in self.alignment.items()}

@@ -6,7 +6,7 @@ from fuser.graph.ir import Value
 from fuser.ops.movement import MOVEMENT
 from symbolic import sizes
 from symbolic.facts import Facts
-from symbolic.index import Axis, Index, dot
+from symbolic.index import Axis, Index, dot, is_simple
 from symbolic.sizes import Shape, Size, typical
 
 
@@ -19,6 +19,8 @@ def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | No
             return None
         (source,) = value.node.inputs
         at, value = MOVEMENT[value.op](at, value.node.attrs, value.shape, source.shape, facts), source
+        if not all(map(is_simple, at)):
+            return None
     offset = dot(at, value.strides or ())
     strides = tuple(map(offset.coefficient, axes))
     if offset.is_affine and all(facts.at_most(0, stride) for stride in strides):

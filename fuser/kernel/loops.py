@@ -11,7 +11,7 @@ from fuser.kernel.body import Body
 from fuser.kernel.ir import Below, Kernel, Load, Reduce, Ref, Store
 from fuser.ops.reductions import REDUCTIONS
 from symbolic import sizes
-from symbolic.index import Axis, Index
+from symbolic.index import Axis, Index, unflattened_axes
 from symbolic.route import Route
 from symbolic.sizes import Size, exact_quotient, typical
 
@@ -66,7 +66,7 @@ def order_axes(kernel: Kernel) -> Kernel:
 
     ordered, route = sorted(kernel.axes, key=strides, reverse=True), Route(kernel.facts, ())
     for ref in kernel.scans[:1]:  # It must be walked in its own order.
-        walk = iter(sorted(kernel.reduced, key=lambda axis: -typical(kernel.body[ref].index.coefficient(axis))))
+        walk = iter(unflattened_axes(kernel.body[ref].index))
         ordered = [next(walk) if axis in kernel.reduced else axis for axis in ordered]
     route.mapping = {axis: Index.of(route.new_axis(axis.extent)) for axis in ordered}
     return follow(replace(kernel, axes=tuple(ordered)), route)
@@ -123,7 +123,7 @@ def unroll_concatenations(kernel: Kernel) -> Kernel:
         if kernel.crossed and piece == 1:  # With the axis gone, late effects could not be told from the others.
             continue
         count = exact_quotient(axis.extent, piece)
-        if not isinstance(count, int) or any(exact_quotient(cut, piece) is None for cut in cuts):
+        if not isinstance(count, int) or count < 2 or any(exact_quotient(cut, piece) is None for cut in cuts):
             continue
         if count <= min(max(len(cuts) + 1, 4), MOST_PIECES):
             unrolled = unroll_pieces(kernel, axis, piece)

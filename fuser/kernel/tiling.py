@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuser.kernel.ir import Below, Buffer, Kernel, Load, Op, Reduce, Store
+from fuser.kernel.ir import Below, Buffer, Kernel, Load, Op, Position, Reduce, Store
 from fuser.kernel.loops import follow
 from symbolic import sizes
-from symbolic.index import Atom, Axis, Index, Quotient, divide, unflatten
+from symbolic.index import Atom, Axis, Index, Quotient, absolute, divide, magnitude, unflatten
 from symbolic.route import Route
 from symbolic.sizes import Size, exact_quotient
 
@@ -89,6 +89,21 @@ def flatten_axes(kernel: Kernel, runs: Sequence[Sequence[Axis]]) -> tuple[Kernel
         route.mapping |= zip(run, unflatten(Index.of(axis), [part.extent for part in run], kernel.facts))
     reduced = [axis for axis, run in zip(flat, runs) if kernel.reduced.intersection(run)]
     return kernel.with_axes(flat, reduced, route), flat
+
+
+def index_numbers(kernel: Kernel) -> set[Size]:
+    """Bounds on the numbers that the kernel's index type must hold.
+
+    An offset may wrap around on its way to a result that fits. What is divided or compared may not.
+    """
+    found: set[Size] = set()
+    for op in kernel.body:
+        for index in op.index.nested():
+            given = [index.constant, *(weight for _, weight in index.terms), *([op.limit] if isinstance(op, Below) else [])]
+            found.update(absolute(size, kernel.facts) for size in given)
+            if index is not op.index or isinstance(op, Below | Position):
+                found.add(magnitude(index, kernel.facts))
+    return found
 
 
 class Shifted(NamedTuple):

@@ -92,5 +92,5 @@ def test_a_reshape_of_contiguous_memory_needs_no_division():
 
 def test_an_axis_splits_only_where_the_divisor_divides_it():
     even, odd = Axis(0, 4 * N), Axis(0, 4 * N + 1)
-    assert axis_to_split(divide(Index.of(even), 4, FACTS)) == (even, 4)
-    assert axis_to_split(divide(Index.of(odd), 4, FACTS)) is None
+    assert axis_to_split(divide(Index.of(even), 4, FACTS), FACTS) == (even, 4)
+    assert axis_to_split(divide(Index.of(odd), 4, FACTS), FACTS) is None
