@@ -299,7 +299,11 @@ def axis_to_split(index: Index, facts: Facts) -> tuple[Axis, Size] | None:
     for quotient in (atom for atom in index.atoms if isinstance(atom, Quotient)):
         for axis, weight in quotient.numerator.terms:
             inner = _steps_in(quotient.divisor, weight, facts)
-            if isinstance(axis, Axis) and inner not in (None, 1) and exact_quotient(axis.extent, inner) not in (None, 1):
+            if (
+                isinstance(axis, Axis)
+                and inner not in (None, 1)
+                and exact_quotient(axis.extent, inner) not in (None, 1)
+            ):
                 return axis, inner
     return None
 

@@ -91,10 +91,19 @@ def mean(b: Emitter, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype
 
 
 def moments(b: Emitter, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the distances from it, and the sum of their squares. Reduced dimensions are kept."""
-    centre = b.div(b.reduce("sum", x, axes, True), count_of(x, axes))
-    distance = b.sub(x, centre)
-    return centre, distance, b.reduce("sum", b.mul(distance, distance), axes, True)
+    """The mean, the distances from it, and the sum of their squares. Reduced dimensions are kept.
+
+    This is the corrected two-pass algorithm. The second pass also sums the distances from the first pass's mean, which
+    measures that mean's rounding error. So constant data has exactly its own value as its mean, and no variance.
+    """
+    count = count_of(x, axes)
+    estimate = b.div(b.reduce("sum", x, axes, True), count)
+    offset = b.sub(x, estimate)
+    total, squares = (b.reduce("sum", each, axes, True) for each in (offset, b.mul(offset, offset)))
+    error = b.where(isnan(b, total), 0, b.div(total, count))  # The mean of a row with an infinity stays infinite.
+    centre, spread = b.add(estimate, error), b.sub(squares, b.minimum(b.mul(total, error), torch.finfo(x.dtype).max))
+    is_noise = b.lt(spread, b.mul(squares, 8 * torch.finfo(x.dtype).eps))  # All of `squares` came from that error.
+    return centre, b.sub(x, centre), b.where(is_noise, 0, spread)
 
 
 def _spread(

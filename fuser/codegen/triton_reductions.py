@@ -107,7 +107,10 @@ class Softmax(Accumulator):
 
 
 class Moments(Accumulator):
-    """A count, a mean, and the sum of squared distances from it."""
+    """A count, a mean, and the sum of squared distances from it.
+
+    Every sum is of distances from a nearby value, and never of the elements, so that constant data gives exact results.
+    """
 
     @property
     def empty(self) -> State:
@@ -117,9 +120,15 @@ class Moments(Accumulator):
         """A thread's vector is taken in as one sample, of weight `lanes`, with its own spread."""
         count, mean, m2 = state
         x, weight = self.let("x", x), float(self.lanes)
-        centre = self.let("centre", f"{self.of_lanes('sum', x)} * {1 / weight}") if self.lanes > 1 else x
+        centre = x
         if self.lanes > 1:
-            self.printer.line(f"{m2} += {self.of_lanes('sum', f'({x} - {centre}) * ({x} - {centre})')}")
+            nothing = self.printer.literal(-0.0, self.dtype)  # Adding it changes no number, so it costs nothing.
+            first = self.of_lanes("sum", f"tl.where(lane == 0, {x}, {nothing})")
+            offsets = self.let("offset", f"{x} - {first}")
+            total = self.of_lanes("sum", offsets)
+            centre = self.let("centre", f"tl.fma({total}, {1 / weight}, {first})")
+            squares = self.of_lanes("sum", f"{offsets} * {offsets}")
+            self.printer.line(f"{m2} += tl.fma({total}, {total} * {-1 / weight}, {squares})")
         pull = self.let("pull", f"({centre} - {mean}) * {weight}")
         pull = self.let("pull", f"tl.where({mask}, {pull}, 0.0)") if mask else pull
         self.printer.line(f"{count} += {f'tl.where({mask}, {weight}, 0.0)' if mask else weight}")
@@ -129,7 +138,9 @@ class Moments(Accumulator):
     def fold(self, state: State) -> State:
         counts, means, m2 = state
         count = self.reduce("sum", counts)
-        mean = self.let("mean", f"{self.reduce('sum', f'{counts} * {means}')} / tl.maximum({count}, 1.0)")
+        divisor = self.let("count", f"tl.maximum({count}, 1.0)")
+        estimate = self.let("mean", f"{self.reduce('sum', f'{counts} * {means}')} / {divisor}")
+        mean = self.let("mean", f"{estimate} + {self.reduce('sum', f'{counts} * ({means} - {estimate})')} / {divisor}")
         return [count, mean, self.reduce("sum", f"{m2} + {counts} * ({means} - {mean}) * ({means} - {mean})")]
 
 

@@ -17,8 +17,7 @@ from torch import fx
 
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
-from fuser.aten.pointwise import rounded
-from fuser.frontend import control_flow, extensions, mutations
+from fuser.frontend import control_flow, extensions, mutations, rounding
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.decompositions import REGISTERED
 from fuser.frontend.rewrites import bias, convolutions, decoding, vectors
@@ -31,7 +30,6 @@ from fuser.graph.emitter import on_host
 from fuser.graph.freezing import join_products
 from fuser.graph.ir import Graph, Input, Opaque, Origin, Phase, Value, leaves, map_leaves
 from fuser.ops import dtypes
-from fuser.ops.movement import MOVEMENT
 from fuser.options import Options
 from runtime.errors import CompilerError, UnsupportedError
 from symbolic import sizes
@@ -70,12 +68,6 @@ def import_graph(
 
 def is_view(node: fx.Node) -> bool:
     return node.target is operator.getitem or (isinstance(node.target, OpOverload) and returns_a_view(node.target))
-
-
-def _is_rounded(value: Value) -> bool:
-    while value.node and value.op in MOVEMENT:
-        value = value.node.inputs[0]
-    return value.is_buffer or value.op in ("cast", "full")
 
 
 def _moves(op: OpOverload) -> bool:
@@ -315,12 +307,14 @@ class Importer:
         pure_args, pure_kwargs = map_leaves(
             lambda each: each.pure if isinstance(each, Traced) else each, (args, kwargs)
         )
+        pure_args, pure_kwargs = rounding.operands_for(self.b, (pure_args, pure_kwargs), examples)
         results = rule(self.b, *pure_args, **pure_kwargs)
         if is_copy:
             return self.buffers.assign(args[0], results)
 
         def traced(pure: Value, example: torch.Tensor, is_statistic: bool = False) -> Traced:
             # Whether a norm's statistics are rounded to its input's type depends on the device.
+            pure = rounding.as_in_memory(self.b, pure) if rounding.is_a_write(node) and not base else pure
             pure = self.as_traced(self.b.narrow(pure, example.dtype) if is_statistic else pure, example)
             return Traced(example, pure, None, base, node in self.escaping, self.b.origin)
 
@@ -341,8 +335,7 @@ class Importer:
                 f"{op} gives {pure.dtype}{pure.sizes}, but eager gives {wanted.dtype}{wanted.sizes}, at {line}"
             )
         pure = self.b.relabel(pure, wanted.shape)
-        if self.options.eager_rounding and pure.dtype in dtypes.HALVES and not _is_rounded(pure):
-            pure = rounded(self.b, pure)
+        pure = rounding.as_in_memory(self.b, pure) if self.options.eager_rounding else pure
         pure.eager_strides = pure.eager_strides or wanted.strides
         return pure
 

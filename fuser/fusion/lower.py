@@ -60,6 +60,8 @@ class _Lowering:
             ref = self.body.cast(ref, argument.buffer.dtype)
             index = dot(at, argument.strides)
             self.body.add(Store(dtype=argument.buffer.dtype, args=(ref,), index=index, buffer=argument.buffer))
+        elif any(each.op == "assign" and op.result in each.inputs for each in self.group.ops):
+            ref = self.body.cast(ref, self.group.dtypes[op.result])
         self.anchors[op.result] = ref
 
     def scatter(self, op: GroupOp, at: Point, ref: Ref) -> None:

@@ -4,9 +4,13 @@ Both rules read the kernel IR, so a user's own spelling gets them too.
 
     softmax(x)   (m, s) with m = max(x) and s = sum(exp(x - m))
     moments(x)   (n, mean, m2) with m2 = sum((x - mean)**2), by Welford's method
+
+From the moments follow both sum((x - c)**2) and sum(x - c), for any c.
 """
 
 from __future__ import annotations
+
+from collections.abc import Collection
 
 import torch
 
@@ -24,6 +28,15 @@ def _difference(kernel: Kernel, op: Op, *wrappers: str) -> tuple[Ref, Ref] | Non
     match kernel.body[term.args[0]]:
         case Compute(name="sub", args=(x, centre)) if not kernel.varies[centre] & kernel.reduced:
             return x, centre
+    return None
+
+
+def _sums_distances(kernel: Kernel, op: Op, operands: Collection[tuple[Ref, Ref]]) -> tuple[Ref, Ref] | None:
+    """`(x, c)` if `op` is a sum of `x - c`, and that pair is among `operands`."""
+    if isinstance(op, Reduce) and op.kind == "sum":
+        match kernel.body[op.args[0]]:
+            case Compute(name="sub", args=(x, centre)) if (x, centre) in operands:
+                return x, centre
     return None
 
 
@@ -55,11 +68,12 @@ def fold_dependent_reductions(kernel: Kernel) -> Kernel:
     for ref, op in enumerate(kernel.body):
         if ref in softmax_parts:
             moved[ref] = part("softmax", *softmax_parts[ref])
-        elif ref in variances:
-            x, centre = variances[ref]
+        elif found := variances.get(ref) or _sums_distances(kernel, op, variances.values()):
+            x, centre = found
             count, mean, m2 = (part("moments", x, position) for position in range(3))
             shift = body.compute("sub", mean, moved[centre])
-            moved[ref] = body.compute("fma", body.compute("mul", shift, shift), count, m2)
+            total = body.compute("mul", shift, count)
+            moved[ref] = body.compute("fma", total, shift, m2) if ref in variances else total
         else:
             moved[ref] = body.copy(op, moved)
     return body.finish(kernel)

@@ -99,7 +99,11 @@ def index_numbers(kernel: Kernel) -> set[Size]:
     found: set[Size] = set()
     for op in kernel.body:
         for index in op.index.nested():
-            given = [index.constant, *(weight for _, weight in index.terms), *([op.limit] if isinstance(op, Below) else [])]
+            given = [
+                index.constant,
+                *(weight for _, weight in index.terms),
+                *([op.limit] if isinstance(op, Below) else []),
+            ]
             found.update(absolute(size, kernel.facts) for size in given)
             if index is not op.index or isinstance(op, Below | Position):
                 found.add(magnitude(index, kernel.facts))

@@ -25,7 +25,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuser.frontend import attention_layers, eager_layouts, transfers, whole_interpolation
+from fuser.frontend import attention_layers, eager_layouts, rounding, transfers, whole_interpolation
 from fuser.frontend.decompositions import REGISTERED
 from runtime.wrapping import Gradients, Wrapping
 
@@ -69,6 +69,7 @@ def trace_to_aten(
             node.meta.pop("recompute", None)
         return default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **more)
 
+    rounding.mark_writes(module)
     trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
