@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import SUPPORTED_NODES
 
+from runtime import attention_seeds
 from runtime.errors import UnsupportedError
 
 Operator = torch._ops.OpOverload
@@ -57,6 +58,8 @@ def has_static_address(tensor: torch.Tensor) -> bool:
 
 def find_op(name: str) -> Callable[..., Any]:
     op = find_operator(name)
+    if name in attention_seeds.READERS:
+        return attention_seeds.with_seeds_placed(op._op, [each.name for each in op._schema.arguments])
     return _BINDINGS.get(name) or (op._op if type(op) is Operator else op)
 
 
@@ -84,6 +87,30 @@ def children_of(value: Any) -> list[Any] | None:
 def current_raw_stream(device: torch.device) -> int:
     """`torch.cuda.current_stream` makes an object, which takes as long as a launch."""
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def current_gpu() -> int | None:
+    """As `torch.cuda.current_device`, but None where that would start CUDA or fail."""
+    return torch._C._cuda_getDevice() if torch.cuda._initialized else None
+
+
+def release_failed_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> bool:
+    """Returns whether the allocators were still recording for it, which they are in PyTorch 2.11.
+
+    The device's allocator would then never give memory back.
+    """
+    graph.reset()
+    device = torch.cuda.current_device()
+    try:
+        torch._C._cuda_endAllocateToPool(device, pool)
+    except RuntimeError:
+        return False
+    torch._C._cuda_releasePool(device, pool)
+    return True
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def extension_path() -> str:

@@ -89,7 +89,7 @@ def _gpu() -> str:
         build = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds none"
         raise Skipped(f"{build}; if there is one, see that `nvidia-smi` shows it and CUDA_VISIBLE_DEVICES allows it")
     if (gpu := active_gpu()) is None:
-        raise UnsupportedError("torch finds a GPU, but Triton finds no NVIDIA one")
+        raise UnsupportedError("torch finds a GPU, but it is not NVIDIA's, or Triton is not installed")
     return f"{torch.cuda.get_device_name()}, {gpu.target}, CUDA {torch.version.cuda}"
 
 

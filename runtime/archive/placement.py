@@ -49,8 +49,8 @@ def _gpu(wanted: torch.device | None) -> Placement | None:
     if sys.modules.get("triton"):
         from runtime.toolchain import triton_adapter
 
-        if triton_adapter.driver_is_replaced() and (gpu := active_gpu()):
-            return Placement(gpu.target, triton_adapter.active_driver().get_active_torch_device(), through_triton=True)
+        if (driver := triton_adapter.replaced_driver()) and (gpu := active_gpu()):
+            return Placement(gpu.target, driver.get_active_torch_device(), through_triton=True)
     if (wanted and wanted.type != "cuda") or torch.version.hip or not torch.cuda.is_available():
         return None
     index = torch.cuda.current_device() if wanted is None or wanted.index is None else wanted.index

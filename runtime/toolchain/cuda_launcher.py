@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from runtime.code import Code, c_type_of
-from runtime.errors import UnsupportedError
+from runtime.errors import UnsupportedError, UsageError
 from runtime.toolchain.binary import Binary
 from runtime.torch_private import current_raw_stream
 
@@ -42,8 +42,11 @@ def load(code: Code, binary: Binary, device: torch.device, from_ptx: bool) -> Ca
         checked(driver.cuFuncSetAttribute(function, limit, shared))
 
     types = [*(c_type_of(each.type) for each in code.parameters), *(ctypes.c_void_p for _ in _SCRATCH)]
-    is_pointer = [each is ctypes.c_void_p for each in types]
-    scratch_bytes = [metadata[f"{name}_size"] for name in _SCRATCH]
+    pointers = [i for i, each in enumerate(code.parameters) if each.type.startswith("*")]
+    numbers = [i for i, each in enumerate(code.parameters) if not each.type.startswith("*")]
+    sizes = enumerate((metadata[f"{name}_size"] for name in _SCRATCH), len(code.parameters))
+    scratch_bytes = {i: size for i, size in sizes if size}
+    launch_kernel, success, index = driver.cuLaunchKernel, driver.CUresult.CUDA_SUCCESS, device.index
 
     class Arguments(threading.local):
         """The driver reads them through a table of addresses before it returns, so a thread needs only one set."""
@@ -52,16 +55,27 @@ def load(code: Code, binary: Binary, device: torch.device, from_ptx: bool) -> Ca
             enter_context()
             self.cells = [each() for each in types]
             self.table = (ctypes.c_void_p * len(types))(*map(ctypes.addressof, self.cells))
+            self.address = ctypes.addressof(self.table)
 
     arguments = Arguments()
 
     def launch(grid_x: int, grid_y: int, *args: Any) -> None:
         if not (programs := grid_x * grid_y):
             return
-        scratch = [torch.empty(n * programs, dtype=torch.uint8, device=device) if n else None for n in scratch_bytes]
-        for cell, pointer, value in zip(arguments.cells, is_pointer, (*args, *scratch), strict=True):
-            cell.value = value.data_ptr() if pointer and value is not None else value
-        stream, table = current_raw_stream(device), ctypes.addressof(arguments.table)
-        checked(driver.cuLaunchKernel(function, grid_x, grid_y, 1, threads, 1, 1, shared, stream, table, 0))
+        cells = arguments.cells
+        for i in pointers:
+            if (tensor := args[i]).get_device() != index and tensor.numel():  # The fault would end the process's CUDA.
+                raise UsageError(f"kernel {code.name} runs on {device}, but was given a tensor on {tensor.device}")
+            cells[i].value = tensor.data_ptr()
+        for i in numbers:
+            cells[i].value = args[i]
+        scratch = []
+        for i, size in scratch_bytes.items():
+            scratch.append(torch.empty(size * programs, dtype=torch.uint8, device=device))
+            cells[i].value = scratch[-1].data_ptr()
+        stream = current_raw_stream(device)
+        outcome = launch_kernel(function, grid_x, grid_y, 1, threads, 1, 1, shared, stream, arguments.address, 0)
+        if outcome[0] != success:
+            checked(outcome)
 
     return launch

@@ -1,18 +1,27 @@
-"""The "sm_XX" targets: Triton source, built with no GPU and launched through the active Triton driver."""
+"""The "sm_XX" targets: Triton source, built with no GPU and launched through the CUDA driver.
+
+Triton's own driver is never started, since it runs a C compiler: once for itself, and in Triton 3.6 for each new
+signature too. A driver that has been put in its place, such as a simulator, gets the launches instead.
+"""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from runtime.code import Code
 from runtime.errors import UnsupportedError
+from runtime.toolchain import cuda_launcher
 from runtime.toolchain.binary import Binary, BuildError
 from runtime.toolchain.cache import DiskCache
 from runtime.toolchain.optional_triton import has_triton, require_triton
+from runtime.torch_private import current_gpu
 
 EXTENSION = ".py"
 
@@ -25,31 +34,29 @@ class Gpu:
     shared_bytes: int  # the most that one program can have
 
 
-_gpus: dict[tuple[type, int], Gpu] = {}  # by kind of driver and device; reading the properties takes milliseconds
-
-
 def active_gpu() -> Gpu | None:
-    """The current device of the active Triton driver, if that is an NVIDIA GPU."""
+    """The current device, if it is an NVIDIA GPU and there is Triton to build for it."""
     if not has_triton():
         return None
     from runtime.toolchain import triton_adapter
 
-    driver = triton_adapter.active_driver()
-    if driver is None:
+    if (driver := triton_adapter.replaced_driver()) is None:
+        return _real_gpu(torch.cuda.current_device()) if torch.cuda.is_available() and not torch.version.hip else None
+    if (target := driver.get_current_target()).backend != "cuda":
         return None
-    device = driver.get_current_device()
-    if (type(driver), device) not in _gpus:
-        target = driver.get_current_target()
-        if target.backend != "cuda":
-            return None
-        properties = driver.utils.get_device_properties(device)
-        _gpus[type(driver), device] = Gpu(
-            f"sm_{target.arch}",
-            driver.get_active_torch_device().type,
-            properties["multiprocessor_count"],
-            properties["max_shared_mem"],
-        )
-    return _gpus[type(driver), device]
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return Gpu(
+        f"sm_{target.arch}",
+        driver.get_active_torch_device().type,
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+    )
+
+
+@functools.cache
+def _real_gpu(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    return Gpu(f"sm_{card.major}{card.minor}", "cuda", card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
 def resources(binary: Binary) -> tuple[int, int]:
@@ -90,39 +97,37 @@ def load(code: Code, binary: Binary, cache: DiskCache, exact: bool = True) -> Ca
     """
     from runtime.toolchain import triton_adapter
 
-    active_driver, count = triton_adapter.active_driver, len(code.parameters)
-    loaded: dict[tuple[type, int], tuple[Callable[..., None], int, tuple[int, int, int]]] = {}
+    replaced_driver, count = triton_adapter.replaced_driver, len(code.parameters)
+    loaded: dict[object, Callable[..., None]] = {}  # by device, and for a replaced driver by its kind too
 
     def launch(grid_x: int, grid_y: int, *args: Any) -> None:
-        if len(args) != count:  # Triton's launcher would read past the end
+        if len(args) != count:  # A launcher would read past the end.
             raise TypeError(f"kernel {code.name} takes {count} arguments after the grid, but got {len(args)}")
-        driver = active_driver()
-        if driver is None:
-            raise _wrong_gpu(binary, None)
-        device = driver.get_current_device()
-        try:
-            run, function, packed = loaded[type(driver), device]
-        except KeyError:
-            run, function, packed = loaded[type(driver), device] = load_on(driver, device)
-        run(grid_x, grid_y, 1, driver.get_current_stream(device), function, packed, None, None, None, *args)
+        driver = replaced_driver()
+        place = current_gpu() if driver is None else (type(driver), driver.get_current_device())
+        if (run := loaded.get(place)) is None:
+            run = loaded[place] = load_here(driver)
+        run(grid_x, grid_y, *args)
 
-    def load_on(driver: Any, device: int) -> tuple[Callable[..., None], int, tuple[int, int, int]]:
+    def load_here(driver: Any) -> Callable[..., None]:
         gpu = active_gpu()
         if gpu is None or (exact and gpu.target != binary.target):
-            raise _wrong_gpu(binary, gpu) from None
+            raise _wrong_gpu(binary, gpu)
         if binary.metadata["shared"] > gpu.shared_bytes:
             raise UnsupportedError(
                 f"kernel {binary.name} needs {binary.metadata['shared']} bytes of shared memory, "
                 f"but this GPU has {gpu.shared_bytes}."
-            ) from None
-        return triton_adapter.load_kernel(driver, device, code, binary)
+            )
+        if driver is not None:
+            return triton_adapter.load_kernel(driver, code, binary)
+        return cuda_launcher.load(code, binary, torch.device("cuda", torch.cuda.current_device()), from_ptx=False)
 
     return launch
 
 
 def _wrong_gpu(binary: Binary, gpu: Gpu | None) -> UnsupportedError:
     if gpu is None:
-        found, advice = "Triton finds no NVIDIA GPU here", 'target="cpu" or target="interpreter"'
+        found, advice = "there is no NVIDIA GPU here", 'target="cpu" or target="interpreter"'
     else:
         found, advice = f"the current GPU is {gpu.target}", f'target="{gpu.target}" or target="auto"'
     return UnsupportedError(f"kernel {binary.name} was built for {binary.target}, but {found}. Use {advice}.")

@@ -21,7 +21,6 @@ import triton
 import triton.language as tl
 from triton import knobs
 from triton._C import libtriton
-from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
@@ -146,26 +145,24 @@ def _jit_function(code: Code) -> Any:
 # The driver
 
 
-def active_driver() -> Any:
-    """None on a machine with no GPU. A GPU whose driver fails to start is an error."""
-    if _drivers._active is None and not any(backend.driver.is_active() for backend in backends.values()):
-        return None
-    return _drivers._active or _drivers.active
+def replaced_driver() -> Any:
+    """The active driver if it is not Triton's own, as a simulator's is not. Otherwise None."""
+    driver = _drivers._active
+    return None if driver is None or type(driver).__module__.startswith("triton.") else driver
 
 
-def driver_is_replaced() -> bool:
-    """Whether a driver that is not Triton's own, such as a simulator, has been made active."""
-    return _drivers._active is not None and not type(_drivers._active).__module__.startswith("triton.")
-
-
-def load_kernel(
-    driver: Any, device: int, code: Code, binary: Binary
-) -> tuple[Callable[..., None], int, tuple[int, int, int]]:
-    """The driver's launcher, and the function handle and packed metadata that it is called with."""
+def load_kernel(driver: Any, code: Code, binary: Binary) -> Callable[..., None]:
+    """`launch(grid_x, grid_y, *args)` through a Triton driver, on the device that is its current one now."""
+    device = driver.get_current_device()
     metadata = SimpleNamespace(**binary.metadata, asm={"ptx": binary.ptx, "ttgir": binary.ttgir})
-    launcher = driver.launcher_cls(SimpleNamespace(signature=_signature(code), constants={}), metadata)
+    run = driver.launcher_cls(SimpleNamespace(signature=_signature(code), constants={}), metadata)
     _, function, *_ = driver.utils.load_binary(binary.name, binary.image, metadata.shared, device)
-    return launcher, function, (metadata.num_warps, metadata.num_ctas, metadata.shared)
+    packed, current_stream = (metadata.num_warps, metadata.num_ctas, metadata.shared), driver.get_current_stream
+
+    def launch(grid_x: int, grid_y: int, *args: Any) -> None:
+        run(grid_x, grid_y, 1, current_stream(device), function, packed, None, None, None, *args)
+
+    return launch
 
 
 # The interpreter

@@ -89,13 +89,13 @@ def test_an_op_that_only_the_cpu_has_is_refused_for_a_gpu():
 def test_the_drivers_launcher_packs_arguments_and_appends_the_scratch_pointers(monkeypatch, from_ptx):
     real = pytest.importorskip("cuda.bindings.driver")
     kinds = [ctypes.c_void_p, ctypes.c_int32, ctypes.c_int64, ctypes.c_float, ctypes.c_double, *[ctypes.c_void_p] * 2]
-    launches, success = [], real.CUresult.CUDA_SUCCESS
+    launches, outcome = [], (success := real.CUresult.CUDA_SUCCESS)
 
     def launch_kernel(function, *rest):
         *configuration, table, _ = rest
         addresses = (ctypes.c_void_p * len(kinds)).from_address(table)
         launches.append((function, configuration, [kind.from_address(at).value for kind, at in zip(kinds, addresses)]))
-        return (success,)
+        return (outcome,)
 
     answers = {"cuCtxGetCurrent": 0, "cuDeviceGet": 0, "cuDevicePrimaryCtxRetain": 5, "cuCtxSetCurrent": None}
     answers |= {"cuModuleLoadData": 6, "cuModuleGetFunction": 7, "cuFuncSetAttribute": None}
@@ -106,9 +106,9 @@ def test_the_drivers_launcher_packs_arguments_and_appends_the_scratch_pointers(m
     code = Code("k", "sm_80", "", tuple(Parameter("p", each) for each in ("*fp32", "i32", "i64", "fp32", "fp64")))
     metadata = {"num_warps": 2, "shared": 1 << 16, "global_scratch_size": 8, "profile_scratch_size": 0}
     launch = cuda_launcher.load(
-        code, Binary("k", "sm_80", b"cubin", "ptx", metadata=metadata), torch.device("cpu"), from_ptx
+        code, Binary("k", "sm_80", b"cubin", "ptx", metadata=metadata), torch.device("cpu", 0), from_ptx
     )
-    x = torch.ones(1)
+    x = mock.Mock(get_device=lambda: 0, data_ptr=lambda: 4096)
     launch(0, 1, x, 0, 0, 0.0, 0.0)
     launch(5, 3, x, -1, 2**40, 0.5, 0.1)
 
@@ -118,7 +118,9 @@ def test_the_drivers_launcher_packs_arguments_and_appends_the_scratch_pointers(m
     real.cuModuleLoadData.assert_called_once_with(b"ptx\0" if from_ptx else b"cubin")
     real.cuCtxSetCurrent.assert_called_with(5)
     real.cuFuncSetAttribute.assert_called_once_with(7, mock.ANY, 1 << 16)
-    monkeypatch.setattr(real, "cuLaunchKernel", lambda *args: (real.CUresult.CUDA_ERROR_INVALID_VALUE,))
+    with pytest.raises(fuser.UsageError, match=r"kernel k runs on .*, but was given a tensor on cpu"):
+        launch(5, 3, torch.ones(1), -1, 2**40, 0.5, 0.1)
+    outcome = real.CUresult.CUDA_ERROR_INVALID_VALUE
     with pytest.raises(fuser.UnsupportedError, match=r"kernel k on .*: CUDA_ERROR_INVALID_VALUE"):
         launch(5, 3, x, -1, 2**40, 0.5, 0.1)
 

@@ -1,9 +1,6 @@
 """Triton kernels build with no GPU, and launch through whichever driver is active."""
 
 import dataclasses
-import json
-import struct
-import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +8,7 @@ import pytest
 import torch
 
 from runtime.errors import UnsupportedError
-from runtime.toolchain import BuildError, Toolchain, active_gpu, c_compiler, resources, run_parallel
+from runtime.toolchain import BuildError, Toolchain, active_gpu, resources, run_parallel
 
 triton = pytest.importorskip("triton")
 ptxsim = pytest.importorskip("ptxsim")
@@ -30,7 +27,7 @@ def test_launches_on_a_grid_and_rounds_as_eager_does(toolchain, codes):
     assert torch.equal(out, x * 0.3 + 1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("interpreted", [False, True])
 def test_runs_on_the_current_stream_of_a_real_gpu(toolchain, codes, interpreted):
     launch = toolchain.load(codes.scale("interpreter" if interpreted else active_gpu().target))
@@ -163,43 +160,3 @@ def test_knobs_that_change_the_binary_change_the_key(toolchain, codes, counts, m
     monkeypatch.setenv(variable, "1")
     toolchain.build(codes.scale("sm_90"))
     assert counts() == (2, 0)
-
-
-@without_gpu
-def test_tritons_own_cuda_launcher_passes_the_right_bytes(toolchain, codes, python, tmp_path):
-    """From the disk cache, in a new process, on two devices of a fake libcuda."""
-    source = """
-        def kernel(out, signed, unsigned, long, narrow, wide):
-            tl.store(out, signed + unsigned + long + narrow + wide)
-    """
-    code = codes.triton("sm_90", "*fp64 i32 u32 i64 fp32 fp64", source, warps=2)
-    toolchain.build(code)
-    include = Path(triton.__file__).parent / "backends/nvidia/include"
-    library, fake = tmp_path / "libcuda.so.1", Path(__file__).with_name("fake_libcuda.c")
-    subprocess.run([*c_compiler(), "-shared", "-fPIC", f"-I{include}", fake, "-o", library], check=True)
-    script = f"""
-        import ctypes, json, os, sys, torch, triton
-        from triton.backends.nvidia.driver import CudaDriver
-        from runtime.toolchain import Toolchain, active_gpu, counters
-
-        sys.setdlopenflags(os.RTLD_LAZY)  # the fake has only the functions that get called
-        cuda, driver, device = ctypes.CDLL("libcuda.so.1"), CudaDriver(), 0
-        driver.get_current_device = lambda: device
-        driver.get_current_stream = lambda device: 100 + device
-        driver.get_device_capability = lambda device: (9, 0)
-        triton.runtime.driver.set_active(driver)
-        (ctypes.c_int * 8).in_dll(cuda, "argument_sizes")[:] = [8, 4, 4, 8, 4, 8, 8, 8]
-
-        launch, out, configs = Toolchain().load({code!r}), torch.zeros(1), []
-        for device in (0, 1, 0):
-            launch(5, 7, out, -1, 2**32 - 2, 2**40, 0.1, 0.1)
-            configs.append((ctypes.c_uint64 * 6).in_dll(cuda, "launch_config")[:])
-        assert counters.kernels_compiled == 0
-        assert (active_gpu().torch_device_type, active_gpu().multiprocessors) == ("cuda", 132)
-        print(json.dumps([configs, (ctypes.c_uint64 * 8).in_dll(cuda, "launch_arguments")[:], out.data_ptr()]))
-    """
-    variables = dict.fromkeys(["LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"], str(tmp_path))
-    configs, arguments, address = json.loads(python(script, **variables))
-    assert configs == [[5, 7, 1, 64, 100, 1], [5, 7, 1, 64, 101, 2], [5, 7, 1, 64, 100, 1]]
-    narrow, wide = struct.unpack("<IQ", struct.pack("<fd", 0.1, 0.1))
-    assert arguments == [address, 2**32 - 1, 2**32 - 2, 2**40, narrow, wide, 0, 0]
