@@ -52,6 +52,7 @@ class Compilation:
     launches: Sequence[PlannedLaunch]
     examples: Examples
     made_from: MadeFrom
+    results: int | None = None  # of a forward graph that has a backward: its later outputs are saved for that
 
 
 def compile_graph(

@@ -2,14 +2,18 @@
 
 A graph has its addresses built in. An input that stays where it is, as a weight or a static cache does, is read in
 place, and its address is checked at each call. One that moves is copied. Results are always copied out.
+
+What a forward program saves for backward is lent instead: it stays in the graph's memory, where backward's graph reads
+it. The graph is not replayed until all of that has been let go. Meanwhile a second graph serves, which copies it out.
 """
 
 from __future__ import annotations
 
 import threading
 import warnings
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,11 +25,13 @@ from runtime.plan.accesses import written
 from runtime.plan.listing import describe
 from runtime.plan.tasks import Mode, Task
 from runtime.program import Call, Collective, Copy, Depth, If, NewStack, Pop, Print, Push, While
-from runtime.torch_private import has_static_address
+from runtime.torch_private import has_saved_tensor_hooks, has_static_address
 
 MOST_GRAPHS = 16  # of one program; the least recently used goes first
 MOST_GAPS = 4  # The memory that an input spans, over its own. A third of a QKV product is within it.
 Run = Callable[[list[Any]], list[Any]]
+
+_lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by any graph
 
 
 def obstacle(plan: Plan) -> str | None:
@@ -72,19 +78,29 @@ def _over(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> tor
     return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
 
 
+def _view(base: torch.Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """It shares the version of `base`, so that autograd notices a write to one if the other has been saved."""
+    if dtype == base.dtype:
+        return base.as_strided(shape, strides, offset).detach()
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
+
+
 @dataclass
 class _Alias:
-    """A result that is a view of an input."""
+    """A result that is an input, or a view of one."""
 
     position: int
+    is_whole: bool
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int  # in bytes, from the input's first element
 
     def of(self, given: torch.Tensor) -> torch.Tensor:
+        if self.is_whole:
+            return given
         offset = (given.storage_offset() * given.itemsize + self.offset) // self.dtype.itemsize
-        return given.new_empty(0, dtype=self.dtype).set_(given.untyped_storage(), offset, self.shape, self.strides)
+        return _view(given, int(offset), self.dtype, self.shape, self.strides)
 
 
 @dataclass
@@ -93,7 +109,11 @@ class _Entry:
     copies: dict[int, torch.Tensor] = field(default_factory=dict)  # where the graph reads the others
     replay: Callable[[], None] | None = None
     outputs: list[Any] = field(default_factory=list)
+    loans: list[weakref.ref[torch.UntypedStorage]] = field(default_factory=list)  # from the last replay
     is_refused: bool = False
+
+    def is_on_loan(self) -> bool:
+        return any(loan() is not None for loan in self.loans)
 
     def refuse(self, reason: str) -> None:
         self.is_refused, self.copies, self.outputs = True, {}, []
@@ -101,8 +121,11 @@ class _Entry:
 
 
 class Replayer:
-    def __init__(self, run: Run, plan: Plan, inputs: Sequence[str], device: torch.device, accelerator: Cuda) -> None:
-        self.run, self.device, self.accelerator = run, device, accelerator
+    def __init__(
+        self, run: Run, plan: Plan, inputs: Sequence[str], results: int | None, device: torch.device, accelerator: Cuda
+    ) -> None:
+        """The outputs after the first `results` go only to backward."""
+        self.run, self.results, self.device, self.accelerator = run, results, device, accelerator
         changed = written(task.access for task in sorted(plan.tasks, key=lambda task: task.number))
         self.changed = {position for position, name in enumerate(inputs) if name in changed}
         self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
@@ -110,25 +133,36 @@ class Replayer:
 
     def __call__(self, args: list[Any]) -> list[Any]:
         with self.accelerator.on(self.device):
-            if self.accelerator.is_capturing() or None in (key := [self.key(*each) for each in enumerate(args)]):
+            if self.accelerator.is_capturing() or (key := self.key(args)) is None:
                 return self.run(args)
             with self.lock:
-                return self.serve((self.accelerator.current_stream(), torch.is_inference_mode_enabled(), *key), args)
+                lender = self.entries.get((key, True))
+                # A hook may read what is saved on another stream, and go on doing so after it has let go.
+                lends = not (self.results is None or has_saved_tensor_hooks() or (lender and lender.is_on_loan()))
+                return self.serve((key, lends), args, lends)
 
-    def key(self, position: int, given: Any) -> Hashable | None:
-        """All about an input that a graph has built in. None for an input that no graph can take."""
+    def key(self, args: Sequence[Any]) -> Hashable | None:
+        """All about a call that a graph has built in. None for a call that no graph can take."""
+        targets = (args[position] for position in self.changed)
+        changed = {each.untyped_storage() for each in targets if isinstance(each, torch.Tensor) and _is_plain(each)}
+        if None in (keys := [self.key_of(each, changed) for each in args]):
+            return None
+        return self.accelerator.current_stream(), torch.is_inference_mode_enabled(), *keys
+
+    def key_of(self, given: Any, changed: Collection[torch.UntypedStorage]) -> Hashable | None:
+        """A copy of any part of the `changed` memory would miss the write."""
         if not isinstance(given, torch.Tensor):
             return repr(given) if given is None or isinstance(given, int | float) else None
         if given.device != self.device:
             return (given.dtype, repr(given.item())) if given.is_cpu and not given.dim() else None
         if not _is_plain(given):
             return None
-        stays = position in self.changed or has_static_address(given)
+        stays = has_static_address(given) or (storage := given.untyped_storage()) in changed or storage in _lent
         if not stays and given.data_ptr() % 16:  # A copy would be aligned, and need kernels that are not loaded yet.
             return None
         return given.dtype, given.shape, given.stride(), stays and given.data_ptr()
 
-    def serve(self, key: Hashable, args: list[Any]) -> list[Any]:
+    def serve(self, key: Hashable, args: list[Any], lends: bool) -> list[Any]:
         tensors = {
             i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor) and each.device == self.device
         }
@@ -148,7 +182,7 @@ class Replayer:
         if entry.is_refused or entry.replay is None:
             return self.run(args)
         entry.replay()
-        outputs = self.copied_out(entry.outputs, args)
+        outputs = self.handed_out(entry, args, lends)
         args.clear()
         return outputs
 
@@ -170,14 +204,14 @@ class Replayer:
     def record(self, entry: _Entry, args: list[Any], tensors: dict[int, torch.Tensor]) -> None:
         given = tensors | {i: _over(copy.untyped_storage(), 0, tensors[i]) for i, copy in entry.copies.items()}
         owner = {each.untyped_storage(): position for position, each in given.items()}
+        positions = {id(each): position for position, each in given.items()}
 
         def kept(output: Any) -> Any:
             if not isinstance(output, torch.Tensor) or (position := owner.get(output.untyped_storage())) is None:
                 return output
-            offset = (
-                output.storage_offset() * output.itemsize - given[position].storage_offset() * given[position].itemsize
-            )
-            return _Alias(position, output.dtype, output.shape, output.stride(), int(offset))
+            base = given[position := positions.get(id(output), position)]
+            offset = output.storage_offset() * output.itemsize - base.storage_offset() * base.itemsize
+            return _Alias(position, output is base, output.dtype, output.shape, output.stride(), int(offset))
 
         entry.outputs = []
         entry.replay, outputs = self.accelerator.capture(
@@ -185,17 +219,25 @@ class Replayer:
         )
         entry.outputs = list(map(kept, outputs))
 
-    def copied_out(self, outputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-        """Results that share memory go on sharing it."""
-        copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    def handed_out(self, entry: _Entry, args: Sequence[Any], lends: bool) -> list[Any]:
+        """Outputs that share memory go on sharing it. So what is saved of a result is in that result's copy."""
+        first: dict[torch.UntypedStorage, torch.Tensor] = {}
+        lent_from, entry.loans = self.results if lends and self.results is not None else len(entry.outputs), []
 
-        def copy(output: Any) -> Any:
+        def hand_out(position: int, output: Any) -> Any:
             if isinstance(output, _Alias):
                 return output.of(args[output.position])
             if not isinstance(output, torch.Tensor):
                 return output
-            if (storage := output.untyped_storage()) not in copies:
-                copies[storage] = output.new_empty(0, dtype=torch.uint8).set_(storage).clone().untyped_storage()
-            return _over(copies[storage], int(output.storage_offset()), output)
+            storage, offset = output.untyped_storage(), int(output.storage_offset())
+            if storage in first:
+                return _view(first[storage], offset, output.dtype, output.shape, output.stride())
+            if position >= lent_from:
+                _lent.add(memory := storage[:])  # the same bytes, in an object that dies with its last tensor
+                entry.loans.append(weakref.ref(memory))
+            else:
+                memory = output.new_empty(0, dtype=torch.uint8).set_(storage).clone().untyped_storage()
+            first[storage] = _over(memory, offset, output)
+            return first[storage]
 
-        return list(map(copy, outputs))
+        return [hand_out(*each) for each in enumerate(entry.outputs)]

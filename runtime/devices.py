@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 
+from runtime.torch_private import release_failed_capture
+
 _capturing = threading.Lock()  # A capture begins by synchronising the device, which would break another.
+_failed: list[torch.cuda.CUDAGraph] = []  # empty graphs to which PyTorch's allocator of pinned memory still points
 
 
 @functools.cache
@@ -45,12 +48,30 @@ class Cuda:
 
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Record `work` without doing it. Returns the way to replay it, and its result."""
-        graph = torch.cuda.CUDAGraph()
-        caller = self.current_stream()
-        stream = _side_stream(torch.cuda.default_stream(), "CUDA graphs", 0)
-        try:
-            with _capturing, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                result = work()
-        finally:
-            self.use(caller)  # PyTorch does not after a capture that has failed.
+        graph, pool, caller = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), self.current_stream()
+        # Graphs of one stream may share a cuBLAS workspace, so those that may run at once get different streams.
+        stream = _side_stream(caller, "CUDA graphs", 0)
+        with _capturing, torch.cuda.stream(stream):  # After a failure, PyTorch would stay on it.
+            _start_afresh(stream)
+            try:
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    result = work()
+            except BaseException:
+                if release_failed_capture(graph, pool):
+                    _failed.append(graph)
+                _start_afresh(stream)
+                raise
         return graph.replay, result
+
+
+def _start_afresh(stream: torch.cuda.Stream) -> None:
+    """Capture a trivial graph on the stream, and drop it. That undoes two things that a capture leaves behind.
+
+    PyTorch keeps a cuBLAS workspace for each stream, and 2.14 lets go of it with any graph of that stream. Now
+    that it has, the next graph takes a workspace from its own memory, which lasts as long as that graph does.
+
+    In 2.11, a capture that fails leaves the generator of random numbers unusable until another capture has ended.
+    """
+    cell = torch.empty(1, device=stream.device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+        cell.zero_()  # PyTorch warns of an empty graph.

@@ -34,8 +34,12 @@ class Executor:
         trust_inputs: bool = False,
         accelerator: Cuda | None = None,
         watchers: Sequence[Watcher] = (),
+        results: int | None = None,
     ) -> None:
-        """`trust_inputs` is for a caller that has checked their types and layouts itself, as Dynamo's guards do."""
+        """`trust_inputs` is for a caller that has checked their types and layouts itself, as Dynamo's guards do.
+
+        Of a forward program's outputs, all but the first `results` are saved for backward.
+        """
         accelerator, settings = accelerator or Cuda(), program.settings
         device = main_device(program, accelerator.device_type)
         self.program, self.plan = program, plan_program(program, device)
@@ -53,7 +57,7 @@ class Executor:
                 cuda_graphs.warn_no_graphs(reason)
             else:
                 inputs = [each.name for each in program.inputs]
-                self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, device, accelerator)
+                self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, results, device, accelerator)
 
     def _printed(self, watchers: Sequence[Watcher], names_kernels: bool = False) -> cuda_graphs.Run:
         self._sources.append(source := self._print(watchers, names_kernels))

@@ -73,9 +73,9 @@ class FakeDevice(Cuda, Toolchain, TorchDispatchMode):
         self.recording, self.is_inside = None, False
         self.synchronisations = self.captures = self.launches = 0
 
-    def executor(self, program):
+    def executor(self, program, **how):
         with mock.patch("runtime.source.allocator", lambda device: self.allocate):
-            return Executor(program, self, accelerator=self)
+            return Executor(program, self, accelerator=self, **how)
 
     def call(self, executor, *args):
         """Only the caller's stream is waited for, and then nothing may be left to do."""

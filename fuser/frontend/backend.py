@@ -35,17 +35,22 @@ def backend(
         traced, codes = found
         with building(codes, settings.workers):
             backward = _executor(traced.backward, weights, is_backward=True) if traced.backward else None
-            compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, is_backward=False), backward)
+            results = traced.wrapping.gradients.results if traced.wrapping.gradients else None
+            compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, False, results), backward)
         return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
     from fuser.frontend.stages import compile_traced
 
     return compile_traced(
-        module, inputs, settings, lambda made, is_backward: _executor(made.program, weights, is_backward), place
+        module,
+        inputs,
+        settings,
+        lambda made, is_backward: _executor(made.program, weights, is_backward, made.results),
+        place,
     )
 
 
-def _executor(program: Program, weights: Collection[int], is_backward: bool) -> Runner:
+def _executor(program: Program, weights: Collection[int], is_backward: bool, results: int | None = None) -> Runner:
     """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's.
 
     `weights` are positions of forward's inputs. If there are any, whatever was saved for backward may be one.
@@ -55,7 +60,7 @@ def _executor(program: Program, weights: Collection[int], is_backward: bool) -> 
     if weights:
         names = [each.name for i, each in enumerate(program.inputs) if is_backward or i in weights]
         program = with_libraries_chosen(program, names)
-    return Executor(program, trust_inputs=not is_backward).consume
+    return Executor(program, trust_inputs=not is_backward, results=results).consume
 
 
 @functools.cache

@@ -110,7 +110,8 @@ class _Stages:
 
     def runner(self, graph: Graph, is_backward: bool) -> Runner:
         with compiling(graph, self.options, self.examples, exact_inputs=not is_backward) as compilation:
-            runner = self.make_runner(compilation, is_backward)
+            results = self.halves.results if self.halves and not is_backward else None
+            runner = self.make_runner(replace(compilation, results=results), is_backward)
         self.compilations += [compilation] * bool(self.place and self.wrapping)
         return runner
 

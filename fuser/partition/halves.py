@@ -37,6 +37,10 @@ class Halves:
     objects: list[Opaque]
     symbols: list[sympy.Symbol]
 
+    @property
+    def results(self) -> int:
+        return len(self.forward.outputs) - len(self.tensors) - len(self.objects) - len(self.symbols)
+
 
 def partition(joint: Joint) -> Halves:
     """It takes the joint graph apart."""

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import fuser
 from runtime import cuda_graphs
+from runtime.executor import Executor
 
 LAYER = """graph(x: f32[m, 8], w: f32[8, 8]):
   product = mm(x, w) @ stream="side"
@@ -215,3 +216,58 @@ def test_a_large_result_on_the_cpu_asks_for_huge_pages():
     middle = result.data_ptr() + result.nbytes // 2
     assert ["hg" in flags for start, end, flags in regions if int(start, 16) <= middle < int(end, 16)] == [True]
     assert result.eq(1).all()
+
+
+def training_step(device):
+    """Forward and backward of a small layer, each replayed from graphs, as a function of its input and weight."""
+
+    def fn(x, w):
+        return ((x @ w).tanh() @ w).tanh()
+
+    x, w = torch.randn(4, 8), torch.randn(8, 8, requires_grad=True)
+    forward, backward = fuser.explain(fn, (x, w), dynamic=False, cuda_graphs=True).compilations
+    return fn, device.executor(forward.program, results=forward.results), device.executor(backward.program)
+
+
+@pytest.mark.parametrize("together", [1, 3])
+def test_what_a_graph_saves_is_lent_to_backward_and_not_overwritten_meanwhile(together, fresh_dynamo):
+    device, w = FakeDevice(), torch.nn.Parameter(torch.randn(8, 8))
+    fn, forward, backward = training_step(device)
+    for _ in range(5):
+        batches = [torch.randn(4, 8) for _ in range(together)]
+        with torch.no_grad():
+            outputs = [device.call(forward, x, w) for x in batches]
+            lent = [any(each.untyped_storage() in cuda_graphs._lent for each in saved) for saved in outputs]
+            got = [(y, device.call(backward, *saved, torch.ones(4, 8))[1]) for y, *saved in outputs]
+        del outputs
+        assert_close(got, [(y := fn(x, w), *torch.autograd.grad(y.sum(), w)) for x in batches])
+    assert lent == [True, False, False][:together]
+
+
+def test_a_replay_lends_nothing_to_a_hook_and_keeps_the_versions_of_what_it_saves(fresh_dynamo):
+    device, w = FakeDevice(), torch.nn.Parameter(torch.randn(8, 8))
+    _, forward, _ = training_step(device)
+    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        for _ in range(3):
+            y, *saved = device.call(forward, x := torch.randn(4, 8), w)
+    assert device.captures
+    assert not any(each.untyped_storage() in cuda_graphs._lent for each in saved)
+    for changed in (x, y):
+        sharers = [each for each in saved if each.untyped_storage() is changed.untyped_storage()]
+        before = [each._version for each in sharers]
+        changed.add_(1)
+        assert sharers
+        assert [each._version - 1 for each in sharers] == before
+
+
+def test_a_graph_reads_an_input_that_overlaps_a_written_one_where_it_lies(fresh_dynamo):
+    def fn(a, b):
+        a.add_(1)
+        return b @ b
+
+    (made,) = fuser.explain(fn, (torch.zeros(4, 4), torch.zeros(4, 4)), dynamic=False, cuda_graphs=True).compilations
+    device, a = FakeDevice(), torch.zeros(4, 4)
+    graphed, plain = device.executor(made.program), Executor(made.program)
+    for b in (torch.ones(4, 4), torch.ones(4, 4), a, a, a):
+        same = a.clone()
+        assert_close(device.call(graphed, a, b), plain(same, same if b is a else b))

@@ -1,0 +1,35 @@
+"""The pytest plugin for a run on the mock: a test of the GPU is judged by all but the values on the device.
+
+`assert_close` still compares structure, types, shapes and devices. A test that looks at values in another way has the
+mark `needs_values`. It runs as far as it can, and may fail an assertion.
+"""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from cudahost import avoid_cudnn, forget_values
+
+_assert_close = torch.testing.assert_close
+
+
+def assert_close(actual, expected, **how):
+    def blank(t):
+        return torch.full(t.shape, t.is_cuda, dtype=t.dtype)
+
+    _assert_close(*tree_map_only(torch.Tensor, blank, (actual, expected)), **how)
+
+
+def pytest_configure(config):
+    avoid_cudnn()
+    torch.testing.assert_close = assert_close  # before the tests import it
+
+
+def pytest_runtest_setup(item):
+    forget_values()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and item.get_closest_marker("needs_values"):
+            item.add_marker(pytest.mark.xfail(reason="needs the device's values", raises=AssertionError, strict=False))
