@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import fcntl
+import functools
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from runtime.errors import UsageError
 
 FileName: TypeAlias = str | os.PathLike[str]
+
+_DRAFT = ".fuser-{}.partial"
+_SECONDS_TO_LOCK = 60  # far longer than a live process takes between making a draft and locking it
 
 
 def path_of(name: FileName) -> Path:
@@ -42,17 +49,47 @@ def writable(name: FileName) -> Path:
 
 @contextmanager
 def replacing(name: FileName) -> Iterator[BinaryIO]:
-    """An earlier file stays whole until the block has ended, and after that for whoever has it mapped."""
+    """An earlier file stays whole until the block has ended, and after that for whoever has it mapped.
+
+    The new one has its permissions. It is written as a draft beside it, and locked until it has been renamed.
+    """
     path = writable(name)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    _remove_abandoned_drafts(path.parent)
+    draft = path.with_name(_DRAFT.format(uuid.uuid4().hex))
     try:
-        with partial.open("xb") as file:
+        replaces = path.exists()
+        with open(draft, "xb", opener=functools.partial(os.open, mode=0o600 if replaces else 0o666)) as file:
+            with suppress(OSError):  # Where the file system has no locks, no draft is taken for abandoned either.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if replaces:
+                _copy_permissions(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            draft.replace(path)
     except OSError as error:
         raise UsageError(f"{name}: cannot write it: {error.strerror or error}") from None
     finally:
-        if os.path.exists(partial):
-            partial.unlink()
+        if os.path.exists(draft):
+            draft.unlink()
+
+
+def _copy_permissions(earlier: Path, draft: Path) -> None:
+    status = earlier.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):  # Only root may give a file away.
+            os.chown(draft, owner, group)
+    with suppress(PermissionError):  # Some file systems have no permissions to set.
+        shutil.copystat(earlier, draft)
+    os.utime(draft)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed leaves its draft, but loses its lock. An empty draft may be about to be locked."""
+    with suppress(OSError):
+        for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 32)):
+            with suppress(OSError), draft.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_size or time.time() - status.st_mtime > _SECONDS_TO_LOCK:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    draft.unlink()

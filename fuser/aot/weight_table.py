@@ -79,12 +79,8 @@ class WeightTable:
         return found
 
     def finish(self) -> tuple[tuple[Weight, ...], dict[str, torch.Tensor]]:
-        """The records, and the tensors to store. State is copied, so the model may go on running.
-
-        So is every weight if one needs another layout, or later training would reach some and not others.
-        """
+        """The records, and the tensors to store. They are copies, so the model may go on running or training."""
         used = [each for each in self._held.values() if each.is_read]
-        copy_all = not all(each.is_written or each.tensor.permute(each.order).is_contiguous() for each in used)
         _check_apart(used)
         keys: dict[Hashable, str] = {}
         records, tensors = {}, {}
@@ -95,7 +91,7 @@ class WeightTable:
             layout = tensor.dtype, tuple(tensor.shape), order
             records[held] = Weight(tuple(held.names), *layout, key, held.in_state_dict, held.is_written)
             if key not in tensors and tensor.untyped_storage().device.type != "meta":
-                tensors[key] = as_stored(tensor, order, copy=held.is_written or copy_all)
+                tensors[key] = as_stored(tensor, order, copy=True)
         return tuple(records[each] for each in used), tensors
 
 

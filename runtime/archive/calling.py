@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,11 +55,21 @@ def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
         case Slot(position):
             operands[position] = value
         case Fixed(constant):
-            if isinstance(value, torch.Tensor) or (value != constant and repr(value) != repr(constant)):
+            if not _is_the_constant(value, constant):
                 raise UsageError(f"argument {label!r} is {_shown(value)}, but was fixed at {constant!r} when exported")
         case Branch(children=children):
             for key, child, item in zip(keys_of(tree), children, _items(tree, value, label)):
                 _flatten(child, item, label_of(label, key), operands)
+
+
+def _is_the_constant(value: Any, constant: Any) -> bool:
+    """Equal is not enough: 2 and 2.0, 1 and True, or 0.0 and -0.0 give different results."""
+    for kind in (bool, numbers.Integral):
+        if isinstance(value, kind) != isinstance(constant, kind):
+            return False
+    if isinstance(constant, float):
+        return isinstance(value, numbers.Real) and repr(float(value)) == repr(float(constant))
+    return not isinstance(value, torch.Tensor) and bool(value == constant)
 
 
 def _items(branch: Branch, value: Any, label: str) -> Sequence[Any]:
@@ -108,6 +119,18 @@ def check_apart(entry: Entry, operands: Sequence[Any]) -> None:
                     raise UsageError(
                         f"argument {operand.label!r} is written, so it cannot share memory with {other.label!r}"
                     )
+
+
+def note_writes(entry: Entry, operands: Sequence[Any]) -> None:
+    """Kernels write behind autograd's back, so it is told, and refuses a backward pass that needs the old values."""
+    for operand, given in zip(entry.operands, operands):
+        if operand.is_written and isinstance(given, torch.Tensor):
+            if given.requires_grad and torch.is_grad_enabled():
+                raise UsageError(
+                    f"argument {operand.label!r} requires a gradient, but the program writes it and has none; "
+                    "pass it detached, or call the program under torch.no_grad()"
+                )
+            torch.autograd.graph.increment_version(given)
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

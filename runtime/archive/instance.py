@@ -42,6 +42,7 @@ class Instance:
     ) -> None:
         self._archive, self._placement, self._executors = archive, placement, executors
         self._state = _once(lambda: weights.placed(archive, placement().device, state=True))
+        self._has_run = False
 
     @property
     def entries(self) -> tuple[str, ...]:
@@ -64,6 +65,15 @@ class Instance:
     def instance(self) -> Instance:
         """Another, with the same kernels and weights, and with the state as it was exported."""
         return Instance(self._archive, self._placement, self._executors)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Instance:
+        """Another, with the same kernels and weights, and with a copy of the state as it is now."""
+        fork = self.instance()
+        if self._has_run:
+            with torch.inference_mode(False):
+                state = {name: each.clone() for name, each in self._state().items()}
+            fork._state, fork._has_run = lambda: state, True
+        return fork
 
     def save(self, path: FileName, *, weights: bool = True) -> None:
         """Without `weights`, what the model's state dict holds is left out, to be given to `fuser.load`."""
@@ -92,6 +102,8 @@ class Instance:
     def _run_flat(self, name: str, operands: Sequence[Any]) -> list[Any]:
         entry, executor, state = self._archive.manifest.entries[name], self._executors()[name], self._state()
         calling.check_apart(entry, operands)
+        calling.note_writes(entry, operands)
+        self._has_run = True
         held = [state[each] for each in entry.weights if each in state] if state else ()
         # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):

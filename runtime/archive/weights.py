@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -28,13 +28,15 @@ def read_safetensors(path: files.FileName) -> dict[str, torch.Tensor]:
 
 
 def replaced(archive: Archive, weights: Weights) -> Archive:
+    """The caller's own tensors are copied, so that later changes to them do not reach the program."""
+    copy = not isinstance(weights, str | os.PathLike)
     if isinstance(weights, str | os.PathLike):
         weights = read_safetensors(weights)
     if not isinstance(weights, Mapping):
         raise UsageError(f"'weights' is a {type(weights).__name__}; expected a state dict or a safetensors file's path")
     known = {name: weight for weight in archive.manifest.weights for name in weight.names}
     given: dict[str, tuple[str, torch.Tensor]] = {}
-    for name, tensor in weights.items():
+    for name, tensor in (part for each in weights.items() for part in plain_parts(*each)):
         if name in archive.manifest.unused:
             continue
         if name not in known:
@@ -44,7 +46,17 @@ def replaced(archive: Archive, weights: Weights) -> Archive:
         first, earlier = given.setdefault(known[name].key, (name, stored))
         if earlier.data_ptr() != stored.data_ptr() and not torch.equal(earlier, stored):
             raise UsageError(f"{archive.origin}: the weights {first!r} and {name!r} are tied, but were given apart")
-    return replace(archive, tensors={**archive.tensors, **{key: tensor for key, (_, tensor) in given.items()}})
+    tensors = {key: tensor.clone() if copy else tensor for key, (_, tensor) in given.items()}
+    return replace(archive, tensors={**archive.tensors, **tensors})
+
+
+def plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """A subclass that wraps other tensors, such as a quantised weight, is stored as those: "weight.scale", say."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for attribute in tensor.__tensor_flatten__()[0]:
+            yield from plain_parts(f"{name}.{attribute}", getattr(tensor, attribute))
+    else:
+        yield name, tensor
 
 
 def _as_stored(tensor: torch.Tensor, weight: Weight, what: str) -> torch.Tensor:
@@ -52,7 +64,7 @@ def _as_stored(tensor: torch.Tensor, weight: Weight, what: str) -> torch.Tensor:
         raise UsageError(f"{what} must be a dense tensor that has data")
     if (tensor.dtype, tensor.shape) != (weight.dtype, weight.shape):
         raise UsageError(f"{what} is {tensor.dtype} {list(tensor.shape)}; expected {weight.dtype} {list(weight.shape)}")
-    return as_stored(tensor, weight.order, copy=weight.is_state)
+    return as_stored(tensor, weight.order, copy=False)
 
 
 def as_stored(tensor: torch.Tensor, order: tuple[int, ...], copy: bool) -> torch.Tensor:
@@ -67,7 +79,8 @@ def placed(archive: Archive, device: torch.device, state: bool) -> dict[str, tor
         others = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UsageError(f"{archive.origin}: the weight {missing[0]!r}{others} was left out; give it in 'weights'")
     weights = [each for each in archive.manifest.weights if each.is_state == state]
-    moved = {key: archive.tensors[key].to(device, copy=state) for key in {each.key for each in weights}}
+    with torch.inference_mode(False):  # State that was made in that mode could not be written outside it.
+        moved = {key: archive.tensors[key].to(device, copy=state) for key in {each.key for each in weights}}
     return {
         each.names[0]: moved[each.key].as_strided(each.shape, strides_of(each.shape, each.order)) for each in weights
     }

@@ -1,6 +1,8 @@
 """The file, and its weights."""
 
 import os
+import resource
+import signal
 import sys
 import zipfile
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from runtime import libraries
+from runtime import files, libraries
 from runtime.toolchain import processors
 
 IDS = torch.tensor([4, 0, 49, 7, 7])
@@ -135,3 +137,48 @@ def test_a_fresh_process_needs_no_compiler_and_imports_none(saved, tied, run_scr
     logits, imported = run_script(script, PATH="", CC="").splitlines()
     assert_close(torch.tensor(eval(logits)), tied(IDS)["logits"])
     assert imported == "set()"
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_save_keeps_the_permissions_of_the_file_that_it_replaces(saved, tmp_path, mode):
+    (path := tmp_path / "model.fuser").write_bytes(b"earlier")
+    path.chmod(mode)
+    fuser.load(saved).save(path)
+    assert (path.stat().st_mode & 0o777, path.read_bytes()) == (mode, saved.read_bytes())
+
+
+def test_running_out_of_room_anywhere_in_a_save_is_a_plain_error(saved, tmp_path):
+    program, limits, size = fuser.load(saved), resource.getrlimit(resource.RLIMIT_FSIZE), saved.stat().st_size
+    for room in [*range(0, size, size // 40), size - 1]:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(fuser.UsageError, match=r"model\.fuser: cannot write it: File too large$"):
+                program.save(tmp_path / "model.fuser")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("written", [b"", b"half"])
+def test_the_next_save_removes_what_a_killed_one_left_but_not_a_live_ones_draft(saved, tmp_path, written):
+    if not (child := os.fork()):
+        with files.replacing(tmp_path / "killed") as file:
+            os.write(file.fileno(), written)
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    (litter,) = tmp_path.iterdir()
+    if not written:
+        os.utime(litter, (0, 0))
+    with files.replacing(tmp_path / "live") as file:
+        os.write(file.fileno(), b"whole")
+        fuser.load(saved).save(tmp_path / "model.fuser")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["live", "model.fuser"]
+
+
+def test_weights_that_are_given_at_load_are_copied(saved, tied):
+    given = {name: each.clone() for name, each in tied.state_dict().items()}
+    program = fuser.load(saved, weights=given)
+    for each in given.values():
+        each.add_(1)
+    assert_close(program(IDS), tied(IDS))
