@@ -1,4 +1,4 @@
-"""What every test shares: a cache of its own, checked plans, a fresh Dynamo, and a way to run a script."""
+"""What every test shares: a cache of its own, checked plans and kernels, a fresh Dynamo, and a way to run a script."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
+import index_checker
 import pytest
 import torch
 from performance.checkout import import_paths, use_checkout
@@ -40,6 +41,12 @@ def every_plan_is_checked():
         return plan
 
     with mock.patch("runtime.executor.plan_program", checked):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def every_kernel_is_checked():
+    with index_checker.watching():
         yield
 
 

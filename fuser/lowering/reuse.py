@@ -16,6 +16,8 @@ import sympy
 from fuser.formulas import to_formula
 from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.leaves import kernel_of, with_scalars
+from fuser.kernel import ir
+from fuser.kernel.body import Body
 from fuser.lowering.targets import Target, parameters_of
 from runtime.program import Kernel
 from symbolic import sizes
@@ -66,6 +68,17 @@ def _symbols(general: OpLoweringGroup, special: OpLoweringGroup) -> dict[sympy.E
     return found if complete and all(allowed(*each) for each in found.items()) else None
 
 
+def _do_the_same(a: ir.Kernel, b: ir.Kernel) -> bool:
+    """Whatever the order of their ops. A body adds no op twice, so equal effects get equal refs in it."""
+    body, effects = Body(b.facts), []
+    for kernel in (a, b):
+        moved: dict[ir.Ref, ir.Ref] = {}
+        for ref, op in enumerate(kernel.body):
+            moved[ref] = body.copy(op, moved)
+        effects.append([moved[ref] for ref in kernel.effects])
+    return (a.axes, a.reduced, effects[0]) == (b.axes, b.reduced, effects[1])
+
+
 def reused(group: OpLoweringGroup, earlier: Sequence[Earlier]) -> Kernel | None:
     for general, kernel in earlier:
         if (values := _symbols(general, group)) is None:
@@ -75,7 +88,7 @@ def reused(group: OpLoweringGroup, earlier: Sequence[Earlier]) -> Kernel | None:
         collapses = any(sizes.substitute(axis.extent, values) == 1 for axis in loops[-1:])
         if collapses and sizes.typical(sizes.product(group.loop_ranges)) > FEW_ELEMENTS:
             continue
-        if str(kernel_of(general.clone(values, group.facts))) == str(kernel_of(group)):
+        if _do_the_same(kernel_of(general.clone(values, group.facts)), kernel_of(group)):
             scalars = {sizes.show(symbol): to_formula(value) for symbol, value in values.items()}
             buckets = with_scalars(kernel.buckets, scalars)
             return replace(kernel, name=group.name, parameters=parameters_of(group), buckets=buckets)

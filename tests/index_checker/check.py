@@ -1,0 +1,123 @@
+"""Compare a kernel with its group, and do so for all that the compiler makes."""
+
+import collections
+import contextlib
+import itertools
+import math
+import threading
+from unittest import mock
+
+import numpy as np
+
+from fuser.fusion import leaves
+from fuser.kernel import ir
+from fuser.lowering import targets
+from index_checker.reference import Reference, unravel
+from index_checker.running import Run
+from index_checker.sizing import legal_sizes
+from runtime import formula
+
+counts = collections.Counter()  # of kernels that were "checked", and of those for which there were "no sizes"
+
+
+class WrongIndex(AssertionError):
+    pass
+
+
+def _place(offset, shape, strides):
+    place = [np.int64(0)] * len(shape)
+    for dim in sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -strides[dim]):
+        place[dim], offset = np.divmod(offset, strides[dim])
+        assert np.all((place[dim] >= 0) & (place[dim] < shape[dim])), "it writes outside its result"
+    assert not np.any(offset), "it writes between its result's elements"
+    return tuple(place)
+
+
+def _flat(*arrays):
+    return [each.ravel() for each in np.broadcast_arrays(*arrays)]
+
+
+def _check_store(run, reference, anchor, target, refs):
+    kernel, shape = run.kernel, reference.shape(anchor.inputs[-1])
+    written = sum(math.prod(run.extents[axis] for axis in kernel.varies[ref]) for ref in refs)
+    assert written == math.prod(shape), f"it writes {written} elements of {math.prod(shape)}"
+    for ref in (ref for ref in refs if run.values[ref] is not None and written):
+        op = kernel.body[ref]
+        if isinstance(op, ir.Scatter):
+            offset, got, is_written, number = _flat(run.index(op.index), *(run.values[each] for each in op.args))
+            place = unravel(number, shape)
+            wanted, should_write = reference.scattered(anchor, place)
+            assert np.all(is_written == should_write), "it scatters other elements"
+            assert np.all((offset == wanted) | ~should_write), "it scatters to other places"
+        else:
+            offset, got = _flat(run.index(op.index), run.values[ref])
+            place = _place(offset, shape, run.at(target.strides))
+        wrong = got != reference.value(anchor.inputs[-1], place)
+        assert not wrong.any(), (
+            f"what it writes to {op.buffer.name}[{offset[wrong.argmax()]}] comes from other elements"
+        )
+
+
+def _check_at(group, kernel, at, bits, is_whole):
+    extents = at(tuple(axis.extent for axis in kernel.axes))
+    assert 0 in extents or min(extents, default=0) > 0, f"its loops have the extents {extents}"
+    if min(extents, default=0) < 0:  # Beside an extent of 0, so nothing runs.
+        return
+    run, reference = Run(kernel, at, bits), Reference(group, at)
+    for anchor in (op for op in group.ops if op.op in ("store", "assign")):
+        if target := reference.arguments.get(anchor.inputs[0] if anchor.op == "assign" else anchor.result):
+            refs = [ref for ref in kernel.effects if getattr(kernel.body[ref], "buffer", None) == target.buffer]
+            if refs or is_whole:
+                _check_store(run, reference, anchor, target, refs)
+
+
+def check(group, kernel, times=2, accepts=lambda at: True, bits=64, is_whole=True):
+    """At `times` sets of sizes that `accepts` allows. A kernel that is not whole leaves some results to another."""
+    tried = list(itertools.islice(legal_sizes(group, accepts), times))
+    counts["checked" if tried else "no sizes"] += 1
+    for at in tried:
+        try:
+            with np.errstate(over="ignore"):
+                _check_at(group, kernel, at, bits, is_whole)
+        except AssertionError as error:
+            raise WrongIndex(f"with the sizes {at}, {error}\n{kernel}") from error
+
+
+def _divisibility(ask):
+    """What a schedule has assumed of its sizes. The rest of its bucket says only which schedule is fastest."""
+    held = (each for each, answer in ask._answers.items() if answer and isinstance(each, tuple))
+    parts = (part for each in held for part in (each[1:] if each[0] == "and" else [each]))
+    tests = [part for part in parts if part[0] == "==" and part[1][0] == "mod"]
+    return lambda at: all(formula.evaluate(each, at.values) for each in tests)
+
+
+@contextlib.contextmanager
+def watching():
+    """Check each kernel once its loops are tidied, and again as each schedule has tiled it."""
+    latest, kernel_of, print_variants = threading.local(), leaves.kernel_of, targets.print_variants
+
+    def checked_kernel(group):
+        check(group, kernel := kernel_of(group))
+        latest.group = group
+        return kernel
+
+    def checked_variants(kernel, choose, *rest):
+        group, seen = latest.group, [kernel]
+
+        def checked_choice(ask):
+            schedules = choose(ask)
+            for each in schedules:
+                # A ragged schedule's loops overhang its rows, and only its printer masks them.
+                if not getattr(each, "ragged", None) and not any(each.kernel is other for other in seen):
+                    seen.append(each.kernel)
+                    bits = 64 if getattr(each, "wide", True) else 32
+                    check(group, each.kernel, 1, _divisibility(ask), bits, is_whole=len(schedules) == 1)
+            return schedules
+
+        return print_variants(kernel, checked_choice, *rest)
+
+    with (
+        mock.patch.object(leaves, "kernel_of", checked_kernel),
+        mock.patch.object(targets, "print_variants", checked_variants),
+    ):
+        yield

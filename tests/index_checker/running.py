@@ -1,0 +1,98 @@
+"""Run a kernel's IR over a grid of its axes, with indices as narrow as a target's."""
+
+import math
+
+import numpy as np
+
+from fuser.kernel import ir
+from index_checker import numbers
+from symbolic.index import Axis, Indirect
+
+MOST_POINTS = 1 << 12  # Past this, only some positions of the longest axes are tried: the ends, and a few between.
+MOST_IN_ROWS = 1 << 15  # Rows are kept whole up to this, since a reduction needs all of one.
+
+
+def _positions(kernel, extents):
+    rng, chosen = np.random.default_rng(0), dict(extents)
+    rows = kernel.reduced | kernel.crossed
+    for axes, most in (set(extents) - rows, MOST_POINTS), (set(extents), MOST_IN_ROWS):
+        while math.prod(chosen.values()) > most and (
+            longest := max(axes, key=lambda a: (chosen[a], a.number), default=None)
+        ):
+            if chosen[longest] <= 3:
+                break
+            chosen[longest] = max(chosen[longest] // 4, 3)
+    return {
+        axis: np.arange(extent)
+        if chosen[axis] == extent
+        else np.unique([0, extent - 1, *rng.integers(extent, size=chosen[axis] - 2)])
+        for axis, extent in extents.items()
+    }
+
+
+class Run:
+    """`values` has an array for each op, or None where the check cannot tell: after a workspace or a row's sample."""
+
+    def __init__(self, kernel, at, bits=64):
+        self.kernel, self.at, self.bits = kernel, at, bits
+        self.extents = {axis: at(axis.extent) for axis in kernel.axes}
+        self.dims = {axis: dim for dim, axis in enumerate(kernel.axes)}
+        positions = _positions(kernel, self.extents)
+        self.sampled = {axis for axis, each in positions.items() if len(each) < self.extents[axis]}
+        self.shape = tuple(len(each) for each in positions.values())
+        self.atoms = dict(zip(positions, np.ix_(*positions.values())))
+        self.values = []
+        for op in kernel.body:
+            is_known = all(self.values[ref] is not None for ref in op.uses[: 1 if isinstance(op, ir.Scan) else None])
+            self.values.append(self.evaluate(op) if is_known else None)
+
+    def wrapped(self, number):
+        return np.asarray(number).astype(f"int{self.bits}").astype(np.int64)
+
+    def size(self, size):
+        number = self.at(size)
+        assert abs(number) < 1 << (self.bits - 1), f"{size} is {number}, which does not fit {self.bits} bits"
+        return np.int64(number)
+
+    def index(self, index):
+        return self.wrapped(sum((self.atom(atom) * self.size(w) for atom, w in index.terms), self.size(index.constant)))
+
+    def atom(self, atom):
+        if isinstance(atom, Indirect):
+            return self.values[atom.value]
+        if not isinstance(atom, Axis) and atom not in self.atoms:  # Targets divide with no sign.
+            numerator = self.index(atom.numerator).astype(f"uint{self.bits}")
+            self.atoms[atom] = (numerator // max(self.at(atom.divisor), 1)).astype(np.int64)
+        return self.atoms[atom]
+
+    def evaluate(self, op):
+        args = [self.values[ref] for ref in op.args]
+        match op:
+            case ir.Constant():
+                return numbers.constant(self.at(op.value))
+            case ir.Position():
+                return self.index(op.index)
+            case ir.Below():
+                return (self.index(op.index) < self.size(op.limit)).astype(np.int64)
+            case ir.Load() if not op.buffer.workspace:
+                return np.where(args[0] if args else True, numbers.element(op.buffer, self.index(op.index)), -12345)
+            case ir.Cast():
+                return numbers.cast(args[0], op.dtype)
+            case ir.Compute():
+                return numbers.compute(op.name, args, op.dtype)
+            case ir.Reduce() if op.kind in numbers.FOLDS and self.sampled.isdisjoint(op.axes):
+                dims, terms = tuple(self.dims[axis] for axis in op.axes), np.broadcast_to(args[0], self.shape)
+                return numbers.FOLDS[op.kind].reduce(terms, dims, keepdims=True, initial=numbers.IDENTITIES[op.kind])
+            case ir.Scan() if self.sampled.isdisjoint(self.kernel.reduced):
+                return self.scanned(op.kind, args[0])
+            case ir.Store():
+                return args[0]
+        return None
+
+    def scanned(self, kind, terms):
+        """In the order of the kernel's axes, as a target walks them."""
+        dims = sorted(self.dims[axis] for axis in self.kernel.reduced)
+        last = range(-len(dims), 0)
+        moved = np.moveaxis(np.broadcast_to(terms, self.shape), dims, last)
+        flat = moved.reshape(*moved.shape[: -len(dims)], math.prod(moved.shape[-len(dims) :]))
+        return np.moveaxis(numbers.FOLDS[kind].accumulate(flat, -1).reshape(moved.shape), last, dims)
