@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import overlap
+from fuser.frontend import from_data, overlap
 from fuser.frontend.cache.programs import place_of
 from fuser.frontend.collector import collector_paused
 from fuser.lowering.building import building
@@ -29,6 +29,7 @@ def backend(
     settings = Options.read(options, mode)
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
+    from_data.settle_assumptions(module)
     weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):

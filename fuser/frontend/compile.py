@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fuser.frontend import from_data
 from fuser.frontend.backend import backend
 from fuser.frontend.torch_private import dynamo, fakes
 from fuser.options import MODES, Options
@@ -56,8 +57,9 @@ def compile_with(
 def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
     """Trace with the arguments' sizes dynamic, and through the ops whose results' sizes come from data.
 
-    Dynamo fails, or gives up on the frame, if it goes on to branch on such a size. It is then traced again with a graph
-    break at each of those ops, so that the code around them still compiles.
+    Dynamo fails, or gives up on the frame, if it goes on to branch on such a size, and the backend rejects a graph that
+    assumes something of one. The frame is then traced again with a graph break at each of those ops, so that the code
+    around them still compiles.
 
     It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do, and an op
     that takes no symbolic size. Such a frame is traced with the sizes that it has.
@@ -76,9 +78,11 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
 def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:
     with dynamo.sizes_dynamic(dynamic):
         try:
-            with dynamo.capturing_sizes_from_data():
+            with dynamo.capturing_sizes_from_data(), from_data.breaks_allowed():
                 if dynamo.has_compiled(traced := trace()):
                     return traced
+        except from_data.NeedsABreak:
+            pass
         except FuserError:
             raise
         except Exception:  # It takes many forms. A failure that has another cause comes again below.

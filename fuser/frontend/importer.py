@@ -17,7 +17,7 @@ from torch import fx
 
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
-from fuser.frontend import control_flow, extensions, mutations, rounding
+from fuser.frontend import control_flow, extensions, from_data, mutations, rounding
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.decompositions import REGISTERED
 from fuser.frontend.rewrites import bias, convolutions, decoding, vectors
@@ -224,6 +224,9 @@ class Importer:
         name = self.b.origin.op
         if name in _ONLY_FOR_TRACING:
             return None
+        if name == "_assert_scalar" and sizes.is_symbolic(args[0]) and (message := from_data.explained(args[1])):
+            shown = tuple(sorted(sizes.symbols_of(args[0]), key=str))
+            return self.b.require(args[0], message.replace("{", "{{").replace("}", "}}"), *shown)
         if op is torch.ops.aten._local_scalar_dense.default:  # Dynamo passes a changing float as a CPU tensor.
             is_argument = args[0].pure.op == "input" and args[0].pure.device.type == "cpu"
             return self.unfused(node, op, args, kwargs, "" if is_argument else "it reads a number back")
@@ -342,9 +345,9 @@ class Importer:
     def unfused(self, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         contiguous = torch.Tag.needs_contiguous_strides in getattr(op, "tags", ())
         args, kwargs = self.buffers.in_memory((args, kwargs), contiguous)
-        returned, results, from_data = self.results_of(node)
-        from_data = from_data or torch.Tag.dynamic_output_shape in getattr(op, "tags", ())
-        add_call(self.b, op, args, kwargs, results, reason, from_data)
+        returned, results, is_learnt = self.results_of(node)
+        is_learnt = is_learnt or torch.Tag.dynamic_output_shape in getattr(op, "tags", ())
+        add_call(self.b, op, args, kwargs, results, reason, is_learnt)
         return returned
 
     def results_of(self, node: fx.Node) -> tuple[Any, Results, bool]:
@@ -370,6 +373,6 @@ class Importer:
         mentioned = sizes.symbols_of(
             [(each.shape, each.strides) if isinstance(each, Value) else each for _, each in results]
         )
-        from_data = not mentioned <= self.bound
+        is_learnt = not mentioned <= self.bound
         self.bound |= mentioned
-        return returned, results, from_data
+        return returned, results, is_learnt

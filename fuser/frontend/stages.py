@@ -22,7 +22,7 @@ from fuser.frontend.repeats import stamping
 from fuser.frontend.rewrites import attention, losses
 from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.stand_ins import stand_ins
-from fuser.frontend.torch_private import aot_autograd
+from fuser.frontend.torch_private import aot_autograd, fakes, state
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.partition.halves import Halves, partition
@@ -49,7 +49,10 @@ def compile_traced(
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
-        return aot_autograd.trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED)
+        with state.restored_on_failure(), fakes.convolutions_unguarded(), fakes.guarded_items_kept():
+            return aot_autograd.trace_to_aten(
+                graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
+            )
 
     if options.eager_random:
         with aot_autograd.keeping_unused_draws():
@@ -70,7 +73,9 @@ def compile_traced(
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    found = (match(node) for node in module.graph.nodes for match in REWRITES if not options.eager_rounding)
+    if options.eager_rounding or state.is_transformed(module.graph):
+        return module
+    found = (match(node) for node in module.graph.nodes for match in REWRITES)
     return regions.replaced(module, list(filter(None, found)))
 
 

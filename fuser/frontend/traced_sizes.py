@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from fuser.formulas import to_formula
+from fuser.frontend.from_data import REMEDY
 from fuser.frontend.torch_private import fakes
 from fuser.graph.emitter import Emitter, on_host
 from runtime import formula
@@ -51,6 +52,7 @@ class TracedEmitter(Emitter):
     """Tracing has checked every size, and guards hold it to the outcome: which were 1, how many pieces there were.
 
     So the example's sizes can answer those questions. They decide nothing else but which variants are built first.
+    What tracing took for granted of a size from data is checked when the program runs.
     """
 
     def __init__(self) -> None:
@@ -66,26 +68,39 @@ class TracedEmitter(Emitter):
             return None
         return formula.evaluate(to_formula(size), {sizes.show(each): self.examples[each] for each in size.free_symbols})
 
+    def is_guarded(self, *given: Size) -> bool:
+        """No guard covers a size that comes from data."""
+        return all(isinstance(each, int) or each.free_symbols <= self.examples.keys() for each in given)
+
     def require_equal(self, a: Size, b: Size, message: str) -> None:
-        pass
+        if not self.is_guarded(a, b):
+            super().require_equal(a, b, message)
 
     def require_at_most(self, a: Size, b: Size, message: str) -> None:
-        if self.example(a) is None or self.example(b) is None:  # No guard covers a size that comes from data.
+        if not self.is_guarded(a, b):
             super().require_at_most(a, b, message)
 
     def common_size(self, a: Size, b: Size) -> Size:
         if a == b or 1 in (a, b):
             return b if a == 1 else a
-        if self.is_one(a) and self.is_one(b):
+        if self._was_one(a) and self._was_one(b):
             return sizes.apply(sizes.Broadcast, a, b)
-        return b if self.is_one(a) or (isinstance(b, int) and not self.is_one(b)) else a
+        if not (self._was_one(a) or self._was_one(b)):
+            self.require_equal(a, b, "sizes {} and {} were traced as equal, and one comes from data" + f"; {REMEDY}")
+        return b if self._was_one(a) or (isinstance(b, int) and not self._was_one(b)) else a
 
     def step(self, size: Size, target: Size) -> Size:
-        if not self.is_one(size):
+        if not self._was_one(size):
             return 1
-        return sizes.apply(sizes.Step, size, target) if self.is_one(target) else 0
+        return sizes.apply(sizes.Step, size, target) if self._was_one(target) else 0
 
     def is_one(self, size: Size) -> bool:
+        if not self.is_guarded(size) and self.facts.equal(size, 1) is None:
+            message = "a size from data is {}, and was traced as one that squeeze keeps" + f"; {REMEDY}"
+            self.require(on_host("!=", True, size, 1), message, size)
+        return self._was_one(size)
+
+    def _was_one(self, size: Size) -> bool:
         return self.example(size) == 1
 
     def concrete(self, size: Size) -> int:

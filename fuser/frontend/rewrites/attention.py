@@ -5,7 +5,6 @@ Each is rewritten only where PyTorch then has a fused kernel for it.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -14,12 +13,25 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuser.frontend.regions import Region, example_of
-from fuser.frontend.rewrites.matching import Chain, arguments, elements, name_of, same_sizes
+from fuser.frontend.rewrites.matching import (
+    Chain,
+    are_ordinary,
+    arguments,
+    elements,
+    has_separate_rows,
+    may_multiply,
+    name_of,
+    same_sizes,
+)
+from fuser.frontend.torch_private import state
 from fuser.frontend.torch_private.fakes import has_fused_attention
 
 
 def written_out(node: fx.Node) -> Region | None:
-    """softmax(q @ k.mT * scale + mask) @ v"""
+    """softmax(q @ k.mT * scale + mask) @ v
+
+    A `masked_fill` is left alone. It hides whatever a score holds, NaN too, while the library can only add to it.
+    """
     if name_of(node) != "matmul" or len(node.args) != 2 or node.kwargs:
         return None
     chain, value = Chain(node, node.args[0]), node.args[1]
@@ -30,7 +42,7 @@ def written_out(node: fx.Node) -> Region | None:
     if not (softmax := chain.take("softmax")):
         return None
     chain.skip("to")
-    masking, scaling = chain.take("add", "masked_fill"), chain.take("mul", "div")
+    masking, scaling = chain.take("add"), chain.take("mul", "div")
     if not (scores := chain.take("matmul")) or len(scores.args) != 2 or not chain.is_undisturbed():
         return None
     mask, scale = masking and _mask_of(masking), _scale_of(scaling) if scaling else 1.0
@@ -38,32 +50,37 @@ def written_out(node: fx.Node) -> Region | None:
     steps = list(map(example_of, chain.nodes))
     # An added mask may hold the least float. CUDA's kernels overflow on that. And in a row that it hides, the fused
     # backward takes each weight for 1, since the logarithm of their sum rounds away.
-    is_risky = name_of(masking) == "add" and (result.is_cuda or result.requires_grad)
+    is_risky = masking and (result.is_cuda or result.requires_grad)
     fits = (
         not is_risky
+        and are_ordinary(q, k, v, *steps)
         and arguments(softmax, input=None, dim=None)["dim"] in (-1, result.dim() - 1)
         and bool(masking) == bool(mask)
         and scale is not None
         and steps[0].dtype == result.dtype
+        and may_multiply(scores, q, k)
+        and may_multiply(node, steps[-2], v)
         and all(each.dtype in (result.dtype, torch.float32) and each.device == result.device for each in steps)
+        and (result.dtype != torch.float64 or all(each.dtype == result.dtype for each in steps))
         and q.dim() in (3, 4)
         and all(each.dim() == q.dim() and same_sizes(each.shape[:-2], q.shape[:-2]) for each in (k, v, result))
         and same_sizes(steps[-2].shape, steps[0].shape)
         and same_sizes((v.shape[-1], q.stride(-1), k.stride(-2), v.stride(-1)), (q.shape[-1], 1, 1, 1))
-        and elements(steps[0].shape) > 0
+        and elements((*steps[0].shape, q.shape[-1])) > 0
+        and not state.chooses_attention(node.graph)
         and has_fused_attention(result, result, bool(mask))
+        and has_separate_rows(q)
+        and all(has_separate_rows(each, may_repeat=True) for each in (k.mT, v))
     )
     return Region(chain.nodes, [node], _attend, (*scores.args, value, mask, scale, result.dtype)) if fits else None
 
 
 def _mask_of(node: fx.Node) -> Any:
-    """Truth values that hide a score, or numbers that are added to it."""
+    """Numbers that are added to the scores."""
     scores, mask = (example_of(each) for each in (*node.args, None)[:2])
-    if node.kwargs or not isinstance(mask, Tensor) or mask.requires_grad or mask.device != scores.device:
+    if node.kwargs or len(node.args) != 2 or not are_ordinary(mask) or mask.requires_grad:
         return None
-    if name_of(node) == "masked_fill":  # With a finite fill, a row that is wholly hidden would attend to all.
-        return node.args[1] if node.args[2:] == (-math.inf,) else None
-    return node.args[1] if mask.dtype == scores.dtype and len(node.args) == 2 else None
+    return node.args[1] if (mask.dtype, mask.device) == (scores.dtype, scores.device) else None
 
 
 def _scale_of(node: fx.Node) -> float | None:
@@ -74,18 +91,22 @@ def _scale_of(node: fx.Node) -> float | None:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dtype: torch.dtype) -> list[Tensor]:
+    """Where no score of a row is finite, a softmax gives NaN and the library gives zeros.
+
+    Such a row is wholly hidden, or else it comes out as zeros and its scores have no bound. With no mask, a bound on
+    the first score is enough.
+    """
     query, key, value = (each.to(dtype)[(None,) * (4 - q.dim())] for each in (q, k.mT, v))
-    broken = []  # the rows that a softmax would make NaN, and for which the library gives zeros
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())].expand(-1, -1, -1, k.shape[-1])
-        broken.append((mask if mask.dtype == torch.bool else mask == -math.inf).all(-1, keepdim=True))
-        mask = ~mask if mask.dtype == torch.bool else mask
-    if q.is_cpu:
-        broken.append(~query.isfinite().all(-1, keepdim=True))
-        broken += [key[:, :, :1].isnan().any(-1, keepdim=True)] if mask is None else []
     result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    if broken:
-        result = result * torch.where(functools.reduce(torch.logical_or, broken), math.nan, 1.0).to(dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    largest = (key[:, :, :1] if mask is None else key).detach().abs().amax((2, 3), keepdim=True)
+    bound = query.detach().abs().sum(-1, keepdim=True, dtype=wide) * largest * max(scale, 1.0)
+    is_broken = ~bound.isfinite() & (result == 0).all(-1, keepdim=True)
+    if mask is not None:
+        is_broken = is_broken | ~(mask.amax(-1, keepdim=True) > -math.inf)
+    result = result * torch.where(is_broken, math.nan, 1.0).to(dtype)
     return [(result if q.dim() == 4 else result.squeeze(0)).contiguous()]
 
 
@@ -96,6 +117,8 @@ def with_repeated_heads(node: fx.Node) -> Region | None:
     given = arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0, is_causal=False)
     query, key, value = (given.pop(each) for each in ("query", "key", "value"))
     keys, values, q = Chain(node, key), Chain(node, value), example_of(query)
+    if not are_ordinary(*map(example_of, (query, key, value))) or state.chooses_attention(node.graph):
+        return None
     if q.dim() != 4 or elements(q.shape[2:3]) == 1 or given.pop("enable_gqa", False):
         return None
     if (group := _group_size(keys)) is None or group != _group_size(values):
@@ -108,8 +131,13 @@ def with_repeated_heads(node: fx.Node) -> Region | None:
         and not any(isinstance(each, fx.Node) for each in how.values())
         and keys.is_undisturbed()
         and has_fused_attention(q, example_of(keys.head).squeeze(2), mask is not None, **how, enable_gqa=True)
+        and all(_is_dense_by_rows(example_of(each.head)) for each in (keys, values))
     )
     return Region(keys.nodes, [node], _attend_in_groups, (query, keys.head, values.head, given)) if fits else None
+
+
+def _is_dense_by_rows(x: Tensor) -> bool:
+    return same_sizes(x.stride()[-1:], [1]) and has_separate_rows(x, may_repeat=True)
 
 
 def _group_size(chain: Chain) -> int | None:

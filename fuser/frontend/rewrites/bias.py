@@ -40,7 +40,7 @@ def added_later(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...
         and importer.options.target in ("auto", "cpu")
         and example.dtype in (torch.float32, torch.float64)
         and (bias.pure.rank, len(factors), kwargs) == (1, 2, {})
-        and all(importer.buffers.can_fuse(each.example) for each in args)
+        and all(importer.buffers.can_fuse(each.example) and each.example.dtype == example.dtype for each in args)
         and _only_kernels_read(node)
     )
     if not fits:

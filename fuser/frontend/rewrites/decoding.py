@@ -39,7 +39,8 @@ def _unrepeated(importer: Importer, node: Any) -> Traced | None:
     source = importer.b.reshape(repeated.node.inputs[0], (batch, heads, length, width))
     while isinstance(node, fx.Node) and isinstance(traced := importer.values[node], Traced):
         if traced.pure is source:
-            return traced if (importer.buffers.like(traced.example).strides or ())[-1:] == (1,) else None
+            *_, row, element = importer.buffers.like(traced.example).strides or (0, 0)
+            return traced if element == 1 and importer.b.facts.at_most(width, row) else None
         node = next(iter(node.args), None)
     return None
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuser.frontend.regions import Region, example_of
-from fuser.frontend.rewrites.matching import Chain, arguments, elements, name_of, same_sizes
+from fuser.frontend.rewrites.matching import Chain, are_ordinary, arguments, elements, may_multiply, name_of, same_sizes
 
 LEAST_LOGITS = 1 << 25
 # Each chunk adds to the weight's gradient, so it should have about as many logits as that has elements.
@@ -35,12 +35,18 @@ def linear_cross_entropy(node: fx.Node) -> Region | None:
     if not (linear := chain.take("linear")):
         return None
     layer, made = arguments(linear, input=None, weight=None, bias=None), example_of(linear)
-    weight, index, steps = example_of(layer["weight"]), rows.args[1] if rows else ..., map(example_of, chain.nodes[:-1])
+    x, weight, *bias = (example_of(each) for each in layer.values() if each is not None)
+    index, steps = rows.args[1] if rows else ..., list(map(example_of, chain.nodes[:-1]))
+    if not are_ordinary(x, weight, *bias, target, *steps):
+        return None
     chunks = min(elements(logits.shape[:1]) // max(elements(weight.shape[1:]), LEAST_ROWS), MOST_CHUNKS)
     fits = (
         all(given[name] == value for name, value in _PLAIN.items())
         and given["reduction"] in ("mean", "sum")
         and (logits.dim(), weight.dim(), target.dtype) == (2, 2, torch.int64)
+        and same_sizes(target.shape, logits.shape[:1])
+        and all(same_sizes(each.shape, weight.shape[:1]) for each in bias)
+        and may_multiply(linear, x, weight, *bias)
         and made.dtype in (torch.float32, torch.bfloat16)  # Float16 would lose what a GradScaler is there to keep.
         and all(
             same_sizes(each.shape[-1:], weight.shape[:1])
@@ -68,9 +74,15 @@ def _in_chunks(
     dtype: torch.dtype, result: torch.dtype, ignored: int, reduction: str, chunks: int,
 ) -> list[Tensor]:  # fmt: skip
     with torch.autocast(x.device.type, enabled=False):
-        operands = x[index].reshape(-1, x.shape[-1]), weight, bias
-        cast = (None if each is None else each.to(dtype) for each in operands)
-        total = _SummedLoss.apply(*cast, target, ignored, chunks, torch.is_grad_enabled())
+        cast = (None if each is None else each.to(dtype) for each in (x.reshape(-1, x.shape[-1]), weight, bias))
+        # A row that is not picked still goes through the products, where its NaN would reach the weight's gradient.
+        targets = target.new_full((*x.shape[:-1], 1), ignored)
+        targets[index] = target.reshape(targets[index].shape)
+        is_picked = torch.zeros_like(targets, dtype=torch.bool)
+        is_picked[index] = True
+        total = _SummedLoss.apply(
+            *cast, targets.flatten(), is_picked.flatten(), ignored, chunks, torch.is_grad_enabled()
+        )
         if reduction == "mean":  # With no row counted it is NaN, and its gradients are zeros.
             count = (target != ignored).sum()
             total = total / count.clamp(min=1) + torch.where(count == 0, torch.nan, 0.0).float()
@@ -80,18 +92,20 @@ def _in_chunks(
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, ignored: int, chunks: int, trains: bool
-    ) -> Tensor:
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, is_picked: Tensor,
+        ignored: int, chunks: int, trains: bool,
+    ) -> Tensor:  # fmt: skip
         of_x, of_weight, of_bias = (trains and each for each in ctx.needs_input_grad[:3])
         losses, x_parts, bias_parts, weight_part = [], [], [], None
         step = x.shape[0] // chunks
         for chunk in range(chunks):
             length = step if chunk < chunks - 1 else x.shape[0] - chunk * step
-            rows, wanted = (each.narrow(0, chunk * step, length) for each in (x, target))
+            rows, wanted, picked = (each.narrow(0, chunk * step, length) for each in (x, target, is_picked))
             logs = F.linear(rows, weight, bias).float().log_softmax(-1)
             losses.append(F.nll_loss(logs, wanted, ignore_index=ignored, reduction="sum"))
             hot = torch.arange(weight.shape[0], device=x.device) == wanted[:, None]
-            slope = ((logs.exp() - hot.float()) * (wanted != ignored)[:, None]).to(x.dtype)
+            slope = (logs.exp() - hot.float()) * (wanted != ignored)[:, None]
+            slope = torch.where(picked[:, None], slope, 0.0).to(x.dtype)
             x_parts += [slope @ weight] if of_x else []
             bias_parts += [slope.sum(0, dtype=torch.float32)] if of_bias else []
             if of_weight:
@@ -102,4 +116,4 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        return *(None if each is None else each * gradient for each in ctx.found), None, None, None, None
+        return *(None if each is None else each * gradient for each in ctx.found), None, None, None, None, None

@@ -10,17 +10,17 @@ import torch
 from torch import fx
 
 from fuser.frontend.regions import changes_state, example_of
-from fuser.frontend.torch_private import fakes
+from fuser.frontend.torch_private import fakes, state
 
 _SYNONYMS = {
     "truediv": "div", "itruediv": "div", "div_": "div", "imul": "mul", "mul_": "mul", "iadd": "add", "add_": "add",
-    "bmm": "matmul", "masked_fill_": "masked_fill", "reshape": "view", "flatten": "view", "contiguous": "view",
+    "bmm": "matmul", "reshape": "view", "flatten": "view", "contiguous": "view",
     "type": "to", "type_as": "to", "float": "to",
 }  # fmt: skip
 _IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
 
 
-def _spelling(node: Any) -> str:
+def spelling(node: Any) -> str:
     if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
         return ""
     if isinstance(node.target, str):
@@ -30,7 +30,7 @@ def _spelling(node: Any) -> str:
 
 
 def name_of(node: Any) -> str:
-    return _SYNONYMS.get(spelling := _spelling(node), spelling)
+    return _SYNONYMS.get(spelled := spelling(node), spelled)
 
 
 def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any]:
@@ -41,6 +41,35 @@ def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any]:
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return list(map(str, a)) == list(map(str, b))
+
+
+def are_ordinary(*tensors: Any) -> bool:
+    """Dense, of no subclass, and with no size from data."""
+    return all(
+        type(each) is fakes.FakeTensor
+        and each.layout == torch.strided
+        and not (each.is_nested or fakes.symbols_from_data(*each.shape, *each.stride()))
+        for each in tensors
+    )
+
+
+def may_multiply(node: fx.Node, *operands: torch.Tensor) -> bool:
+    """Whether eager takes these types in the product `node`. The tracer takes any."""
+    result = example_of(node)
+    if all(each.dtype == result.dtype for each in operands):
+        return True
+    kind = result.device.type
+    is_cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and not state.sets_autocast(node.graph)
+    return is_cast and all(each.dtype in (torch.float32, torch.float16, torch.bfloat16) for each in operands)
+
+
+def has_separate_rows(x: torch.Tensor, may_repeat: bool = False) -> bool:
+    """Whether a step along any other dimension clears a whole row, as the libraries' attention takes for granted.
+
+    If it `may_repeat`, its matrices can be one and the same. This adds guards where strides are symbolic.
+    """
+    steps = [(axis, x.stride(axis)) for axis in range(x.dim() - 1) if x.shape[axis] != 1]
+    return all(step >= x.shape[-1] or (may_repeat and axis < x.dim() - 2 and step == 0) for axis, step in steps)
 
 
 def elements(shape: Sequence[Any]) -> int:
@@ -72,13 +101,13 @@ class Chain:
         """Whether all of it can run where its last node does: nothing between writes a tensor or changes a mode."""
         node = self.nodes[0]
         while (node := node.next) is not self.nodes[-1]:
-            if node not in self.nodes and (changes_state(node) or _may_write(node)):
+            if node not in self.nodes and (changes_state(node) or may_write(node)):
                 return False
         return True
 
 
-def _may_write(node: fx.Node) -> bool:
-    name = _spelling(node)
+def may_write(node: fx.Node) -> bool:
+    name = spelling(node)
     if node.op.startswith("call") and not name:
         return True
     # `relu(x, True)` and `batch_norm` do not say so in their names.

@@ -28,7 +28,7 @@ def as_a_sum(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], 
         and x.pure.shape[0] == 1
         and not (kwargs or importer.has_gradients)
         and example.dtype in (torch.float32, *dtypes.HALVES)
-        and all(importer.buffers.can_fuse(each.example) for each in args)
+        and all(importer.buffers.can_fuse(each.example) and each.example.dtype == example.dtype for each in args)
         and isinstance(weight.pure.numel, int)
         and weight.pure.numel >= LEAST_WEIGHT
     )

@@ -11,6 +11,7 @@ from types import CodeType, MethodType
 from typing import Any, cast
 from unittest import mock
 
+import sympy
 import torch
 from torch import fx
 from torch._dynamo import config as dynamo_config
@@ -25,9 +26,12 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import guard_failures
+from torch._guards import TracingContext
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from fuser.frontend.torch_private.fakes import lazy_module
+from fuser.frontend.torch_private.fakes import convolutions_unguarded, lazy_module
+from fuser.frontend.torch_private.state import restored_on_failure
 from runtime.errors import FuserError
 
 __all__ = ["TorchDynamoException", "TorchRuntimeError", "UncapturedHigherOrderOpError"]
@@ -75,7 +79,8 @@ class _Callback:
     def trace(self, *args: Any) -> Any:
         """Our own errors come out as themselves, so that a caller can catch them by type."""
         try:
-            return self._torchdynamo_orig_backend(*args)
+            with restored_on_failure(), convolutions_unguarded():
+                return self._torchdynamo_orig_backend(*args)
         except BackendCompilerFailed as error:
             if not isinstance(error.inner_exception, FuserError):
                 raise
@@ -110,6 +115,37 @@ def changed_sizes_static() -> Any:
 
 def capturing_sizes_from_data() -> Any:
     return dynamo_config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+
+
+def _environment() -> Any:
+    """What is known of the sizes of the frame that is being traced, if one is."""
+    context = TracingContext.try_get()
+    return context and context.fake_mode and context.fake_mode.shape_env
+
+
+def has_read_data() -> bool:
+    """Whether some size or number of the frame that is being traced comes from data."""
+    return bool((environment := _environment()) and any(map(free_unbacked_symbols, environment.var_to_range)))
+
+
+def has_assumed_of_data() -> bool:
+    """Whether the graph asserts more about a number from data than that it lies between two bounds.
+
+    The tracer asserts that two such sizes are equal where they broadcast, though one may be 1.
+    """
+    environment = _environment()
+    asserted = (each.expr for asserts in environment.deferred_runtime_asserts.values() for each in asserts)
+    is_replaced = any(map(free_unbacked_symbols, environment.replacements))
+    return is_replaced or any(each.has(sympy.Eq, sympy.Ne) for each in asserted)
+
+
+def all_nodes_made(graph: fx.Graph) -> list[fx.Node]:
+    """In the order that they were made. Dynamo erases those whose results it has folded into its own decisions."""
+    return [each for each in graph._graph_namespace._obj_to_name if isinstance(each, fx.Node)]
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
 
 
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")

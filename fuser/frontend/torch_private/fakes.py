@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -11,9 +14,11 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import SymNumberMemoDescriptor, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
@@ -46,6 +51,8 @@ def has_fused_attention(query: torch.Tensor, key: torch.Tensor, has_mask: bool, 
     """Whether PyTorch would pick a fused kernel for operands of such types, heads and widths."""
     if query.is_cuda and not torch.cuda.is_available():
         return False
+    if not torch.backends.cuda.math_sdp_enabled():  # Asking would raise if no kernel fits.
+        return False
     like: dict[str, Any] = {"dtype": query.dtype, "device": query.device}
     with unset_fake_temporarily():
         q, k = (torch.empty(1, example_size(x.shape[-3]), 16, example_size(x.shape[-1]), **like) for x in (query, key))
@@ -57,6 +64,49 @@ def has_fused_attention(query: torch.Tensor, key: torch.Tensor, has_mask: bool, 
 def example_size(size: Any) -> int:
     """With no guard. It may steer a choice, and must decide no result."""
     return size if isinstance(size, int) else size.node.hint or 1
+
+
+def symbols_from_data(*values: Any) -> set[sympy.Symbol]:
+    """Those of these numbers that no guard can cover."""
+    return {symbol for each in values if isinstance(each, Symbolic) for symbol in free_unbacked_symbols(each)}
+
+
+def may_be_one_by_data(size: Any) -> bool:
+    return bool(symbols_from_data(size)) and not statically_known_true(size != 1)
+
+
+def guarded_items_kept() -> Any:
+    """Dynamo guards on the value of a 0-d integer argument, as on a size.
+
+    AOTAutograd would forget that, take its `.item()` for a number from data, and so decide what Dynamo has otherwise.
+    """
+    theirs = SymNumberMemoDescriptor.__get__
+
+    def remembered(memo: Any, tensor: Any, kind: Any = None) -> Any:
+        number = getattr(tensor, "_item_memo", None) if memo._name == "item_memo" else None
+        if isinstance(number, torch.SymInt) and not symbols_from_data(number):
+            tensor._item_memo_epoch = tensor.fake_mode.epoch
+        return theirs(memo, tensor, kind)
+
+    return mock.patch.object(SymNumberMemoDescriptor, "__get__", remembered)
+
+
+@contextmanager
+def convolutions_unguarded() -> Iterator[None]:
+    """To predict a convolution's layout the tracer asks which library would run it, and so guards on its size.
+
+    The CPU's libraries agree on the layout, except for channels-last volumes.
+    """
+    theirs = torch._C._select_conv_backend
+
+    def library_for(x: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        environment = x.fake_mode.shape_env if isinstance(x, FakeTensor) and x.device.type == "cpu" else None
+        agree = environment and torch.channels_last_3d not in map(suggest_memory_format, (x, weight))
+        with environment.suppress_guards() if environment and agree else nullcontext():
+            return theirs(x, weight, *args, **kwargs)
+
+    with mock.patch.object(torch._C, "_select_conv_backend", library_for):
+        yield
 
 
 def fake_scalar() -> torch.Tensor:

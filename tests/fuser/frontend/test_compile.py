@@ -149,3 +149,13 @@ def test_options_reach_the_backend_from_torch_compile_and_from_the_environment(m
         monkeypatch.setenv("FUSER_TARGET", "triton")
         assert_close(torch.compile(double, backend="fuser", mode="reduce-overhead")(x), double(x))
     assert len(gpu.launches) == 2
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_convolutions_of_one_sample_are_traced_once(rank, since):
+    layer = getattr(torch.nn, f"Conv{rank}d")
+    model = torch.nn.Sequential(layer(1, 16, 3, 2), torch.nn.GELU(), layer(16, 16, 3, 2))
+    fast = fuser.compile(model)
+    for length in (40, 400, 4000, 48000):
+        assert_close(fast(x := torch.randn(1, 1, length, *[15] * (rank - 1))), model(x))
+    assert since("graphs") == 1

@@ -53,7 +53,8 @@ def attention(hide=lambda scores, mask: scores, after=lambda weights: weights):
     ("fn", "is_rewritten"),
     [
         (attention(), True),
-        (attention(lambda s, m: s.masked_fill(m, -math.inf), lambda w: F.dropout(w, 0.1, False)), True),
+        (attention(after=lambda w: F.dropout(w, 0.1, False)), True),
+        (attention(lambda s, m: s.masked_fill(m, -math.inf)), False),
         (attention(lambda s, m: s + torch.where(m, torch.finfo(s.dtype).min, 0.0)), True),
         (attention(lambda s, m: s + torch.where(m, -math.inf, 0.5)), True),
         (attention(lambda s, m: s.masked_fill(m, -1e9)), False),
@@ -72,8 +73,7 @@ def test_attention_that_is_written_out_even_with_a_row_wholly_hidden(fn, is_rewr
 def test_rewritten_attention_has_gradients_with_three_dimensions_too():
     args = [torch.randn(2, 5, 8, requires_grad=True) for _ in range(3)]
     with torch.enable_grad():
-        fn = attention(lambda s, m: s.masked_fill(m, -math.inf))
-        assert FUSED in calls(fn, *args, torch.ones(5, 5).triu(1).bool())[0]
+        assert FUSED in calls(attention(), *args, None)[0]
 
 
 def test_a_row_that_an_added_mask_hides_has_eagers_gradients():

@@ -1,5 +1,8 @@
 """Sizes and numbers that only running an op can tell."""
 
+import copy
+import math
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -19,6 +22,7 @@ CAPTURED = {
     "item_as_size": lambda x: torch.arange((x > 0).sum().item()) * 2 + 1,
     "item_as_bound": lambda x: x[: (x[:, 0] > 0).sum().item()] * 2 + 1,
     "item_as_number": lambda x: (x * x.max().item()).tanh(),
+    "item_in_arithmetic": lambda x: (x / (x.max().item() * 2 + 9)).tanh(),
     "item_as_truth": lambda x: (x < 1) * (x > 0).any().item() * (len(x) > 4),
     "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0).long() + 1, dim=0).cos() * 2,
 }
@@ -59,6 +63,72 @@ def test_code_that_branches_on_data_compiles_on_both_sides_of_the_branch(fn, sin
     for x in inputs():
         assert_close(fast(x), fn(x))
     assert since("graphs") >= 2
+
+
+def agree(fast, fn, *args):
+    """The results, and the arguments as the call leaves them."""
+    mine, eagers = copy.deepcopy(args), copy.deepcopy(args)
+    assert_close((fast(*mine), mine), (fn(*eagers), eagers), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda x, v: x + 0 if v != v else x - v, lambda x, v: x + v * 0, lambda x, v: x * min(v, 1.0)],
+    ids=["is_nan", "times_zero", "least"],
+)
+def test_a_float_from_data_need_not_be_finite(use):
+    def fn(x, y):
+        return use(x, y.sum().item())
+
+    fast = fuser.compile(fn, dynamic=False)
+    for value in (1.5, 2.5, math.nan, math.inf):
+        agree(fast, fn, torch.ones(2), torch.tensor([value, 1.0]))
+
+
+MAY_BE_ONE = {
+    "squeeze": lambda x, hit: x[hit.nonzero().squeeze()].sum(0),
+    "broadcast": lambda x, hit: x[hit] + x[~hit],
+    "broadcast_to_an_argument": lambda x, hit: x[hit] + x,
+}
+
+
+@pytest.mark.parametrize("fn", MAY_BE_ONE.values(), ids=MAY_BE_ONE)
+def test_a_size_from_data_may_be_one(fn):
+    args = torch.randn(3, 2), torch.tensor([False, True, False])
+    agree(fuser.compile(fn), fn, *args)
+    torch.compiler.reset()
+    with pytest.raises(fuser.UsageError, match=r"fullgraph=True|has shape"):
+        fuser.compile(fn, fullgraph=True)(*args)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)], ids=["guarded", "not_guarded"])
+def test_a_write_goes_through_what_data_makes_a_view(shape):
+    def fn(x, n):
+        return x[:, : n.item()].reshape(-1).add_(1) * 2
+
+    fast = fuser.compile(fn, dynamic=False)
+    for n in (2, 1, 3):
+        agree(fast, fn, torch.randn(4, 3), torch.full(shape, n))
+
+
+def test_a_number_is_read_again_after_a_write_through_data():
+    def fn(x, count):
+        before = count.item()
+        count.data.add_(1)
+        return x * count.item() + before
+
+    agree(fuser.compile(fn), fn, torch.randn(3), torch.tensor([2]))
+
+
+def test_in_one_graph_a_float_is_checked_to_be_finite_and_an_unsure_write_is_refused():
+    fast = fuser.compile(lambda x: x * min(x.sum().item(), 1.0), fullgraph=True)
+    assert_close(fast(torch.ones(2)), torch.ones(2))
+    with pytest.raises(fuser.UsageError, match=r"NaN or infinite.*without fullgraph=True"):
+        fast(torch.tensor([math.nan, 1.0]))
+    with pytest.raises(fuser.UnsupportedError, match=r"a view or a copy.*without fullgraph=True"):
+        fuser.compile(lambda x, n: x[:, : n.item()].flatten().zero_(), fullgraph=True)(
+            torch.ones(4, 3), torch.tensor([1])
+        )
 
 
 def test_other_users_of_torch_compile_keep_their_settings():
