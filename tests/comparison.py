@@ -1,6 +1,8 @@
 """Observe a call, its gradients included, and say how it differs from eager's. The two sweeps share this."""
 
 import contextlib
+import ctypes
+import platform
 
 import torch
 from cases.run import Result, aliases, layout, tensors
@@ -31,6 +33,19 @@ def on_target(simulated):
     import ptxsim
 
     return ptxsim.device(arch=90, races=True)
+
+
+@contextlib.contextmanager
+def fresh_memory_is_nan():
+    """So that a read of memory which nothing has written shows. It is glibc's `M_PERTURB`, which sets every bit."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    ctypes.CDLL(None).mallopt(-6, 0x100)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).mallopt(-6, 0)
 
 
 def observed(calls, returned):

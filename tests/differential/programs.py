@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from cases.run import copy_calls
 from comparison import describe
+from differential.patterns import HELPERS
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 33)
 LONG = (64, 130, 768, 1024, 4100, 20000)
@@ -17,12 +18,8 @@ DTYPES = (*FLOATS, torch.int64, torch.int64, torch.int32, torch.int16, torch.int
 EXTREMES = (math.nan, math.inf, -math.inf, -0.0)
 
 
-def indices(shape, size, salt):
-    """In `range(size)`, with repeats."""
-    return ((torch.arange(math.prod(shape)) * salt + 1) // 2 % size).view(shape)
-
-
-SCOPE = {"torch": torch, "F": F, "indices": indices}
+RULER = "x9"  # an input that is there for its length, which programs use in bounds
+SCOPE = {"torch": torch, "F": F, **HELPERS}
 
 
 class Line(NamedTuple):
@@ -37,10 +34,10 @@ def names_in(expression):
 
 @dataclass(frozen=True)
 class Program:
-    calls: list[dict[str, torch.Tensor]]  # The second, if there is one, has other sizes.
+    calls: list[dict[str, torch.Tensor]]  # Each has other sizes.
     lines: tuple[Line, ...]
     outputs: tuple[str, ...]
-    dynamic: bool = False
+    way: str = "static"  # of compiling it: a key of `verdict.DYNAMIC`
     options: dict = field(default_factory=dict)
     rounded: frozenset[str] = frozenset()  # These may differ from eager's by rounding,
     unsigned: frozenset[str] = frozenset()  # and these in the sign of a zero. The others may not differ at all.
@@ -59,7 +56,7 @@ class Program:
         return [copied(call) for call in self.calls]
 
     def __str__(self):
-        shown = [f"# dynamic={self.dynamic}, options={self.options}"]
+        shown = [f"# {self.way}, options={self.options}"]
         for call in self.calls:
             owners = {}
             for name, t in call.items():
@@ -75,7 +72,7 @@ def copied(call):
 
 def run_lines(lines, values):
     for name, expression, _ in lines:
-        values[name] = eval(expression, dict(SCOPE), values)
+        values[name] = eval(expression, SCOPE | values)
     return values
 
 
@@ -101,8 +98,8 @@ def _input_maker(rng, rank, differentiable):
     return make
 
 
-def make_calls(rng, count):
-    """Inputs that broadcast together. In a second call every size above 1 is different."""
+def make_calls(rng, count, may_train):
+    """Inputs that broadcast together. In each later call the sizes above 1 have grown, and not all by as much."""
     shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
     if rng.random() < 0.25:
         shape = shape[-2:]
@@ -112,13 +109,19 @@ def make_calls(rng, count):
         shape[rng.randrange(len(shape))] = 0
     starts = (rng.choice((0, 0, 0, 1, 1, len(shape))) for _ in range(rng.randint(0, 2)))
     shapes = [shape, *([1 if rng.random() < 0.25 else n for n in shape[start:]] for start in starts)]
-    trains, growth, calls = rng.random() < 0.4, rng.choice((1, 4, 12)), [{} for _ in range(count)]
+    trains, calls = may_train and rng.random() < 0.4, [{} for _ in range(count)]
+    amounts = rng.choice(((1, 2, 3), (4, 8), (4,), (1, 12)))
+    growths = [[rng.choice(amounts) * number for _ in shape] for number in range(count)]
     for i, each in enumerate(shapes):
         make = _input_maker(rng, len(each), trains and (i == 0 or rng.random() < 0.5))
-        for added, call in zip((0, growth), calls):
-            call[f"x{i}"] = make([n + added if n > 1 else n for n in each])
-    if not trains and rng.random() < 0.06:
+        for growth, call in zip(growths, calls):
+            call[f"x{i}"] = make(
+                [n + added if n > 1 else n for n, added in zip(each, growth[len(shape) - len(each) :])]
+            )
+    if may_train and not trains and rng.random() < 0.06:
         view = rng.choice((lambda t: t[1:], lambda t: t.transpose(0, -1), lambda t: t[..., ::2], lambda t: t))
         for call in calls:
             call[f"x{len(shapes)}"] = view(call["x0"])
+    for call, length in zip(calls, rng.sample((2, 3, 4, 5), count)):
+        call[RULER] = torch.ones(length)
     return calls

@@ -9,6 +9,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import index_checker
 import torch._dynamo  # noqa: F401 (once, and not in each worker)
 from comparison import on_target
 from differential.verdict import Verdict, check, shrink
@@ -19,7 +20,7 @@ from performance.checkout import use_checkout
 
 def trial(seed, simulated, shrunk):
     program, target = generate(random.Random(seed)), "triton" if simulated else "cpu"
-    with on_target(simulated):
+    with on_target(simulated), index_checker.watching():
         verdict = check(program, target)
         if verdict.outcome in shrunk:
             program, verdict = shrink(program, target, verdict)
@@ -29,12 +30,14 @@ def trial(seed, simulated, shrunk):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=3000, help="not counting those that PyTorch's tracer gets wrong")
+    parser.add_argument("--count", type=int, default=3000, help="not counting those that cannot be traced")
     parser.add_argument("--sim", action="store_true", help="run Triton kernels under ptxsim")
-    parser.add_argument("--shrink", nargs="*", choices=["wrong", "raised", "tracer"], default=["wrong", "raised"])
+    parser.add_argument(
+        "--shrink", nargs="*", choices=["wrong", "raised", "tracer", "refused"], default=["wrong", "raised"]
+    )
     args, worker, outcomes = parser.parse_args(), Worker(), Counter()
     use_checkout()
-    while outcomes.total() - outcomes["tracer"] < args.count:
+    while outcomes.total() - outcomes["tracer"] - outcomes["refused"] < args.count:
         seed = args.first + outcomes.total()
         try:
             verdict, program = worker.run(trial, seed, args.sim, args.shrink)
@@ -42,9 +45,9 @@ def main():
             verdict, program = Verdict("crashed", str(error)), ""
         outcomes[verdict.outcome] += 1
         if verdict.outcome != "ok":
-            shown = f"\n{program}\n" if verdict.outcome != "tracer" or "tracer" in args.shrink else ""
+            shown = f"\n{program}\n" if verdict.outcome in args.shrink or not args.shrink else ""
             print(f"# seed {seed}, {verdict.outcome}: {verdict.why}{shown}", flush=True)
-        if outcomes.total() % 100 == 0:
+        if outcomes.total() % 50 == 0:
             print(f"# seeds {args.first} to {seed}: {dict(outcomes)}", flush=True)
     worker.close()
     print(dict(outcomes))

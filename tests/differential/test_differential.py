@@ -1,9 +1,10 @@
+import platform
 import random
 from unittest import mock
 
 import pytest
 import torch
-from comparison import on_target
+from comparison import fresh_memory_is_nan, on_target
 from differential.verdict import check, shrink
 from differential.writer import generate
 from hypothesis import HealthCheck, Phase, given, settings
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def assert_matches_eager(program, target):
-    if (verdict := check(program, target)).outcome not in ("ok", "tracer"):
+    if (verdict := check(program, target)).outcome not in ("ok", "tracer", "refused"):
         pytest.fail("{1.why}\n{0}".format(*shrink(program, target, verdict)))
 
 
@@ -38,16 +39,22 @@ def test_compiled_ptx_matches_eager(program):
         assert_matches_eager(program, "triton")
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc's allocator")
+def test_fresh_memory_is_nan_while_programs_run():
+    with fresh_memory_is_nan():
+        assert all(torch.empty(size).isnan().all() for size in (3, 1000, 1 << 20))
+
+
 @pytest.mark.slow
 def test_a_wrong_gradient_is_found_and_shrunk_to_its_line():
     def will_do(program):
         last = program.lines[-1].expression if len(program.lines) > 5 else ""
-        return last.endswith(".tanh()") and not program.dynamic and program.function()(*inputs(program))[-1].grad_fn
+        return last.endswith(".tanh()") and program.way == "static" and program.function()(*inputs(program))[-1].grad_fn
 
     def inputs(program):
         return program.arguments()[0].values()
 
-    program = next(filter(will_do, map(generate, map(random.Random, range(10_000)))))
+    program = next(filter(will_do, map(generate, map(random.Random, range(100_000)))))
     no_cache = torch.compiler.config.patch(force_disable_caches=True)
     with mock.patch.dict(RULES, tanh_backward=RULES["sigmoid_backward"]), no_cache:
         small, verdict = shrink(program, "cpu", check(program, "cpu"))

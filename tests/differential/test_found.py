@@ -18,7 +18,9 @@ def counting(*shape, dtype=torch.float32):
 def case(name, expression, dynamic=False, target="cpu", **inputs):
     """The last of the statements in `expression` is the result."""
     lines = tuple(Line(f"v{i}", each.strip()) for i, each in enumerate(expression.split(";")))
-    return pytest.param(Program([inputs], lines, (lines[-1].name,), dynamic), target, id=name)
+    return pytest.param(
+        Program([inputs], lines, (lines[-1].name,), "dynamic" if dynamic else "static"), target, id=name
+    )
 
 
 CASES = [

@@ -2,19 +2,31 @@
 
 import contextlib
 import functools
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from cases.run import whole_storage
-from comparison import first_difference, is_tracers, mismatch, observed, wrong_values
+from comparison import MISPLACED, first_difference, fresh_memory_is_nan, is_tracers, mismatch, observed, wrong_values
+from differential.patterns import rewriting_small_patterns
 from differential.programs import copied, names_in, run_lines
+from torch.export import Dim
+
+import fuser
 
 TOLERANCES = {torch.bfloat16: (2e-2, 1e-3), torch.float16: (4e-3, 2e-4), torch.float32: (1e-4, 1e-5)}  # coarsest first
+# The ways of compiling, each with `torch.compile`'s argument. "default" is `fuser.compile`, and "export" `fuser.export`.
+DYNAMIC = {"static": False, "automatic": None, "dynamic": True, "default": None, "export": None}
 
 
 class Verdict(NamedTuple):
-    outcome: str  # "ok", "wrong", "raised", or "tracer" if the same goes wrong with no fuser in the way
+    """The outcome is "ok", "wrong" or "raised". Or it is "tracer", if PyTorch alone raises or mispredicts strides too.
+
+    A wrong value is never excused. "refused" is for an export that says why it cannot be made.
+    """
+
+    outcome: str
     why: str = ""
 
 
@@ -52,23 +64,62 @@ def _values_differ(program, call, got, want, kind, position):
     return _identical(got, want, name not in program.unsigned)
 
 
-def _attempt(program, **how):
+def _exported(fn, example, options):
+    """Every size may change. A call at sizes that the program refuses by name is made in eager."""
+    shapes = [{dim: Dim.AUTO for dim, size in enumerate(each.shape) if size > 1} for each in example]
+    program, calls = (
+        fuser.export(fn, tuple(example), dynamic_shapes=shapes, targets=["cpu"], **options),
+        itertools.count(),
+    )
+
+    def call(*args):
+        is_first = not next(calls)
+        try:
+            return program(*args)
+        except fuser.UsageError:
+            if is_first:
+                raise
+            return fn(*args)
+
+    return call
+
+
+def _compiled(program, target):
+    """With no target, by PyTorch's tracer alone."""
+    fn, dynamic = program.function(), DYNAMIC[program.way]
+    if target is None:
+        return torch.compile(fn, backend="aot_eager", dynamic=program.way in ("default", "export") or dynamic)
+    options = {"target": target, "workers": 1, **program.options}
+    if program.way == "export" and target == "cpu":
+        return _exported(fn, program.arguments()[0].values(), program.options)
+    if program.way in ("default", "export"):
+        return fuser.compile(fn, **options)
+    return torch.compile(fn, backend="fuser", dynamic=dynamic, options=options)
+
+
+def _attempt(program, target):
     wanted = _observe(program.function(), program.arguments())
     torch.compiler.reset()
     try:
-        compiled = torch.compile(program.function(), dynamic=program.dynamic, fullgraph=True, **how)
-        found = _observe(compiled, program.arguments())
+        with rewriting_small_patterns(), fresh_memory_is_nan():
+            found = _observe(_compiled(program, target), program.arguments())
     except Exception as error:
-        return Verdict("raised", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")
-    for call, got, want in zip(program.calls, found, wanted):
-        if problem := mismatch(got, want, functools.partial(_values_differ, program, call)):
-            return Verdict("wrong", problem)
-    return Verdict("ok")
+        is_refusal = program.way == "export" and isinstance(error, fuser.UsageError | fuser.UnsupportedError)
+        return Verdict(
+            "refused" if is_refusal else "raised", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+        )
+    problems = [
+        mismatch(got, want, functools.partial(_values_differ, program, call))
+        for call, got, want in zip(program.calls, found, wanted)
+    ]
+    worst = min(filter(None, problems), key=lambda problem: problem.startswith(MISPLACED), default=None)
+    return Verdict("wrong", worst) if worst else Verdict("ok")
 
 
 def check(program, target):
-    ours = _attempt(program, backend="fuser", options={"target": target, "workers": 1, **program.options})
-    if ours.outcome != "ok" and is_tracers(ours, theirs := _attempt(program, backend="aot_eager")):
+    ours = _attempt(program, target)
+    may_be_excused = ours.outcome == "raised" or ours.why.startswith(MISPLACED)
+    if may_be_excused and is_tracers(ours, theirs := _attempt(program, None)):
         return Verdict("tracer", theirs.why)
     return ours
 
@@ -96,8 +147,9 @@ def _with_input(program, position):
 def _simpler(program):
     """The boldest first."""
     yield from (replace(program, outputs=(name,)) for name in program.outputs if len(program.outputs) > 1)
-    yield replace(program, dynamic=False, calls=program.calls[:1])
-    yield replace(program, calls=program.calls[:1])
+    yield from (replace(program, way="static", calls=[call]) for call in program.calls)
+    yield from (replace(program, way="default", calls=[call]) for call in program.calls)
+    yield replace(program, calls=program.calls[:2])
     yield replace(program, calls=[{name: t.detach() for name, t in call.items()} for call in program.calls])
     yield replace(program, options={})
     for position in reversed(range(len(program.lines))):
@@ -116,7 +168,7 @@ def shrink(program, target, verdict):
         for candidate in map(_pruned, _simpler(program)):
             if str(candidate) not in tried:
                 tried.add(str(candidate))
-                with contextlib.suppress(RuntimeError):  # Eager refuses it.
+                with contextlib.suppress(RuntimeError, IndexError):  # Eager refuses it.
                     if (found := check(candidate, target)).outcome == verdict.outcome:
                         program, verdict = candidate, found
                         break

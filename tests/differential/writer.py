@@ -7,7 +7,7 @@ eager, and keeps track of which memory is still exact. An op that jumps, such as
 from enum import Flag, auto
 
 import torch
-from differential.programs import SCOPE, Line, Program, copied, make_calls, names_in, run_lines
+from differential.programs import RULER, SCOPE, Line, Program, copied, make_calls, names_in, run_lines
 
 MOST_ELEMENTS = 100_000
 GRAIN, GREATEST = 256, 2048  # Sums of multiples of 1 / GRAIN that are no greater than this are exact in any order.
@@ -21,6 +21,7 @@ class Doubt(Flag):
     SIGN = auto()  # of a zero: which of two equal elements an extremum gives is not defined
     ROUNDING = auto()
     HALF = auto()  # Eager has rounded it to 16 bits and a kernel need not have, so nothing more is made of it.
+    STEPPED = auto()  # No doubt: eager has rounded it, and so must a kernel.
 
 
 class Rejected(Exception):
@@ -30,10 +31,10 @@ class Rejected(Exception):
 class Writer:
     """Each method that takes `x` gives an expression about that variable, and the doubt that it adds."""
 
-    def __init__(self, rng, calls):
-        self.rng, self.calls, self.lines = rng, calls, []
+    def __init__(self, rng, calls, way):
+        self.rng, self.calls, self.way, self.lines = rng, calls, way, []
         self.runs = [copied(call) for call in calls]
-        self.doubts = dict.fromkeys(calls[0], Doubt.NONE)
+        self.doubts = {name: Doubt.NONE for name in calls[0] if name != RULER}
         self.trains = any(t.requires_grad for t in calls[0].values())
 
     def __getitem__(self, name):
@@ -46,7 +47,7 @@ class Writer:
         return self.rng.choice(list(self.doubts))
 
     def without(self, doubt, *names):
-        if any(self.doubts[name] & doubt for name in names):
+        if any(self.doubts[name] & doubt for name in names if name != RULER):
             raise Rejected
         return names[0]
 
@@ -84,6 +85,99 @@ class Writer:
             f"F.interpolate({x}, scale_factor={rng.choice((2, 3, 0.5))})",
         )  # fmt: skip
         return rng.choice(options), Doubt.NONE
+
+    def bound(self, x, d):
+        """A sum or a difference of sizes."""
+        n, size, other = f"len({RULER})", f"{x}.shape[{d}]", f"{x}.shape[{self.axis(x)}]"
+        options = (
+            n,
+            n,
+            f"-{n}",
+            f"{n} - 1",
+            f"{n} + 1",
+            f"{size} - {n}",
+            f"{other} - {n}",
+            f"2 * {n} - 3",
+            f"{n} // 2",
+        )
+        return self.rng.choice(options)
+
+    def sized(self, x):
+        """A view or a copy whose bounds are other sizes."""
+        rng, d, n = self.rng, self.axis(x), f"len({RULER})"
+        first, last = (f"({self.bound(x, dim)})" for dim in (0, -1))
+        options = (
+            f"{x}[..., {last}:]", f"{x}[..., :{last}]", f"{x}[{first}:]", f"{x}[:{first}]", f"{x}[..., {last}::2]",
+            f"{x}[..., {last} : {self.bound(x, -1)}]", f"{x}.narrow({d}, {n} - 2, {x}.shape[{d}] - {n} + 2)",
+            f"F.pad({x}, ({last}, 1))", f"F.pad({x}, (0, 1, {n}, 2 - {n}))", f"{x}.roll({last}, {d})",
+            f"{x}.unfold({d}, {n} - 1, 2)", f"{x}.repeat_interleave({n}, {d})", f"{x}[..., ::{n}]",
+            f"torch.cat([{x}[..., {last}:], {x}[..., :{n}]], -1)", f"{x}.tril({last})",
+            f"F.pad({x}.flatten(), (0, -{x}.numel() % {n})).view(-1, {n})",
+        )  # fmt: skip
+        then = rng.choice(("", "", ".flatten()", ".flatten()", ".flatten(-2)", ".mT.flatten()", ".flip(-1).flatten()"))
+        return rng.choice(options) + then, Doubt.NONE
+
+    def chain(self, x):
+        """Many reshapes, each of what the last has reordered."""
+        rng, text = self.rng, f"{x}.flatten()"
+        shapes = [
+            f"{x}.shape[{self.axis(x)}], -1",
+            f"-1, {x}.shape[{self.axis(x)}]",
+            *["2, -1"] * (self[x].numel() % 2 == 0),
+        ]
+        for _ in range(rng.choice((2, 3, 4, 8))):
+            step = rng.choice((".T", ".T", ".flip(1)", ".roll(1, 1)", ".T.neg()", ".flip(0).T"))
+            text += f".reshape({rng.choice(shapes)}){step}.flatten()"
+        return text, Doubt.NONE
+
+    def from_data(self, x):
+        """Sizes and numbers that only running it tells."""
+        rng, y = self.rng, self.exactly(self.other(), x)
+        least = rng.choice(("0", "1.5", "1.8", "9"))  # so that many are picked, or one, or none
+        hits, count = f"({x}.flatten(1).amin(1) > {least} - 3)", f"({y} > {least}).sum().item()"
+        options = (
+            f"{x}[{x} > {least}]", f"({x} > {least}).nonzero()", f"{x}[{hits}]", f"{x}[{hits}.nonzero().squeeze()]",
+            f"{x}[: {count}]", f"{x}[..., {count} :]", f"{x} * {y}.detach().flatten()[0].item()", f"{x} + {count} % 3",
+            f"{x}[{x} > {least}].sum() + {x}", f"{x}[{x} == {x}.amax()][:1] + {x}[{x} > {least}]",
+            f"({x} + 1 if (s := {y}.detach().sum().item()) != s or s > 1 else {x} - 1)",
+            f"{x}.repeat_interleave(indices([len({x})], 3, 3), 0)", f"{x}.detach().nan_to_num(0, 0, 0).unique()",
+        )  # fmt: skip
+        if self.way == "export":
+            raise Rejected
+        return rng.choice(options), Doubt.SIGN
+
+    def accumulate(self, x):
+        """Steps in place that each round to 16 bits. So the result is eager's very number, though it is not exact."""
+        rng, half = self.rng, self.rng.choice(HALVES)
+        if self.trains or not self[self.exactly(x)].is_floating_point():
+            raise Rejected
+        like = f"{x}.to({half})"
+        steps = (".mul_(1.0234375)", f".add_({like})", f".mul_({like})", f".sub_({like})", ".add_(48)", ".mul_(3)")
+        return f"{like}.clone()" + "".join(rng.choices(steps, k=rng.randint(2, 5))), Doubt.STEPPED
+
+    def pattern(self, x):
+        """What the compiler rewrites."""
+        rng, y = self.rng, self.exactly(self.other(), x)
+        options = (
+            *(f"attention({x}, {rng.choice((x, y))}, {hiding!r})" for hiding in ("", "added", "filled")),
+            f"repeated_heads({x}, {rng.choice((1, 3))})", f"biased({x})", f"one_row({x}, {y})", f"convolutions({x})",
+            f"head_loss({x}, {rng.choice(('mean', 'sum'))!r})",
+        )  # fmt: skip
+        if not self[x].is_floating_point() or not 2 <= self[x].dim() <= 4 or max(self[x].shape) > 200:
+            raise Rejected
+        return rng.choice(options), Doubt.ROUNDING | Doubt.SIGN
+
+    def transform(self, x):
+        rng = self.rng
+        body, doubt = rng.choice((self.pattern, self.smooth, self.arithmetic, self.sized, self.reduce))(x)
+        function = f"lambda {x}: {body}"
+        options = (
+            f"torch.vmap({function})(torch.stack([{x}, {x} / 2]))", f"torch.func.jvp({function}, ({x} * 1,), ({x} / 2,))[1]",
+            f"torch.func.grad(lambda {x}: ({body}).square().sum() / 8)({x})",
+        )  # fmt: skip
+        if self[self.exactly(*names_in(body))].dtype in HALVES or self[x].dtype in HALVES or self.way == "export":
+            raise Rejected
+        return rng.choice(options), doubt | Doubt.SIGN
 
     def gather(self, x):
         d = self.axis(x)
@@ -195,6 +289,7 @@ class Writer:
     def add_line(self):
         kinds = [self.view] * 6 + [self.arithmetic] * 4 + [self.move, self.reduce, self.mutate] * 3
         kinds += [self.smooth, self.jump, self.scatter] * 2 + [self.cross]
+        kinds += [self.sized] * 4 + [self.pattern] * 2 + [self.chain, self.from_data, self.accumulate, self.transform]
         write = self.rng.choice([*kinds, self.gather, self.scan, self.extreme, self.divide, self.library])
         x = self.rng.choice([*self.doubts, *list(self.doubts)[-2:] * 3])
         try:
@@ -202,11 +297,12 @@ class Writer:
             self.without(Doubt.HALF, *names_in(expression))
             line = Line(f"v{len(self.lines)}", expression, write == self.mutate)
             runs = [self.extended(call, run, line) for call, run in zip(self.calls, self.runs)]
+            is_stepped, doubt = doubt is Doubt.STEPPED, doubt & ~Doubt.STEPPED
             for name in names_in(expression):
-                doubt |= self.doubts[name]
-            for before, after in zip(self.runs, runs):
+                doubt |= self.doubts.get(name, Doubt.NONE)
+            for before, after in () if is_stepped else zip(self.runs, runs):
                 doubt |= _rounding(expression, before, after[line.name], doubt)
-        except (Rejected, RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+        except (Rejected, RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError):
             return
         if not (line.writes and doubt & Doubt.ROUNDING):
             self.runs, self.lines = runs, [*self.lines, line]
@@ -229,7 +325,7 @@ def _rounding(expression, operands, value, doubt):
         return Doubt.NONE
     wide = {name: operands[name].detach() for name in names_in(expression)}
     wide = {name: t.double().clone() if t.is_floating_point() else t.clone() for name, t in wide.items()}
-    truth, value = eval(expression, dict(SCOPE), wide).double(), value.detach()
+    truth, value = eval(expression, SCOPE | wide).double(), value.detach()
     error, size = (truth - value).nan_to_num(0, 1, 1).abs(), truth.abs().nan_to_num(0, 0, 0)
     if not (doubt & Doubt.ROUNDING or error.any() or (size * GRAIN).frac().any() or (size > GREATEST).any()):
         return Doubt.NONE
@@ -241,8 +337,8 @@ def _rounding(expression, operands, value, doubt):
 
 
 def generate(rng):
-    dynamic = rng.random() < 0.25
-    writer = Writer(rng, make_calls(rng, 2 if dynamic and rng.random() < 0.5 else 1))
+    way = rng.choice(("default",) * 8 + ("automatic",) * 6 + ("static", "dynamic") * 2 + ("export",) * 2)
+    writer = Writer(rng, make_calls(rng, 2 if way == "static" else 3, may_train=way != "export"), way)
     for _ in range(rng.randint(3, 16)):
         writer.add_line()
     names, used = list(writer.doubts), {name for line in writer.lines for name in names_in(line.expression)}
@@ -251,4 +347,4 @@ def generate(rng):
         frozenset(name for name in names if writer.doubts[name] & each) for each in (Doubt.ROUNDING, Doubt.SIGN)
     )
     options = {"eager_rounding": True} if rng.random() < 0.1 else {}
-    return Program(writer.calls, tuple(writer.lines), tuple(outputs), dynamic, options, rounded, unsigned)
+    return Program(writer.calls, tuple(writer.lines), tuple(outputs), way, options, rounded, unsigned)
