@@ -16,7 +16,7 @@ from torch.export import Dim
 import fuser
 
 TOLERANCES = {torch.bfloat16: (2e-2, 1e-3), torch.float16: (4e-3, 2e-4), torch.float32: (1e-4, 1e-5)}  # coarsest first
-# The ways of compiling, each with `torch.compile`'s argument. "default" is `fuser.compile`, and "export" `fuser.export`.
+# The ways of compiling, each with `torch.compile`'s argument. The last two are `fuser.compile` and `fuser.export`.
 DYNAMIC = {"static": False, "automatic": None, "dynamic": True, "default": None, "export": None}
 
 

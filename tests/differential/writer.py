@@ -172,7 +172,8 @@ class Writer:
         body, doubt = rng.choice((self.pattern, self.smooth, self.arithmetic, self.sized, self.reduce))(x)
         function = f"lambda {x}: {body}"
         options = (
-            f"torch.vmap({function})(torch.stack([{x}, {x} / 2]))", f"torch.func.jvp({function}, ({x} * 1,), ({x} / 2,))[1]",
+            f"torch.vmap({function})(torch.stack([{x}, {x} / 2]))",
+            f"torch.func.jvp({function}, ({x} * 1,), ({x} / 2,))[1]",
             f"torch.func.grad(lambda {x}: ({body}).square().sum() / 8)({x})",
         )  # fmt: skip
         if self[self.exactly(*names_in(body))].dtype in HALVES or self[x].dtype in HALVES or self.way == "export":

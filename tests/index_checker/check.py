@@ -60,7 +60,7 @@ def _check_store(run, reference, anchor, target, refs):
 
 def _check_at(group, kernel, at, bits, is_whole):
     extents = at(tuple(axis.extent for axis in kernel.axes))
-    assert 0 in extents or min(extents, default=0) > 0, f"its loops have the extents {extents}"
+    assert 0 in extents or min(extents, default=1) > 0, f"its loops have the extents {extents}"
     if min(extents, default=0) < 0:  # Beside an extent of 0, so nothing runs.
         return
     run, reference = Run(kernel, at, bits), Reference(group, at)
