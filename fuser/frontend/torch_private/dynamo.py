@@ -26,9 +26,11 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import guard_failures
+from torch._dynamo.variables import torch as torch_variables
 from torch._guards import TracingContext
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._device import _device_constructors
 
 from fuser.frontend.torch_private.fakes import convolutions_unguarded, lazy_module
 from fuser.frontend.torch_private.state import restored_on_failure
@@ -79,13 +81,19 @@ class _Callback:
     def trace(self, *args: Any) -> Any:
         """Our own errors come out as themselves, so that a caller can catch them by type."""
         try:
-            with restored_on_failure(), convolutions_unguarded():
+            with restored_on_failure(), convolutions_unguarded(), _default_device_seen():
                 return self._torchdynamo_orig_backend(*args)
         except BackendCompilerFailed as error:
             if not isinstance(error.inner_exception, FuserError):
                 raise
             ours = error.inner_exception
         raise ours
+
+
+def _default_device_seen() -> Any:
+    """In PyTorch 2.11, Dynamo hides `rand`, `arange` and their like from `torch.device`, so they end up on the CPU."""
+    functions = torch_variables.get_overridable_functions() | _device_constructors()
+    return mock.patch.object(torch_variables, "get_overridable_functions", lambda: functions)
 
 
 def compile_frames(
