@@ -52,8 +52,9 @@ bench-models: $(READY)
 	$(BIN)/python tests/performance/memory.py --chunked-loss
 	$(BIN)/python tests/performance/ahead_of_time.py
 
-gpu: $(READY)
-	$(BIN)/python tests/performance/gpu.py --out $(FIGURES) $(ARGS)
+# It installs nothing, since a machine with a GPU may have no network. Without an environment of ours, it uses $(PYTHON).
+gpu:
+	$(if $(or $(if $(READY),,given),$(wildcard $(READY))),$(BIN)/python,$(PYTHON)) tests/performance/gpu.py --out $(FIGURES) $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

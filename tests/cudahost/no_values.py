@@ -15,7 +15,8 @@ _assert_close = torch.testing.assert_close
 
 def assert_close(actual, expected, **how):
     def blank(t):
-        return torch.full(t.shape, t.is_cuda, dtype=t.dtype)
+        """Its value stands for its device."""
+        return torch.full(t.shape, t.is_cuda and how.get("check_device", True), dtype=t.dtype)
 
     _assert_close(*tree_map_only(torch.Tensor, blank, (actual, expected)), **how)
 

@@ -61,7 +61,7 @@ def test_matches_eager_on_a_gpu(zoo):
     fast = fuser.compile(model)
     for size in zoo.sizes:
         inputs = zoo.inputs(model.config, *size)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
             assert_matches_eager(fast, model, {k: v.cuda() if torch.is_tensor(v) else v for k, v in inputs.items()})
 
 

@@ -23,3 +23,11 @@ def import_paths() -> list[str]:
 def use_checkout() -> None:
     """Call before the first `torch.compile`, which reads the entry points only once."""
     sys.path[:0] = [path for path in import_paths() if path not in sys.path]
+
+
+def is_on_the_mock() -> bool:
+    """Whether this is a rehearsal under cudahost, where values and times mean nothing."""
+    use_checkout()
+    import cudahost
+
+    return cudahost.is_loaded()

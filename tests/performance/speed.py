@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import json
+import math
 import statistics
 import sys
 import time
@@ -15,7 +16,7 @@ from typing import Any
 
 import spec
 import torch
-from checkout import use_checkout
+from checkout import is_on_the_mock, use_checkout
 from trial import DTYPES, Trial, cases, describe, step
 
 Timer = Callable[[Callable[[], Any]], float]
@@ -77,17 +78,22 @@ def measure(w: spec.Workload, backward: bool, timer: Timer, opts: argparse.Names
     fns: dict[str, Callable[..., Any]] = {"eager": w.fn} if "eager" in opts.backends else {}
     failed: dict[str, str] = {}
     for size in sizes:
-        trial = Trial(w, size, opts.device, dtype, backward)
+        trial = Trial(w, size, opts.device, dtype, backward, has_references=not opts.build_only)
         for name in opts.backends:
-            if name in failed or (name == "static" and size != sizes[-1]):
+            if name in failed or (name == "static" and size != sizes[-1]) or (name == "eager" and opts.build_only):
                 continue
             try:
                 if name not in fns:
                     backend, dynamic = ("fuser", False) if name == "static" else (name, opts.dynamic)
                     fns[name] = torch.compile(w.fn, backend=backend, fullgraph=True, dynamic=dynamic)
-                trial.check(trial.results(fns[name]))
+                if opts.build_only:
+                    step(fns[name], trial.args, trial.seeds)
+                else:
+                    trial.check(trial.results(fns[name]))
             except Exception as error:
                 failed[name] = describe(error)
+    if opts.build_only:
+        return {"ms": {}, "failed": failed}
     args = trial.fresh_args()
     runs = {n: partial(step, fn, args, trial.seeds) for n, fn in fns.items() if n not in failed}
     return {
@@ -109,7 +115,7 @@ def show(label: str, row: Row, backends: list[str], pairs: list[tuple[str, str]]
             gbps = row["compulsory_bytes"] / row["ms"][name] / 1e6
             line += f"{row['ms'][name]:11.3f}{gbps:6.0f}{gbps / copy:6.0%}"
         else:
-            line += f"{'FAILED':>23}"
+            line += f"{'FAILED' if name in row['failed'] else '-':>23}"
     for pair in pairs:
         line += f"{r:16.2f}" if (r := ratio(row, *pair)) else f"{'-':>16}"
     print(line, *(f"    {name}: {why}" for name, why in row["failed"].items()), sep="\n", flush=True)
@@ -122,41 +128,50 @@ def save(path: Path, figures: dict[str, Any]) -> None:
     draft.replace(path)
 
 
+def add_row_options(parser: argparse.ArgumentParser) -> None:
+    """Those through which `gpu.py` drives a benchmark."""
+    parser.add_argument("--backends", type=lambda s: s.split(","), default="eager,inductor,fuser")
+    parser.add_argument("--rows", type=lambda s: s.split(","), help="only the rows with these labels")
+    parser.add_argument("--build-only", action="store_true", help="fill the compilers' caches, and time nothing")
+    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--json", type=Path, metavar="OUT")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--backends", type=lambda s: s.split(","), default="eager,inductor,fuser")
+    add_row_options(parser)
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on cpu, else bfloat16")
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--forward", action="store_true", help="only the fwd rows")
-    parser.add_argument("--repeats", type=int, default=21)
     parser.add_argument("-k", default="", metavar="SUBSTR")
     parser.add_argument("--workloads", type=Path, default=spec.DEFAULT_FILE, metavar="FILE")
-    parser.add_argument("--json", type=Path, metavar="OUT")
     opts = parser.parse_args()
     use_checkout()
+    torch.backends.cudnn.enabled = not is_on_the_mock()
     cuda = opts.device == "cuda"
     opts.dtype = opts.dtype or ("bfloat16" if cuda else "float32")
     todo = list(cases(spec.load(opts.workloads, opts.k), opts.dynamic, opts.forward))
+    todo = [each for each in todo if not opts.rows or each[0] in opts.rows]
     if not todo:
         parser.error("no workload matches")
 
     keep_freed_memory()
     timer: Timer = partial(cuda_ms, torch.zeros(2**26, device="cuda")) if cuda else cpu_ms
-    copy = copy_gbps(opts.device, timer)
+    copy = math.nan if opts.build_only else copy_gbps(opts.device, timer)
     machine = torch.cuda.get_device_name() if cuda else f"cpu, {torch.get_num_threads()} threads"
     setup = f"torch {torch.__version__}, {machine}, {opts.dtype}, dynamic={opts.dynamic}"
     pairs = [p for p in (("eager", "inductor"), ("inductor", "fuser"), ("fuser", "static")) if {*p} <= {*opts.backends}]
     print(f"{setup}; a copy runs at {copy:.0f} GB/s")
     header = [f"{name + ' ms':>11}{'GB/s':>6}{'copy':>6}" for name in opts.backends]
     print(" " * 28, *header, *(f"{'/'.join(pair):>16}" for pair in pairs), sep="")
-    planned = [label for label, _, _ in todo]
     rows: dict[str, Row] = {}
     for label, w, backward in todo:
         rows[label] = measure(w, backward, timer, opts)
+        torch.cuda.empty_cache()  # Other processes may be building on the same device.
         show(label, rows[label], opts.backends, pairs, copy)
         if opts.json:
-            save(opts.json, {"setup": setup, "copy_gbps": copy, "planned": planned, "rows": rows})
+            save(opts.json, {"setup": setup, "copy_gbps": copy, "rows": rows})
     for slow, fast in pairs:
         ratios = [r for row in rows.values() if (r := ratio(row, slow, fast))]
         mean = f"{statistics.geometric_mean(ratios):.3f}x" if ratios else "none"

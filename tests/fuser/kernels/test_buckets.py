@@ -111,6 +111,7 @@ def test_offsets_past_32_bits(target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.needs_values
 def test_more_than_two_billion_elements(target):
     x = torch.ones(2**31 + 77, dtype=torch.uint8, device=target.device)
     x[-3] = 9

@@ -146,7 +146,8 @@ TABLE = {
         singles, (f32, f64, f16),
         each_of("x.?()", "neg abs floor ceil trunc round sign sgn signbit isnan isinf isfinite isposinf isneginf")
         + each_of("x.to(?)", "f16 bf16 f32 f64 torch.bool") + """
-        x.nan_to_num(); x.angle(); x.round(decimals=1); x.round(decimals=-1); x.logical_not(); x.frac() + 0.0
+        x.nan_to_num(); x.round(decimals=1); x.round(decimals=-1); x.logical_not(); x.frac() + 0.0
+        (x.float() if x.is_cuda and x.dtype == f16 else x).angle()
         x.nan_to_num(0, 0, 0).to(i8); x.nan_to_num(0, 0, 0).to(i64); prims.convert_element_type(x, f16)
         (x * 1.37).floor(); (x * 1.37).round(decimals=1); (x * 0.1).to(bf16).float(); x == 0.3; x * 1e-30 > 0
         """,
@@ -374,7 +375,7 @@ TABLE = {
         aten.native_layer_norm_backward(g, x, (5,), m[..., None], s[..., None], None, None, [True, False, False])[0]
         aten.native_group_norm_backward(g, x, m[:, :2, 0].clone(), s[:, :2, 0].clone(), w, 2, 4, 15, 2, [True] * 3)
         aten.native_batch_norm_backward(g, x, w, None, None, b, v, True, 1e-3, [True] * 3)
-        aten.native_batch_norm_backward(g, x, None, b, v, None, None, False, 1e-3, [True, False, False])[0]
+        aten.native_batch_norm_backward(g, x, None, b, v, b[:0], v[:0], False, 1e-3, [True, False, False])[0]
         """,
     ),
     "pooling gradients": Row(

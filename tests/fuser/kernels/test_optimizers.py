@@ -31,6 +31,7 @@ def test_a_step_is_eagers_under_a_schedule_with_nothing_unfused(target, name, fo
         for schedule in schedules:
             schedule.step()
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(each.state_dict()["state"] for each in (compiled, eager)))
+    # Dynamo moves the count of steps to the parameters' GPU, where eager keeps it on the CPU.
+    torch.testing.assert_close(*(each.state_dict()["state"] for each in (compiled, eager)), check_device=False)
     assert len(step.report.compilations) == 1 + (name == "SGD")  # Its first step makes the momentum.
     assert not step.report.unfused, str(step.report)

@@ -25,6 +25,7 @@ def seeded(fn, *args, seed=0):
     return fn(*args)
 
 
+@pytest.mark.needs_values
 def test_distributions_are_eagers_and_independent(target):
     x = torch.ones(COUNT)
     compiled = target.compile(draws)
@@ -37,6 +38,7 @@ def test_distributions_are_eagers_and_independent(target):
     assert (torch.cat([ours, ours.roll(1, 1)]).corrcoef() - torch.eye(14)).abs().max() < 5 / math.sqrt(COUNT)
 
 
+@pytest.mark.needs_values
 def test_the_seed_decides_and_each_call_differs(target):
     compiled, x = target.compile(torch.rand_like), torch.ones(99)
     first, second = seeded(compiled, x), compiled(x)
@@ -45,6 +47,7 @@ def test_the_seed_decides_and_each_call_differs(target):
     assert not torch.equal(first, seeded(compiled, x, seed=1))
 
 
+@pytest.mark.needs_values
 def test_numbers_depend_on_neither_bucket_nor_layout(target):
     def noisy(x):
         return x + torch.rand_like(x)
@@ -56,6 +59,7 @@ def test_numbers_depend_on_neither_bucket_nor_layout(target):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.needs_values
 def test_backward_computes_forwards_mask_again(target, checkpointed):
     def drop(x):
         return checkpoint(F.dropout, x, 0.5, use_reentrant=False) if checkpointed else F.dropout(x, 0.5)
@@ -79,6 +83,7 @@ def test_layers_that_differ_only_in_their_numbers_share_a_kernel(target):
     assert len({name for name, _ in compiled.report.groups}) == 1
 
 
+@pytest.mark.needs_values
 def test_eager_random_draws_eagers_very_numbers(target):
     def with_an_unused_draw(x):
         torch.rand_like(x)

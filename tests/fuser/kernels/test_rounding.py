@@ -6,6 +6,7 @@ FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+@pytest.mark.needs_values
 def test_float8_casts_give_eagers_bits(target, dtype):
     every_half = torch.arange(-(1 << 15), 1 << 15, 8).short().view(torch.float16).float()
     x = torch.cat([every_half, every_half.nextafter(torch.tensor(0.0)), every_half * 2.0**40])

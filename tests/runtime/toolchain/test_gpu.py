@@ -34,7 +34,7 @@ def test_runs_on_the_current_stream_of_a_real_gpu(toolchain, codes, interpreted)
     with torch.cuda.stream(torch.cuda.Stream()):
         x, out = torch.randn(2, 256, device="cuda")
         launch(2, 1, x, out, 0.3)
-        assert torch.equal(out, x * 0.3 + 1)
+        torch.testing.assert_close(out, x * 0.3 + 1, rtol=0, atol=0)
 
 
 def test_only_aligned_pointers_get_wide_accesses(toolchain, codes):
