@@ -338,9 +338,9 @@ def _rounding(expression, operands, value, doubt):
 
 
 def generate(rng):
-    way = rng.choice(("default",) * 8 + ("automatic",) * 6 + ("static", "dynamic") * 2 + ("export",) * 2)
+    way = rng.choice(("default",) * 10 + ("automatic",) * 4 + ("static",) * 3 + ("dynamic",) * 2 + ("export",))
     writer = Writer(rng, make_calls(rng, 2 if way == "static" else 3, may_train=way != "export"), way)
-    for _ in range(rng.randint(3, 16)):
+    for _ in range(rng.randint(3, 13)):
         writer.add_line()
     names, used = list(writer.doubts), {name for line in writer.lines for name in names_in(line.expression)}
     outputs = dict.fromkeys([*[name for name in names if name not in used][-4:], names[-1], rng.choice(names)])
