@@ -311,7 +311,9 @@ def identity(b: Emitter, x: Value, **layout: Any) -> Value:
 
 
 @lowers("_to_copy", "convert_element_type")
-def to_copy(b: Emitter, x: Value, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+def to_copy(b: Emitter, x: Term, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+    if not isinstance(x, Value):  # `vmap` converts a number as if it were a tensor.
+        return b.full((), x, dtype or dtypes.of_scalar(x))
     if placement.get("device") is not None and b.device != x.device:
         raise Unfusible("it copies between devices")
     return b.cast(x, dtype or x.dtype)
