@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuser.aten.reductions import mean, moments
+from fuser.aten.reductions import Moments, mean, moments
 from fuser.aten.registry import Unfusible, along, axes_of, count_of, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
@@ -50,10 +50,16 @@ def _scale_and_shift(b: Emitter, x: Value, scale: Value | None, shift: Value | N
     return b.mul(x, b.widen(scale)) if scale else b.add(x, b.widen(shift)) if shift else x
 
 
-def _standardise(b: Emitter, x: Value, axes: Sequence[int], eps: Scalar) -> tuple[Value, Value, Value, Value]:
-    """The mean, the distances from it, the sum of their squares, and the reciprocal of the standard deviation."""
-    centre, distance, squares = moments(b, b.widen(x), axes)
-    return centre, distance, squares, b.rsqrt(b.add(b.div(squares, count_of(x, axes)), eps))
+def _statistics(b: Emitter, x: Value, axes: Sequence[int], eps: Scalar) -> tuple[Moments, Value]:
+    """With the reciprocal of the standard deviation."""
+    found = moments(b, b.widen(x), axes)
+    return found, b.rsqrt(b.add(b.div(found.squares, count_of(x, axes)), eps))
+
+
+def _standardised(b: Emitter, found: Moments, rstd: Value, weight: Value | None, bias: Value | None) -> Value:
+    """`(x - mean) * rstd * weight + bias`, in one step for each element. The weight is the same for many elements."""
+    scale = _scale_and_shift(b, b.where(found.is_constant, b.mul(rstd, 0), rstd), weight, None)
+    return b.fma(found.offsets, scale, _scale_and_shift(b, b.mul(b.neg(found.error), scale), None, bias))
 
 
 def _last_axes(b: Emitter, x: Value, shape: Sequence[Size]) -> range:
@@ -67,8 +73,9 @@ def _last_axes(b: Emitter, x: Value, shape: Sequence[Size]) -> range:
 def layer_norm(
     b: Emitter, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: Scalar
 ) -> tuple[Value, ...]:
-    centre, distance, _, rstd = _standardise(b, x, _last_axes(b, x, shape), eps)
-    return b.narrow(_scale_and_shift(b, b.mul(distance, rstd), weight, bias), x.dtype), centre, rstd
+    found, rstd = _statistics(b, x, _last_axes(b, x, shape), eps)
+    result = _scale_and_shift(b, _standardised(b, found, rstd, None, None), weight, bias)
+    return b.narrow(result, x.dtype), found.mean, rstd
 
 
 @lowers("_fused_rms_norm")
@@ -96,15 +103,14 @@ def group_norm(
     members = sizes.floordiv(channels, groups)
     b.require_equal(sizes.mul(members, groups), channels, "the groups hold {} channels, but there are {}")
     grouped = b.reshape(x, [batch, groups, members, *x.shape[2:]])
-    centre, distance, _, rstd = _standardise(b, grouped, range(2, grouped.rank), eps)
+    found, rstd = _statistics(b, grouped, range(2, grouped.rank), eps)
     weight, bias = (each and b.reshape(each, [groups, members, *[1] * (x.rank - 2)]) for each in (weight, bias))
-    result = _scale_and_shift(b, distance, _scale_and_shift(b, rstd, weight, None), bias)
-    return b.narrow(b.reshape(result, x.shape), x.dtype), *(b.reshape(each, [batch, groups]) for each in (centre, rstd))
+    result = b.narrow(b.reshape(_standardised(b, found, rstd, weight, bias), x.shape), x.dtype)
+    return result, *(b.reshape(each, [batch, groups]) for each in (found.mean, rstd))
 
 
-def _per_channel(b: Emitter, x: Value, distance: Value, rstd: Value, weight: Value | None, bias: Value | None) -> Value:
-    weight, bias = (each and along(b, each, 1, x.rank) for each in (weight, bias))
-    return b.narrow(_scale_and_shift(b, distance, _scale_and_shift(b, rstd, weight, None), bias), x.dtype)
+def _by_channel(b: Emitter, x: Value, *lines: Value | None) -> list[Any]:
+    return [each and along(b, each, 1, x.rank) for each in lines]
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -119,7 +125,9 @@ def batch_norm_inference(
     eps: Scalar,
 ) -> tuple[Value, ...]:
     centre, rstd = b.widen(centre), b.rsqrt(b.add(b.widen(variance), eps))
-    result = _per_channel(b, x, b.sub(b.widen(x), along(b, centre, 1, x.rank)), along(b, rstd, 1, x.rank), weight, bias)
+    middle, scale, weight, bias = _by_channel(b, x, centre, rstd, weight, bias)
+    result = _scale_and_shift(b, b.sub(b.widen(x), middle), _scale_and_shift(b, scale, weight, None), bias)
+    result = b.narrow(result, x.dtype)
     return result, *(b.slice(each, 0, 0, 0) if x.device.type == "cpu" else each for each in (centre, rstd))
 
 
@@ -136,9 +144,9 @@ def batch_norm(
             running_var,
         )
     axes = [0, *range(2, x.rank)]
-    centre, distance, squares, rstd = _standardise(b, x, axes, eps)
-    result = _per_channel(b, x, distance, rstd, weight, bias)
-    centre, squares, rstd = (b.reshape(each, x.shape[1:2]) for each in (centre, squares, rstd))
+    found, rstd = _statistics(b, x, axes, eps)
+    result = b.narrow(_standardised(b, found, rstd, *_by_channel(b, x, weight, bias)), x.dtype)
+    centre, squares, rstd = (b.reshape(each, x.shape[1:2]) for each in (found.mean, found.squares, rstd))
 
     def updated(old: Value | None, new: Value) -> Value | None:
         keep = b.sub(1, b.full((), momentum, new.dtype, x.device)) if sizes.is_symbolic(momentum) else 1 - momentum

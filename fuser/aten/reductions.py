@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -90,20 +90,30 @@ def mean(b: Emitter, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype
     return b.narrow(b.div(b.reduce("sum", b.widen(b.cast(x, dtype)), axes, keepdim), count_of(x, axes)), dtype)
 
 
-def moments(b: Emitter, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the distances from it, and the sum of their squares. Reduced dimensions are kept.
+class Moments(NamedTuple):
+    """Reduced dimensions are kept. An element's distance from the mean is `offsets - error`."""
 
-    This is the corrected two-pass algorithm. The second pass also sums the distances from the first pass's mean, which
-    measures that mean's rounding error. So constant data has exactly its own value as its mean, and no variance.
+    mean: Value
+    squares: Value  # the sum of the squared distances
+    offsets: Value  # of the elements from a first estimate of the mean
+    error: Value  # of that estimate
+    is_constant: Value
+
+
+def moments(b: Emitter, x: Value, axes: Sequence[int]) -> Moments:
+    """By the corrected two-pass algorithm, whose second pass also measures the rounding error of the first.
+
+    So constant data has exactly its own value as its mean, and no variance.
     """
-    count = count_of(x, axes)
+    count, limits = count_of(x, axes), torch.finfo(x.dtype)
     estimate = b.div(b.reduce("sum", x, axes, True), count)
-    offset = b.sub(x, estimate)
-    total, squares = (b.reduce("sum", each, axes, True) for each in (offset, b.mul(offset, offset)))
-    error = b.where(isnan(b, total), 0, b.div(total, count))  # The mean of a row with an infinity stays infinite.
-    centre, spread = b.add(estimate, error), b.sub(squares, b.minimum(b.mul(total, error), torch.finfo(x.dtype).max))
-    is_noise = b.lt(spread, b.mul(squares, 8 * torch.finfo(x.dtype).eps))  # All of `squares` came from that error.
-    return centre, b.sub(x, centre), b.where(is_noise, 0, spread)
+    offsets = b.sub(x, estimate)
+    total, rough = (b.reduce("sum", each, axes, True) for each in (offsets, b.mul(offsets, offsets)))
+    share = b.div(1, b.full((), count, x.dtype, x.device))
+    error = b.where(isnan(b, total), 0, b.mul(total, share))  # The mean of a row with an infinity stays infinite.
+    squares = b.sub(rough, b.minimum(b.mul(total, error), limits.max))
+    is_constant = b.lt(squares, b.mul(rough, 8 * limits.eps))  # The error explains every offset.
+    return Moments(b.add(estimate, error), b.where(is_constant, 0, squares), offsets, error, is_constant)
 
 
 def _spread(
@@ -117,7 +127,7 @@ def _spread(
     keepdim: bool = False,
 ) -> Value | tuple[Value, Value]:
     axes = axes_of(x, dim)
-    centre, _, squares = moments(b, b.widen(x), axes)
+    centre, squares, *_ = moments(b, b.widen(x), axes)
     count, correction = count_of(x, axes), 1 if correction is None else correction
     if dtypes.of_scalar(correction) == torch.int64:
         variance = b.div(squares, b.facts.maximum(sizes.sub(count, correction), 0))
