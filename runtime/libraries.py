@@ -55,7 +55,7 @@ class _Chooser:
         if (constant := self.constant(argument)) is not None:
             return tuple(constant.shape), constant.stride()
         tensor = self.tensors.get(str(argument.formula))
-        return (tensor.shape, tensor.strides) if tensor else ((), None)
+        return (tensor.shape, tensor.strides) if tensor and tensor.dtype == torch.float32 else ((), None)
 
     def changed(self, instruction: Instruction) -> Iterator[Instruction]:
         match instruction:

@@ -34,6 +34,8 @@ def multi_head_attention(
         mixed, weights = weights @ v, weights.mean(1) if average_weights else weights
     else:
         mixed, weights = F.scaled_dot_product_attention(q, k, v, mask), query.new_empty(0)
+        if mask is not None:  # These ops give NaN for a query whose keys are all hidden, and the library gives zeros.
+            mixed = torch.where((mask != 0).all(-1, keepdim=True), math.nan, mixed)
     return _linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 

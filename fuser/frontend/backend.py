@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend import from_data, overlap
+from fuser.frontend import from_data, overlap, padded_encoders, replay
 from fuser.frontend.cache.programs import place_of
 from fuser.frontend.collector import collector_paused
 from fuser.lowering.building import building
@@ -30,6 +30,7 @@ def backend(
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
     from_data.settle_assumptions(module)
+    padded_encoders.zero_padding(module)
     weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):
@@ -38,6 +39,7 @@ def backend(
             backward = _executor(traced.backward, weights, is_backward=True) if traced.backward else None
             results = traced.wrapping.gradients.results if traced.wrapping.gradients else None
             compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, False, results), backward)
+        compiled = replay.on_failure(compiled, module, inputs, traced.wrapping.written)
         return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
     from fuser.frontend.stages import compile_traced

@@ -84,6 +84,22 @@ class Buffers:
         self._shared[pure, strides] = self._shared.get((pure, strides)) or self.b.store(pure, strides)
         return self._shared[pure, strides]
 
+    def with_plain_rows(self, tree: Any) -> Any:
+        """`tree` with a row's length as the stride of each buffer that is a matrix of one row.
+
+        That stride leads to no element, so the tracer does not keep to eager's. But some libraries rely on it.
+        """
+
+        def plain(x: Any) -> Any:
+            if not (isinstance(x, Value) and x.strides and x.shape[:-1] == (1,) and x.strides[1] == 1):
+                return x
+            if self.b.facts.at_most(x.shape[1], x.strides[0]):
+                return x
+            row = Value(x.dtype, x.sizes, x.device, (x.shape[1], 1), x.memory)
+            return self.b.append("view", [x], [row], offset=0).output
+
+        return map_leaves(plain, tree)
+
     def assign(self, target: Traced, source: Value) -> Traced:
         old = self._as_in_eager(target)
         new = Value(old.dtype, old.sizes, old.device, old.strides, old.memory)

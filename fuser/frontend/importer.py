@@ -17,9 +17,10 @@ from torch import fx
 
 from fuser import operators
 from fuser.aten import Unfusible, rule_for
-from fuser.frontend import control_flow, extensions, from_data, mutations, rounding
+from fuser.frontend import control_flow, extensions, from_data, mutations, refusals, rounding
 from fuser.frontend.buffers import Buffers, Traced, is_dense
 from fuser.frontend.decompositions import REGISTERED
+from fuser.frontend.early_checks import EarlyChecks
 from fuser.frontend.rewrites import bias, convolutions, decoding, vectors
 from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import fakes
@@ -95,6 +96,7 @@ class Importer:
         self.graph = self.b.graph
         copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self.written_back = _written_back([node.args[1] for node in copies])
+        self.early_checks: dict[fx.Graph, EarlyChecks] = {}  # for the module's graph, and those that are inlined
         self.frozen: Collection[int] = ()  # the positions of the inputs that are the same at each call
         self.has_gradients = mutations.has_gradients(module.graph)
         self.runs_channels_last = convolutions.pays(module.graph)
@@ -233,6 +235,11 @@ class Importer:
         if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
+        is_handled = name in _REWRITES or rule_for(*operators.names_of(op))
+        if is_handled and self.b.origin.phase is not Phase.BACKWARD:
+            if refusals.is_refused(node):
+                return self.unfused(node, op, args, kwargs, refusals.REASON)
+            refusals.require_numbers_to_fit(self.b, node)
         is_decomposed = op in REGISTERED and op not in self.decomposing
         is_rewritable = op.namespace == "aten" and not (self.options.eager_rounding or is_decomposed)
         for rewrite in _REWRITES.get(name, ()) if is_rewritable else ():
@@ -311,7 +318,9 @@ class Importer:
             lambda each: each.pure if isinstance(each, Traced) else each, (args, kwargs)
         )
         pure_args, pure_kwargs = rounding.operands_for(self.b, (pure_args, pure_kwargs), examples)
+        count = len(self.graph.nodes)
         results = rule(self.b, *pure_args, **pure_kwargs)
+        self.early_checks.setdefault(node.graph, EarlyChecks(node.graph)).add(self.b, node, self.graph.nodes[count:])
         if is_copy:
             return self.buffers.assign(args[0], results)
 
@@ -345,6 +354,8 @@ class Importer:
     def unfused(self, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         contiguous = torch.Tag.needs_contiguous_strides in getattr(op, "tags", ())
         args, kwargs = self.buffers.in_memory((args, kwargs), contiguous)
+        if op.namespace == "aten" and self.b.origin.op.startswith("_") and _LIBRARY.search(self.b.origin.op):
+            args = self.buffers.with_plain_rows(args)
         returned, results, is_learnt = self.results_of(node)
         is_learnt = is_learnt or torch.Tag.dynamic_output_shape in getattr(op, "tags", ())
         add_call(self.b, op, args, kwargs, results, reason, is_learnt)

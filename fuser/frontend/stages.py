@@ -12,17 +12,18 @@ import torch
 from torch import fx
 
 from fuser.assembly.launches import Examples, codes_to_build
-from fuser.frontend import overlap, regions, returned_views, wrappers
+from fuser.frontend import overlap, regions, replay, returned_views, wrappers
 from fuser.frontend.cache.programs import Place
 from fuser.frontend.collector import collector_paused
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.importer import Importer
 from fuser.frontend.joint_graph import import_joint, phase_of
+from fuser.frontend.overlapping_writes import refuse_overlaps
 from fuser.frontend.repeats import stamping
 from fuser.frontend.rewrites import attention, losses
 from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.stand_ins import stand_ins
-from fuser.frontend.torch_private import aot_autograd, fakes, state
+from fuser.frontend.torch_private import aot_autograd, state
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.partition.halves import Halves, partition
@@ -46,10 +47,11 @@ def compile_traced(
 
     `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
     """
+    refuse_overlaps(module)
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
-        with state.restored_on_failure(), fakes.convolutions_unguarded(), fakes.guarded_items_kept():
+        with state.restored_on_failure():
             return aot_autograd.trace_to_aten(
                 graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
             )
@@ -69,6 +71,7 @@ def compile_traced(
         stages.keep_if_whole()
         backward = stages.lazy_runner(stages.halves.backward) if stages.halves else None
         compiled = wrapped(stages.wrapping, stages.run_forward, backward)
+    compiled = replay.on_failure(compiled, module, inputs, stages.written)
     return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
 
 

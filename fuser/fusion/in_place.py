@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from fuser.fusion.anchors import new_store
+from fuser.fusion.failures import Condition, conditions_of, fallible_steps
 from fuser.fusion.group import covered_nodes
 from fuser.graph.calls import is_contained
 from fuser.graph.ir import Graph, Node, Value, leaves
@@ -59,19 +62,21 @@ def write_scatters_in_place(graph: Graph) -> None:
 
     # The scatters that lead from an input to the value that is written back over it.
     written_back: set[Value] = set()
+    fallible = fallible_steps(graph)
     for target, result in (node.inputs for node in graph.nodes if node.op == "assign"):
         chain = [result]
         while chain[-1] in operand_of and chain[-1] not in returned:
             chain.append(operand_of[chain[-1]])
         if chain[-1] is target and all(_is_free(old, new, last_read) for new, old in itertools.pairwise(chain)):
-            written_back.update(chain)
+            written_back.update(chain if _survives_a_failure(graph, chain, fallible) else ())
 
     nodes: list[Node] = []
     for node in graph.nodes:
         if _stores_a_scatter(node):
             result, old = node.output, operand_of[node.output]
             is_ours = (old in operand_of or old.op == "store" or _is_a_librarys_result(old)) and old not in returned
-            nodes += _assign(node, result in written_back or (is_ours and _is_free(old, result, last_read)))
+            in_place = result in written_back or (is_ours and _is_free(old, result, last_read))
+            nodes += _assign(node, in_place, fallible.get(node, set()) if result in written_back else set())
         elif node.op == "assign" and node.inputs[1] in written_back and node.inputs[1] in operand_of:
             node.op, node.inputs, node.attrs = "view", node.inputs[1:], {"offset": 0}
             nodes.append(node)
@@ -88,7 +93,26 @@ def _is_free(old: Value, new: Value, last_read: dict[Value, Node]) -> bool:
     return last_read.get(old) is new.node and old.strides == new.strides
 
 
-def _assign(store: Node, in_place: bool) -> list[Node]:
+def _survives_a_failure(graph: Graph, chain: list[Value], fallible: Collection[Node]) -> bool:
+    """Whether the input at the end of `chain` may be written at once, and not only when nothing more can fail.
+
+    After a failure the graph is run again, so the scatters must then do the same: overwrite, what nothing has read.
+    """
+    *stores, target = chain
+    if not (stores and fallible) or target.device.type != "cpu":
+        return True
+    first: Any = stores[-1].node
+    if not any(node in fallible for node in graph.nodes[graph.nodes.index(first) + 1 :]):
+        return True
+    scatters = [each.node.inputs[0].node for each in stores]  # type: ignore[union-attr]
+    is_read = any(_reads(each, target) for each in first.inputs[0].node.inputs[1:]) or any(
+        target in _memory_read(node) for node in graph.nodes if node is not first
+    )
+    return not is_read and not any(each and each.attrs["combine"] for each in scatters)
+
+
+def _assign(store: Node, in_place: bool, unchecked: set[Condition]) -> list[Node]:
+    """An operand that checks one of the `unchecked` conditions is stored first, so that it fails before any write."""
     scatter, result = store.inputs[0].node, store.output
     assert scatter is not None
     target, *operands = scatter.inputs
@@ -97,7 +121,9 @@ def _assign(store: Node, in_place: bool) -> list[Node]:
         before.append(Node("store", (target,), {}, (target := replace(result),), scatter.origin))
         target.node = before[-1]
     for position, operand in enumerate(operands):
-        if _reads(operand, target.memory):  # One element's write could reach another's read.
+        is_pure = operand.node is not None and not operand.is_buffer
+        can_fail = is_pure and unchecked and unchecked & conditions_of(covered_nodes([operand.node]))  # type: ignore[list-item]
+        if can_fail or _reads(operand, target.memory):  # Or one element's write could reach another's read.
             before.append(new_store(operand, scatter))
             operands[position] = before[-1].output
     store.op, store.inputs, store.attrs, result.base = "assign", (target, *operands), scatter.attrs, target

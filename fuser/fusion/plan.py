@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from fuser.fusion.crossing import obstacle_to_crossing
 from fuser.fusion.dag import Dag
+from fuser.fusion.failures import fallible_steps, may_fail_after_writing, writes_an_input
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, overwritable, pattern
 from fuser.fusion.group import OpLoweringGroup, covered_nodes, make_group
 from fuser.fusion.space import Space
@@ -70,6 +71,7 @@ class _Planner:
         self.readers: dict[Value, list[int]] = {}  # by memory
         self.last_ordered: list[int] = []
         self.last_barrier: list[int] = []
+        self.fallible, self.may_have_failed = fallible_steps(graph), list[int]()
         self.refusals: list[Refusal] = []
         self.lowered: dict[str, Kernel] = {}
         self.position = {node: position for position, node in enumerate(graph.nodes)}
@@ -88,10 +90,12 @@ class _Planner:
 
         before = [self.maker[value] for value in operands if value in self.maker]
         before += [reader for value in overwritten for reader in self.readers.get(value.memory, [])]
+        before += self.may_have_failed if writes_an_input(node) else ()
         vertex = self.dag.add([*before, *self.last_barrier, *(self.last_ordered if is_ordered else [])])
         self.units[vertex] = pattern(node, self.graph.facts, self.lowered) if fusible else node
         self.last_barrier = [vertex] if is_barrier else self.last_barrier
         self.last_ordered = [vertex] if is_ordered else self.last_ordered
+        self.may_have_failed += [vertex] if node in self.fallible else ()
         self.maker |= dict.fromkeys(node.outputs, vertex)
         if fusible:
             for partner in list(self.partners(vertex)):
@@ -117,6 +121,8 @@ class _Planner:
             return
         if not self.dag.can_merge(first, second):
             self.refusals.append(Refusal(a.anchors[-1], b.anchors[-1], "another op must run between them"))
+        elif may_fail_after_writing((*a.anchors, *b.anchors), self.fallible):
+            self.refusals.append(Refusal(a.anchors[-1], b.anchors[-1], "one writes an argument and the other can fail"))
         elif isinstance(fused := fuse(a, b, self.graph.facts), Refusal):
             self.refusals.append(fused)
         else:
@@ -130,6 +136,8 @@ class _Planner:
             a, b = self.units[first], self.units[second]
             assert isinstance(a, FusionOp) and isinstance(b, FusionOp)
             if first == second or not (a.space.reduced and b.space.reduced) or not self.dag.can_merge(first, second):
+                continue
+            if may_fail_after_writing((*a.anchors, *b.anchors), self.fallible):
                 continue
             for rows, across in ((a, b), (b, a)):
                 if isinstance(fused := fuse(rows, across, self.graph.facts, obstacle_to_crossing), FusionOp):

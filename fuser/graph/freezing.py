@@ -39,6 +39,7 @@ def _left_operand(graph: Graph, node: Node) -> Hashable | None:
         return None
     *bias, x, weight = node.inputs
     is_linear = x.strides is not None and all(each.shape == weight.shape[1:] for each in bias)
+    is_linear = is_linear and all(each.dtype == node.output.dtype for each in node.inputs)
     if not is_linear or not all(is_frozen(graph, each) and each.strides for each in (*bias, weight)):
         return None
     return (x.node.inputs[0], x.node.attrs["offset"]) if x.node and x.op == "view" else x, x.shape, x.strides

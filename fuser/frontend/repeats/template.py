@@ -58,8 +58,7 @@ def trace_template(module: fx.GraphModule, instance: Instance) -> Template | Non
         raise _Done(aten, results if isinstance(results, int) else None)
 
     try:
-        with fakes.convolutions_unguarded():
-            aot_autograd.trace_to_aten(fakes.lazy_module(graph, module), examples, stop, stop, stop, DECOMPOSED)
+        aot_autograd.trace_to_aten(fakes.lazy_module(graph, module), examples, stop, stop, stop, DECOMPOSED)
     except _Done as done:
         return _template(done.module, done.results, instance)
     except RuntimeError:  # Such as a write to an input that needs a gradient, which here is a leaf.

@@ -25,8 +25,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuser.frontend import attention_layers, eager_layouts, rounding, transfers, whole_interpolation
+from fuser.frontend import attention_layers, eager_layouts, early_checks, rounding, transfers, whole_interpolation
 from fuser.frontend.decompositions import REGISTERED
+from fuser.frontend.torch_private import fakes
 from runtime.wrapping import Gradients, Wrapping
 
 # Given a joint graph, its number of forward outputs, and which inputs are mutated and which need a gradient.
@@ -77,7 +78,15 @@ def trace_to_aten(
         decompositions=decompositions(decomposed),
         keep_inference_input_mutations=True,
     )
-    with _floats_left_symbolic(), _dense_tangents(), _backward_without_autocast(), whole_interpolation.kept_whole():
+    with (
+        _floats_left_symbolic(),
+        _dense_tangents(),
+        _backward_without_autocast(),
+        whole_interpolation.kept_whole(),
+        _keeping_checks(),
+        fakes.convolutions_unguarded(),
+        fakes.guarded_items_kept(),
+    ):
         return trace(module, inputs)
 
 
@@ -140,6 +149,16 @@ def _dense_tangents() -> Any:
         return MemoryFormatMeta(memory_format=suggest_memory_format(result))
 
     return mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(layout))
+
+
+def _keeping_checks() -> Any:
+    """Tracing would drop an op whose result is not used, though a bad index makes it fail."""
+    theirs = fx.Node.is_impure
+
+    def is_impure(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+        return theirs(node, *args, **kwargs) or (not node.users and early_checks.can_fail(node))
+
+    return mock.patch.object(fx.Node, "is_impure", is_impure)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +25,8 @@ from torch._dynamo.exc import (
     TorchRuntimeError,
     UncapturedHigherOrderOpError,
 )
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import guard_failures
 from torch._dynamo.variables import torch as torch_variables
 from torch._guards import TracingContext
@@ -62,6 +64,19 @@ def source_name(placeholder: fx.Node) -> str | None:
     return source and (source.name() if callable(source.name) else source.name)
 
 
+def has_read(source: str) -> bool:
+    """Whether the code that is being traced has looked at what has this name."""
+    return any(guard.name == source for guard in TracingContext.get().guards_context.dynamo_guards)
+
+
+def value_of(source: str) -> Any:
+    """Dynamo's names are Python, in terms of the locals and globals of the frame that is being traced."""
+    output = InstructionTranslator.current_tx().output
+    return eval(source, {"L": output.local_scope, "G": output.global_scope})
+
+
+ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+
 # Given the frame's code, its arguments and a function that traces it, returns that function's result.
 AroundTracing = Callable[[CodeType, list[Any], Callable[[], Any]], Any]
 
@@ -81,7 +96,7 @@ class _Callback:
     def trace(self, *args: Any) -> Any:
         """Our own errors come out as themselves, so that a caller can catch them by type."""
         try:
-            with restored_on_failure(), convolutions_unguarded(), _default_device_seen():
+            with restored_on_failure(), convolutions_unguarded(), _default_device_seen(), _keeping_subscripts():
                 return self._torchdynamo_orig_backend(*args)
         except BackendCompilerFailed as error:
             if not isinstance(error.inner_exception, FuserError):
@@ -94,6 +109,21 @@ def _default_device_seen() -> Any:
     """In PyTorch 2.11, Dynamo hides `rand`, `arange` and their like from `torch.device`, so they end up on the CPU."""
     functions = torch_variables.get_overridable_functions() | _device_constructors()
     return mock.patch.object(torch_variables, "get_overridable_functions", lambda: functions)
+
+
+def _keeping_subscripts() -> Any:
+    """Dynamo drops an unused `x[indices]`, though a bad index makes it fail. It keeps a method's call."""
+    theirs = OutputGraph.remove_unused_graphargs
+
+    def remove_unused(output: Any) -> None:
+        for node in output.graph.find_nodes(op="call_function", target=operator.getitem):
+            types = [getattr(each.meta.get("example_value"), "dtype", None) for each in node.all_input_nodes]
+            if not node.users and types[:1] != [None] and {torch.int64, torch.int32}.intersection(types[1:]):
+                with output.graph.inserting_before(node):
+                    output.graph.call_method("__getitem__", node.args).meta.update(node.meta)
+        theirs(output)
+
+    return mock.patch.object(OutputGraph, "remove_unused_graphargs", remove_unused)
 
 
 def compile_frames(
@@ -205,6 +235,15 @@ def _with_attribute(module: torch.nn.Module, name: str, value: Any) -> Iterator[
 
 def is_a_launch(node: fx.Node) -> bool:
     return node.target is triton_kernel_wrapper_mutation
+
+
+def is_foreign(node: fx.Node) -> bool:
+    """Whether it calls an op that is not PyTorch's own arithmetic."""
+    op: Any = node.target
+    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return not str(op).startswith(("aten.", "prims."))
+    is_a_print = isinstance(op, torch._ops.HigherOrderOperator) and op.name() == "print"
+    return is_a_print or is_a_launch(node) or isinstance(op, torch.library.CustomOpDef)
 
 
 def launched_by(node: fx.Node) -> tuple[Any, dict[str, Any], dict[str, Any]]:

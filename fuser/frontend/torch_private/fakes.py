@@ -36,6 +36,12 @@ def faked(op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
+def method_result(example: Any, method: str, *args: Any) -> Any:
+    """In the fake mode that made one of Dynamo's examples, which is not the backend's."""
+    with example.fake_mode, enable_python_dispatcher():
+        return getattr(example, method)(*args)
+
+
 def lazy_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.GraphModule:
     """Its Python is not generated unless it is called."""
     return _LazyGraphModule(root or torch.nn.Module(), graph)
@@ -64,6 +70,11 @@ def has_fused_attention(query: torch.Tensor, key: torch.Tensor, has_mask: bool, 
 def example_size(size: Any) -> int:
     """With no guard. It may steer a choice, and must decide no result."""
     return size if isinstance(size, int) else size.node.hint or 1
+
+
+def example_number(number: Any) -> Any:
+    """With no guard, of a number that does not come from data."""
+    return number.node.hint if isinstance(number, Symbolic) else number
 
 
 def symbols_from_data(*values: Any) -> set[sympy.Symbol]:

@@ -139,3 +139,8 @@ def test_a_compilation_that_fails_inside_a_transform_leaves_no_trace(how):
     with forward_ad.dual_level(), torch.autograd.graph.save_on_cpu():
         assert_close(forward_ad.unpack_dual(forward_ad.make_dual(x, x) * 2).tangent, x * 2)
     assert_close(torch.func.jvp(torch.sin, (x,), (x,))[1], x.cos() * x)
+
+
+def test_a_library_gets_eagers_strides_for_a_dimension_of_one():
+    weight = torch.randint(-128, 128, (256, 512), dtype=torch.int8)
+    agree(lambda c, w: torch._int_mm(c.to(torch.int8).T.view(1, 512), w.T), randn(512, 1) * 20, weight)

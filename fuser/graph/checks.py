@@ -1,0 +1,41 @@
+"""What primitives check of their data as they run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fuser.graph.ir import Node, Value
+from runtime.program import Failure
+from symbolic.sizes import Shape, Size
+
+
+class Check(NamedTuple):
+    """Every element of `value` is an index below `size`, or with no size is true."""
+
+    value: Value
+    size: Size | None
+    failure: Failure
+
+
+def checks_of(node: Node) -> Iterator[Check]:
+    indices = iter(node.inputs[1:])
+    if node.op == "checked":
+        yield Check(_unspread(node.inputs[1]), None, node.attrs["failure"])
+    elif node.op == "gather":
+        yield from _of_gather(node.attrs, node.inputs[0].shape, indices)
+    for op, _, operand_shape, attrs in node.attrs.get("route", ()):
+        if op == "gather":
+            yield from _of_gather(dict(attrs), operand_shape, indices)
+
+
+def _of_gather(attrs: Mapping[str, Any], shape: Shape, indices: Iterator[Value]) -> Iterator[Check]:
+    for axis, size in zip(attrs["axes"], shape):
+        if axis is None:
+            yield Check(_unspread(next(indices)), size, attrs["failure"])
+
+
+def _unspread(value: Value) -> Value:
+    while value.node and value.op in ("broadcast", "reshape"):
+        value = value.node.inputs[0]
+    return value

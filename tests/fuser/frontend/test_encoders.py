@@ -1,0 +1,31 @@
+"""`nn.TransformerEncoder` and its layer in inference, which treat padding otherwise than in training."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import fuser
+
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+
+
+def layer():
+    return nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_padded_positions_are_as_in_eager(is_nested):
+    encoder = nn.TransformerEncoder(layer(), 2, nn.LayerNorm(8), enable_nested_tensor=is_nested).eval()
+    nn.init.normal_(encoder.norm.bias)
+    fast, x = fuser.compile(encoder, dynamic=False), torch.randn(3, 5, 8)
+    padding = torch.arange(5) >= torch.tensor([[5], [3], [0]])
+    for given, mask in ((x, padding), (x, padding.flip(1)), (x.masked_fill(padding[..., None], math.nan), padding)):
+        assert_close(*(each(given, src_key_padding_mask=mask) for each in (fast, encoder)), equal_nan=True)
+
+
+def test_a_query_whose_keys_are_all_hidden_gives_nan():
+    model, x, hidden = layer().eval(), torch.randn(2, 5, 8), torch.ones(5, 5).triu().bool()
+    assert_close(fuser.compile(model, dynamic=False)(x, hidden), model(x, hidden), equal_nan=True)

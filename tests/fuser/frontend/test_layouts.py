@@ -1,0 +1,29 @@
+"""A result's strides decide whether a later `reshape` or `contiguous` is a view, and so what a write reaches."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fuser
+
+OPS = {
+    "rsub": torch.rsub,
+    "binary_cross_entropy": lambda a, b: F.binary_cross_entropy(a, b, b, reduction="none"),
+    "huber_loss": lambda a, b: F.huber_loss(a, b, reduction="none"),
+    "ldexp": lambda a, b: torch.ldexp(b, a),
+    "normal": lambda a, b: torch.normal(a, a * 0),
+    "channel_shuffle": lambda a, b: F.channel_shuffle(a, 2),
+    "nll_loss": lambda a, b: F.nll_loss(a, (b[:, 0] * 4).long().mT.contiguous().mT, reduction="none"),
+}
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_a_write_through_a_reshape_reaches_what_it_does_in_eager(op):
+    def fn(a, b):
+        result = op(a, b)
+        result.reshape(-1).add_(1)
+        return result
+
+    a, b = torch.rand(2, 4, 3, 5).contiguous(memory_format=torch.channels_last), torch.rand(2, 4, 3, 5)
+    assert_close(fuser.compile(fn, dynamic=False)(a, b), fn(a, b), check_stride=True)
