@@ -1,4 +1,4 @@
-"""Run `torch.export` on a model, and keep what it forgets of the user's declarations."""
+"""What can be traced at any sizes: a model, which `torch.export` runs, or a program that has been exported already."""
 
 from __future__ import annotations
 
@@ -7,44 +7,52 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
 
-from fuser.aot import assignments, torch_private
-from fuser.aot.small_sizes import Trial, noting_questions, trial_of
-from fuser.aot.weight_table import order_of
+from fuser.aot import space, torch_private
+from fuser.aot.observer import Observer
+from fuser.aot.state import State
+from fuser.aot.strides import Layout, seen_in
+from fuser.aot.torch_private import pytree
+from fuser.aot.tracing.torch_private import Tracing, picks_a_layout
 from fuser.frontend.torch_private.dynamo import uncompiled
+from fuser.frontend.torch_private.fakes import expression_of
 from runtime.archive.calling import label_of
-from runtime.errors import UsageError
+from runtime.errors import UnsupportedError, UsageError
 
-OWNER = "owner"  # what a method's module is called while it is traced
-
-
-class Declared(NamedTuple):
-    name: str | None
-    least: int | None
-    most: int | None
+Values = Mapping[sympy.Symbol, Any]  # what stands for each variable in one trace
 
 
 @dataclass(frozen=True)
 class Captured:
     program: ExportedProgram
-    declared: Mapping[tuple[int, int], Declared] = field(default_factory=dict)  # by leaf of the arguments and dimension
+    operands: Sequence[int]  # the leaves of the arguments that are not constants
+    shares_symbols: bool = False  # It was exported with the very symbols that it is to be traced again with.
     positional: Sequence[str] | None = None  # the parameters that the model takes by position
-    prefix: str = ""  # of each weight's name, which the user's own lack
-    trial: Trial | None = None
-    answers: Sequence[sympy.Basic] = ()  # to the questions that the model's own code asked about sizes
+    names: Mapping[str, str] = field(default_factory=dict)  # of the attributes that were exported as buffers
+    sees_layouts: Mapping[int, bool] = field(default_factory=dict)  # by leaf: whether only as contiguous or not
+
+    def name_of(self, target: str) -> str:
+        """A weight's name as the user knows it."""
+        return self.names.get(target, target.removeprefix("model." * self.shares_symbols))
+
+    def weight(self, target: str) -> Any:
+        program = self.program
+        return program.state_dict[target] if target in program.state_dict else program.constants[target]
 
 
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
-        if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
-            self.add_module(OWNER, owner)
+def _signature(function: Callable[..., Any], count: int) -> inspect.Signature:
+    """An op such as `torch.tanh` tells none, so it is taken to have the `count` positional arguments of its example."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        positional = (inspect.Parameter(f"arg{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(count))
+        return inspect.Signature([*positional, inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)])
 
 
 def _bound(model: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
@@ -59,63 +67,122 @@ def _bound(model: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
         )
     function = uncompiled(model).forward if isinstance(model, torch.nn.Module) else model
     try:
-        return inspect.signature(function).bind(*args or (), **kwargs or {})
+        return _signature(function, len(args or ())).bind(*args or (), **kwargs or {})
     except TypeError as error:
         raise UsageError(f"the example arguments do not fit the model: {error}") from None
 
 
-def tensors_by_label(model: Any, args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
-    """The example's tensors, under the labels that the program will give them."""
-    bound = _bound(model, args, kwargs)
+def _labelled(bound: inspect.BoundArguments, count: int, kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each leaf of the arguments, of which `count` were given by position, with the program's label for it."""
     named: dict[str, Any] = {}
-    for name, value in bound.arguments.items():
-        match bound.signature.parameters[name].kind:
-            case inspect.Parameter.VAR_POSITIONAL:
-                named |= {f"{name}_{position}": each for position, each in enumerate(value)}
-            case kind:
-                named |= value if kind == inspect.Parameter.VAR_KEYWORD else {name: value}
-    return {
-        functools.reduce(label_of, keys): leaf
-        for keys, leaf in torch_private.leaves_with_keys(named)
-        if isinstance(leaf, torch.Tensor)
-    }
+    for name, value in bound.signature.bind_partial(*bound.args[:count]).arguments.items():
+        is_variadic = bound.signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL
+        named |= {f"{name}_{position}": each for position, each in enumerate(value)} if is_variadic else {name: value}
+    leaves = torch_private.leaves_with_keys(named | dict(kwargs))
+    return [(functools.reduce(label_of, keys), leaf) for keys, leaf in leaves]
 
 
-def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Captured:
-    signature, args, kwargs = _bound(model, args, kwargs).signature, tuple(args or ()), dict(kwargs or {})
-    is_module = isinstance(model, torch.nn.Module)
-    module = uncompiled(model) if is_module else _Function(model)
-    prefix = "" if is_module else f"{OWNER}."
-    with torch_private.explaining_export_errors(), torch.no_grad():
-        dynamic_shapes, dims = torch_private.declared_dims(module, args, kwargs, dynamic_shapes)
-        leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
-        args_traced, kwargs_traced = structure.unflatten(list(map(_example, leaves, dims)))
-        with noting_questions() as asked, assignments.as_writes(module, prefix):
-            program = torch_private.exported(module, args_traced, kwargs_traced, dynamic_shapes)
-    declared = {
-        (position, dim): Declared(
-            getattr(each, "__name__", None), each.min, each.max if isinstance(each.max, int) else None
-        )
-        for position, its_dims in enumerate(dims)
-        for dim, each in its_dims.items()
-    }
-    positional = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    trial = trial_of(module, (args, kwargs), program)
-    return Captured(program, declared, positional, prefix, trial, tuple(dict.fromkeys(asked)))
+def tensors_by_label(model: Any, args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
+    leaves = _labelled(_bound(model, args, kwargs), len(args or ()), kwargs or {})
+    return {label: leaf for label, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
-def _example(leaf: Any, dims: Mapping[int, Any]) -> Any:
-    """Tracing takes a size of 0 or 1 for a constant, and a tensor that is given twice for one argument."""
+class _Wrapper(torch.nn.Module):
+    """What `torch.export` is given. It holds the model, and as buffers any other tensors that are to be inputs."""
+
+    def __init__(
+        self, owner: Any, signature: inspect.Signature, run: Callable[..., Any], others: Sequence[Any]
+    ) -> None:
+        super().__init__()
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return run(args, kwargs, list(self.others.buffers(recurse=False)))
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        self.forward, self.others = forward, torch.nn.Module()
+        if isinstance(owner, torch.nn.Module):
+            self.model = owner
+        for number, tensor in enumerate(others):
+            self.others.register_buffer(str(number), tensor, persistent=False)
+
+
+class Model:
+    """A module, a method or a function."""
+
+    def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, state: State) -> None:
+        bound, args, kwargs = _bound(model, args, kwargs), tuple(args or ()), dict(kwargs or {})
+        self.function = uncompiled(model) if isinstance(model, torch.nn.Module) else model
+        self.owner = getattr(self.function, "__self__", self.function)
+        self.signature, self.state = bound.signature, state
+        labels = [label for label, _ in _labelled(bound, len(args), kwargs)]
+        leaves, self.structure = pytree.tree_flatten((args, kwargs))
+        for label, leaf in zip(labels, leaves):
+            _check_example(label, leaf)
+        with torch_private.explaining_export_errors():
+            dims = torch_private.declared_dims(_Wrapper(None, self.signature, print, ()), args, kwargs, dynamic_shapes)
+        self.space = space.declared(leaves, labels, dims)
+        self.operands = [i for i, leaf in enumerate(leaves) if dims[i] or isinstance(leaf, torch.Tensor)]
+        state.entry_points.append(self)
+
+    def arguments(self, tracing: Tracing, values: Values, layouts: Mapping[int, Layout]) -> Any:
+        return self.structure.unflatten(self.space.stand_ins(tracing, values, layouts, on_cpu=False))
+
+    def capture(self, tracing: Tracing, point: space.Point, values: Values, layouts: Mapping[int, Layout]) -> Captured:
+        state, observer = self.state, Observer()
+        with state.left_unchanged(self, point) as others, torch.inference_mode(False), torch.no_grad():
+
+            def run(args: Any, kwargs: Any, stand_ins: Sequence[torch.Tensor]) -> Any:
+                return state.traced_call(self, observer, args, kwargs, list(zip(others.values(), stand_ins)))
+
+            wrapper = _Wrapper(self.owner, self.signature, run, list(others.values()))
+            with torch_private.explaining_export_errors(), tracing.exporting():
+                program = tracing.export(wrapper, *self.arguments(tracing, values, layouts))
+        positional = [name for name, p in self.signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names = {f"others.{number}": name for number, name in enumerate(others)}
+        return Captured(program, self.operands, True, positional, names, observer.sees_layouts)
+
+
+def _check_example(label: str, leaf: Any) -> None:
     if not isinstance(leaf, torch.Tensor | int | float | str | None | torch.dtype | torch.device | enum.Enum):
         raise UsageError(
             f"an example argument is a {type(leaf).__name__}; expected tensors, numbers, text and containers of them"
         )
-    if type(leaf) is not torch.Tensor or leaf.layout != torch.strided:
-        return leaf
-    shape = list(leaf.shape)
-    for dim, each in dims.items():
-        if not -len(shape) <= dim < len(shape):
-            raise UsageError(f"an example has shape {shape}, so its dimension {dim} cannot be dynamic")
-        if shape[dim] < 2 and torch_private.must_be_dynamic(each):
-            shape[dim] = 2
-    return torch.empty_permuted(shape, order_of(leaf), dtype=leaf.dtype, device=leaf.device)
+    if isinstance(leaf, torch.Tensor) and (leaf.layout != torch.strided or hasattr(leaf, "__tensor_flatten__")):
+        raise UnsupportedError(f"the argument {label!r} is not a plain, dense tensor; pass its parts instead")
+
+
+class Exported:
+    """An `ExportedProgram`. Its model's code is not at hand, so the program is all that there is to trace."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+        user = [each.arg for each in program.graph_signature.input_specs if each.kind == InputKind.USER_INPUT]
+        leaves = [each.value if isinstance(each, ConstantArgument) else nodes[each.name].meta["val"] for each in user]
+        self.program = program
+        self.operands = [i for i, each in enumerate(user) if not isinstance(each, ConstantArgument)]
+        args, kwargs = program.call_spec.in_spec.unflatten(list(range(len(user))))
+        named = dict(zip(torch_private.parameters_of(program)[0], args)) | kwargs
+        labels = [functools.reduce(label_of, keys) for keys, _ in torch_private.leaves_with_keys(named)]
+        self.space = space.of_program(program, leaves, labels)
+        seen = {node.name for node in seen_in(program.graph)}
+        self.sees_layouts = {i: False for i in self.operands if user[i].name in seen}
+
+    def capture(self, tracing: Tracing, point: space.Point, values: Values, layouts: Mapping[int, Layout]) -> Captured:
+        """To ask a guard again makes it a guard again. One that PyTorch's ops keep for 0 and 1 they will ask anew."""
+        general = Tracing()
+        symbols = self.space.stand_ins(general, self.space.values(general, self.space.example), {}, on_cpu=True)
+        leaves = self.space.stand_ins(tracing, values, layouts, on_cpu=True)
+        with tracing.mode:
+            for form, guard in zip(*(torch_private.guards_of(self.program, each) for each in (symbols, leaves))):
+                if not (isinstance(form, torch.SymBool) and _rules_out_small(expression_of(form)[0])) and not guard:
+                    raise UnsupportedError(
+                        "the ExportedProgram was traced for other sizes; give fuser.export the model itself"
+                    )
+        return Captured(self.program, self.operands, sees_layouts=self.sees_layouts)
+
+
+def _rules_out_small(guard: sympy.Basic) -> bool:
+    """Whether it says no more than that a size, or a product of sizes, is not 0 or 1."""
+    bounds = {sympy.Gt: (0, 1), sympy.Ge: (1, 2)}.get(type(guard), ())
+    is_a_bound = bool(bounds) and guard.rhs in bounds and all(each.is_Symbol for each in sympy.Mul.make_args(guard.lhs))
+    return is_a_bound or picks_a_layout(guard)

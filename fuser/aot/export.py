@@ -11,7 +11,6 @@ import torch
 
 from fuser.aot.sources import sources_of
 from fuser.aot.target_build import build_targets
-from fuser.aot.weight_table import WeightTable
 from fuser.options import Options, export_targets
 from runtime.archive.instance import Instance, instance_of
 from runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
@@ -38,8 +37,8 @@ def export(
     settings = Options.read(options)
     if targets is None:
         targets = ["cpu", *(gpu.target for gpu in [torch.cuda.is_available() and active_gpu()] if gpu)]
-    names, weights = export_targets(targets), WeightTable()
-    sources = sources_of(_entry_points(model, args, kwargs, dynamic_shapes), weights)
+    names = export_targets(targets)
+    sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
     records, tensors = weights.finish()
     built, members = build_targets(sources, [replace(settings, target=name) for name in names])
     entries = {name: source.entry for name, source in sources.items()}

@@ -6,15 +6,15 @@ sees eager's strides. The copies are pure ops, which cancel in the kernels betwe
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from fuser.aot.capture import Captured
-from fuser.aot.dimensions import layout_of
-from fuser.aot.weight_table import Held
+from fuser.aot.torch_private import example_of
+from fuser.aot.weight_table import Held, order_of
 
 aten = torch.ops.aten
 _CONVOLUTIONS = aten.conv2d.default, aten.conv2d.padding, aten.convolution.default
@@ -22,13 +22,14 @@ _TYPES = torch.float32, torch.float16, torch.bfloat16  # For others there is no 
 _CONTIGUOUS, _CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 
 
-def choose_layouts(entries: Iterable[tuple[Captured, Mapping[str, Held]]]) -> None:
+def choose_layouts(entries: Iterable[tuple[Captured, Mapping[str, Sequence[Held]]]]) -> None:
     """A weight is laid out anew if every entry point only convolves with it. One alone would not pay for the copies."""
     readers: dict[Held, list[bool]] = {}
     for captured, weights in entries:
         for node in captured.program.graph.find_nodes(op="placeholder"):
-            if node.name in weights:
-                readers.setdefault(weights[node.name], []).extend(_convolves_with(each, node) for each in node.users)
+            for held in weights.get(node.name, ()):
+                is_plain = len(weights[node.name]) == 1
+                readers.setdefault(held, []).extend(is_plain and convolves_with(each, node) for each in node.users)
     chosen = [held for held, uses in readers.items() if uses and all(uses) and held.order == _CONTIGUOUS]
     for held in chosen * (len(chosen) > 1):
         held.is_relaid = True
@@ -36,7 +37,7 @@ def choose_layouts(entries: Iterable[tuple[Captured, Mapping[str, Held]]]) -> No
             held.order = _CHANNELS_LAST
 
 
-def _convolves_with(user: fx.Node, weight: fx.Node) -> bool:
+def convolves_with(user: fx.Node, weight: fx.Node) -> bool:
     if user.target not in _CONVOLUTIONS or [i for i, each in enumerate(user.args) if each is weight] != [1]:
         return False
     image: Any = user.all_input_nodes[0].meta["val"]
@@ -47,6 +48,6 @@ def convolved(node: fx.Node, image: torch.Tensor, *args: Any, **kwargs: Any) -> 
     """The result of a convolution whose weight was laid out anew."""
     op: Any = node.target
     result = op(image.clone(memory_format=torch.channels_last), *args, **kwargs)
-    return (
-        result if layout_of(node.meta["val"]) == _CHANNELS_LAST else result.clone(memory_format=torch.contiguous_format)
-    )
+    traced = node.meta["val"]
+    order = order_of(torch.empty_strided(example_of(traced.shape), example_of(traced.stride()), device="meta"))
+    return result if order == _CHANNELS_LAST else result.clone(memory_format=torch.contiguous_format)

@@ -9,24 +9,28 @@ import contextlib
 import math
 import operator
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from fuser import operators
 from fuser.aot import torch_private
 from fuser.aot.capture import Captured
-from fuser.aot.dimensions import Dimensions, Range, example_of
-from fuser.aot.layouts import convolved
+from fuser.aot.layouts import convolved, convolves_with
+from fuser.aot.observer import ask_what_is_squeezed
+from fuser.aot.strides import source_of
+from fuser.aot.torch_private import example_of, pytree
+from fuser.aot.tracing.torch_private import Tracing, sizes_may_be_one
 from fuser.aot.weight_table import Held
 from fuser.frontend import whole_interpolation
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.torch_private.aot_autograd import decompositions
 from fuser.frontend.torch_private.fakes import OpOverload
+from runtime.archive.weights import strides_of
 from runtime.errors import UnsupportedError
 
 aten = torch.ops.aten
@@ -42,60 +46,60 @@ _CHOOSES_A_KERNEL = re.compile(r"scaled_dot_product_attention|_?convolution|conv
 class Retraced:
     module: fx.GraphModule  # It takes the operands and then the weights, and ends by copying into those that it writes.
     operands: list[tuple[Any, Any, bool]]  # each stand-in, its example, and whether it is written
-    weights: list[str]
-    names: Mapping[str, str]
-    dimensions: Mapping[str, Range]
-    conditions: list[torch.SymBool]
+    weights: list[Held]
 
 
-def retrace(captured: Captured, labels: Sequence[str], weights: Mapping[str, Held]) -> Retraced:
-    """`labels` name the arguments that are not constants."""
+def retrace(
+    captured: Captured, weights: Mapping[str, Sequence[Held]], tracing: Tracing, leaves: Sequence[Any]
+) -> Retraced:
+    """`leaves` stand for those of the arguments. What is assumed about their sizes is left in `tracing`."""
     program, signature = captured.program, captured.program.graph_signature
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     user = [each.arg for each in signature.input_specs if each.kind == InputKind.USER_INPUT]
     for each in signature.input_specs:
         if each.kind == InputKind.CUSTOM_OBJ:
             raise UnsupportedError(f"the model's {each.target!r} is a script object, which cannot be saved")
-    fixed = {each.name: each.value for each in user if isinstance(each, ConstantArgument)}
-    given = dict(zip((each.name for each in user if each.name not in fixed), labels))
-    leaves = [fixed[each.name] if each.name in fixed else nodes[each.name].meta["val"] for each in user]
-    dimensions = Dimensions(captured, leaves, [given.get(each.name, "") for each in user])
+    arguments = {each.name: leaf for each, leaf in zip(user, leaves, strict=True)}
+    operands = {name: arguments[name] for position in captured.operands for name in [user[position].name]}
 
     # A program that has been made functional returns its inputs' new values.
     placeholders = {each.target or each.arg.name: each.arg.name for each in signature.input_specs}
     updated = [placeholders.get(each.target or "") for each in signature.output_specs]
-    used = list(dict.fromkeys(held for name, held in weights.items() if nodes[name].users or name in updated))
-    operands = {name: dimensions.like(nodes[name].meta["val"]) for name in given}
-    squeezed: list[torch.SymBool] = []
-    relaid = {user for name, held in weights.items() if held.is_relaid for user in nodes[name].users}
+    read = {name: parts for name, parts in weights.items() if nodes[name].users or name in updated}
+    originals = {
+        each.arg.name: captured.weight(str(each.target)) for each in signature.input_specs if each.arg.name in read
+    }
+    used = list(dict.fromkeys(held for parts in read.values() for held in parts))
+    relaid = {user: nodes[name] for name, parts in read.items() if parts[0].is_relaid for user in nodes[name].users}
 
     def run(*inputs: Any) -> list[Any]:
-        held = dict(zip(used, inputs[len(given) :]))
-        values: dict[str, Any] = {name: held.get(each) for name, each in weights.items()}
-        values |= fixed | dict(zip(given, inputs))
-        outputs = _Neutral(program.graph_module, dimensions, squeezed, relaid).run(*map(values.get, nodes))
+        held = dict(zip(used, inputs[len(operands) :]))
+        values = {name: torch_private.rebuilt(originals[name], (held[each] for each in read[name])) for name in read}
+        values |= arguments | dict(zip(operands, inputs))
+        outputs = _Neutral(program.graph_module, tracing, captured.shares_symbols, relaid, operands).run(
+            *map(values.get, nodes)
+        )
         for name, value in zip(updated, outputs):
             if name:
                 values[name].copy_(value)
         return [value for each, value in zip(signature.output_specs, outputs) if each.kind == OutputKind.USER_OUTPUT]
 
-    dimensions.assume(torch_private.guards_of(program, [(operands | fixed)[each.name] for each in user]))
-    inputs = [*operands.values(), *(dimensions.weight(each) for each in used)]
+    def stand_in(held: Held) -> torch.Tensor:
+        shape = tuple(held.tensor.shape)
+        return tracing.tensor(shape, strides_of(shape, held.order), held.tensor.dtype)
+
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
     with whole_interpolation.kept_whole():
-        module, written = dimensions.tracing.trace(run, inputs, table, KEPT_WHOLE)
+        module, written = tracing.trace(run, [*operands.values(), *map(stand_in, used)], table, KEPT_WHOLE)
     _name_defaults(module)
-    for position, held in enumerate(used, len(given)):
+    _hold_to_ones(module)
+    for position, held in enumerate(used, len(operands)):
         held.is_read, held.is_written = True, held.is_written or position in written
-    dimensions.exclude_other_paths([each.tensor for each in used if each.is_written])
     described = [
         (each, example_of(getattr(each, "shape", each)), position in written)
         for position, each in enumerate(operands.values())
     ]
-    conditions = list({str(each): each for each in (*dimensions.conditions(), *squeezed)}.values())
-    return Retraced(
-        module, described, [each.names[0] for each in used], dimensions.names, dimensions.ranges(), conditions
-    )
+    return Retraced(module, described, used)
 
 
 class _Neutral(fx.Interpreter):
@@ -104,23 +108,32 @@ class _Neutral(fx.Interpreter):
     def __init__(
         self,
         module: fx.GraphModule,
-        dimensions: Dimensions,
-        squeezed: list[torch.SymBool],
-        relaid: Container[fx.Node] = (),
+        tracing: Tracing,
+        shares_symbols: bool,
+        relaid: Mapping[fx.Node, fx.Node],
+        arguments: Container[str] = (),
     ) -> None:
+        """`relaid` has the weight that each node reads, if that was laid out anew."""
         super().__init__(module)
         self.extra_traceback = False
-        self.dimensions, self.squeezed, self.relaid = dimensions, squeezed, relaid
+        self.tracing, self.shares_symbols, self.relaid = tracing, shares_symbols, relaid
+        self.arguments = arguments
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         if isinstance(found, fx.GraphModule):
-            return lambda *inputs: _Neutral(found, self.dimensions, self.squeezed).run(*inputs)
+            return lambda *inputs: _Neutral(found, self.tracing, self.shares_symbols, {}).run(*inputs)
         return found
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
+        result = self.call(node)
+        if self.shares_symbols:
+            _hold_to_shapes(result, node.meta.get("val"))
+        return result
+
+    def call(self, node: fx.Node) -> Any:
         op: Any = node.target
         args, kwargs = fx.node.map_aggregate(self.fetch_args_kwargs_from_env(node), _on_the_cpu)
         name = operators.names_of(op)[0] if isinstance(op, OpOverload) and op.namespace == "aten" else ""
@@ -130,7 +143,7 @@ class _Neutral(fx.Interpreter):
         if getattr(op, "__name__", "") == "wrap_with_autocast":
             args = ("cpu", *args[1:])
         if name in ("squeeze", "squeeze_"):
-            self.note_squeezed(*args, **kwargs)
+            ask_what_is_squeezed(*args, **kwargs)
         uses_one_result = all(
             user.target is operator.getitem and (user.args[1] == 0 or not user.users) for user in node.users
         )
@@ -138,25 +151,51 @@ class _Neutral(fx.Interpreter):
         unguarded = is_picked or _CHOOSES_A_KERNEL.fullmatch(name)
         with (
             torch_private.as_node(self, node),
-            self.dimensions.tracing.unguarded() if unguarded else contextlib.nullcontext(),
+            self.tracing.unguarded() if unguarded else contextlib.nullcontext(),
+            # A slice's length is then worked out as it was the first time.
+            sizes_may_be_one(False) if name == "slice" and self.shares_symbols else contextlib.nullcontext(),
         ):
-            if node in self.relaid:
+            if (weight := self.relaid.get(node)) and convolves_with(node, weight):
                 return convolved(node, *args, **kwargs)
+            if weight:
+                value = self.env[weight]
+                args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: x.contiguous() if x is value else x)
+            if name == "contiguous" and source_of(node).name not in self.arguments and _made_a_copy(node):
+                return args[0].clone(memory_format=kwargs.get("memory_format", torch.contiguous_format))
             if op is not ATTENTION and not is_picked:
                 return op(*args, **kwargs)
             schema = operators.schema_of(op)
             result = _attention(**dict(zip((each.name for each in schema.arguments), args)), **kwargs)
             return (result, *[None] * (len(schema.returns) - 1)) if is_picked else result
 
-    def note_squeezed(self, x: Any, dim: Any = None) -> None:
-        """The result's rank depends on whether these are 1, so here no one way serves both."""
-        for size in (
-            x.shape
-            if dim is None or not x.dim()
-            else (x.shape[each] for each in ([dim] if isinstance(dim, int) else dim))
-        ):
-            if torch_private.depends_on_inputs(size):
-                self.squeezed.append(size == 1 if example_of(size) == 1 else size != 1)
+
+def _hold_to_shapes(result: Any, first: Any) -> None:
+    """The model may have read a result's shape when it was exported, so this trace is right only where that holds."""
+    for ours, theirs in zip(pytree.tree_leaves(result), pytree.tree_leaves(first)):
+        if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+            for a, b in zip(ours.shape, theirs.shape):
+                if None not in (example_of(a), example_of(b)) and str(a) != str(b):
+                    bool(a == b)
+
+
+def _hold_to_ones(module: fx.GraphModule) -> None:
+    """The importer takes a size that is 1 in the example for one that broadcasts, which needs a guard."""
+    values = (node.meta.get("val") for node in _all_nodes(module))
+    for tensor in (each for each in pytree.tree_leaves(list(values)) if isinstance(each, torch.Tensor)):
+        for size in tensor.shape:
+            if example_of(size) == 1:
+                bool(size == 1)
+
+
+def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    return (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
+
+
+def _made_a_copy(node: fx.Node) -> bool:
+    """Whether `contiguous` did, when the model ran. A weight may have had gaps, which it is stored without."""
+    before, after = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    steps = zip(*map(example_of, (after.shape, before.stride(), after.stride())))
+    return any(None not in (size, a, b) and size > 1 and a != b for size, a, b in steps)
 
 
 def _on_the_cpu(item: Any) -> Any:
@@ -179,7 +218,7 @@ def _attention(
 
 def _name_defaults(module: fx.GraphModule) -> None:
     """An op that makes a tensor from nothing would make it on the CPU, and of the loading process's default type."""
-    for node in (n for each in module.modules() if isinstance(each, fx.GraphModule) for n in each.graph.nodes):
+    for node in _all_nodes(module):
         arguments = operators.schema_of(node.target).arguments if isinstance(node.target, OpOverload) else ()
         takes_a_device = any(each.name == "device" and each.kwarg_only for each in arguments)
         takes_a_tensor = any(isinstance(each.meta.get("val"), torch.Tensor) for each in node.all_input_nodes)

@@ -23,11 +23,14 @@ class Signature(NamedTuple):
 
 def signature_of(captured: Captured) -> Signature:
     program = captured.program
-    arguments = (each.arg for each in program.graph_signature.input_specs if each.kind == InputKind.USER_INPUT)
+    user = (each.arg for each in program.graph_signature.input_specs if each.kind == InputKind.USER_INPUT)
+    arguments = enumerate(user)
     labels: list[str] = []
 
     def argument(label: str) -> Tree:
-        if isinstance(each := next(arguments), ConstantArgument):
+        position, each = next(arguments)
+        if position not in captured.operands:
+            assert isinstance(each, ConstantArgument)
             return Fixed(each.value)
         labels.append(label)
         return Slot(len(labels) - 1)

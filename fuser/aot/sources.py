@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from fuser.aot import signatures
-from fuser.aot.capture import Captured, capture
+from fuser.aot.capture import Exported, Model
+from fuser.aot.cases import Case, Cases, Tracer
 from fuser.aot.layouts import choose_layouts
-from fuser.aot.retrace import retrace
-from fuser.aot.weight_table import Held, WeightTable
+from fuser.aot.space import Space, renamed
+from fuser.aot.state import AttributesAreState, State
+from fuser.aot.weight_table import WeightTable
 from fuser.assembly.launches import Examples
 from fuser.builder import source as built
 from fuser.builder.elaborate import to_primitives
@@ -36,72 +39,93 @@ USUAL_SIZE = 64  # A built graph has no example, so this stands in when it is ti
 @dataclass(frozen=True)
 class Source:
     entry: Entry
-    graph: Callable[[Options], tuple[Graph, Examples | None]]  # a new one each time, since compiling changes it
+    # For each of its cases. It makes a new graph each time, since compiling changes it.
+    graphs: Sequence[Callable[[Options], tuple[Graph, Examples | None]]]
     names: Mapping[str, str] = field(default_factory=dict)  # what the user calls tracing's symbols
 
 
-def renamed(text: str, names: Mapping[str, str]) -> str:
-    return re.sub(r"(?<![\w'.])s\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
-
-
-def sources_of(entries: Mapping[str, tuple[Any, ...]], table: WeightTable) -> dict[str, Source]:
+def sources_of(entries: Mapping[str, tuple[Any, ...]]) -> tuple[dict[str, Source], WeightTable]:
     """Each entry point is given as `export`'s first arguments."""
-    found = {name: _captured(*given) for name, given in entries.items()}
-    traced = {name: (each, table.held_by(name, each)) for name, each in found.items() if isinstance(each, Captured)}
-    choose_layouts(traced.values())
-    return {
-        name: _built(each) if isinstance(each, built.Graph) else _traced(*traced[name]) for name, each in found.items()
+    try:
+        return _sources(entries, State(keeps_attributes=False))
+    except AttributesAreState:
+        pass
+    return _sources(entries, State(keeps_attributes=True))
+
+
+def _sources(entries: Mapping[str, tuple[Any, ...]], state: State) -> tuple[dict[str, Source], WeightTable]:
+    table, found = WeightTable(), {name: _origin(state, *given) for name, given in entries.items()}
+    tracers = {name: Tracer(name, each, table) for name, each in found.items() if not isinstance(each, built.Graph)}
+    choose_layouts((each.first.captured, each.first.weights) for each in tracers.values())
+    sources = {
+        name: _built(each) if isinstance(each, built.Graph) else _traced(each.space, tracers[name].cases())
+        for name, each in found.items()
     }
+    for message in (message for each in tracers.values() for message in each.left_out):
+        warnings.warn(message, stacklevel=4)
+    return sources, table
 
 
-def _captured(model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None) -> Captured | built.Graph:
+def _origin(
+    state: State, model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None
+) -> Model | Exported | built.Graph:
     if not isinstance(model, ExportedProgram | built.Graph | BuiltProgram | str | os.PathLike):
-        return capture(model, args, kwargs, dynamic_shapes)
+        return Model(model, args, kwargs, dynamic_shapes, state)
     if dynamic_shapes is not None:
         kind = "an ExportedProgram" if isinstance(model, ExportedProgram) else "a built graph"
         raise UsageError(f"{kind} has declared its sizes already, so no others can be made dynamic")
     if isinstance(model, ExportedProgram):
-        return Captured(model)
+        return Exported(model)
     return (
         model._graph if isinstance(model, BuiltProgram) else model if isinstance(model, built.Graph) else parse(model)
     )
 
 
-def _traced(captured: Captured, weights: Mapping[str, Held]) -> Source:
-    signature = signatures.signature_of(captured)
-    traced = retrace(captured, signature.labels, weights)
-    conditions = [renamed(str(each), traced.names) for each in traced.conditions]
+def _traced(space: Space, cases: Cases) -> Source:
+    first, *others = (_entry(space, each) for each in cases.traced)
+    entry = replace(first, dimensions=cases.ranges)
+    if others or cases.traced[0].layout is not True:
+        others = [replace(each, when=case.when) for each, case in zip(others, cases.traced[1:])]
+        entry = replace(
+            entry,
+            conditions=cases.conditions,
+            when=cases.traced[0].when,
+            others=tuple(others),
+            requires=cases.requires,
+        )
+    return Source(entry, [functools.partial(_graph, space, each) for each in cases.traced], space.names)
 
-    def graph(options: Options) -> tuple[Graph, Examples]:
-        importer = Importer(traced.module, [CPU.type], [*signature.labels, *traced.weights], options)
-        state = {each.names[0] for each in weights.values() if each.is_written}  # by any entry point
-        importer.frozen = {i for i, name in enumerate(traced.weights, len(traced.operands)) if name not in state}
-        made, b = importer.run(), importer.b
-        b.origin = Origin()
-        for condition, text in zip(map(b.scalar, traced.conditions), conditions):
-            message = f"the model was traced for sizes where {text}".replace("{", "{{").replace("}", "}}")
-            b.require(condition, message, *sorted(sizes.symbols_of(condition), key=str))
-        return made, b.examples
 
+def _graph(space: Space, case: Case, options: Options) -> tuple[Graph, Examples]:
+    traced, labels = case.retraced, [space.labels[position] for position in case.captured.operands]
+    importer = Importer(traced.module, [CPU.type], [*labels, *(each.names[0] for each in traced.weights)], options)
+    # What any case of any entry point writes is state.
+    importer.frozen = {i for i, each in enumerate(traced.weights, len(labels)) if not each.is_written}
+    made, b = importer.run(), importer.b
+    b.origin = Origin()
+    for theirs in case.conditions:
+        message = f"the model was traced for sizes where {theirs}".replace("{", "{{").replace("}", "}}")
+        condition = b.scalar(theirs)
+        b.require(condition, renamed(message, space.names), *sorted(sizes.symbols_of(condition), key=str))
+    return made, b.examples
+
+
+def _entry(space: Space, case: Case) -> Entry:
     def shown(size: Any) -> int | str:
-        return int(text) if (text := str(size)).isdecimal() else renamed(text, traced.names)
+        return int(text) if (text := str(size)).isdecimal() else renamed(text, space.names)
 
+    signature, traced = signatures.signature_of(case.captured), case.retraced
     operands = [
         Operand(label, fake.dtype, tuple(map(shown, fake.shape)), example, written)
         if isinstance(fake, torch.Tensor)
         else Operand(label, "int", (), example)
         for label, (fake, example, written) in zip(signature.labels, traced.operands)
     ]
-    entry = Entry(
-        signature.parameters,
-        signature.by_position,
-        tuple(operands),
-        tuple(traced.weights),
-        signature.result,
-        traced.dimensions,
-        tuple(conditions),
+    weights = tuple(each.names[0] for each in traced.weights)
+    conditions = tuple(renamed(str(each), space.names) for each in case.conditions)
+    return Entry(
+        signature.parameters, signature.by_position, tuple(operands), weights, signature.result, {}, conditions
     )
-    return Source(entry, graph, traced.names)
 
 
 def _built(source: built.Graph) -> Source:
@@ -126,7 +150,7 @@ def _built(source: built.Graph) -> Source:
         {str(each.name): (each.min, each.max) for each in source.dimensions},
         tuple(f"{each.name} % {each.multiple_of} == 0" for each in source.dimensions if each.multiple_of > 1),
     )
-    return Source(entry, lambda options: (to_primitives(source, CPU), None))
+    return Source(entry, [lambda options: (to_primitives(source, CPU), None)])
 
 
 def _usual(dimension: built.Dimension) -> int:

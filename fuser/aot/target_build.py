@@ -9,14 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.aot import torch_private
-from fuser.aot.sources import Source, renamed
+from fuser.aot.sources import Source
+from fuser.aot.space import renamed
 from fuser.options import Options
 from fuser.pipeline import compile_graph
 from runtime import serial
 from runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member
 from runtime.code import Code
 from runtime.errors import UnsupportedError
-from runtime.program import Call, Program, Require
+from runtime.program import Call, Require
 from runtime.toolchain import Toolchain, native, processors, run_parallel
 from runtime.torch_private import Operator, find_operator, schema_text
 from runtime.users_kernel import UsersLaunch
@@ -30,13 +31,18 @@ def build_targets(
     codes: list[Code] = []
     schemas: dict[str, dict[str, str]] = {}
     for options in each_target:
-        target, programs = options.target, {name: _compiled(source, options) for name, source in sources.items()}
+        target = options.target
+        programs = {
+            (name, case): compile_graph(graph, options, examples, ahead_of_time=True).program
+            for name, source in sources.items()
+            for case, (graph, examples) in enumerate(make(options) for make in source.graphs)
+        }
         parts = list(serial.parts_of(programs))
         codes += {each.name: each for each in parts if isinstance(each, Code)}.values()
         schemas[target] = _schemas(parts, target)
-        for name, program in programs.items():
+        for (name, case), program in programs.items():
             saved = serial.rewritten(program, functools.partial(_as_saved, sources[name].names))
-            members[program_member(target, name)] = serial.to_json(saved).encode()
+            members[program_member(target, name, case)] = serial.to_json(saved).encode()
 
     members |= {source_member(each.target, each.name): each.source.encode() for each in codes}
     in_c, sets = [each for each in codes if each.target == "cpu"], tuple(processors.instruction_sets())
@@ -64,11 +70,6 @@ def build_targets(
             {each.name: {} for each in in_c}, schemas["cpu"], processors.platform_name(), sets, held
         )
     return targets, members
-
-
-def _compiled(source: Source, options: Options) -> Program:
-    graph, examples = source.graph(options)
-    return compile_graph(graph, options, examples, ahead_of_time=True).program
 
 
 def _as_saved(names: Mapping[str, str], record: Any) -> Any:

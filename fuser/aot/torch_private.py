@@ -3,44 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import TorchDynamoException, UserError
-from torch._dynamo.source import ConstantSource
-from torch._export.utils import _special_op_to_preserve_cia
-from torch._functorch._aot_autograd import functional_utils
-from torch._higher_order_ops import effects
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
-from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI, dispatch_functionalize
+from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import UnsupportedOperatorException, unset_fake_temporarily
 from torch.export import ExportedProgram, dynamic_shapes
-from torch.export._trace import _ignore_backend_decomps
-from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.fx.experimental import _config, symbolic_shapes
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fuser.frontend.torch_private.fakes import example_in, range_in
 from runtime.errors import UnsupportedError, UsageError
 
-__all__ = ["pytree"]
-
-
-def _sizes_may_be_one() -> Any:
-    config: Any = _config
-    return config.patch(backed_size_oblivious=True)
+__all__ = ["TorchDispatchMode", "enable_python_dispatcher", "pytree", "unset_fake_temporarily"]
 
 
 # What the user declared
@@ -52,10 +39,8 @@ def explaining_export_errors() -> Iterator[None]:
     try:
         yield
     except (UserError, symbolic_shapes.ConstraintViolationError) as error:
-        is_constant = re.search("specialized (it )?to be a constant", str(error))
-        hint = "; dimensions that change together must all be declared dynamic" * bool(is_constant)
         cause = " ".join(str(error).partition("Suggested fixes")[0].split())
-        raise UsageError(f"torch.export refused the model or its dynamic sizes{hint}: {cause}") from error
+        raise UsageError(f"torch.export refused the model or its dynamic sizes: {cause}") from error
     except (TorchDynamoException, UnsupportedOperatorException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
         raise UnsupportedError(f"torch.export cannot trace the model: {str(error).strip()}") from error
     except RuntimeError as error:
@@ -72,20 +57,8 @@ def explaining_export_errors() -> Iterator[None]:
         ) from error
 
 
-def exported(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
-    """torch 2.11 cannot prove guards such as `min(16 * n, 32 * n) == 16 * n`, so those are left to run time."""
-    try:
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
-    except UserError as error:
-        if not re.search(r"generated guard (min|max)\(", str(error)):
-            raise
-    return torch.export.export(
-        module, args, kwargs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
-    )
-
-
-def declared_dims(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> tuple[Any, list[dict[int, Any]]]:
-    """`shapes` as plain containers, and the dynamic dimensions of each leaf of the arguments. An int has one, 0."""
+def declared_dims(module: Any, args: Any, kwargs: Any, shapes: Any) -> list[dict[int, Any]]:
+    """The dynamic dimensions of each leaf of the arguments. An int has one, 0."""
     if hasattr(shapes, "dynamic_shapes"):
         shapes = shapes.dynamic_shapes(module, args, kwargs)
     leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -105,7 +78,7 @@ def declared_dims(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) 
         dynamic_shapes._check_dynamic_shapes(named, shapes)
         tree = named if isinstance(shapes, dict) else type(shapes)(named.values())
         dynamic_shapes._tree_map_with_path(note, tree, shapes, tree_name="inputs")
-    return shapes, [found.get(id(each), {}) for each in leaves]
+    return [found.get(id(each), {}) for each in leaves]
 
 
 def leaves_with_keys(tree: Any) -> Iterator[tuple[list[Any], Any]]:
@@ -118,9 +91,8 @@ def _is_dynamic(dim: Any) -> bool:
     return dim.type.name != "STATIC" if isinstance(dim, dynamic_shapes._DimHint) else hasattr(dim, "min")
 
 
-def must_be_dynamic(dim: Any) -> bool:
-    """Not `Dim.AUTO`, nor one that another decides."""
-    return dim.type.name == "DYNAMIC" if isinstance(dim, dynamic_shapes._DimHint) else not hasattr(dim, "root")
+def kind_of(dim: Any) -> str:
+    return dim.type.name.lower() if isinstance(dim, dynamic_shapes._DimHint) else "named"
 
 
 # An exported program
@@ -157,6 +129,8 @@ def guards_of(program: ExportedProgram, leaves: Sequence[Any]) -> Iterator[Any]:
 
 
 def evaluated(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
+    if expression.is_Integer:
+        return int(expression)
     return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
 
 
@@ -168,86 +142,63 @@ def depends_on_inputs(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols) and size.node.hint is not None
 
 
+def example_of(value: Any) -> Any:
+    return tuple(map(example_of, value)) if isinstance(value, tuple) else example_value(value)
+
+
 def as_node(interpreter: fx.Interpreter, node: fx.Node) -> Any:
     """What is traced inside it gets the node's line of source."""
     return interpreter._set_current_node(node)
 
 
-# Tracing it again
+# Running a model on fake tensors
 
 
-def _without_a_token(discovering: bool, tokens: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """An op with an effect stays a plain call. Nothing here moves or removes it, and the importer keeps its place."""
-    functional = PythonFunctionalizeAPI()
-    args, kwargs = functional.unwrap_tensors((args, kwargs))
-    with functional.redispatch_to_next():
-        return functional.wrap_tensors(op(*args, **kwargs))
+@contextmanager
+def failing_quietly() -> Iterator[None]:
+    """PyTorch logs a traceback when an op refuses its fake operands, though the error is raised too."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log.addFilter(hide)
+    try:
+        yield
+    finally:
+        log.removeFilter(hide)
 
 
-class Tracing:
-    def __init__(self) -> None:
-        self.environment = symbolic_shapes.ShapeEnv(specialize_zero_one=False, duck_shape=False)
-        self.mode = FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True)
+def as_if_exporting() -> Any:
+    """Meanwhile, a model that asks is told that it is being exported."""
+    return _compiling_state_context()
 
-    def symbol(self, example: int, low: int, high: int | None) -> Any:
-        source = ConstantSource(f"size{len(self.environment.var_to_range)}")
-        symbol = self.environment.create_symbol(
-            example, source, symbolic_shapes.DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
-        )
-        self.environment.constrain_symbol_range(symbol, low, int_oo if high is None else high)
-        return self.environment.create_symintnode(symbol, hint=example)
 
-    def raise_least(self, symbol: sympy.Symbol, low: int) -> None:
-        self.environment.constrain_symbol_range(symbol, low, int_oo)
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor or to a view of it."""
+    return tensor._version
 
-    def tensor(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
-        with self.mode, _sizes_may_be_one():
-            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
-    def unguarded(self) -> Any:
-        return self.environment.suppress_guards()
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
-    def guards(self) -> list[torch.SymBool]:
-        """Those that say more than the symbols' ranges and equalities do."""
-        environment = self.environment
-        guards = (environment.simplify(each.expr) for each in environment.guards)
-        open_ = (each for each in guards if environment._maybe_evaluate_static(each, axioms=()) is None)
-        return [torch.SymBool(symbolic_shapes.SymNode(each, environment, bool, True)) for each in open_]
 
-    def trace(
-        self, function: Callable[..., Any], inputs: Sequence[Any], table: Any, whole: Iterable[Any]
-    ) -> tuple[fx.GraphModule, list[int]]:
-        """A functional graph, but for a last `copy_` into each input that is written; and those inputs' positions."""
-        written: list[int] = []
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper that `vmap` or the like has made."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
-        def with_new_values(*args: Any) -> tuple[Any, list[torch.Tensor]]:
-            outputs = function(*args)
-            tensors = {position: each for position, each in enumerate(args) if isinstance(each, torch.Tensor)}
-            if any(
-                functional_utils.has_metadata_mutation(each, inputs[i], check_only_storage_mutation=False)
-                for i, each in tensors.items()
-            ):
-                raise UnsupportedError("the model changes an input's or a buffer's shape or storage in place")
-            written.extend(position for position, each in tensors.items() if functional_utils.has_data_mutation(each))
-            return outputs, [args[position] for position in written]
 
-        def functional(*args: Any) -> Any:
-            outputs, values = dispatch_functionalize(with_new_values, FunctionalTensorMode())(*args)
-            for position, value in zip(written, values):
-                args[position].copy_(value)
-            return outputs
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers
 
-        with (
-            torch.no_grad(),
-            self.mode,
-            _sizes_may_be_one(),
-            _ignore_backend_decomps(),
-            _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
-            mock.patch.object(effects, "handle_effects", _without_a_token),
-            enable_python_dispatcher(),
-            fx.traceback.preserve_node_meta(),
-        ):
-            return make_fx(functional, table)(*inputs), written
+
+def rebuilt(like: Any, parts: Iterator[torch.Tensor]) -> Any:
+    """A subclass like this one, around other plain tensors."""
+    if not hasattr(like, "__tensor_flatten__"):
+        return next(parts)
+    names, context = like.__tensor_flatten__()
+    inner = {name: rebuilt(getattr(like, name), parts) for name in names}
+    return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
 
 
 def is_cpu_only(op: Any) -> bool:

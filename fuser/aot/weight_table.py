@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 
 from runtime.archive.calling import overlap
 from runtime.archive.manifest import Weight
-from runtime.archive.weights import as_stored
+from runtime.archive.weights import as_stored, plain_parts
 from runtime.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -54,25 +54,26 @@ class WeightTable:
     def unused(self) -> tuple[str, ...]:
         return tuple(name for name, held in self._named.items() if held.in_state_dict and not held.is_read)
 
-    def held_by(self, entry: str, captured: Captured) -> dict[str, Held]:
-        """By the name of its placeholder. A name that another entry point's weight has is prefixed with this one's."""
-        program, found = captured.program, {}
+    def held_by(self, entry: str, captured: Captured) -> dict[str, list[Held]]:
+        """By the name of its placeholder: one, or the plain parts of a subclass.
+
+        A name that another entry point's weight has is prefixed with this one's.
+        """
+        found: dict[str, list[Held]] = {}
         copies: list[bool] = []
-        for spec in (each for each in program.graph_signature.input_specs if each.kind in _KINDS):
-            target = str(spec.target)
-            tensor = program.state_dict[target] if target in program.state_dict else program.constants[target]
-            name = target.removeprefix(captured.prefix)
-            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
-                raise UnsupportedError(f"the weight {name!r} is not a plain, dense tensor, so it cannot be saved")
-            held = found[spec.arg.name] = self._held.setdefault(
-                _identity(tensor), Held(tensor.detach(), order_of(tensor))
-            )
-            if spec.kind == InputKind.PARAMETER and (namesake := self._named.get(name, held)) is not held:
-                copies.append(not tensor.is_meta and torch.equal(namesake.tensor, tensor))
-            while self._named.setdefault(name, held) is not held:
-                name = f"{entry}.{name}"
-            held.names += [name] * (name not in held.names)
-            held.in_state_dict |= spec.kind == InputKind.PARAMETER or bool(spec.persistent)
+        for spec in (each for each in captured.program.graph_signature.input_specs if each.kind in _KINDS):
+            for name, tensor in plain_parts(captured.name_of(str(spec.target)), captured.weight(str(spec.target))):
+                if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+                    raise UnsupportedError(f"the weight {name!r} is not a plain, dense tensor, so it cannot be saved")
+                held = self._held.setdefault(_identity(tensor), Held(tensor.detach(), order_of(tensor)))
+                found.setdefault(spec.arg.name, []).append(held)
+                is_new = not held.names
+                if spec.kind == InputKind.PARAMETER and is_new and (namesake := self._named.get(name)):
+                    copies.append(not tensor.is_meta and torch.equal(namesake.tensor, tensor))
+                while self._named.setdefault(name, held) is not held:
+                    name = f"{entry}.{name}"
+                held.names += [name] * (name not in held.names)
+                held.in_state_dict |= spec.kind == InputKind.PARAMETER or bool(spec.persistent)
         if copies and all(copies):
             message = f"the entry point {entry!r} has its own copy of another's weights, whose names begin '{entry}.'"
             warnings.warn(f"{message}; to share them, export both from one module", stacklevel=1)

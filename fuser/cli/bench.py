@@ -45,7 +45,8 @@ def _like_the_example(operand: Operand, device: torch.device) -> Any:
 def _milliseconds(program: Instance, name: str | None, operands: list[Any]) -> float:
     """Each call begins from the same state, since a cache would otherwise fill."""
     entry, call = entry_of(program.instance(), name)
-    operands = [value.clone() if each.is_written else value for each, value in zip(entry.operands, operands)]
+    written = {i for case in entry.cases for i, each in enumerate(case.operands) if each.is_written}
+    operands = [value.clone() if i in written else value for i, value in enumerate(operands)]
     wait = getattr(torch, program.device.type).synchronize
     wait(program.device)
     start = time.perf_counter()

@@ -84,6 +84,7 @@ def _entry(entry: Entry) -> dict[str, Any]:
         "fixed": {label: repr(leaf.value) for label, leaf in leaves if isinstance(leaf, Fixed)},
         "dimensions": entry.dimensions,
         "conditions": entry.conditions,
+        "cases": len(entry.cases),
         "results": list(labelled_results(entry)),
     }
 
@@ -92,7 +93,7 @@ def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
     versions = ", ".join(map(" ".join, found["built_with"].items()))
     yield f"{origin}: {found['bytes']:,} bytes, format version {found['version']}, built with {versions}"
     for name, entry in found["entries"].items():
-        yield f"\nentry point {name}"
+        yield f"\nentry point {name}" + f", in {entry['cases']} cases" * (entry["cases"] > 1)
         for label, each in entry["inputs"].items():
             shape = "" if each["dtype"] in ("int", "float", "stack") else f"[{', '.join(map(str, each['shape']))}]"
             yield f"  input   {label}: {each['dtype']}{shape}" + ", written" * each["is_written"]

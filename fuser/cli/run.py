@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     entry, call = entry_of(program, arguments.entry)
     operands = operands_in(arguments.inputs, entry, program.device)
     with in_one_line(arguments.inputs or arguments.file):
-        outputs = call(operands)
+        entry, outputs = call(operands)
     named = labelled_results(entry)
     written = ((each.label, value) for each, value in zip(entry.operands, operands) if each.is_written)
     results = {f"input.{label}" if label in named else label: value for label, value in written}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime import serial
 from runtime.archive import weights
+from runtime.archive.calling import case_chooser
 from runtime.archive.manifest import Archive, Branch, Entry, Slot, Target, kernel_member, library_member, program_member
 from runtime.archive.placement import Placement
 from runtime.code import Code
@@ -22,6 +23,11 @@ from runtime.torch_private import schema_text
 
 # What planning and printing raise on instructions that are each well formed, but do not fit together.
 _MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RuntimeError, CompilerError
+
+
+class Bound(NamedTuple):
+    choose: Callable[[Sequence[Any]], int]  # the case that serves some operands
+    executors: list[Executor]
 
 
 class _Prebuilt(Toolchain):
@@ -51,29 +57,32 @@ class _Prebuilt(Toolchain):
         return cuda_launcher.load(code, binary, placement.device, placement.from_ptx)
 
 
-def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) -> dict[str, Executor]:
-    """Each executor takes its entry point's operands and then its state. The other weights are constants.
+def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) -> dict[str, Bound]:
+    """Each case's executor takes its entry point's operands and then its state. The other weights are constants.
 
     `settings` replace those of the same names that the programs were saved with.
     """
     _check_operators(archive, placement.target)
     constants, toolchain = weights.placed(archive, placement.device, state=False), _Prebuilt(archive, placement)
-    executors = {}
-    for name, entry in archive.manifest.entries.items():
-        member = program_member(placement.target, name)
+    bound: dict[str, Bound] = {}
+    cases = ((name, *each) for name, whole in archive.manifest.entries.items() for each in enumerate(whole.cases))
+    for name, case, entry in cases:
+        member = program_member(placement.target, name, case)
         try:
+            if not case:
+                bound[name] = Bound(case_chooser(entry), [])
             program = serial.from_json(archive.members[member], Program, placement.device)
             _check_agreement(program, entry, archive.manifest.targets[placement.target])
             program = replace(program, settings=replace(program.settings, **settings))
             held = enumerate(entry.weights, len(entry.operands))
             program = folding.bound(program, {i: constants[each] for i, each in held if each in constants}, toolchain)
             program = with_libraries_chosen(program) if placement.target == "cpu" else program
-            executors[name] = Executor(program, toolchain)
+            bound[name].executors.append(Executor(program, toolchain))
         except UnsupportedError as error:
             raise UnsupportedError(f"{archive.origin}: {error}") from None
         except _MALFORMED as error:
             raise UsageError(f"{archive.origin}: the file is damaged: in {member}, {error}") from None
-    return executors
+    return bound
 
 
 def _check_operators(archive: Archive, target: str) -> None:
@@ -93,7 +102,7 @@ def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
     count = len(entry.operands)
     slots = [each.position for each in serial.parts_of(entry.parameters) if isinstance(each, Slot)]
     results = [each.position for each in serial.parts_of(entry.result) if isinstance(each, Slot)]
-    branches = [each for each in serial.parts_of(entry) if isinstance(each, Branch)]
+    branches = [each for each in serial.parts_of((entry.parameters, entry.result)) if isinstance(each, Branch)]
     if (
         len(program.inputs) != count + len(entry.weights)
         or sorted(slots) != [*range(count)]

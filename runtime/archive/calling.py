@@ -6,11 +6,12 @@ import collections
 import functools
 import itertools
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from runtime import checks, formula
 from runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
 from runtime.errors import UsageError
 from runtime.torch_private import children_of
@@ -26,6 +27,32 @@ def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     for name, value in itertools.chain(zip(names, args), kwargs.items()):
         _flatten(entry.parameters[name], value, name, operands)
     return operands
+
+
+def operand_name(position: int) -> str:
+    return f"x{position}"
+
+
+def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
+    """Each case's program checks its arguments itself, so the first is left to name one of a wrong type or rank."""
+    if entry.when is True:
+        return lambda operands: 0
+    names = [operand_name(position) for position in range(len(entry.operands))]
+    tests = "".join(f"{case} if {formula.to_python(each.when)} else " for case, each in enumerate(entry.cases))
+    first_match = eval(f"lambda {', '.join(names)}: {tests}None", dict(formula.NAMESPACE))
+
+    def choose(operands: Sequence[Any]) -> int:
+        try:
+            if (case := first_match(*operands)) is not None:
+                return case
+            value = functools.partial(formula.evaluate, values=dict(zip(names, operands)))
+            broken = next(each for each in entry.requires if not value(each.condition))
+            found = [value(each) for _, each in broken.sources]
+        except (AttributeError, LookupError, TypeError, ArithmeticError, RuntimeError):
+            return 0
+        checks.refuse(broken, (), found)
+
+    return choose
 
 
 def label_of(parent: str, key: object) -> str:

@@ -169,7 +169,7 @@ def _manifest(text: bytes) -> Manifest:
     ]
     strange = [word for word in words if not re.fullmatch(r"\w+", word)]
     strange += [name for name in manifest.targets if not re.fullmatch(r"cpu|sm_[0-9]{2,3}", name)]
-    strange += {name for each in manifest.entries.values() for name in each.weights}.difference(
+    strange += {name for each in manifest.entries.values() for case in each.cases for name in case.weights}.difference(
         name for weight in manifest.weights for name in weight.names[:1]
     )
     if strange:

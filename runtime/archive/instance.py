@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 import torch
 
 from runtime.archive import calling, container, weights
-from runtime.archive.binding import bind
+from runtime.archive.binding import Bound, bind
 from runtime.archive.manifest import Archive, Entry
 from runtime.archive.placement import Placement, place
 from runtime.errors import UsageError
-from runtime.executor import Executor
 from runtime.files import FileName
 
 T = TypeVar("T")
@@ -38,7 +37,7 @@ class Instance:
     """
 
     def __init__(
-        self, archive: Archive, placement: Callable[[], Placement], executors: Callable[[], Mapping[str, Executor]]
+        self, archive: Archive, placement: Callable[[], Placement], executors: Callable[[], Mapping[str, Bound]]
     ) -> None:
         self._archive, self._placement, self._executors = archive, placement, executors
         self._state = _once(lambda: weights.placed(archive, placement().device, state=True))
@@ -96,18 +95,21 @@ class Instance:
         return f"<fuser program: {', '.join(self.entries)}; for {', '.join(self.targets)}>"
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        entry = self._archive.manifest.entries[name]
-        return calling.result_of(entry.result, self._run_flat(name, calling.operands_of(entry, args, kwargs)))
+        case, outputs = self._run_flat(name, calling.operands_of(self._archive.manifest.entries[name], args, kwargs))
+        return calling.result_of(case.result, outputs)
 
-    def _run_flat(self, name: str, operands: Sequence[Any]) -> list[Any]:
-        entry, executor, state = self._archive.manifest.entries[name], self._executors()[name], self._state()
+    def _run_flat(self, name: str, operands: Sequence[Any]) -> tuple[Entry, list[Any]]:
+        """The case that ran, and its outputs."""
+        bound, state = self._executors()[name], self._state()
+        case = bound.choose(operands)
+        entry, executor = self._archive.manifest.entries[name].cases[case], bound.executors[case]
         calling.check_apart(entry, operands)
         calling.note_writes(entry, operands)
         self._has_run = True
         held = [state[each] for each in entry.weights if each in state] if state else ()
         # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return executor.consume([*operands, *held])
+            return entry, executor.consume([*operands, *held])
 
 
 def _entry_named(archive: Archive, name: str | None) -> str:
@@ -121,8 +123,8 @@ def _entry_named(archive: Archive, name: str | None) -> str:
     return found
 
 
-def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Sequence[Any]], list[Any]]]:
-    """For the command line: an entry point's record, and a function from its operands to its outputs."""
+def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Sequence[Any]], tuple[Entry, list[Any]]]]:
+    """For the command line: an entry point's record, and a function from its operands to a case and its outputs."""
     name = _entry_named(instance._archive, name)
     instance._state()
     return instance._archive.manifest.entries[name], functools.partial(instance._run_flat, name)

@@ -8,6 +8,9 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from runtime.formula import Formula
+from runtime.program import Require
+
 FORMAT, VERSION = "fuser", 1
 
 
@@ -61,6 +64,14 @@ class Entry:
     result: Slot | Fixed | Branch
     dimensions: Mapping[str, tuple[int, int | None]]  # the least and greatest of each name in the operands' shapes
     conditions: tuple[str, ...] = ()  # what else those must meet
+    # A model that does different things at different sizes has a program for each case. This record is the first case.
+    when: Formula = True  # whether this case serves the operands, which it calls x0, x1 and so on
+    others: tuple[Entry, ...] = ()
+    requires: tuple[Require, ...] = ()  # If no case serves them, the first of these that is broken says why.
+
+    @property
+    def cases(self) -> tuple[Entry, ...]:
+        return self, *self.others
 
 
 @dataclass(frozen=True)
@@ -108,8 +119,8 @@ class Archive:
     origin: str  # what messages call it
 
 
-def program_member(target: str, entry: str) -> str:
-    return f"programs/{target}/{entry}.json"
+def program_member(target: str, entry: str, case: int) -> str:
+    return f"programs/{target}/{entry}{f'.{case}' if case else ''}.json"
 
 
 def kernel_member(target: str, kernel: str, extension: str) -> str:
@@ -125,7 +136,12 @@ def source_member(target: str, kernel: str) -> str:
 
 
 def members_of(manifest: Manifest) -> set[str]:
-    names = {program_member(target, entry) for target in manifest.targets for entry in manifest.entries}
+    names = {
+        program_member(target, name, case)
+        for target in manifest.targets
+        for name, entry in manifest.entries.items()
+        for case in range(len(entry.cases))
+    }
     for name, target in manifest.targets.items():
         names |= {source_member(name, kernel) for kernel in target.kernels}
         names |= {library_member(n, each) for n in range(len(target.libraries)) for each in target.instruction_sets}

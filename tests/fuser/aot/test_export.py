@@ -17,6 +17,10 @@ N = Dim("n", min=1, max=64)
 Pair = collections.namedtuple("Pair", ["low", "high"])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @dataclasses.dataclass
 class Batch:
     x: torch.Tensor
@@ -175,25 +179,6 @@ def test_an_input_outside_what_was_declared_is_refused_by_name_before_any_launch
     assert_close(program(torch.ones(8, 4)), 8 * model.scale)
 
 
-def test_a_size_at_which_the_model_takes_another_path_is_refused(shipped):
-    with pytest.warns(UserWarning, match="another path when n is 1"):
-        program = shipped(lambda x: x + 1 if x.shape[0] == 1 else x * 2, (torch.randn(3),), None, [{0: N}])
-    assert_close(program(torch.ones(2) * 3), torch.ones(2) * 6)
-    with pytest.raises(fuser.UsageError, match="size 0 of argument 'x' is 1"):
-        program(torch.ones(1))
-
-
-def test_what_the_model_asked_about_sizes_stays_true(shipped):
-    def model(x, y):
-        return x.sum() if x.shape[0] - y.shape[0] == 0 or (x.shape[0] - 1) // 4 == 1 else y.sum()
-
-    program = shipped(model, (torch.ones(3), torch.ones(9)), None, [{0: Dim.DYNAMIC}] * 2)
-    assert program(torch.ones(1), torch.ones(4)) == 4
-    for sizes in [(4, 4), (6, 9)]:
-        with pytest.raises(fuser.UsageError, match="traced for sizes where"):
-            program(*map(torch.ones, sizes))
-
-
 def test_ops_with_effects_keep_them(shipped):
     class Model(nn.Module):
         def forward(self, x):
@@ -207,13 +192,6 @@ def test_ops_with_effects_keep_them(shipped):
         for x, message in [(torch.zeros(2, 2), "singular"), (-torch.eye(2), "a negative corner")]:
             with pytest.raises(RuntimeError, match=message):
                 program(x)
-
-
-def test_a_size_that_would_change_a_rank_is_refused(shipped):
-    program = shipped(lambda x: x.squeeze(0) * 2, (torch.randn(3, 2),), None, [{0: N}])
-    assert program(torch.ones(5, 2)).shape == (5, 2)
-    with pytest.raises(fuser.UsageError, match="traced for sizes where"):
-        program(torch.ones(1, 2))
 
 
 def test_an_example_of_size_one_and_derived_sizes_and_a_changing_int(shipped):
@@ -283,47 +261,6 @@ def test_mistakes_are_named(arguments, message):
         fuser.export(**{"model": lambda x: x.view(2, 3), "args": (torch.ones(6),)} | arguments)
 
 
-class Assigning(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(3))
-        self.calls = 0
-
-    def forward(self, x):
-        before, self.total = self.total, self.total + x
-        self.calls += 1
-        return before
-
-    def grow(self, x):
-        self.total = torch.cat([self.total, x])
-        return x + 1
-
-
-def test_a_buffer_that_is_assigned_to_is_state_at_any_depth(shipped):
-    model, x = nn.Sequential(Assigning()), torch.ones(3)
-    with pytest.warns(UserWarning, match="changes the attribute '0.calls'"):
-        program = shipped(model, (x,))
-    assert [program(x)[0].item() for _ in range(3)] == [0, 1, 2]
-    with pytest.raises(fuser.UnsupportedError, match="the buffer 'total' another shape"):
-        shipped(Assigning().grow, (x,))
-
-
-@pytest.mark.parametrize(
-    ("model", "refused"),
-    [
-        (lambda x: x - x.mean(0) if x.shape[0] > 1 else x + 0, (1, 3)),
-        (lambda x: x[-2:].sum(0) / x[-2:].shape[0], (1, 3)),
-        (lambda x: x + 1 if x.numel() > 1 else x - 1, (1, 1)),
-    ],
-)
-def test_another_path_is_found_whatever_the_example_holds(shipped, model, refused):
-    with pytest.warns(UserWarning, match="another path|range only"):
-        program = shipped(model, (torch.zeros(4, 3),), None, [{0: N, 1: Dim("m", min=1, max=8)}])
-    assert_close(program(x := torch.randn(2, 1)), model(x))
-    with pytest.raises(fuser.UsageError):
-        program(torch.ones(refused))
-
-
 def test_the_loaders_default_type_changes_nothing(shipped):
     program = shipped(lambda x: x + torch.hann_window(8), (x := torch.ones(8),))
     torch.set_default_dtype(torch.bfloat16)
@@ -334,9 +271,100 @@ def test_the_loaders_default_type_changes_nothing(shipped):
     assert_close(result, x + torch.hann_window(8))
 
 
-def test_later_training_reaches_all_of_a_programs_weights_or_none():
-    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 1)), torch.randn(1, 4, 5, 5)
-    program, want = fuser.export(model, (x,), targets="cpu"), model(x)
+def test_a_program_keeps_the_weights_that_it_was_exported_with():
+    model, x = (
+        nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(12, 2)),
+        torch.randn(1, 2, 3),
+    )
+    program, want = fuser.export(model.eval(), (x,), targets="cpu"), model(x)
+    program(x)
     for each in model.parameters():
         each.add_(1)
     assert_close(program(x), want)
+
+
+def test_an_op_is_a_function_too(shipped):
+    assert_close(shipped(torch.tanh, (x := torch.randn(3),), None, [{0: N}])(x[:2]), x[:2].tanh())
+
+
+def test_a_fixed_argument_must_have_its_type_too(shipped):
+    program, x = shipped(lambda x, a, b, c: (x * a, b, c), (torch.arange(3), 2, 0.0, True)), torch.arange(3)
+    assert_close(program(x, 2, 0.0, True)[0], x * 2)
+    for others in [(2.0, 0.0, True), (2, 0, True), (2, -0.0, True), (2, 0.0, 1), (2, False, True)]:
+        with pytest.raises(fuser.UsageError, match="but was fixed at"):
+            program(x, *others)
+
+
+def test_autograd_notices_that_a_program_wrote_its_argument():
+    program, x = fuser.export(lambda x: x.mul_(2) + 1, (torch.randn(3),), targets="cpu"), torch.ones(3)
+    with torch.enable_grad():
+        loss = ((weight := torch.ones(3, requires_grad=True)) * x).sum()
+        program(x)
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+        with pytest.raises(fuser.UsageError, match="'x' requires a gradient, but the program writes it"):
+            program(weight * 2)
+    with torch.inference_mode():
+        assert_close(program(torch.ones(3)), torch.full((3,), 3.0))
+
+
+LAYOUTS = {
+    "dense": lambda whole: whole.view(-1)[:12].view(3, 4),
+    "gaps": lambda whole: whole[:, ::2],
+    "rows": lambda whole: whole[:, :4],
+    "transposed": lambda whole: whole.view(-1)[:12].view(4, 3).T,
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "refused"),
+    [
+        (lambda x: x.contiguous().add_(1) * 2, "gaps", []),
+        slow(lambda x: x.contiguous().add_(1) * 2, "dense", []),
+        slow(lambda x: x + 1 if x.is_contiguous() else x * 2, "transposed", []),
+        (lambda x: x.reshape(-1).add_(1) * 2, "rows", ["gaps", "transposed"]),
+        slow(lambda x: (x.flatten(), x.add_(1))[0] * 2, "dense", ["gaps", "rows", "transposed"]),
+        slow(lambda x: x * x.stride(0), "gaps", ["rows", "transposed"]),
+        slow(lambda x: x.contiguous().view(-1) * 2, "gaps", []),
+    ],
+)
+def test_a_model_that_can_tell_strides_apart_sees_the_arguments_own(shipped, model, example, refused):
+    program = shipped(model, (LAYOUTS[example](torch.randn(3, 8)),))
+    for name, view in LAYOUTS.items():
+        ours, eagers = torch.randn(3, 8).repeat(2, 1, 1)
+        if name in refused:
+            with pytest.raises(fuser.UsageError, match="depends on the strides of 'x'"):
+                program(view(ours))
+        else:
+            assert_close((program(view(ours)), ours), (model(view(eagers)), eagers))
+
+
+@pytest.mark.slow
+def test_gaps_in_a_buffer_or_in_an_exported_programs_example_are_not_taken_for_dense(shipped):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.randn(3, 8)[:, ::2])
+
+        def forward(self, x):
+            return x.contiguous().add_(1) * self.table.contiguous().add_(1)
+
+    model, whole = Model(), torch.randn(3, 8)
+    program, before = shipped(torch.export.export(model, (whole[:, ::2],))), whole.clone()
+    assert_close([program(whole[:, ::2]) for _ in range(2)], [model(whole[:, ::2])] * 2)
+    assert_close(whole, before)
+    x = torch.randn(3, 4)
+    assert_close((program(ours := x.clone()), ours), (model(x), x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
+def test_a_torchao_model(scheme, tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+    model, x = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)).eval(), torch.randn(20, 32)
+    quantization.quantize_(model, getattr(quantization, scheme)())
+    program = fuser.export(model, (x[:3],), None, [{0: N}], "cpu")
+    assert torch.int8 in {each.dtype for each in program._archive.manifest.weights}
+    program.save(tmp_path / "bare.fuser", weights=False)
+    for each in (program, fuser.load(tmp_path / "bare.fuser", weights=model.state_dict())):
+        assert_close([each(x), each(x[:1])], [model(x), model(x[:1])])

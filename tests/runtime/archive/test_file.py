@@ -33,7 +33,7 @@ def test_weights_are_the_files_own_pages(saved):
     program = fuser.load(saved)
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(saved))]
     spans = [range(*(int(each, 16) for each in line.split()[0].split("-"))) for line in lines]
-    (executor,) = program._executors().values()
+    (executor,) = program._executors()["forward"].executors
     addresses = [each.data_ptr() for each in executor.program.constants.values()]
     assert len(set(addresses)) == 5
     assert all(address % 64 == 0 and any(address in span for span in spans) for address in addresses)
@@ -116,7 +116,7 @@ def test_only_large_linear_layers_go_to_onednn(monkeypatch):
         program = fuser.export(model, (torch.randn(3, 512),), None, [{0: torch.export.Dim("n", min=1)}], "cpu")
         for x in (torch.randn(1, 512), torch.randn(512, 7).T):
             assert_close(program(x), model(x))
-    calls = [getattr(each, "op", "") for each in program._executors()["forward"].program.instructions]
+    calls = [getattr(each, "op", "") for each in program._executors()["forward"].executors[0].program.instructions]
     assert sum("mkldnn" in each for each in calls) == 2
 
 

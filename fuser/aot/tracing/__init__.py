@@ -1,0 +1,1 @@
+"""The symbolic sizes of one trace, and what is assumed about them."""
