@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import SUPPORTED_NODES
+from torch.autograd import forward_ad
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
 
 from runtime import attention_seeds
 from runtime.errors import UnsupportedError
@@ -156,6 +160,10 @@ def take_saved(ctx: Any) -> tuple[torch.Tensor, ...]:
     return saved
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def as_plain_gradient(gradient: Any) -> torch.Tensor:
     """With its values in its own memory, which an unfinished collective's and a lazy zero's are not."""
     if type(gradient) is not torch.Tensor and torch._C._dispatch_keys(gradient).has(torch._C.DispatchKey.Python):
@@ -163,4 +171,45 @@ def as_plain_gradient(gradient: Any) -> torch.Tensor:
         if coerce is None or (plain := coerce(None, torch.Tensor)) is None:
             raise UnsupportedError(f"the gradient of a plain tensor is a {type(gradient).__name__}")
         return plain
-    return gradient.clone() if gradient._is_zerotensor() else gradient
+    return gradient.clone() if gradient._is_zerotensor() else without_subclass(gradient)
+
+
+def without_subclass(value: Any) -> Any:
+    """A subclass's `__torch_function__` has had its say in the tracing, and must not see the program's own ops."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter) or not isinstance(value, torch.Tensor):
+        return value
+    if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
+        return value
+    with torch._C.DisableTorchFunctionSubclass():
+        return value.detach()
+
+
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# A backward pass that is running
+
+backward_task = torch._C._current_graph_task_id
+backward_node = torch._C._current_autograd_node
+
+
+def is_hooked(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def edges_asked_for() -> set[tuple[int, int]]:
+    """The `inputs` of `torch.autograd.grad`, each as the `id` of its node and its place among that node's results.
+
+    The engine does not tell which gradients it captures, so they are read from the call, which may be another thread's.
+    """
+    if torch.autograd._is_checkpoint_valid():  # It is a plain `backward()`.
+        return set()
+    code = inspect.unwrap(torch.autograd.grad).__code__
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    asked = tree_leaves([frame.f_locals["inputs"] for frame in frames if frame.f_code is code], _is_edge)
+    return {(id(each.node if _is_edge(each) else each.grad_fn), each.output_nr) for each in asked}
+
+
+def _is_edge(value: Any) -> bool:
+    return isinstance(value, torch.autograd.graph.GradientEdge)

@@ -7,31 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from runtime import torch_private
+from runtime import inner_results, torch_private
 from runtime.errors import AutogradError
+from runtime.gradients import Backward, Gradients, Runner, check_backward, run_backward
 from runtime.program import Program
-
-Runner = Callable[[list[Any]], list[Any]]  # It empties its argument.
-
-
-@dataclass(frozen=True)
-class Gradients:
-    """Forward returns its results, the tensors that it saves, and some numbers.
-
-    Backward takes those numbers, those tensors and some results' gradients, and returns something for each input.
-    """
-
-    results: int
-    saved: int
-    of_inputs: tuple[int, ...]  # those for which it returns a gradient
-    of_results: tuple[int, ...]  # those whose gradients it takes
-    constant: tuple[int, ...]  # the tensors among the results that need no gradient
-    sources: tuple[int, ...]  # for each of `of_inputs`, a bit for each of `of_results` that its gradient comes from
-    is_deterministic: bool
 
 
 @dataclass(frozen=True)
@@ -50,9 +33,10 @@ class TracedPrograms:
     wrapping: Wrapping
     forward: Program
     backward: Program | None
+    request: tuple[int, ...] = ()  # the `Request` that it answers
 
 
-def wrapped(wrapping: Wrapping, forward: Runner, backward: Runner | None) -> Callable[..., Sequence[Any]]:
+def wrapped(wrapping: Wrapping, forward: Runner, backward: Backward | None) -> Callable[..., Sequence[Any]]:
     versioned, dynamic = wrapping.versioned, [(position, set(dims)) for position, dims in wrapping.dynamic]
     forward = hiding_views(forward, wrapping.sole_views)
     run = _with_gradients(wrapping.gradients, forward, backward) if wrapping.gradients and backward else None
@@ -83,24 +67,20 @@ def hiding_views(run: Runner, positions: Sequence[int]) -> Runner:
     return hiding if positions else run
 
 
-def refuse_double_backward() -> NoReturn:
-    raise AutogradError("fuser does not support double backward (create_graph=True) of compiled code")
+def without_subclasses(run: Runner) -> Runner:
+    def plainly(args: list[Any]) -> list[Any]:
+        args[:] = map(torch_private.without_subclass, args)
+        return run(args)
+
+    return plainly
 
 
-class _LastDerivative(torch.autograd.Function):
-    """Without it, autograd would take the gradients for constants, and say nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: Sequence[Any], *inputs: torch.Tensor) -> tuple[Any, ...]:
-        return tuple(None if each is None else each.detach() for each in gradients)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Any) -> NoReturn:
-        refuse_double_backward()
+def _saved_by(ctx: Any) -> list[Any]:
+    return [*ctx.numbers, *ctx.saved_tensors]
 
 
-def _with_gradients(plan: Gradients, run_forward: Runner, run_backward: Runner) -> Callable[..., Sequence[Any]]:
-    numbers_from, has_several = plan.results + plan.saved, len(plan.of_results) > 1
+def _with_gradients(plan: Gradients, run_forward: Runner, backward: Backward) -> Callable[..., Sequence[Any]]:
+    numbers_from = plan.results + plan.saved
 
     class Fuser(torch.autograd.Function):
         """Its first argument is all the inputs, and the others are those that get a gradient."""
@@ -112,40 +92,30 @@ def _with_gradients(plan: Gradients, run_forward: Runner, run_backward: Runner) 
             outputs = torch_private.as_traced(run_forward, list(inputs))
             results, ctx.numbers = outputs[: plan.results], outputs[numbers_from:]
             torch_private.save(ctx, outputs[plan.results : numbers_from])
-            if has_several:
-                ctx.set_materialize_grads(False)
-                ctx.forms = [(r.shape, r.dtype, r.device) for r in map(results.__getitem__, plan.of_results)]
+            ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*(results[position] for position in plan.constant))
             return tuple(results)
 
         @staticmethod
         @torch.compiler.disable
         def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+            boxed = given[0] if isinstance(given[0], list) else list(given)
+            gradients = [boxed[position] for position in plan.of_results]
+            boxed.clear()
+            complete = inner_results.take_complete(ctx) if plan.levels else 0
+            if all(each is None for each in gradients):
+                return (None,) * (1 + len(plan.of_inputs))
+            check_backward(gradients)
             if torch.are_deterministic_algorithms_enabled() and not plan.is_deterministic:
                 raise AutogradError("call torch.use_deterministic_algorithms before the compiled forward pass")
-            gradients = given[0] if isinstance(given[0], list) else list(given)
-            args, used = [*ctx.numbers, *torch_private.take_saved(ctx)], 0
-            for bit, position in enumerate(plan.of_results):
-                if gradients[position] is None:
-                    shape, dtype, device = ctx.forms[bit]
-                    args.append(torch.zeros(shape, dtype=dtype, device=device))
-                else:
-                    args.append(torch_private.as_plain_gradient(gradients[position]))
-                    used |= 1 << bit
-            gradients.clear()
-            outputs = torch_private.as_traced(run_backward, args)
-            # As in eager, what only unused results depend on gets no gradient, and so an optimizer leaves it alone.
-            pairs = zip(plan.of_inputs, plan.sources)
-            found = [outputs[position] if sources & used or not sources else None for position, sources in pairs]
-            return None, *(
-                _LastDerivative.apply(found, torch.empty(0, requires_grad=True)) if torch.is_grad_enabled() else found
-            )
+            outputs = run_backward(backward, [*ctx.numbers, *torch_private.take_saved(ctx)], gradients, complete)
+            return None, *(outputs[position] for position in plan.of_inputs)
 
     def run(inputs: Sequence[Any]) -> Sequence[Any]:
-        differentiable = [inputs[position] for position in plan.of_inputs]
-        if torch.is_grad_enabled():
-            return Fuser.apply(inputs, *differentiable)
-        with torch.enable_grad():  # as the traced code did
-            return Fuser.apply(inputs, *differentiable)
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():  # as the traced code did
+                return run(inputs)
+        results = Fuser.apply(inputs, *[inputs[position] for position in plan.of_inputs])
+        return inner_results.relayed(plan, backward, _saved_by, results) if plan.levels else results
 
     return run

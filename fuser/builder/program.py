@@ -15,6 +15,7 @@ from fuser.options import GPUS, Options
 from fuser.pipeline import compile_graph
 from runtime.errors import UsageError
 from runtime.executor import Executor
+from runtime.gradients import refuse_tangents
 from runtime.toolchain import active_gpu
 
 
@@ -52,6 +53,7 @@ class BuiltProgram:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._in_order(args, kwargs) if kwargs or len(args) != len(self._names) else list(args)
+        refuse_tangents(inputs)
         device = self._usual_device
         if self._first_tensor is not None and isinstance(first := inputs[self._first_tensor], torch.Tensor):
             device = first.device

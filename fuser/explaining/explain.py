@@ -12,7 +12,7 @@ from fuser.frontend.aside import Aside, check_call
 from fuser.frontend.stages import compile_traced
 from fuser.options import Options
 from fuser.pipeline import Compilation
-from runtime.wrapping import Runner
+from runtime.gradients import Runner
 
 
 def explain(

@@ -11,22 +11,34 @@ import torch
 from torch import fx
 
 from fuser.frontend import from_data, overlap, padded_encoders, replay
-from fuser.frontend.cache.programs import place_of
+from fuser.frontend.cache.programs import Found, place_of
 from fuser.frontend.collector import collector_paused
+from fuser.frontend.lazy_backward import compiled_once
 from fuser.lowering.building import building
 from fuser.options import DEVICES, Options
 from runtime.executor import Executor
 from runtime.freezing.runner import FrozenRunner
+from runtime.gradients import Backward, Request, Runner, refuse_tangents
 from runtime.libraries import with_libraries_chosen
 from runtime.program import Program
-from runtime.wrapping import Runner, wrapped
+from runtime.wrapping import wrapped
 
 
 @collector_paused()
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    settings = Options.read(options, mode)
+    refuse_tangents([each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes])
+    compiled = _compiled(module, inputs, Options.read(options, mode))
+
+    def call(*inputs: Any) -> Any:
+        refuse_tangents(inputs)
+        return compiled(*inputs)
+
+    return call
+
+
+def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
     from_data.settle_assumptions(module)
@@ -34,9 +46,9 @@ def backend(
     weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):
-        traced, codes = found
-        with building(codes, settings.workers):
-            backward = _executor(traced.backward, weights, is_backward=True) if traced.backward else None
+        traced = found.traced
+        with building(found.codes, settings.workers):
+            backward = _cached_backward(found, traced.backward, weights, settings) if traced.backward else None
             results = traced.wrapping.gradients.results if traced.wrapping.gradients else None
             compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, False, results), backward)
         compiled = replay.on_failure(compiled, module, inputs, traced.wrapping.written)
@@ -51,6 +63,17 @@ def backend(
         lambda made, is_backward: _executor(made.program, weights, is_backward, made.results),
         place,
     )
+
+
+def _cached_backward(found: Found, program: Program, weights: Collection[int], settings: Options) -> Backward:
+    def compile_for(request: Request) -> Runner:
+        from fuser.pipeline import compiling
+
+        whole, examples = found.backward_graph()
+        with compiling(whole.answering(request), settings, examples, exact_inputs=False) as made:
+            return _executor(found.relocated(made.program), weights, is_backward=True)
+
+    return compiled_once(compile_for, {Request(*found.traced.request): _executor(program, weights, is_backward=True)})
 
 
 def _executor(program: Program, weights: Collection[int], is_backward: bool, results: int | None = None) -> Runner:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser.frontend.buffers import Traced
 from fuser.frontend.importer import LIVE, Importer, is_view
+from fuser.frontend.torch_private.totals import TOTALS, is_autograds_sum
 from fuser.graph.ir import Phase, Value, leaves
 from fuser.partition.joint import Joint
 
@@ -87,6 +88,12 @@ def _pass_state_live(graph: fx.Graph) -> None:
                 reader.meta["partitioner_tag"] = "is_backward"
 
 
+def sums_of_gradients(importer: Importer) -> dict[Value, tuple[Value, ...]]:
+    """Those that autograd makes for a tensor with several uses, each with its terms."""
+    sums = filter(is_autograds_sum, importer.module.graph.nodes)
+    return {importer.values[node].pure: tuple(importer.values[each].pure for each in node.args) for node in sums}
+
+
 def import_joint(importer: Importer, results: int, mutated: Collection[int], differentiable: Collection[int]) -> Joint:
     """`mutated` and `differentiable` are positions of inputs."""
     module = importer.module
@@ -97,6 +104,8 @@ def import_joint(importer: Importer, results: int, mutated: Collection[int], dif
     joint, saved = Joint(importer.graph, len(primals), results), _saved_by_eager(nodes)
     traced = {node: each for node in nodes if isinstance(each := importer.values[node], Traced)}
 
+    joint.sums = sums_of_gradients(importer)
+    joint.totals = {position: each.pure for node, each in traced.items() for position in node.meta.get(TOTALS, ())}
     joint.kept = {each.pure for node, each in traced.items() if _is_kept(node)}
     joint.changing = {node.inputs[0].memory for node in importer.graph.nodes if node.op == "assign"}
     joint.changing -= {each.pure for node, each in traced.items() if LIVE in node.meta}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,22 +13,24 @@ from torch import fx
 from fuser.assembly.launches import Examples, codes_to_build
 from fuser.frontend import overlap, regions, replay, returned_views, wrappers
 from fuser.frontend.cache.programs import Place
-from fuser.frontend.collector import collector_paused
 from fuser.frontend.decompositions import DECOMPOSED
+from fuser.frontend.describing.graphs import is_plain
 from fuser.frontend.importer import Importer
-from fuser.frontend.joint_graph import import_joint, phase_of
+from fuser.frontend.joint_graph import import_joint, phase_of, sums_of_gradients
+from fuser.frontend.lazy_backward import compiled_once
 from fuser.frontend.overlapping_writes import refuse_overlaps
 from fuser.frontend.repeats import stamping
 from fuser.frontend.rewrites import attention, losses
 from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.stand_ins import stand_ins
-from fuser.frontend.torch_private import aot_autograd, state
+from fuser.frontend.torch_private import aot_autograd, autograd_function, state
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.partition.halves import Halves, partition
+from fuser.partition.requests import BackwardGraph
 from fuser.pipeline import Compilation, compiling
-from runtime.torch_private import as_traced
-from runtime.wrapping import Runner, TracedPrograms, Wrapping, hiding_views, refuse_double_backward, wrapped
+from runtime.gradients import Backward, Gradients, Request, Runner
+from runtime.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
 
 REWRITES = attention.written_out, attention.with_repeated_heads, losses.linear_cross_entropy
 MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
@@ -51,7 +52,7 @@ def compile_traced(
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
-        with state.restored_on_failure():
+        with state.restored_on_failure(), autograd_function.adapted(stages.around_function):
             return aot_autograd.trace_to_aten(
                 graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
             )
@@ -65,12 +66,11 @@ def compile_traced(
                 compiled = trace(shortened)
         except stamping.Misfit:
             compiled = trace(rewritten)
-    if stages.halves and for_report:
-        stages.run_backward = stages.runner(stages.halves.backward, is_backward=True)
+    if stages.whole and stages.run_backward and for_report:
+        stages.run_backward(stages.whole.everything)
     if place and stages.wrapping and stages.run_forward and place.note_guards():
         stages.keep_if_whole()
-        backward = stages.lazy_runner(stages.halves.backward) if stages.halves else None
-        compiled = wrapped(stages.wrapping, stages.run_forward, backward)
+        compiled = wrapped(stages.wrapping, stages.run_forward, stages.run_backward)
     compiled = replay.on_failure(compiled, module, inputs, stages.written)
     return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
 
@@ -100,11 +100,16 @@ class _Stages:
         self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
         self.written: set[int] = set()  # the positions of inputs
         self.has_merged_inputs = False  # into one base, from which the graph takes each at its traced offset
+        self.takes_plain_tensors = all(is_plain(each) for each in inputs if isinstance(each, torch.Tensor))
+        self.has_subclasses = False  # that AOTAutograd has taken apart
         self.halves: Halves | None = None
+        self.whole: BackwardGraph | None = None
+        self.widths: list[int] = []  # how many of backward's inputs each result's gradient is
+        self.plan: Gradients | None = None
         self.examples: Examples = {}
         self.wrapping: Wrapping | None = None
         self.run_forward: Runner | None = None
-        self.run_backward: Runner | None = None
+        self.run_backward: Backward | None = None
         self.compilations: list[Compilation] = []  # until they are in the cache
 
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
@@ -120,28 +125,36 @@ class _Stages:
         with compiling(graph, self.options, self.examples, exact_inputs=not is_backward) as compilation:
             results = self.halves.results if self.halves and not is_backward else None
             runner = self.make_runner(replace(compilation, results=results), is_backward)
-        self.compilations += [compilation] * bool(self.place and self.wrapping)
+        if self.place and self.wrapping:
+            self.compilations.append(compilation)
         return runner
 
-    def lazy_runner(self, graph: Graph) -> Runner:
-        """A backward graph is compiled when first called, which it may never be."""
-        lock = threading.Lock()
+    def lazy_backward(self, whole: BackwardGraph) -> Backward:
+        def compile_for(request: Request) -> Runner:
+            runner = self.runner(whole.answering(request), is_backward=True)
+            self.keep_if_whole(request)
+            return runner
 
-        def run(args: list[Any]) -> list[Any]:
-            if not self.run_backward:
-                with lock, collector_paused():
-                    self.run_backward = self.run_backward or self.runner(graph, is_backward=True)
-                    self.keep_if_whole()
-            return self.run_backward(args)
+        return compiled_once(compile_for)
 
-        return run
-
-    def keep_if_whole(self) -> None:
+    def keep_if_whole(self, request: Request | None = None) -> None:
+        """With the first backward program, and the graph to make others from if there can be any."""
         if self.place and self.wrapping and len(self.compilations) == 1 + bool(self.halves):
-            made, self.compilations = self.compilations, []
-            traced = TracedPrograms(self.wrapping, made[0].program, made[1].program if self.halves else None)
+            place, made, self.place, self.compilations = self.place, self.compilations, None, []
+            traced = TracedPrograms(
+                self.wrapping, made[0].program, made[1].program if request else None, (*(request or ()),)
+            )
             codes = [code.name for each in made for code in codes_to_build(each.launches, self.options)]
-            self.place.keep(traced, [len(each.kernels) for each in made], codes)
+            others = (self.whole, self.examples) if self.whole and len(self.whole.gradients) > 1 else None
+            place.keep(traced, [len(each.kernels) for each in made], codes, others)
+
+    def backward_graph(self, aten: fx.GraphModule, graph: Graph, first_output: int, sums: Any) -> BackwardGraph:
+        """`graph` ends with the same inputs as `aten`, whose outputs from `first_output` on are gradients."""
+        gradients = autograd_function.gradients_of(aten.graph)
+        values = dict(zip(reversed(aten.graph.find_nodes(op="placeholder")), reversed(graph.inputs)))
+        self.widths = list(map(len, gradients))
+        given: list[Any] = [values[node].value for parts in gradients for node in parts]
+        return BackwardGraph(graph, given, sums, parts=autograd_function.parts_of_subclasses(aten.graph, first_output))
 
     def partition(
         self, joint: fx.GraphModule, results: int, mutated: Sequence[int], differentiable: Sequence[int]
@@ -151,6 +164,8 @@ class _Stages:
         if self.for_report:
             importer.keep_traced()
         self.halves = partition(imported)
+        self.whole = self.backward_graph(joint, self.halves.backward, results, self.halves.sums)
+        self.has_subclasses = autograd_function.has_subclasses(joint.graph)
         return stand_ins(importer, self.halves, results)
 
     def forward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -168,17 +183,32 @@ class _Stages:
             if self.for_report:
                 importer.keep_traced()
         views = wrappers.sole_views(graph, aot_autograd.take_over_sole_views())
+        self.plan, updates = aot_autograd.gradients_plan()
+        if self.halves and self.whole:
+            if not self.has_subclasses:  # The plan would count their parts, which autograd does not see.
+                totals = {position + updates: total for position, total in self.halves.totals.items()}
+                by_place = {place: totals[at] for place, at in enumerate(self.plan.of_results) if at in totals}
+                self.whole = replace(self.whole, totals=by_place)
+                self.plan = replace(self.plan, levels=self.whole.levels())
+            self.run_backward = self.lazy_backward(self.whole)
         if not self.has_merged_inputs and (found := aot_autograd.plain_wrapping()):
-            self.wrapping = wrappers.completed(replace(found[0], sole_views=views), found[1], graph, self.halves)
+            self.wrapping = wrappers.completed(replace(found, sole_views=views), self.plan, graph, self.halves)
         self.run_forward = self.runner(graph, is_backward=False)
-        return aot_autograd.takes_a_list(hiding_views(self.run_forward, views))
+        run = hiding_views(self.run_forward, views)
+        return aot_autograd.takes_a_list(run if self.takes_plain_tensors else without_subclasses(run))
 
     def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        run = self.lazy_runner(self.halves.backward if self.halves else self.importer(aten, is_backward=True).run())
+        if not (self.whole and self.run_backward):  # PyTorch has partitioned it.
+            importer = self.importer(aten, is_backward=True)
+            self.whole = self.backward_graph(aten, importer.run(), 0, sums_of_gradients(importer))
+            self.run_backward = self.lazy_backward(self.whole)
+        inputs, gradients = [each.value for each in self.whole.graph.inputs], self.whole.gradients
+        saved = inputs.index(gradients[0]) if gradients else len(inputs)
+        return aot_autograd.takes_a_list(autograd_function.taking_every_gradient(self.run_backward, saved, self.widths))
 
-        def once_differentiable(args: list[Any]) -> list[Any]:
-            if torch.is_grad_enabled():  # Where nothing saved needs a gradient, PyTorch would say nothing.
-                refuse_double_backward()
-            return as_traced(run, args)
-
-        return aot_autograd.takes_a_list(once_differentiable)
+    def around_function(self, apply: autograd_function.Apply) -> autograd_function.Apply:
+        return (
+            autograd_function.relaying(apply, self.plan, self.run_backward)
+            if self.plan and self.run_backward
+            else apply
+        )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from fuser.graph.ir import Graph, Value
 from fuser.partition.halves import Halves
-from runtime.wrapping import Gradients, Wrapping
+from runtime.gradients import Gradients
+from runtime.wrapping import Wrapping
 
 
 def sole_views(forward: Graph, results: Sequence[int]) -> tuple[int, ...]:
@@ -30,11 +28,4 @@ def completed(wrapping: Wrapping, plan: Gradients, forward: Graph, halves: Halve
     of_inputs = tuple(position for position, each in enumerate(backward.outputs) if each is not None)
     if counts != (plan.results, len(plan.of_results), len(forward.inputs)) or not of_inputs:
         return None
-    bits: dict[Any, int] = {each.value: 1 << bit for bit, each in enumerate(backward.inputs[passed:])}
-    from_data = 0  # A number that is read back reaches its users with no value to show it.
-    for node in backward.nodes:
-        reached = functools.reduce(operator.or_, (bits.get(each, 0) for each in node.inputs), from_data)
-        bits |= dict.fromkeys(node.outputs, reached)
-        from_data = reached if node.op == "call" and node.attrs["binds"] else from_data
-    sources = tuple(bits.get(backward.outputs[position], 0) for position in of_inputs)
-    return replace(wrapping, gradients=replace(plan, saved=len(halves.tensors), of_inputs=of_inputs, sources=sources))
+    return replace(wrapping, gradients=replace(plan, saved=len(halves.tensors), of_inputs=of_inputs))

@@ -36,6 +36,8 @@ class Halves:
     tensors: list[Value]
     objects: list[Opaque]
     symbols: list[sympy.Symbol]
+    sums: dict[Value, tuple[Value, ...]]  # These two are as in `Joint`, of backward's values.
+    totals: dict[int, Value]
 
     @property
     def results(self) -> int:
@@ -71,7 +73,10 @@ def partition(joint: Joint) -> Halves:
     backward = Graph([*inputs, *tangents], copier.constants, copier.nodes, gradients, graph.facts)
     kept = {node: it for node, it in graph.traced.items() if not isinstance(it, Value) or it in copier.copies}
     backward.traced = {node: copier.copies[it] if isinstance(it, Value) else it for node, it in kept.items()}
-    return Halves(forward, backward, tensors, objects, symbols)
+    copies = copier.copies
+    sums = {copies[it]: tuple(copies.get(t, t) for t in terms) for it, terms in joint.sums.items() if it in copies}
+    totals = {position: copies[it] for position, it in joint.totals.items() if it in copies}
+    return Halves(forward, backward, tensors, objects, symbols, sums, totals)
 
 
 def _mentioned(tree: Any) -> dict[Any, None]:

@@ -18,6 +18,8 @@ class Joint:
     changing: set[Value] = field(default_factory=set)  # inputs that may be overwritten before backward runs
     kept: set[Value] = field(default_factory=set)  # values that the user asked not to recompute
     watched: list[Value] = field(default_factory=list)  # inputs and results that eager saves, and so checks for changes
+    sums: dict[Value, tuple[Value, ...]] = field(default_factory=dict)  # autograd's own, of one tensor's gradients
+    totals: dict[int, Value] = field(default_factory=dict)  # by a result's position: its gradient from all of its uses
 
     def _needed(self, outputs: Iterable[object], backward: bool) -> set[Node]:
         needed = {leaf.node for leaf in leaves(outputs) if isinstance(leaf, Value) and leaf.node}

@@ -25,11 +25,11 @@ from fuser.verifying.judging import Mismatch, Reference, mismatch
 from fuser.verifying.primitives import Primitives
 from runtime.executor import Executor
 from runtime.formula import evaluate
+from runtime.gradients import Runner
 from runtime.plan.accesses import access_of, written
 from runtime.plan.tasks import Task
 from runtime.program import Launch, Program, Use
 from runtime.watching import Values
-from runtime.wrapping import Runner
 from symbolic.sizes import show
 
 Known = dict[fx.Node, Any]  # the ATen nodes' values, as one call's programs have had them

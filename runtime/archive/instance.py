@@ -16,6 +16,7 @@ from runtime.archive.manifest import Archive, Entry
 from runtime.archive.placement import Placement, place
 from runtime.errors import UsageError
 from runtime.files import FileName
+from runtime.gradients import refuse_tangents
 
 T = TypeVar("T")
 
@@ -100,6 +101,7 @@ class Instance:
 
     def _run_flat(self, name: str, operands: Sequence[Any]) -> tuple[Entry, list[Any]]:
         """The case that ran, and its outputs."""
+        refuse_tangents(operands)
         bound, state = self._executors()[name], self._state()
         case = bound.choose(operands)
         entry, executor = self._archive.manifest.entries[name].cases[case], bound.executors[case]

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import json
 import logging
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import fx
@@ -29,6 +30,11 @@ from runtime.toolchain.cache import DiskCache
 from runtime.users_kernel import UsersKernel, UsersLaunch
 from runtime.wrapping import TracedPrograms
 
+if TYPE_CHECKING:
+    from fuser.assembly.launches import Examples
+    from fuser.partition.requests import BackwardGraph
+
+T = TypeVar("T")
 ENTRIES = 8  # to a key, as many as Dynamo keeps for a function
 _LAUNCH = "launch "  # and a position: what an entry has for the op that launches a user's kernel
 _log = logging.getLogger("fuser.cache")
@@ -40,6 +46,23 @@ def place_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
     except Unhashable as reason:
         _log.info("a graph is not cached, because %s", reason)
         return None
+
+
+@dataclass(frozen=True)
+class Found:
+    traced: TracedPrograms
+    codes: dict[Code, str]  # to build before the first call
+    pickled: bytes
+    users_kernels: Sequence[UsersKernel]
+    lines: Mapping[str, str]  # of the user's code: where each is now
+
+    def backward_graph(self) -> tuple[BackwardGraph, Examples]:
+        from fuser.frontend.cache import backward_graphs
+
+        return backward_graphs.from_bytes(self.pickled, self.users_kernels)
+
+    def relocated(self, record: T) -> T:
+        return _relocated(record, self.lines)
 
 
 class Place:
@@ -55,23 +78,24 @@ class Place:
         self.guards: str | None = None
 
     def entries(self) -> Iterator[tuple[str, dict[str, Any] | None, bytes]]:
-        """Each is a line of JSON about it, and then the programs."""
+        """Each is a line of JSON about it, a line with the programs, and a backward graph if it may be needed."""
         for name in self.names:
             head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
             yield name, json.loads(head), body
 
-    def find(self) -> tuple[TracedPrograms, dict[Code, str]] | None:
-        """With the codes to build before the first call."""
+    def find(self) -> Found | None:
         for _, head, body in () if self.is_off else self.entries():
             if head and self.sizes.adopt(head["guards"]):
-                traced = _relocated(serial.from_json(body, TracedPrograms), dict(zip(head["lines"], self.lines)))
+                (programs, _, pickled), lines = body.partition(b"\n"), dict(zip(head["lines"], self.lines))
+                traced = _relocated(serial.from_json(programs, TracedPrograms), lines)
                 traced = serial.rewritten(traced, self.with_kernel) if self.users_kernels else traced
                 kernels = (k for each in (traced.forward, traced.backward) if each for k in each.kernels.values())
                 codes = (code for kernel in kernels for each in variants_of(kernel.buckets) for code in each.codes)
                 for groups in head["groups"]:
                     count_graph(groups, is_cached=True)
                 _log.info("found a graph's programs as %s", self.names[0][:16])
-                return traced, {code: code.name for code in codes if code.name in head["codes"]}
+                first = {code: code.name for code in codes if code.name in head["codes"]}
+                return Found(traced, first, pickled, self.users_kernels, lines)
         return None
 
     def note_guards(self) -> bool:
@@ -79,18 +103,27 @@ class Place:
         self.guards = self.sizes.added()
         return self.guards is not None
 
-    def keep(self, traced: TracedPrograms, groups: Sequence[int], codes: Sequence[str]) -> None:
+    def keep(
+        self,
+        traced: TracedPrograms,
+        groups: Sequence[int],
+        codes: Sequence[str],
+        backward: tuple[BackwardGraph, Examples] | None,
+    ) -> None:
         """`codes` are those to build before the first call."""
+        from fuser.frontend.cache import backward_graphs
+
         if self.is_off or self.guards is None:
             return
         try:
             body = serial.to_json(serial.rewritten(traced, self.without_kernel) if self.users_kernels else traced)
-        except UnsupportedError as reason:
+            pickled = backward_graphs.to_bytes(*backward, self.users_kernels) if backward else b""
+        except (UnsupportedError, pickle.PicklingError, RecursionError) as reason:
             _log.info("a graph is not cached, because %s", reason)
             return
         free = (name for name, head, _ in self.entries() if not head or head["guards"] == self.guards)
         head = json.dumps({"guards": self.guards, "lines": self.lines, "groups": groups, "codes": codes})
-        self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}".encode())
+        self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}\n".encode() + pickled)
 
     def without_kernel(self, record: Any) -> Any:
         """A user's kernel is no plain data. The graph that finds the entry has it, in the same place."""
@@ -112,7 +145,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for graph in graphs for node in graph.nodes if node.op != "placeholder")
 
 
-def _relocated(traced: TracedPrograms, lines: Mapping[str, str]) -> TracedPrograms:
+def _relocated(traced: T, lines: Mapping[str, str]) -> T:
     """The same graph may now come from other lines of the user's code."""
 
     def moved(record: Any) -> Any:

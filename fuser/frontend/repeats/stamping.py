@@ -18,7 +18,7 @@ from fuser.frontend.describing.graphs import fetched
 from fuser.frontend.regions import Region, changes_state, replaced
 from fuser.frontend.repeats.finding import Instance, find_instances, layout_of
 from fuser.frontend.repeats.template import Half, Template, trace_template
-from fuser.frontend.torch_private import dynamo, fakes
+from fuser.frontend.torch_private import dynamo, fakes, totals
 from fuser.frontend.torch_private.context import is_plain_context, modes_restored, settings
 
 _library = torch.library.Library("fuser", "FRAGMENT")
@@ -129,6 +129,8 @@ def expand(aten: fx.GraphModule) -> None:
                 example = node.meta["val"]
                 own[node] = _laid_out(next(tensors), example, stamp) if torch.is_tensor(example) else next(sizes)
             _copy(aten, half, number, own)
+            if is_backward:
+                totals.carry_inside(stamp, zip(template.of_results, stamp.args[2]), map(own.get, half.nodes))
             outputs = [_laid_out(own[node], example, stamp) for node, example in zip(half.outputs, stamp.meta["val"])]
         for item in list(stamp.users):
             is_update = not is_backward and item.args[1] >= len(outputs) - len(template.written)

@@ -10,8 +10,6 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._decomp import get_decompositions
-from torch._dynamo import compiled_autograd
-from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config as functorch_config
@@ -27,8 +25,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser.frontend import attention_layers, eager_layouts, early_checks, rounding, transfers, whole_interpolation
 from fuser.frontend.decompositions import REGISTERED
-from fuser.frontend.torch_private import fakes
-from runtime.wrapping import Gradients, Wrapping
+from fuser.frontend.torch_private import fakes, totals
+from fuser.frontend.torch_private.autograd_function import has_compiled_autograd, whole_of
+from runtime.gradients import Gradients
+from runtime.wrapping import Wrapping
 
 # Given a joint graph, its number of forward outputs, and which inputs are mutated and which need a gradient.
 Partitioner = Callable[[fx.GraphModule, int, Sequence[int], Sequence[int]], tuple[fx.GraphModule, fx.GraphModule]]
@@ -87,7 +87,7 @@ def trace_to_aten(
         fakes.convolutions_unguarded(),
         fakes.guarded_items_kept(),
     ):
-        return trace(module, inputs)
+        return trace(totals.tagging(module), inputs)
 
 
 def _needs_real_graphs(joint: fx.GraphModule, examples: Any) -> bool:
@@ -97,22 +97,15 @@ def _needs_real_graphs(joint: fx.GraphModule, examples: Any) -> bool:
 
 
 def rewrites_backward() -> bool:
-    return bool(
-        dynamo_config.compiled_autograd
-        or compiled_autograd.compiled_autograd_enabled
-        or aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
-    )
+    return has_compiled_autograd() or aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
 
 
 def _inputs_behind(joint: fx.GraphModule, kind: type, field: str) -> list[int]:
     """The inputs for which the graph returns a new value, or a gradient. A subclass's parts count as one."""
-
-    def whole(description: Any) -> Any:
-        return whole(description.base) if hasattr(description, "base") else description
-
-    outputs = map(whole, joint.graph.output_node().meta["desc"])
-    found = {whole(getattr(each, field)) for each in outputs if isinstance(each, kind)}
-    return [i for i, node in enumerate(joint.graph.find_nodes(op="placeholder")) if whole(node.meta["desc"]) in found]
+    outputs = map(whole_of, joint.graph.output_node().meta["desc"])
+    found = {whole_of(getattr(each, field)) for each in outputs if isinstance(each, kind)}
+    inputs = joint.graph.find_nodes(op="placeholder")
+    return [i for i, node in enumerate(inputs) if whole_of(node.meta["desc"]) in found]
 
 
 def output_roles(module: fx.GraphModule) -> tuple[list[int], dict[int, fx.Node]]:
@@ -187,8 +180,8 @@ def take_over_sole_views() -> list[int]:
     return [i for i, each in enumerate(metadata.output_info, first) if each.output_type in kinds]
 
 
-def plain_wrapping() -> tuple[Wrapping, Gradients] | None:
-    """For the forward graph that is being compiled, less what its partition decides.
+def plain_wrapping() -> Wrapping | None:
+    """For the forward graph that is being compiled, less its gradients.
 
     None if AOTAutograd's wrappers have more to do: to write an input or rebuild a view outside the graph, for instance.
     """
@@ -204,19 +197,33 @@ def plain_wrapping() -> tuple[Wrapping, Gradients] | None:
     ):
         return None
     tensors = {i: each for i, each in enumerate(metadata.output_info) if issubclass(each.raw_type, torch.Tensor)}
-    wrapping = Wrapping(
+    return Wrapping(
         written=tuple(mutated_inputs()),
         versioned=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         dynamic=tuple((i, tuple(sorted(each.dynamic_dims))) for i, each in tensors.items() if each.dynamic_dims),
     )
-    return wrapping, Gradients(
-        results=len(metadata.output_info),
-        saved=0,
-        of_inputs=(),
-        of_results=tuple(i for i, o in tensors.items() if getattr(o, "requires_grad_for_backward", o.requires_grad)),
-        constant=tuple(i for i, each in tensors.items() if not each.requires_grad),
-        sources=(),
-        is_deterministic=torch.are_deterministic_algorithms_enabled(),
+
+
+def gradients_plan() -> tuple[Gradients, int]:
+    """For the forward graph that is being compiled, less what its partition decides.
+
+    Its results are the new values of some inputs, whose number comes too, then the user's, then some views' bases.
+    """
+    metadata: Any = TracingContext.get().fw_metadata
+    updates = [metadata.input_info[position] for position in metadata.mutated_inp_runtime_indices]
+    outputs = list(enumerate(metadata.output_info, len(updates)))
+    tensors = {i: each for i, each in outputs if issubclass(each.raw_type, torch.Tensor)}
+    kinds = OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view
+    own = {i: each for i, each in tensors.items() if each.output_type in kinds}
+    bases = range(first := len(updates) + len(outputs), first + metadata.num_intermediate_bases)
+    of_results = (
+        *(i for i, each in enumerate(updates) if each.mutates_data and each.requires_grad),
+        *(i for i, each in own.items() if getattr(each, "requires_grad_for_backward", each.requires_grad)),
+        *bases,
+    )
+    constant = tuple(i for i, each in tensors.items() if not each.requires_grad)
+    return Gradients(bases.stop, 0, (), of_results, constant, torch.are_deterministic_algorithms_enabled()), len(
+        updates
     )
 
 

@@ -1,0 +1,107 @@
+"""AOTAutograd's own `autograd.Function`, which runs the graphs that are not cached.
+
+It would make zeros for an unused result's gradient, and may drop a second derivative. Each graph has a class of its
+own, so that class is changed to ask for backward as `runtime/wrapping.py` does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch import fx
+from torch._dynamo import compiled_autograd
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.convert_frame import compile_lock
+from torch._functorch._aot_autograd.descriptors import TangentAOTInput
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
+
+from runtime import inner_results, torch_private
+from runtime.gradients import Backward, Gradients, Runner, check_backward, run_backward
+
+Apply = Callable[..., Sequence[Any]]
+
+
+def has_compiled_autograd() -> bool:
+    return bool(dynamo_config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
+
+
+@contextmanager
+def adapted(around: Callable[[Apply], Apply]) -> Iterator[None]:
+    """For the graph that is traced meanwhile. `around` is given the class's `apply`, and returns what to call."""
+    theirs = RuntimeWrapper.post_compile
+
+    def post_compile(wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        if wrapper.trace_joint and not has_compiled_autograd():
+            _adapt(compiled.__self__)
+            compiled = around(compiled)
+        return theirs(wrapper, compiled, *args, **kwargs)
+
+    with compile_lock, mock.patch.object(RuntimeWrapper, "post_compile", post_compile):
+        yield
+
+
+def _adapt(function: Any) -> None:
+    their_forward, their_backward = function.forward, function.backward
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return their_forward(ctx, *inputs)
+
+    def backward(ctx: Any, *given: Any) -> Any:
+        if all(each is None for each in (given[0] if isinstance(given[0], list) else given)):
+            return (None,) * len(ctx.needs_input_grad)
+        check_backward(given[0] if isinstance(given[0], list) else given)
+        return their_backward(ctx, *given)
+
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+
+
+def saved_by(ctx: Any) -> list[Any]:
+    unchecked, objects = getattr(ctx, "_tensors_no_vc_check", ()), getattr(ctx, "opaque_objects", ())
+    return [*ctx.symints, *ctx.saved_tensors, *unchecked, *objects]
+
+
+def whole_of(description: Any) -> Any:
+    """For the description of a subclass's part, that of the subclass."""
+    return whole_of(description.base) if hasattr(description, "base") else description
+
+
+def gradients_of(graph: fx.Graph) -> list[list[fx.Node]]:
+    """The inputs that hold each result's gradient. A subclass has several."""
+    found: dict[Any, list[fx.Node]] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(whole := whole_of(node.meta.get("desc")), TangentAOTInput):
+            found.setdefault(whole, []).append(node)
+    return list(found.values())
+
+
+def has_subclasses(graph: fx.Graph) -> bool:
+    descriptions = (node.meta.get("desc") for node in graph.find_nodes(op="placeholder"))
+    return any(hasattr(each, "base") for each in (*descriptions, *graph.output_node().meta["desc"]))
+
+
+def parts_of_subclasses(graph: fx.Graph, first: int) -> frozenset[int]:
+    """Among the outputs from `first` on."""
+    return frozenset(i for i, each in enumerate(graph.output_node().meta["desc"][first:]) if hasattr(each, "base"))
+
+
+def taking_every_gradient(backward: Backward, saved: int, widths: Sequence[int]) -> Runner:
+    """The class passes what forward saved, then each gradient's parts or one None, then any effects' tokens."""
+
+    def run(args: list[Any]) -> list[Any]:
+        gradients: list[Any] = []
+        for width in widths:
+            gradients += [args.pop(saved)] * width if args[saved] is None else [args.pop(saved) for _ in range(width)]
+        return run_backward(backward, args, gradients, inner_results.take_complete(torch_private.backward_node()))
+
+    return run
+
+
+def relaying(apply: Apply, plan: Gradients, backward: Backward) -> Apply:
+    def run(*inputs: Any) -> Sequence[Any]:
+        return inner_results.relayed(plan, backward, saved_by, apply(*inputs))
+
+    return run if plan.levels else apply
