@@ -25,6 +25,7 @@ _check_not_hidden("runtime")
 _check_not_hidden("symbolic")
 
 from runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError  # noqa: E402
+from runtime.interrupts import interrupted_safely  # noqa: E402
 
 if TYPE_CHECKING:
     from fuser.aot.export import export
@@ -75,7 +76,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fuser' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with interrupted_safely():
+        found = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return found
 
 
 def __dir__() -> list[str]:

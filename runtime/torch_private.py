@@ -48,6 +48,16 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements, in a tensor that does not keep their memory alive."""
+    if tensor.layout != torch.strided or not (memory := tensor.untyped_storage()).data_ptr():
+        return tensor.detach()
+    loan = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(loan, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def packed_for_mkl(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
 
@@ -180,8 +190,7 @@ def without_subclass(value: Any) -> Any:
         return value
     if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
         return value
-    with torch._C.DisableTorchFunctionSubclass():
-        return value.detach()
+    return torch.Tensor._make_subclass(torch.Tensor, value)
 
 
 def has_dual_level() -> bool:

@@ -12,12 +12,16 @@ import torch
 from fuser.aot.sources import sources_of
 from fuser.aot.target_build import build_targets
 from fuser.options import Options, export_targets
+from fuser.process import subnormals_kept
 from runtime.archive.instance import Instance, instance_of
 from runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
 from runtime.errors import UsageError
+from runtime.interrupts import interrupted_safely
 from runtime.toolchain import active_gpu
 
 
+@interrupted_safely()
+@subnormals_kept()
 def export(
     model: Any,
     args: Any = None,

@@ -13,6 +13,7 @@ from fuser.builder.parser import parse
 from fuser.builder.source import Graph
 from fuser.options import GPUS, Options
 from fuser.pipeline import compile_graph
+from fuser.process import set_for_compiling
 from runtime.errors import UsageError
 from runtime.executor import Executor
 from runtime.gradients import refuse_tangents
@@ -36,8 +37,9 @@ class BuiltProgram:
     def _executor(self, device: torch.device) -> Executor:
         with self._lock:
             if device not in self._executors:
-                compilation = compile_graph(to_primitives(self._graph, device), self._options)
-                self._executors[device] = Executor(compilation.program)
+                with set_for_compiling():
+                    compilation = compile_graph(to_primitives(self._graph, device), self._options)
+                    self._executors[device] = Executor(compilation.program)
             return self._executors[device]
 
     def __str__(self) -> str:

@@ -12,10 +12,10 @@ from torch import fx
 
 from fuser.frontend import from_data, overlap, padded_encoders, replay
 from fuser.frontend.cache.programs import Found, place_of
-from fuser.frontend.collector import collector_paused
 from fuser.frontend.lazy_backward import compiled_once
 from fuser.lowering.building import building
 from fuser.options import DEVICES, Options
+from fuser.process import set_for_compiling
 from runtime.executor import Executor
 from runtime.freezing.runner import FrozenRunner
 from runtime.gradients import Backward, Request, Runner, refuse_tangents
@@ -24,7 +24,7 @@ from runtime.program import Program
 from runtime.wrapping import wrapped
 
 
-@collector_paused()
+@set_for_compiling()
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 
-from fuser.frontend.collector import collector_paused
+from fuser.process import set_for_compiling
 from runtime.gradients import Backward, Request, Runner
 
 
@@ -14,7 +14,7 @@ def compiled_once(compile_for: Backward, ready: Mapping[Request, Runner] | None 
 
     def runner_for(request: Request) -> Runner:
         if request not in runners:
-            with lock, collector_paused():
+            with lock, set_for_compiling():
                 runners[request] = runners.get(request) or compile_for(request)
         return runners[request]
 

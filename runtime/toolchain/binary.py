@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runtime.errors import CompilerError
+from runtime.errors import CompilerError, UnsupportedError
+
+_NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "File size limit", "No usable temporary")
 
 
 @dataclass(frozen=True)
@@ -27,3 +33,17 @@ class BuildError(CompilerError):
 
     def __str__(self) -> str:
         return f"kernel {self.name} failed to compile. Its source is in {self.path}\n{self.message}"
+
+
+@contextmanager
+def needing_room() -> Iterator[None]:
+    """For work with scratch files. A full disk is no bug, whether Python meets it or a compiler does."""
+    try:
+        yield
+    except (OSError, BuildError) as error:
+        if not (reason := next((each for each in _NO_ROOM if each in str(error)), None)):
+            raise
+        raise UnsupportedError(
+            f"fuser cannot build a kernel, since there is no room for temporary files ({reason}). "
+            "Free some space, or set TMPDIR to a folder that has some."
+        ) from None

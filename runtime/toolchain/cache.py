@@ -4,7 +4,8 @@ binaries/KEY             the SHA-256 of the rest, a line of JSON with the fields
 programs/KEY.N           the SHA-256 of the rest, and a traced graph's programs
 files/NAME.DIGEST.EXT    sources and shared libraries, for the tools that need a path
 
-Past its limit, the files that were used longest ago are deleted.
+Past its limit, the files that were used longest ago are deleted. Any file may go at any moment, and any write may fail,
+so nothing relies on finding here what it has just written.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import threading
 import uuid
 import warnings
@@ -33,8 +33,8 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _NAME_LIMIT = 150  # with the digest and extension, under the 255 bytes that file systems allow
 
 _room: dict[Path, int] = {}  # the bytes that this process may yet write to a folder
-_stand_ins: dict[Path, Path] = {}  # a temporary folder for each cache folder that cannot be written
-_stand_ins_lock = threading.Lock()
+_unwritable: set[Path] = set()  # the folders that have been warned of
+_unwritable_lock = threading.Lock()
 
 
 class File(NamedTuple):
@@ -70,7 +70,7 @@ class DiskCache:
     def files(self) -> list[File]:
         """The latest used first."""
         found = []
-        for path in (each for kind in KINDS for each in (self.folder / kind).glob("*") if _OURS.fullmatch(each.name)):
+        for path in (each for kind in KINDS for each in _listed(self.folder / kind) if _OURS.fullmatch(each.name)):
             with suppress(OSError):  # Another process may be pruning.
                 found.append(File((status := path.stat()).st_mtime, status.st_size, path))
         return sorted(found, reverse=True)
@@ -83,34 +83,35 @@ class DiskCache:
                     path.unlink()
 
     def file(self, name: str, extension: str, content: bytes) -> Path:
-        """The path of a file that holds `content` and outlives the process."""
+        """The path of a file that holds `content` and outlives the process, if the folder can be written."""
         relative = Path("files", f"{name[:_NAME_LIMIT]}.{hashlib.sha256(content).hexdigest()[:16]}{extension}")
-        if _read(self.folder / relative) == content:
-            return self.folder / relative
-        return self._write(relative, content)
+        if _read(self.folder / relative) != content:
+            self._write(relative, content)
+        return self.folder / relative
 
-    def _write(self, relative: Path, content: bytes) -> Path:
+    def _write(self, relative: Path, content: bytes) -> None:
         # Counting the files takes time, so it is done at a process's first write, and then leaves room for more.
         if (room := _room.get(self.folder, 0) - len(content)) < 0:
             room = (limit := size_limit()) // 8
             self.prune(limit - room - len(content))
         _room[self.folder] = room
         try:
-            return _write_atomically(self.folder / relative, content)
+            _write_atomically(self.folder / relative, content)
         except OSError as error:
-            return _write_atomically(self._stand_in(error) / relative, content)
+            # A folder that is being deleted takes this entry with it, and can be made again for the next.
+            if not (isinstance(error, FileNotFoundError | FileExistsError) and _can_be_made(self.folder)):
+                self._warn(error)
 
-    def _stand_in(self, error: OSError) -> Path:
-        with _stand_ins_lock:
-            if self.folder not in _stand_ins:
-                _stand_ins[self.folder] = Path(tempfile.mkdtemp(prefix="fuser-"))
+    def _warn(self, error: OSError) -> None:
+        with _unwritable_lock:
+            if self.folder not in _unwritable:
+                _unwritable.add(self.folder)
                 warnings.warn(
                     f"fuser cannot write to its cache folder {self.folder} ({error.strerror}), so the next process "
                     "will compile these kernels again. Set FUSER_CACHE_DIR to a folder that can be written.",
                     RuntimeWarning,
                     stacklevel=1,
                 )
-            return _stand_ins[self.folder]
 
 
 def size_limit() -> int:
@@ -148,7 +149,18 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _write_atomically(path: Path, content: bytes) -> Path:
+def _listed(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return list(folder.iterdir())
+    return []
+
+
+def _can_be_made(folder: Path) -> bool:
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    return nearest == folder or os.access(nearest, os.W_OK)
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")  # tempfile's mode 0600 would shut out a cache's other users
     try:
@@ -156,4 +168,3 @@ def _write_atomically(path: Path, content: bytes) -> Path:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return path

@@ -11,6 +11,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import json
 import os
 import platform
 import re
@@ -25,7 +26,7 @@ from pathlib import Path
 from runtime.code import Code, c_type_of
 from runtime.errors import UnsupportedError
 from runtime.toolchain import processors, python_entry
-from runtime.toolchain.binary import Binary, BuildError
+from runtime.toolchain.binary import Binary, BuildError, needing_room
 from runtime.toolchain.cache import DiskCache, program_identity
 from runtime.torch_private import extension_path
 
@@ -51,6 +52,7 @@ _GCC_FLAGS = (
 )
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
 _LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
+_OMP_PAUSE_SOFT = 1
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's runtime has them too
 
 
@@ -79,13 +81,14 @@ def fingerprint(code: Code) -> object:
 
 
 def build(code: Code, path: Path, members: Sequence[Code] = ()) -> Binary:
-    """`members` are those that were `joined` to make `code`."""
+    """`members` are those that were `joined` to make `code`. `path` is only for messages: it may have been deleted."""
     with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
         library = Path(folder, "kernel.so")
         entry = "".join(map(python_entry.source_for, members or [code])) if code.target == "cpu" else ""
-        sources = ["-include", str(path), "-x", "c", "-"] if entry else [str(path)]
-        command = [*c_compiler(), *c_flags(code.target), *_LINK_FLAGS, *sources, "-o", str(library), "-lm"]
-        result = subprocess.run(command, input=entry, capture_output=True, text=True, errors="replace")
+        source = f"#line 1 {json.dumps(path.name)}\n{code.source}\n{entry}"
+        command = [*c_compiler(), *c_flags(code.target), *_LINK_FLAGS, "-x", "c", "-", "-o", str(library), "-lm"]
+        in_english = os.environ | {"LC_ALL": "C"}  # so that a full disk can be told from a bug
+        result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", env=in_english)
         if result.returncode:
             raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
         return Binary(code.name, code.target, library.read_bytes())
@@ -103,7 +106,12 @@ def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
 
 
 def open_library(binary: Binary, cache: DiskCache) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(cache.file(binary.name, ".so", binary.image)))
+    try:
+        library = ctypes.CDLL(str(cache.file(binary.name, ".so", binary.image)))
+    except OSError:  # The cache has no room, has just been deleted, or is on a disk that runs no code.
+        with needing_room(), tempfile.TemporaryDirectory(prefix="fuser-") as folder:
+            (path := Path(folder, f"{hashlib.sha256(binary.image).hexdigest()[:16]}.so")).write_bytes(binary.image)
+            library = ctypes.CDLL(str(path))
     if openmp := _torch_openmp():
         library.fuser_use_openmp.restype = None
         library.fuser_use_openmp(*openmp)
@@ -118,7 +126,10 @@ def function_of(code: Code, library: ctypes.CDLL) -> Callable[..., int]:
 @functools.cache
 def _is_clang(compiler: tuple[str, ...]) -> bool:
     """The name does not tell: on macOS, gcc is clang."""
-    return b"clang" in subprocess.run([*compiler, "--version"], capture_output=True).stdout
+    asked = subprocess.run(
+        [*compiler, "--version"], capture_output=True, start_new_session=True
+    )  # out of Ctrl-C's reach
+    return b"clang" in asked.stdout
 
 
 def _isa_flags(target: str) -> list[str]:
@@ -146,4 +157,8 @@ def _torch_openmp() -> tuple[ctypes.c_void_p, ...]:
     library = ctypes.CDLL(extension_path())
     if not all(hasattr(library, name) for name in _OPENMP_FUNCTIONS):
         return ()
+    if hasattr(library, "omp_pause_resource_all"):
+        # A forked child would wait for ever for the team's threads. Our kernels start them for smaller tensors than
+        # eager does, so they are stopped before a fork. Parent and child then each start their own.
+        os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
     return tuple(ctypes.cast(library[name], ctypes.c_void_p) for name in _OPENMP_FUNCTIONS)

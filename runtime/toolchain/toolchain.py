@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 from runtime.code import Code
 from runtime.errors import UsageError
 from runtime.toolchain import gpu, interpreter, native
-from runtime.toolchain.binary import Binary, BuildError
+from runtime.toolchain.binary import Binary, BuildError, needing_room
 from runtime.toolchain.cache import DiskCache
 from runtime.toolchain.counting import counters
 
@@ -47,6 +48,15 @@ class _Kernel:
 _kernels: dict[tuple[Path, str], _Kernel] = {}
 
 
+def _unlock_kernels() -> None:
+    """A thread that was building one does not exist in a forked child."""
+    for kernel in _kernels.values():
+        kernel.lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_kernels)
+
+
 class Toolchain:
     def __init__(self, cache_dir: Path | None = None) -> None:
         self._cache = DiskCache(cache_dir)
@@ -75,7 +85,7 @@ class Toolchain:
     def _build_joined(self, codes: Sequence[Code]) -> list[Code]:
         """Those that it built. After a failure there are none, and building each alone finds the one at fault."""
         kernels = {code: self._kernel(code) for code in codes}
-        with ExitStack() as locks, suppress(BuildError):
+        with ExitStack() as locks, suppress(BuildError), needing_room():
             for kernel in sorted(kernels.values(), key=lambda each: each.key):
                 locks.enter_context(kernel.lock)
                 kernel.binary = kernel.binary or self._cache.get(kernel.key)
@@ -113,7 +123,8 @@ class Toolchain:
     def _build(self, code: Code, kernel: _Kernel) -> Binary:
         kernel.binary = kernel.binary or self._cache.get(kernel.key)
         if kernel.binary is None:
-            kernel.binary = _target(code).build(code, self.source_path(code))
+            with needing_room():
+                kernel.binary = _target(code).build(code, self.source_path(code))
             counters.count_compilation()
             self._cache.put(kernel.key, kernel.binary)
         else:

@@ -51,10 +51,13 @@ def _adapt(function: Any) -> None:
         return their_forward(ctx, *inputs)
 
     def backward(ctx: Any, *given: Any) -> Any:
-        if all(each is None for each in (given[0] if isinstance(given[0], list) else given)):
+        is_boxed = isinstance(given[0], list)
+        gradients = given[0] if is_boxed else list(given)
+        if all(each is None for each in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        check_backward(given[0] if isinstance(given[0], list) else given)
-        return their_backward(ctx, *given)
+        check_backward(gradients)
+        gradients[:] = map(torch_private.without_subclass, gradients)
+        return their_backward(ctx, gradients) if is_boxed else their_backward(ctx, *gradients)
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
 

@@ -42,6 +42,8 @@ def settings() -> list[object]:
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         (torch._C._get_sdp_priority_order(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, torch.backends.mkldnn.enabled),
+        # With the line above, these choose a convolution's library, and so its result's strides.
+        (torch.get_num_threads() > 1, torch._C._get_nnpack_enabled(), torch.backends.cpu.get_cpu_capability()),
         (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         (functorch_config.get_hash(), sizes_config.get_hash()),  # type: ignore[attr-defined]
     ]

@@ -37,6 +37,7 @@ from torch.utils._device import _device_constructors
 from fuser.frontend.torch_private.fakes import convolutions_unguarded, lazy_module
 from fuser.frontend.torch_private.state import restored_on_failure
 from runtime.errors import FuserError
+from runtime.interrupts import interrupted_safely
 
 __all__ = ["TorchDynamoException", "TorchRuntimeError", "UncapturedHigherOrderOpError"]
 
@@ -90,7 +91,9 @@ class _Callback:
 
     def __call__(self, frame: Any, *rest: Any) -> Any:
         arguments = [value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars]
-        with compile_lock:  # On torch 2.11 a setting is shared by all threads.
+        # Dynamo's weak references to the tensors that it has seen would make `swap_tensors` refuse them.
+        forgetting = dynamo_config.patch(invalidate_compile_context_weakrefs=True)
+        with interrupted_safely(), compile_lock, forgetting:  # On torch 2.11 a setting is shared by all threads.
             return self.around(frame.f_code, arguments, lambda: self.trace(frame, *rest))
 
     def trace(self, *args: Any) -> Any:
@@ -126,6 +129,7 @@ def _keeping_subscripts() -> Any:
     return mock.patch.object(OutputGraph, "remove_unused_graphargs", remove_unused)
 
 
+@interrupted_safely()
 def compile_frames(
     model: Any,
     backend: Callable[..., Any],

@@ -1,13 +1,19 @@
 """A kernel is compiled once, again when anything that shapes it changes, and whatever state the cache is in."""
 
+import ctypes
 import dataclasses
+import errno
+import os
 import shlex
+import shutil
+import subprocess
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 
-from runtime.errors import UsageError
+from runtime.errors import UnsupportedError, UsageError
 from runtime.toolchain import Toolchain, c_compiler, run_parallel
 from runtime.toolchain.cache import DiskCache
 
@@ -126,3 +132,43 @@ def test_the_folder_is_the_variable_or_else_the_users(codes, tmp_path, monkeypat
 def test_an_unknown_target_is_refused(toolchain, codes):
     with pytest.raises(UsageError, match="'sm90'"):
         toolchain.build(dataclasses.replace(codes.c(), target="sm90"))
+
+
+def test_the_folder_may_be_deleted_at_any_step_of_a_build(toolchain, codes, tmp_path, monkeypatch, recwarn):
+    def after_deleting(step):
+        def run(*args, **kwargs):
+            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+            return step(*args, **kwargs)
+
+        return run
+
+    steps = [(Path, "write_bytes"), (Path, "replace"), (subprocess, "run"), (ctypes, "CDLL")]
+    for answer, (owner, name) in enumerate(steps):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, after_deleting(getattr(owner, name)))
+            assert toolchain.load(codes.c(f"return {answer};"))(1) == answer
+    assert not recwarn
+
+
+def test_a_full_disk_under_the_cache_costs_a_warning(toolchain, codes, tmp_path, monkeypatch):
+    def write(path, content, write_bytes=Path.write_bytes):
+        if path.is_relative_to(tmp_path / "cache"):
+            write_bytes(path, content[:5])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", write)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        assert toolchain.load(codes.c())(1) == 2
+    assert not list((tmp_path / "cache").glob("*/*"))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_the_compiler_is_a_plain_error(toolchain, codes, tmp_path, monkeypatch):
+    wrapper = tmp_path / "cramped-cc"
+    wrapper.write_text(f"#!/bin/sh\nexec {shlex.join(c_compiler())} -S -x c - > /dev/full -o -\n")
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CC", str(wrapper))
+    monkeypatch.setattr("runtime.toolchain.native._is_clang", lambda compiler: False)
+    with pytest.raises(UnsupportedError, match=r"no room for temporary files.*TMPDIR"):
+        toolchain.build(codes.c())

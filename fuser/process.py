@@ -1,0 +1,34 @@
+"""The state that the process is put in while it compiles."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from runtime.interrupts import interrupted_safely
+
+
+@contextmanager
+def subnormals_kept() -> Iterator[None]:
+    """`set_flush_denormal` reaches Python's own arithmetic, and would put zeros in a program that outlasts it."""
+    is_flushing = sys.float_info.min / 2 == 0
+    try:
+        if is_flushing:
+            torch.set_flush_denormal(False)
+        yield
+    finally:
+        if is_flushing:
+            torch.set_flush_denormal(True)
+
+
+@contextmanager
+def set_for_compiling() -> Iterator[None]:
+    with interrupted_safely(), subnormals_kept(), ExitStack() as restore:
+        if gc.isenabled():  # Compiling makes many objects that last, and each full pass would walk them all.
+            restore.callback(gc.enable)
+            gc.disable()
+        yield
