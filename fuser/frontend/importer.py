@@ -234,6 +234,9 @@ class Importer:
             return self.unfused(node, op, args, kwargs, "" if is_argument else "it reads a number back")
         if op.namespace == "aten" and name in _ALLOCATIONS and is_dense(example) and not kwargs.get("pin_memory"):
             like, placement = self.buffers.like(example), {"dtype": example.dtype, "device": example.device}
+            if torch.are_deterministic_algorithms_enabled():  # PyTorch's own op then fills it, and ours would not.
+                empty, placement = torch.ops.prims.empty_strided.default, placement | {"requires_grad": False}
+                return self.unfused(node, empty, (like.shape, like.strides), placement, "")
             return self.unfused(node, torch.ops.aten.empty_strided.default, (like.shape, like.strides), placement, "")
         is_handled = name in _REWRITES or rule_for(*operators.names_of(op))
         if is_handled and self.b.origin.phase is not Phase.BACKWARD:

@@ -11,6 +11,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser.frontend.buffers import Traced
+from fuser.frontend.checkpointed_writes import repeat_in_backward
 from fuser.frontend.importer import LIVE, Importer, is_view
 from fuser.frontend.torch_private.totals import TOTALS, is_autograds_sum
 from fuser.graph.ir import Phase, Value, leaves
@@ -97,6 +98,7 @@ def sums_of_gradients(importer: Importer) -> dict[Value, tuple[Value, ...]]:
 def import_joint(importer: Importer, results: int, mutated: Collection[int], differentiable: Collection[int]) -> Joint:
     """`mutated` and `differentiable` are positions of inputs."""
     module = importer.module
+    repeat_in_backward(module.graph, phase_of, differentiable)
     _pass_state_live(module.graph)
     importer.run(phase_of)
     nodes = list(module.graph.nodes)

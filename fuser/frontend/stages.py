@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fuser.assembly.launches import Examples, codes_to_build
-from fuser.frontend import overlap, regions, replay, returned_views, wrappers
+from fuser.frontend import foreach, overlap, regions, replay, returned_views, seeded_blocks, wrappers
 from fuser.frontend.cache.programs import Place
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.describing.graphs import is_plain
@@ -76,9 +76,10 @@ def compile_traced(
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    if options.eager_rounding or state.is_transformed(module.graph):
-        return module
-    found = (match(node) for node in module.graph.nodes for match in REWRITES)
+    rules = [foreach.one_by_one] if options.eager_random else [foreach.one_by_one, seeded_blocks.with_a_seed]
+    if not (options.eager_rounding or state.is_transformed(module.graph)):
+        rules += REWRITES
+    found = (match(node) for node in module.graph.nodes for match in rules)
     return regions.replaced(module, list(filter(None, found)))
 
 
@@ -117,6 +118,8 @@ class _Stages:
         labels = self.labels if count == len(self.labels) and not is_backward else ()
         stamping.expand(aten)
         returned_views.reroot(aten)
+        for node in (each for each in aten.graph.nodes if is_backward or phase_of(each) is Phase.BACKWARD):
+            seeded_blocks.refuse_new_draws(node)
         importer = Importer(aten, DEVICES, labels, self.options)
         self.examples = importer.b.examples
         return importer

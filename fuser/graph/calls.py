@@ -105,7 +105,7 @@ def add_call(
         keeps=bool(schema) and is_composite(op) and not _CONTAINED.fullmatch(str(op)),  # It may return an operand.
         barrier=barrier,
         writes=tuple(position for position, each in enumerate(operands) if each in written),
-        ordered=barrier or not is_aten or _draws(op, args, kwargs),
+        ordered=barrier or not is_aten or draws(op, args, kwargs),
         synchronises=torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
         reason="" if returns_a_view(op) or not (operands or results) else reason,
     )
@@ -116,10 +116,11 @@ def _by_name(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
     return {**defaults, **dict(zip(defaults, args)), **kwargs}
 
 
-def _draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Random numbers. Attention is tagged so for its dropout."""
     is_tagged = torch.Tag.nondeterministic_seeded in op.tags
-    return is_tagged and _by_name(schema_of(op), args, kwargs).get("dropout_p") != 0
+    given = _by_name(schema_of(op), args, kwargs) if is_tagged else {}
+    return is_tagged and given.get("dropout_p") != 0 and given.get("train") is not False
 
 
 def _written(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:

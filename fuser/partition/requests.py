@@ -121,7 +121,7 @@ class _Pruner:
                 self.b, torch.ops.aten.zeros.default, [value.shape], placement, [((), made)], "it is no kernel's type"
             )
             return made
-        return self.b.store(self.b.full(value.shape, 0, **placement), value.strides)
+        return self.b.store(self.b.full(value.shape, 0, value.dtype, value.device), value.strides)
 
     def add(self, node: Node) -> None:
         if not self.used.isdisjoint(node.inputs):

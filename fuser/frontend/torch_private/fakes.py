@@ -19,8 +19,9 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import SymNumberMemoDescriptor, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 

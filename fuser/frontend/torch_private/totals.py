@@ -24,8 +24,8 @@ def is_autograds_sum(node: fx.Node) -> bool:
 
 def tagging(module: fx.GraphModule) -> fx.GraphModule:
     """A graph to trace in the place of `module`, so that the joint graph's nodes are tagged."""
-    (results,) = module.graph.output_node().args
-    examples = (each.meta.get("example_value") for each in results or () if isinstance(each, fx.Node))
+    results: Any = module.graph.output_node().args[0]
+    examples = (each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes)
     if not any(getattr(each, "requires_grad", False) for each in examples) or len(results) < 2:
         return module
     graph = fx.Graph()
@@ -44,7 +44,8 @@ def _add_hooks(*results: Any) -> None:
 
 def _tag(position: int, maker: tuple[int, int], gradient: torch.Tensor | None) -> None:
     mode = get_proxy_mode()
-    if mode and gradient is not None and (slot := get_proxy_slot(from_fun(gradient), mode.tracer, None)):
+    traced: Any = from_fun(gradient)
+    if mode and traced is not None and (slot := get_proxy_slot(traced, mode.tracer, None)):
         slot.proxy.node.meta.setdefault(TOTALS, {})[position] = maker
 
 
