@@ -163,7 +163,7 @@ class _Pruner:
             self.copies.pop(value, None)
         elif not value.is_buffer:
             self.copies[value] = self.b.relabel(self.copy(other), value.shape)
-        elif other.is_buffer and other.strides == value.strides:
+        elif other.is_buffer and other.strides in (value.strides, None):
             self.copies[value] = self.copy(other)
         elif value in self.complete:
             made = self.copies[value] = replace(value, node=None, base=None)

@@ -64,7 +64,8 @@ def _adapt(function: Any) -> None:
 
 def saved_by(ctx: Any) -> list[Any]:
     unchecked, objects = getattr(ctx, "_tensors_no_vc_check", ()), getattr(ctx, "opaque_objects", ())
-    return [*ctx.symints, *ctx.saved_tensors, *unchecked, *objects]
+    tokens = [None] * ctx._forward_cls.metadata.num_backward_tokens
+    return [*ctx.symints, *ctx.saved_tensors, *unchecked, *objects, *tokens]
 
 
 def whole_of(description: Any) -> Any:

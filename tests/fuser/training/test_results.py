@@ -203,3 +203,12 @@ def test_a_subclass_that_overrides_nothing_goes_through_a_product(trains):
 
     x, w = torch.randn(3, 4).as_subclass(Tagged).requires_grad_(trains), torch.randn(4, 4, requires_grad=trains)
     assert_close(outcome(fuser.compile(fn)), outcome(fn), rtol=1e-4, atol=1e-4)
+
+
+def test_an_unused_result_beside_a_sparse_gradient():
+    def fn(table):
+        rows = torch.tensor([1, 2])
+        return F.embedding(rows, table, sparse=True).sin(), F.embedding(rows + 1, table, sparse=True).cos()
+
+    args = [torch.randn(5, 3, requires_grad=True)]
+    assert_close(*(gradients(each, args, [1])[0].to_dense() for each in (fuser.compile(fn), fn)))
