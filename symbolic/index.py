@@ -188,15 +188,21 @@ def magnitude(index: Index, facts: Facts) -> Size:
     total = absolute(index.constant, facts)
     for atom, weight in index.terms:
         if isinstance(atom, Quotient):
-            greatest = sizes.floordiv(magnitude(atom.numerator, facts), facts.maximum(atom.divisor, 1))
+            greatest = sizes.floordiv(magnitude(atom.numerator, facts), _at_least_one(atom.divisor, facts))
         else:
             greatest = sizes.sub(atom.extent, 1)
         total = sizes.add(total, sizes.mul(absolute(weight, facts), greatest))
     return total
 
 
+def _at_least_one(divisor: Size, facts: Facts) -> Size:
+    """A divisor may be 0 where its quotient is not used."""
+    return divisor if facts.interval(divisor)[0] >= 1 else sizes.maximum(divisor, 1)
+
+
 def absolute(size: Size, facts: Facts) -> Size:
-    return facts.maximum(size, sizes.mul(size, -1))
+    (low, high), negated = facts.interval(size), sizes.mul(size, -1)
+    return size if low >= 0 else negated if high <= 0 else sizes.maximum(size, negated)
 
 
 @memoised

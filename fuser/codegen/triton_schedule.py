@@ -25,6 +25,7 @@ from fuser.codegen.buckets import Questions, greatest
 from fuser.cost import registers
 from fuser.cost.chips import Chip
 from fuser.cost.prices import LAUNCH_BYTES
+from fuser.formulas import folded, to_formula
 from fuser.kernel import passes, tiling
 from fuser.kernel.ir import Buffer, Kernel
 from fuser.kernel.loops import crossing_axis, unroll_pieces
@@ -92,7 +93,7 @@ class Scheduler:
         self.kernel, self.chip, self.is_brief = kernel, chip, is_brief
         self.reach = greatest(kernel.reach, kernel.facts)
         self.prepared = functools.cache(self._prepare)
-        self.index_numbers = functools.cache(lambda each: greatest(tiling.index_numbers(each), kernel.facts))
+        self.index_numbers = functools.cache(tiling.index_numbers)
         self.shifted = functools.cache(lambda: tiling.shifted_to_vectors(self.prepared(1, True)[0]))
 
     def __call__(self, ask: Questions) -> list[Schedule]:
@@ -111,7 +112,10 @@ class Scheduler:
         """A reshape's division can make numbers that are far greater than any offset."""
         if not any(op.index.depth for op in self.kernel.body):
             return True
-        return ask.at_most(self.index_numbers(schedule.kernel), NARROW)
+        # Proofs about these long expressions are slow, and seldom succeed. So the launch compares them.
+        numbers = sorted(self.index_numbers(schedule.kernel) - self.kernel.reach, key=sizes.show)
+        doubtful = (to_formula(each) for each in numbers if self.kernel.facts.interval(each)[1] > NARROW)
+        return ask.holds(folded("and", *(folded("<=", each, NARROW) for each in doubtful)))
 
     def vector(self, ask: Questions, position: int = -1) -> tuple[int, frozenset[Buffer]]:
         """How many elements along an axis a thread moves at once, and the buffers that must be aligned for it."""

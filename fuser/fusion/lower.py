@@ -116,7 +116,10 @@ class _Lowering:
                 widens = dtype.is_floating_point and dtype.itemsize >= 4
                 return body.cast((self.value if widens else self.rounded)(op.inputs[0], at, guard), dtype)
             case "checked":
-                self.check(self.value(op.inputs[1], at, guard), guard, op.attrs["failure"])
+                # A condition that is the same for every element may be tested outside their loop, which may be empty.
+                has_elements = body.below(Index(), sizes.product(group.shape(op.result)))
+                reached = body.compute("and", guard, has_elements)
+                self.check(self.value(op.inputs[1], at, guard), reached, op.attrs["failure"])
                 return self.value(op.inputs[0], at, guard)
             case "select":
                 return body.select(*(self.value(each, at, guard) for each in op.inputs))
