@@ -114,7 +114,8 @@ def _is_a_call(node: fx.Node) -> bool:
 
 
 def _reads_all(user: fx.Node, operand: fx.Node, wholly_used: set[fx.Node]) -> bool:
-    name, result = _name(user), user.meta.get("val")
+    name = _name(user)
+    result: Any = user.meta.get("val")
     if not _MAY_SKIP_ELEMENTS.search(name) or user.args[:1] != (operand,) or _is_a_call(user):
         return True
     if isinstance(result, tuple | list) and ("split" in name or "unbind" in name):

@@ -12,7 +12,6 @@ from fuser.frontend.regions import example_of
 from fuser.frontend.rewrites.matching import are_ordinary, spelling
 from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import fakes
-from fuser.frontend.torch_private.state import as_in_eager
 from runtime.errors import SizeError
 
 _WRITES = re.compile(r"setitem|i(add|sub|mul|truediv)|(copy|add|sub|mul|div|put|index_\w+|\w*scatter\w*)_")
@@ -51,7 +50,7 @@ def _eagers_error(node: fx.Node) -> str:
             memories[storage].untyped_storage(), offset, shape, strides
         )
 
-    with as_in_eager():
+    with fakes.as_in_eager():
         (target, *args), kwargs = fx.node.map_arg((node.args, node.kwargs), real)
         write = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
         try:

@@ -5,10 +5,15 @@ This puts the zeros into the graph. As in eager, they apply only if every sequen
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
-from torch import fx
+import torch
+from torch import Tensor, fx, nn
 
 from fuser.frontend.regions import example_of
 from fuser.frontend.torch_private import dynamo, fakes
@@ -19,6 +24,7 @@ _MASKS_KEYS = 1
 
 
 def zero_padding(module: fx.GraphModule) -> None:
+    """In Dynamo's graph."""
     done: set[fx.Node] = set()
     for first in module.graph.find_nodes(op="call_function", target=dynamo.ENCODER_LAYER):
         if first in done or not (layers := _layers_from(first)):
@@ -57,3 +63,28 @@ def _call(x: Any, method: str, *args: Any) -> fx.Node:
     node.meta["example_value"] = fakes.method_result(example_of(x), method, *map(example_of, args))
     node.stack_trace = x.stack_trace
     return node
+
+
+@contextmanager
+def zeroing_padding(model: nn.Module) -> Iterator[None]:
+    """For `torch.export`, which runs the model's own Python."""
+    encoders = [each for each in model.modules() if type(each).forward is nn.TransformerEncoder.forward]
+    nested: list[Any] = [each for each in encoders if getattr(each, "use_nested_tensor", False)]
+    with ExitStack() as patches:
+        for layer in {layer for each in nested if not each.layers[0].training for layer in each.layers}:
+            patches.enter_context(mock.patch.object(layer, "forward", functools.partial(_padded_layer, layer.forward)))
+        yield
+
+
+def _padded_layer(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    mask = kwargs.get("src_key_padding_mask")
+    if (
+        mask is None
+        or kwargs.get("src_mask") is not None
+        or x.dim() != 3
+        or not torch.backends.mha.get_fastpath_enabled()
+    ):
+        return forward(x, *args, **kwargs)
+    hidden = mask != 0
+    padding = (hidden & ((hidden.cumsum(1) != 0) == hidden).all()).unsqueeze(2)
+    return forward(x.masked_fill(padding, 0), *args, **kwargs).masked_fill(padding, 0)

@@ -1,6 +1,6 @@
 """Ask eager whether it takes an op's types and numbers, since the tracer takes more than it does.
 
-The op is tried on tensors of zeros, with every size cut to 2. One that is refused is left unfused, so that eager's own
+The op is tried on tensors of zeros, with every size cut to 3. One that is refused is left unfused, so that eager's own
 error comes when the program reaches it. A mistaken refusal therefore costs time, and never a result.
 """
 
@@ -11,16 +11,14 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fuser import operators
-from fuser.frontend.buffers import is_dense
 from fuser.frontend.torch_private import fakes
-from fuser.frontend.torch_private.state import as_in_eager
 from fuser.graph.calls import returns_a_view
 from fuser.graph.emitter import Emitter, on_host
 from fuser.graph.ir import leaves
@@ -30,6 +28,7 @@ REASON = "eager refuses these types or numbers"
 _ABOUT_TYPES = re.compile(r"type|not implemented for|overflow|bool", re.IGNORECASE)
 _ONLY_ON_THE_CPU = re.compile(r"Could not run|not implemented for '(Half|BFloat16)'")
 _NEVER_TRIED = re.compile(r"^_unsafe|_backward|^(_to_copy|copy_?|clone|convolution)$|attention")
+_OF_BITS = re.compile(r"bitwise|^__")
 _OF_ONE_TYPE_ON_CUDA = ("native_layer_norm", "native_group_norm")
 _TOO_LARGE = 1 << 40  # for every type that is narrower than 32 bits
 
@@ -40,18 +39,27 @@ class _Zeros(NamedTuple):
 
 
 def is_refused(node: fx.Node) -> bool:
-    if not (given := _operands(node)):
+    return _refuses(node.target, _operands(node), _results(node))
+
+
+def unless_refused(op: Any, steps: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Around a decomposition, whose steps would take what the op does not."""
+    return NotImplemented if _refuses(op, _by_name(op, args, kwargs), []) else steps(*args, **kwargs)
+
+
+def _refuses(op: Any, given: dict[str, Any], results: list[torch.Tensor]) -> bool:
+    if not given:
         return False
-    flat = list(leaves(list(given.values())))
+    name, flat = operators.names_of(op)[0], list(leaves(list(given.values())))
     tensors = [each for each in flat if isinstance(each, torch.Tensor)]
-    types = {each.dtype for each in _results(node) + tensors}
+    types = {each.dtype for each in results + tensors}
     numbers = [each for each in flat if type(each) in (int, float) and math.isfinite(each)]
-    if len(types) == 1 and (only := types.pop()).is_floating_point and _holds(only, numbers):
+    if len(types) == 1 and not _OF_BITS.search(name) and _is_a_float_that_holds(types.pop(), numbers):
         return False
     is_cuda = any(each.is_cuda for each in tensors)
-    if is_cuda and operators.names_of(node.target)[0] in _OF_ONE_TYPE_ON_CUDA:
+    if is_cuda and name in _OF_ONE_TYPE_ON_CUDA:
         return len({each.dtype for each in tensors}) > 1
-    error = _error_of(node.target, _shrunk(node.target, given))
+    error = _error_of(op, _shrunk(op, given))
     return bool(_ABOUT_TYPES.search(error)) and not (is_cuda and _ONLY_ON_THE_CPU.search(error))
 
 
@@ -78,20 +86,22 @@ def _results(node: fx.Node) -> list[Any]:
     return [each for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
 
 
-def _holds(dtype: torch.dtype, numbers: list[float]) -> bool:
-    return not numbers or max(map(abs, numbers)) <= torch.finfo(dtype).max
+def _is_a_float_that_holds(dtype: torch.dtype, numbers: list[float]) -> bool:
+    return dtype.is_floating_point and max(map(abs, numbers), default=0) <= torch.finfo(dtype).max
 
 
 def _operands(node: fx.Node) -> dict[str, Any]:
-    """Their examples, by name. There are none for an op that is not to be tried."""
-    op: Any = node.target
+    return _by_name(node.target, *fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val")))
+
+
+def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """There are none for an op that is not to be tried."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if op.namespace != "aten" or is_random or returns_a_view(op) or _NEVER_TRIED.search(operators.names_of(op)[0]):
         return {}
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
     given = dict(zip((each.name for each in operators.schema_of(op).arguments), args)) | dict(kwargs)
     tensors = (each for each in leaves(list(given.values())) if isinstance(each, torch.Tensor))
-    return given if all(map(is_dense, tensors)) else {}
+    return given if all(each.layout == torch.strided and not each.is_nested for each in tensors) else {}
 
 
 def _changing_numbers(op: Any, given: dict[str, Any]) -> Iterator[str]:
@@ -104,7 +114,7 @@ def _shrunk(op: Any, given: dict[str, Any]) -> tuple[tuple[str, str, Any], ...]:
     """Hashable. Each operand comes with its text, since 1, 1.0 and True are one key."""
 
     def size(value: Any) -> int:
-        return min(value, 2) if isinstance(value, int) else 2
+        return min(value, 3) if isinstance(value, int) else 3
 
     def shrink(value: Any, is_size: bool) -> Any:
         if isinstance(value, tuple | list):
@@ -131,7 +141,7 @@ def _error_of(op: Any, operands: tuple[tuple[str, str, Any], ...]) -> str:
             return torch.zeros(value.shape, dtype=value.dtype, device="cpu")
         return list(map(real, value)) if isinstance(value, tuple) else value
 
-    with as_in_eager(), warnings.catch_warnings(action="ignore"):
+    with fakes.as_in_eager(), warnings.catch_warnings(action="ignore"):
         try:
             op(**{name: real(value) for name, _, value in operands})
         except (RuntimeError, IndexError, TypeError, ValueError) as error:

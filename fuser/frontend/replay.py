@@ -30,7 +30,7 @@ def on_failure(
         except (IndexError, RuntimeError) as error:
             if not isinstance(error, UnsupportedError):
                 with suppress(IndexError, RuntimeError, ValueError), state.restored_on_failure():
-                    module(*inputs)
+                    fx.Interpreter(module).run(*inputs)  # Calling the module would print the error too.
             raise
 
     return call

@@ -34,6 +34,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
+from fuser.frontend.padded_encoders import zeroing_padding
 from runtime.errors import UnsupportedError
 
 _TORCH = torch.__path__[0] + os.sep
@@ -199,7 +200,7 @@ class Tracing:
     def export(self, module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
         """`torch.export` uses the symbols of the context that it finds, and takes tensors made of them as they are."""
         args, kwargs = pytree.tree_map_only(torch.SymInt, _as_dynamic, (args, kwargs))
-        with tracing(TracingContext(self.mode)):
+        with tracing(TracingContext(self.mode)), zeroing_padding(module):
             return torch.export.export(module, args, kwargs)
 
     def trace(

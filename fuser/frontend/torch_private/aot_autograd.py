@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +24,15 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuser.frontend import attention_layers, eager_layouts, early_checks, rounding, transfers, whole_interpolation
+from fuser.frontend import (
+    attention_layers,
+    eager_layouts,
+    early_checks,
+    refusals,
+    rounding,
+    transfers,
+    whole_interpolation,
+)
 from fuser.frontend.decompositions import REGISTERED
 from fuser.frontend.torch_private import fakes, totals
 from fuser.frontend.torch_private.autograd_function import has_compiled_autograd, whole_of
@@ -38,6 +47,7 @@ GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def decompositions(decomposed: Iterable[str]) -> dict[Any, Any]:
     aten = torch.ops.aten
     table: Any = get_decompositions([getattr(aten, name) for name in decomposed if hasattr(aten, name)])
+    table = {op: functools.partial(refusals.unless_refused, op, steps) for op, steps in table.items()}
     eager_layouts.add_to(table)
     table[aten.copy.default] = transfers.copy
     table[torch.ops.aten._native_multi_head_attention.default] = attention_layers.multi_head_attention

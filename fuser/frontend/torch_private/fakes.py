@@ -11,7 +11,7 @@ from unittest import mock
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import SymNumberMemoDescriptor, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
@@ -41,6 +41,19 @@ def method_result(example: Any, method: str, *args: Any) -> Any:
     """In the fake mode that made one of Dynamo's examples, which is not the backend's."""
     with example.fake_mode, enable_python_dispatcher():
         return getattr(example, method)(*args)
+
+
+@contextmanager
+def as_in_eager() -> Iterator[None]:
+    """For ops on real tensors, while a graph is being traced."""
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield
 
 
 def lazy_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.GraphModule:

@@ -7,11 +7,10 @@ from contextlib import contextmanager, suppress
 
 import torch
 from torch import fx
-from torch._dispatch.python import no_python_dispatcher
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
-from fuser.frontend.torch_private.context import modes_restored, without_modes
+from fuser.frontend.torch_private.context import modes_restored
 
 _TRANSFORMS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
 
@@ -41,13 +40,6 @@ def restored_on_failure() -> Iterator[None]:
             functorch.set_inplace_requires_grad_allowed(is_inplace_allowed)
             torch._C._set_deterministic_algorithms(deterministic[0], warn_only=deterministic[1])
             raise
-
-
-@contextmanager
-def as_in_eager() -> Iterator[None]:
-    """For ops on real tensors, while a graph is being traced."""
-    with without_modes(), no_python_dispatcher(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
-        yield
 
 
 def is_transformed(graph: fx.Graph) -> bool:

@@ -29,3 +29,9 @@ def test_padded_positions_are_as_in_eager(is_nested):
 def test_a_query_whose_keys_are_all_hidden_gives_nan():
     model, x, hidden = layer().eval(), torch.randn(2, 5, 8), torch.ones(5, 5).triu().bool()
     assert_close(fuser.compile(model, dynamic=False)(x, hidden), model(x, hidden), equal_nan=True)
+
+
+def test_an_exported_encoder_gives_zeros_for_padding():
+    encoder, x = nn.TransformerEncoder(layer(), 2).eval(), torch.randn(2, 5, 8)
+    padding = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    assert_close(fuser.export(encoder, (x,), padding)(x, **padding), encoder(x, **padding))

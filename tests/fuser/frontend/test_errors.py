@@ -19,6 +19,7 @@ REFUSED = {
     "layer_norm": (lambda x, w: F.layer_norm(x, [4], w), randn(3, 4), randn(4).bfloat16()),
     "group_norm": (lambda x, w: F.group_norm(x, 2, w), randn(3, 4, 5), randn(4).double()),
     "batch_norm": (lambda x, m: F.batch_norm(x, m, m), randn(3, 4), ones(4).double()),
+    "decomposed": (lambda x: F.threshold(x, 0.0, 1e9), ones(2).half()),
     "index_put": (lambda x, i, v: x.index_put((i,), v), randn(4), tensor([1, 2]), randn(2).double()),
 }
 
