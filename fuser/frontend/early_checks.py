@@ -45,7 +45,9 @@ def _is_backward(node: fx.Node) -> bool:
 
 def can_fail(node: fx.Node) -> bool:
     """Such an op is kept though nothing uses its result."""
-    if not CHECKS.fullmatch(name := _name(node)) or _is_backward(node):
+    if (name := _name(node)) == "_linalg_check_errors":
+        return True
+    if not CHECKS.fullmatch(name) or _is_backward(node):
         return False
     types = {getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes}
     if name in ("div", "floor_divide", "remainder", "fmod"):

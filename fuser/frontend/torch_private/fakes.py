@@ -124,11 +124,12 @@ def convolutions_unguarded() -> Iterator[None]:
     """
     theirs = torch._C._select_conv_backend
 
-    def library_for(x: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def library_for(*args: Any, **kwargs: Any) -> Any:
+        x, weight = args[:2] or (kwargs["input"], kwargs["weight"])
         environment = x.fake_mode.shape_env if isinstance(x, FakeTensor) and x.device.type == "cpu" else None
         agree = environment and torch.channels_last_3d not in map(suggest_memory_format, (x, weight))
         with environment.suppress_guards() if environment and agree else nullcontext():
-            return theirs(x, weight, *args, **kwargs)
+            return theirs(*args, **kwargs)
 
     with mock.patch.object(torch._C, "_select_conv_backend", library_for):
         yield
