@@ -13,6 +13,13 @@ from torch.autograd import forward_ad
 from fuser.frontend.torch_private.context import modes_restored
 
 _TRANSFORMS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
+# In PyTorch 2.11, the function that leaves them all at once fails on nested ones.
+_LEAVES = {
+    "Vmap": "_vmap_decrement_nesting",
+    "Grad": "_grad_decrement_nesting",
+    "Jvp": "_jvp_decrement_nesting",
+    "Functionalize": "_func_decrement_nesting",
+}
 
 
 @contextmanager
@@ -27,7 +34,8 @@ def restored_on_failure() -> Iterator[None]:
         try:
             yield
         except BaseException:
-            functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+            while functorch.get_dynamic_layer_stack_depth() > depth:
+                getattr(functorch, _LEAVES[functorch.peek_interpreter_stack().key().name])()
             if level < 0:  # A graph enters the one level that there is with no record in Python.
                 with suppress(RuntimeError):
                     torch._C._exit_dual_level(level=0)
