@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from cudahost import avoid_cudnn, forget_values
 
-_assert_close = torch.testing.assert_close
+_assert_close, _repr = torch.testing.assert_close, torch.Tensor.__repr__
 
 
 def assert_close(actual, expected, **how):
@@ -21,8 +21,14 @@ def assert_close(actual, expected, **how):
     _assert_close(*tree_map_only(torch.Tensor, blank, (actual, expected)), **how)
 
 
+def without_values(t, **how):
+    """Printing selects elements on the device. Their count would be garbage, and can fill the host's memory."""
+    return f"tensor(..., size={list(t.shape)}, dtype={t.dtype}, device={t.device})" if t.is_cuda else _repr(t, **how)
+
+
 def pytest_configure(config):
     avoid_cudnn()
+    torch.Tensor.__repr__ = without_values
     torch.testing.assert_close = assert_close  # before the tests import it
 
 

@@ -9,7 +9,7 @@ def written_bytes(target):
 
 def test_a_gather_does_not_fuse_with_the_scatter_that_feeds_it(target):
     def count_and_look_up(x, i):
-        return torch.zeros(7).to(x).index_add(0, i, x)[i]
+        return x.new_zeros(7).index_add(0, i, x)[i]
 
     report = target.check(count_and_look_up, torch.ones(3000), torch.randint(7, (3000,)))
     assert "one scatters to memory that the other reads or writes" in str(report)
