@@ -37,6 +37,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_modifyitems(items):
+    failures = AssertionError, pytest.fail.Exception
     for item in items:
         if item.get_closest_marker("cuda") and item.get_closest_marker("needs_values"):
-            item.add_marker(pytest.mark.xfail(reason="needs the device's values", raises=AssertionError, strict=False))
+            item.add_marker(pytest.mark.xfail(reason="needs the device's values", raises=failures, strict=False))

@@ -20,6 +20,7 @@ def test_float8_casts_give_eagers_bits(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.needs_values
 def test_eager_rounding_gives_eagers_bits(target, dtype):
     def chain(x, y):
         z = (x * y + x) / (y.abs() + 0.7)
@@ -63,6 +64,7 @@ def test_an_overflow_in_half_precision_is_seen(target):
 
 
 @pytest.mark.parametrize("shape", [(1000, 3), (3, 768), (2, 20_003), (2, 40_000)], ids=str)
+@pytest.mark.needs_values
 def test_constant_data_has_no_variance(target, shape):
     def statistics(x):
         dim, image = int(shape[1] > shape[0]), (x if shape[1] > shape[0] else x.T)[None]
