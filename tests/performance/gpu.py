@@ -107,6 +107,7 @@ def benchmark(table: str, opts: argparse.Namespace) -> tuple[list[str | Path], l
 def run_rows(run: Run, command: list[str | Path], rows: list[str], log: str, **variables: str) -> dict[str, Any]:
     """Each row that has ended. If the process died, the row that it was at has failed."""
     (out := run.folder / f"{log}.json").unlink(missing_ok=True)
+    variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Its pool of workers can hang for minutes as the process ends.
     error = run.until_deadline([*command, "--json", out, "--rows", ",".join(rows)], log, **variables)
     figures = json.loads(out.read_text()) if out.exists() else {"rows": {}}
     ended = {label: row | {"copy_gbps": figures.get("copy_gbps")} for label, row in figures["rows"].items()}
@@ -117,7 +118,9 @@ def run_rows(run: Run, command: list[str | Path], rows: list[str], log: str, **v
 
 def record(stage: Stage, name: str, row: dict[str, Any]) -> None:
     if row["failed"]:
-        stage["failed"][name] = "\n".join(f"{backend}: {why}" for backend, why in row["failed"].items())
+        reasons = [f"{backend}: {why}" for backend, why in row["failed"].items()]
+        times = row.get("shapes") or row.get("ms")
+        stage["failed"][name] = "\n".join([*reasons, *[f"the others' times, in ms: {times}"] * bool(times)])
     else:
         stage["passed"][name] = row
 
@@ -134,8 +137,7 @@ def build_benchmarks(run: Run, name: str, stage: Stage) -> None:
 
     def build(job: str) -> None:
         table, command, rows = jobs[job]
-        variables = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        for label, row in run_rows(run, [*command, "--build-only"], rows, f"{name}-{job}", **variables).items():
+        for label, row in run_rows(run, [*command, "--build-only"], rows, f"{name}-{job}", OMP_NUM_THREADS="1").items():
             record(stage, f"{table}: {label}", {"failed": row["failed"]})
 
     with ThreadPoolExecutor(min(run.opts.workers, MOST_BUILDERS)) as pool:

@@ -147,6 +147,7 @@ def test_the_greatest_of_a_few_truth_values(target):
     target.check(lambda x: (x.any(), x.all()), torch.tensor([0.0, 2.0, 0.0, 1.0]))
 
 
+@pytest.mark.needs_values
 def test_sums_do_not_depend_on_the_number_of_threads(target):
     compiled, x, threads = target.compile(lambda x: (x.sum(), x.sum(0))), torch.randn(3000, 40), torch.get_num_threads()
     try:
