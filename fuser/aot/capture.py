@@ -129,7 +129,7 @@ class Model:
 
     def capture(self, tracing: Tracing, point: space.Point, values: Values, layouts: Mapping[int, Layout]) -> Captured:
         state, observer = self.state, Observer()
-        with state.left_unchanged(self, point) as others, torch.inference_mode(False), torch.no_grad():
+        with state.left_unchanged(self, point) as others, torch.no_grad():
 
             def run(args: Any, kwargs: Any, stand_ins: Sequence[torch.Tensor]) -> Any:
                 return state.traced_call(self, observer, args, kwargs, list(zip(others.values(), stand_ins)))

@@ -19,8 +19,6 @@ from fuser.aot.attributes import Attributes, Change, items_of, put
 from fuser.aot.observer import Observer
 from fuser.aot.torch_private import (
     TorchDispatchMode,
-    as_if_exporting,
-    enable_python_dispatcher,
     failing_quietly,
     pytree,
     unset_fake_temporarily,
@@ -77,7 +75,7 @@ class _Digests(TorchDispatchMode):
             return self.of((value.start, value.stop, value.step))
         if not callable(value) and depth < 8 and (items := items_of(value)) is not None:
             return tuple((self.of(key), self.of(item, depth + 1)) for key, item in items.items())
-        return getattr(value, "__qualname__", type(value)) if callable(value) else repr(value)
+        return getattr(value, "__qualname__", type(value).__name__) if callable(value) else repr(value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -124,14 +122,7 @@ class _Calls:
             if isinstance(each, torch.Tensor):
                 digests.name(each, epoch, position)
         digests.epoch, digests.draws = epoch, 0
-        with (
-            torch.no_grad(),
-            as_if_exporting(),
-            failing_quietly(),
-            self.tracing.mode,
-            enable_python_dispatcher(),
-            digests,
-        ):
+        with failing_quietly(), self.tracing.running(), digests:
             with observer:
                 result = model.function(*args, **kwargs)
             result, _ = as_writes(before, observer, result, self.keeps_attributes)
@@ -200,7 +191,7 @@ def _difference(
         {expression_of(each)[0] for each in f.values() if type(each) is not int} for f in (sizes, earlier_sizes)
     )
 
-    def outcome(after_another: bool) -> Hashable:
+    def outcome(after_another: bool) -> object:
         fresh.restore()
         digests.writes.clear()
         if after_another:
@@ -213,6 +204,7 @@ def _difference(
         left = calls.left(fresh) if later is model else {}
         return found, {key: each for key, each in left.items() if key not in map(_place, counters)}
 
+    outcome(False)  # It finds which sizes are equal, and so settles how they are spelled.
     if outcome(True) == outcome(False):
         return None
     guards = [each.free_symbols for each in tracing.assumptions()]

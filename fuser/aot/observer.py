@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fuser.aot.strides import MAY_COPY
-from fuser.aot.torch_private import base_of, depends_on_inputs, is_transformed, pytree, version_of
+from fuser.aot.torch_private import depends_on_inputs, is_transformed, pytree, version_of
 
 _DATA: Any = torch.Tensor.data
 _READS_STRIDES = "is_contiguous", "stride", "as_strided"
@@ -29,6 +31,14 @@ def ask_what_is_squeezed(x: Any, dim: Any = None) -> None:
             bool(x.shape[each] == 1)
 
 
+def memory_of(tensor: torch.Tensor) -> Any:
+    """The same for a tensor and its views."""
+    is_plain = (
+        tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__") and not is_transformed(tensor)
+    )
+    return tensor.untyped_storage() if is_plain else id(tensor)
+
+
 class Observer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -37,11 +47,16 @@ class Observer(TorchFunctionMode):
         self.rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by its id: a tensor, and its new `.data`
         self.sees_layouts: dict[int, bool] = {}  # by leaf: whether the model tells only if it is contiguous
         self.guards_real_tensors = True
+        self._writes = collections.Counter[Any]()
         self._maybe_copies: list[tuple[int, bool, torch.Tensor, torch.Tensor, tuple[int, int]]] = []
 
     def current(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = self.stand_ins.get(id(tensor), tensor)
         return self.rebound[id(tensor)][1] if id(tensor) in self.rebound else tensor
+
+    def writes_to(self, tensor: torch.Tensor) -> int:
+        """It grows with each. Versions tell of ops whose names do not, but inference mode keeps none."""
+        return self._writes[memory_of(tensor)] + version_of(tensor)
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
         """Whether a write to it would be traced, and not carried out."""
@@ -55,11 +70,12 @@ class Observer(TorchFunctionMode):
         if self.stand_ins or self.rebound:
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.current, (args, kwargs))
         is_data = getattr(func, "__self__", None) is _DATA
-        if self.guards_real_tensors:
-            writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")
-            written = (args[:1] if writes or (is_data and name == "__set__") else (), kwargs.get("out"))
-            if name != "requires_grad_" and any(map(_is_real, pytree.tree_leaves(written))):
-                raise RealTensorWritten
+        writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or (is_data and name == "__set__")
+        if (writes or "out" in kwargs) and name != "requires_grad_":
+            for each in filter(torch.is_tensor, pytree.tree_leaves((args[:1] if writes else (), kwargs.get("out")))):
+                if not self.is_traced(each):
+                    raise RealTensorWritten
+                self._writes[memory_of(each)] += not is_data
         if is_data:  # The tracer sees neither that `x.data` is a view of `x`, nor an assignment to it.
             if name == "__get__":
                 return args[0].detach()
@@ -68,6 +84,8 @@ class Observer(TorchFunctionMode):
             return None
         if name in ("squeeze", "squeeze_") and args:
             ask_what_is_squeezed(args[0], args[1:] if len(args) > 2 else (*args, kwargs.get("dim"))[1])
+        if name == "max_pool1d" and args and any(map(depends_on_inputs, args[0].shape)):
+            return F.max_pool1d_with_indices(*args, **kwargs)[0]  # The one without would fix every size.
         result = func(*args, **kwargs)
         if args and (name in MAY_COPY or name in _READS_STRIDES or (name == "to" and "memory_format" in kwargs)):
             self._note_layout(name, args[0], result, is_plain=len(args) == 1 and not kwargs)
@@ -75,17 +93,19 @@ class Observer(TorchFunctionMode):
 
     def _note_layout(self, name: str, x: Any, result: Any, is_plain: bool) -> None:
         for leaf, argument in enumerate(self.arguments):
-            if isinstance(x, torch.Tensor) and base_of(x) is argument:
+            if isinstance(x, torch.Tensor) and torch.is_tensor(argument) and memory_of(x) == memory_of(argument):
                 only_contiguity = name.endswith("contiguous") and is_plain and x is argument
                 if name in _READS_STRIDES:
                     self._sees(leaf, only_contiguity, x)
                 else:
-                    self._maybe_copies.append((leaf, only_contiguity, x, result, (version_of(x), version_of(result))))
+                    self._maybe_copies.append(
+                        (leaf, only_contiguity, x, result, (self.writes_to(x), self.writes_to(result)))
+                    )
 
     def finish(self) -> None:
         """Whether a result is a view or a copy shows once either it or its operand is written."""
         for leaf, only_contiguity, x, result, versions in self._maybe_copies:
-            if versions != (version_of(x), version_of(result)):
+            if versions != (self.writes_to(x), self.writes_to(result)):
                 self._sees(leaf, only_contiguity, x)
 
     def _sees(self, leaf: int, only_contiguity: bool, x: torch.Tensor) -> None:

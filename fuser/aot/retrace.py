@@ -24,7 +24,7 @@ from fuser.aot.layouts import convolved, convolves_with
 from fuser.aot.observer import ask_what_is_squeezed
 from fuser.aot.strides import source_of
 from fuser.aot.torch_private import example_of, pytree
-from fuser.aot.tracing.torch_private import Tracing, sizes_may_be_one
+from fuser.aot.tracing.torch_private import RECURRENT, Tracing, sizes_may_be_one
 from fuser.aot.weight_table import Held
 from fuser.frontend import whole_interpolation
 from fuser.frontend.decompositions import DECOMPOSED
@@ -36,7 +36,7 @@ from runtime.errors import UnsupportedError
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
 # Tracing would put the CPU's own kernel in place of each. Left whole, it picks one where the program runs.
-KEPT_WHOLE = ATTENTION, aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
+KEPT_WHOLE = ATTENTION, *RECURRENT
 _PICKED_ATTENTION = re.compile("_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?")
 # These ask about sizes only to choose among a library's kernels.
 _CHOOSES_A_KERNEL = re.compile(r"scaled_dot_product_attention|_?convolution|conv(_transpose)?\dd")

@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch.export import ExportedProgram
 
 from fuser.aot import signatures
 from fuser.aot.capture import Exported, Model
-from fuser.aot.cases import Case, Cases, Tracer
+from fuser.aot.cases import Case, Tracer
+from fuser.aot.dispatch import Dispatch
 from fuser.aot.layouts import choose_layouts
 from fuser.aot.space import Space, renamed
 from fuser.aot.state import AttributesAreState, State
@@ -57,12 +58,13 @@ def _sources(entries: Mapping[str, tuple[Any, ...]], state: State) -> tuple[dict
     table, found = WeightTable(), {name: _origin(state, *given) for name, given in entries.items()}
     tracers = {name: Tracer(name, each, table) for name, each in found.items() if not isinstance(each, built.Graph)}
     choose_layouts((each.first.captured, each.first.weights) for each in tracers.values())
+    traced = {name: Dispatch(each, each.cases()) for name, each in tracers.items()}
+    for name, each in traced.items():
+        for message in each.left_out():
+            warnings.warn(f"in the entry point {name!r}, {message}" if len(entries) > 1 else message, stacklevel=4)
     sources = {
-        name: _built(each) if isinstance(each, built.Graph) else _traced(each.space, tracers[name].cases())
-        for name, each in found.items()
+        name: _built(each) if isinstance(each, built.Graph) else _traced(traced[name]) for name, each in found.items()
     }
-    for message in (message for each in tracers.values() for message in each.left_out):
-        warnings.warn(message, stacklevel=4)
     return sources, table
 
 
@@ -81,19 +83,10 @@ def _origin(
     )
 
 
-def _traced(space: Space, cases: Cases) -> Source:
-    first, *others = (_entry(space, each) for each in cases.traced)
-    entry = replace(first, dimensions=cases.ranges)
-    if others or cases.traced[0].layout is not True:
-        others = [replace(each, when=case.when) for each, case in zip(others, cases.traced[1:])]
-        entry = replace(
-            entry,
-            conditions=cases.conditions,
-            when=cases.traced[0].when,
-            others=tuple(others),
-            requires=cases.requires,
-        )
-    return Source(entry, [functools.partial(_graph, space, each) for each in cases.traced], space.names)
+def _traced(dispatch: Dispatch) -> Source:
+    space, cases = dispatch.space, dispatch.cases
+    entry = dispatch.joined([_entry(space, each) for each in cases])
+    return Source(entry, [functools.partial(_graph, space, each) for each in cases], space.names)
 
 
 def _graph(space: Space, case: Case, options: Options) -> tuple[Graph, Examples]:

@@ -98,6 +98,9 @@ class Space:
         offset = int(self.sizes[place].subs(symbol, 0))
         return *place, int(self.sizes[place].subs(symbol, 1)) - offset, offset
 
+    def shown(self, point: Point) -> str:
+        return ", ".join(f"{each.name} = {point[symbol]}" for symbol, each in self.free.items())
+
     def label_of(self, position: int, dim: int) -> str:
         return self.labels[position] + f".shape[{dim}]" * isinstance(self.leaves[position], torch.Tensor)
 

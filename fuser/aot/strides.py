@@ -41,7 +41,7 @@ class Layout:
     def of(cls, tensor: torch.Tensor) -> Layout:
         if tensor.permute(order_of(tensor)).is_contiguous():
             return cls.dense_like(tensor)
-        order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+        order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
         gaps, span = dict[int, int | None](), 1
         for dim in reversed(order):
             stride = tensor.stride(dim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import logging
 import math
 import re
@@ -13,9 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import TorchDynamoException, UserError
-from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import UnsupportedOperatorException, unset_fake_temporarily
 from torch.export import ExportedProgram, dynamic_shapes
 from torch.fx.experimental import symbolic_shapes
@@ -27,7 +26,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from fuser.frontend.torch_private.fakes import example_in, range_in
 from runtime.errors import UnsupportedError, UsageError
 
-__all__ = ["TorchDispatchMode", "enable_python_dispatcher", "pytree", "unset_fake_temporarily"]
+__all__ = ["TorchDispatchMode", "pytree", "unset_fake_temporarily"]
 
 
 # What the user declared
@@ -75,6 +74,9 @@ def declared_dims(module: Any, args: Any, kwargs: Any, shapes: Any) -> list[dict
 
     if shapes:
         named: Any = dynamic_shapes._combine_args(module, *structure.unflatten(leaves))
+        if isinstance(shapes, dict) and shapes.keys() != named.keys():  # What goes to `**kwargs` may be named singly.
+            args, kwargs = structure.unflatten(leaves)
+            named = inspect.signature(module.forward).bind_partial(*args).arguments | kwargs
         dynamic_shapes._check_dynamic_shapes(named, shapes)
         tree = named if isinstance(shapes, dict) else type(shapes)(named.values())
         dynamic_shapes._tree_map_with_path(note, tree, shapes, tree_name="inputs")
@@ -169,18 +171,9 @@ def failing_quietly() -> Iterator[None]:
         log.removeFilter(hide)
 
 
-def as_if_exporting() -> Any:
-    """Meanwhile, a model that asks is told that it is being exported."""
-    return _compiling_state_context()
-
-
 def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write to the tensor or to a view of it."""
-    return tensor._version
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
+    """It grows with each write to the tensor or to a view of it, but not in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fuser.aot.attributes import Attributes, Change, items_of, put
-from fuser.aot.observer import Observer
-from fuser.aot.torch_private import pytree, tables_of, version_of
+from fuser.aot.observer import Observer, memory_of
+from fuser.aot.torch_private import pytree, tables_of
 from runtime.errors import UnsupportedError
 
 
@@ -42,21 +42,16 @@ def as_writes(before: Attributes, observer: Observer, result: Any, keeps_attribu
             writes[key] = old, new, names[key]
     _check_left_apart(places, writes, observer)
     # A result or a new value may be a view of an old tensor, which this call or a later one will write.
-    held = {_memory(observer.stand_ins.get(id(each.old), each.old)) for each in places}
-    held |= {_memory(old) for old, _, _ in writes.values()}
+    held = {memory_of(observer.stand_ins.get(id(each.old), each.old)) for each in places}
+    held |= {memory_of(old) for old, _, _ in writes.values()}
 
     def apart(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if _memory(tensor) in held else tensor
+        return tensor.clone() if memory_of(tensor) in held else tensor
 
     result = pytree.tree_map_only(torch.Tensor, lambda each: apart(observer.current(each)), result)
     for old, new in [(old, apart(new)) for old, new, _ in writes.values()]:
         old.copy_(new)
     return result, left
-
-
-def _memory(tensor: torch.Tensor) -> Any:
-    is_plain = tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
-    return tensor.untyped_storage() if is_plain else id(tensor)
 
 
 def _check_left_apart(places: list[Change], writes: Mapping[int, tuple[Any, Any, str]], observer: Observer) -> None:
@@ -65,7 +60,7 @@ def _check_left_apart(places: list[Change], writes: Mapping[int, tuple[Any, Any,
     final = [*writes.values(), *((t, t, each.name) for each in kept for t in [observer.current(each.old)])]
     for old, new, name in writes.values():
         for other, its_new, its_name in final:
-            if other is not old and _memory(new) == _memory(its_new) and (version_of(old) or version_of(other)):
+            if other is not old and memory_of(new) == memory_of(its_new) and any(map(observer.writes_to, (old, other))):
                 raise UnsupportedError(
                     f"the model makes {name!r} share memory with {its_name!r}, and writes one of them in place; "
                     "assign a `clone()`"

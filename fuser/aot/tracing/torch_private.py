@@ -19,7 +19,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._export.utils import _special_op_to_preserve_cia
+from torch._export.utils import _compiling_state_context, _special_op_to_preserve_cia
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import functional_utils
 from torch._guards import TracingContext, tracing
@@ -37,6 +37,8 @@ from torch.utils._sympy.numbers import int_oo
 from fuser.frontend.padded_encoders import zeroing_padding
 from runtime.errors import UnsupportedError
 
+aten = torch.ops.aten
+RECURRENT = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
 _TORCH = torch.__path__[0] + os.sep
 _PLUMBING = tuple(_TORCH + each for each in ("__init__.py", "fx/experimental/sym", "fx/experimental/recording.py"))
 
@@ -123,6 +125,35 @@ class _Environment(symbolic_shapes.ShapeEnv):
         return []
 
 
+def _fake_mode(environment: _Environment, export: bool = False) -> FakeTensorMode:
+    """PyTorch finds the shapes of a recurrent layer's results by running each step, which would fix their number.
+
+    The mode cannot be of a subclass, since higher-order ops look up their rules by its exact type.
+    """
+    mode: Any = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, export=export)
+    usual = mode.dispatch
+
+    def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in RECURRENT:
+            return usual(func, types, args, kwargs)
+        with mode:
+            return _recurrent_results(args[0], pytree.tree_leaves(args[1]), *args[-2:])
+
+    mode.dispatch = dispatch
+    return mode
+
+
+def _recurrent_results(x: Any, hidden: Sequence[Any], is_bidirectional: bool, is_batch_first: bool) -> tuple[Any, ...]:
+    steps, batch = (x.shape[1], x.shape[0]) if is_batch_first else x.shape[:2]
+    torch._check(steps > 0, lambda: "Expected sequence length to be larger than 0 in RNN")
+    output = x.new_empty(steps, batch, hidden[0].shape[2] * (1 + is_bidirectional))
+    return output.transpose(0, 1) if is_batch_first else output, *(each.new_empty(each.shape) for each in hidden)
+
+
+def _kept_whole(ops: Iterable[Any]) -> Any:
+    return _override_composite_implicit_decomp(dict.fromkeys(ops, _special_op_to_preserve_cia))
+
+
 def _without_a_token(discovering: bool, tokens: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """An op with an effect stays a plain call. Nothing here moves or removes it, and the importer keeps its place."""
     functional = PythonFunctionalizeAPI()
@@ -140,7 +171,7 @@ def _as_dynamic(number: torch.SymInt) -> Any:
 class Tracing:
     def __init__(self) -> None:
         self.environment = _Environment()
-        self.mode = FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True)
+        self.mode = _fake_mode(self.environment)
 
     def symbol(self, example: int, low: int, high: int | None) -> Any:
         source = ConstantSource(f"size{len(self.environment.var_to_range)}")
@@ -165,6 +196,12 @@ class Tracing:
             return torch.SymInt(symbolic_shapes.SymNode(expression, self.environment, int, None))
         return torch.SymBool(symbolic_shapes.SymNode(expression, self.environment, bool, True))
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Meanwhile, a model runs on fake tensors as it does when it is exported, and nothing is recorded."""
+        with torch.no_grad(), _compiling_state_context(), _kept_whole(RECURRENT), self.mode, enable_python_dispatcher():
+            yield
+
     def tensor(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any = "cpu") -> Any:
         with self.mode, sizes_may_be_one():
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -186,8 +223,8 @@ class Tracing:
     def exporting(self) -> Iterator[None]:
         """Meanwhile, tensors are made for `export`. What an op asks there is asked again when it is traced again."""
         plain, config = self.mode, functorch_config
-        with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):  # type: ignore[attr-defined]
-            self.mode = FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True, export=True)
+        with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self.mode = _fake_mode(self.environment, export=True)
         self.environment.ops_are_kept_whole = True
         try:
             yield
@@ -200,7 +237,7 @@ class Tracing:
     def export(self, module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
         """`torch.export` uses the symbols of the context that it finds, and takes tensors made of them as they are."""
         args, kwargs = pytree.tree_map_only(torch.SymInt, _as_dynamic, (args, kwargs))
-        with tracing(TracingContext(self.mode)), zeroing_padding(module):
+        with tracing(TracingContext(self.mode)), _kept_whole(RECURRENT), zeroing_padding(module):
             return torch.export.export(module, args, kwargs)
 
     def trace(
@@ -231,7 +268,7 @@ class Tracing:
             self.mode,
             sizes_may_be_one(),
             _ignore_backend_decomps(),
-            _override_composite_implicit_decomp(dict.fromkeys(whole, _special_op_to_preserve_cia)),
+            _kept_whole(whole),
             mock.patch.object(effects, "handle_effects", _without_a_token),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),

@@ -340,6 +340,14 @@ def test_a_model_that_can_tell_strides_apart_sees_the_arguments_own(shipped, mod
 
 
 @pytest.mark.slow
+def test_exporting_in_inference_mode_sees_writes_too(shipped):
+    with torch.inference_mode():
+        program = shipped(lambda x: x.contiguous().add_(1) * 2, (torch.randn(3, 4),))
+    program((whole := torch.zeros(3, 8))[:, ::2])
+    assert not whole.any()
+
+
+@pytest.mark.slow
 def test_gaps_in_a_buffer_or_in_an_exported_programs_example_are_not_taken_for_dense(shipped):
     class Model(nn.Module):
         def __init__(self):

@@ -107,12 +107,29 @@ def test_a_model_that_is_another_graph_at_every_size_is_traced_up_to_a_limit(shi
     def model(x):
         return sum(row * number for number, row in enumerate(x))
 
-    monkeypatch.setattr(cases, "MOST_TRACES", 4)
-    with pytest.warns(UserWarning, match="lets n range only from 2 to 5: .* which is the limit"):
-        program = shipped(model, (randn(3, 2),), None, [{0: N}])
+    monkeypatch.setattr(cases, "FEWEST_TRACES", 3)
+    with pytest.warns(UserWarning, match="lets n range only from 2 to 5: .* as a Python number"):
+        program = shipped(model, (randn(3, 2),), None, [{0: Dim("n", min=1)}])
     assert_close(program(x := randn(5, 2)), model(x))
     with pytest.raises(fuser.UsageError, match="n must range from 2 to 5"):
         program(randn(6, 2))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True, proj_size=3),
+        slow(nn.GRU(4, 3)),
+        slow(nn.RNN(4, 3, nonlinearity="relu")),
+        slow(nn.MaxPool1d(3, 2, padding=1)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_layers_for_which_pytorch_would_fix_the_sizes_have_one_case(shipped, layer):
+    program = shipped(layer, (randn(3, 5, 4),), None, [{0: N, 1: Dim("m", min=1)}])
+    assert count(program) == 1
+    for x in map(randn, [(1, 1, 4), (2, 300, 4), (9, 1, 4)]):
+        assert_close(program(x), layer(x))
 
 
 def test_an_exported_program_runs_at_its_least_sizes(shipped):

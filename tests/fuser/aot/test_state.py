@@ -295,3 +295,17 @@ def test_a_deep_copy_forks_an_instance():
         first(one)
     second = copy.deepcopy(first)
     assert_close([first(one), first(one), second(one), unused(one)], [one * 2, one * 3, one * 2, one])
+
+
+@pytest.mark.slow
+def test_a_transformers_model_that_installs_hooks_to_collect_its_hidden_states(shipped):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+    model, ids = transformers.BertModel(config).eval(), torch.randint(1, 100, (3, 8))
+
+    def given(ids):
+        return {"input_ids": ids, "token_type_ids": ids % 2, "output_hidden_states": True}
+
+    shapes = {"input_ids": {0: Dim.DYNAMIC}, "token_type_ids": {0: Dim.DYNAMIC}, "output_hidden_states": None}
+    program = shipped(model, (), given(ids), shapes)
+    assert_close(program(**given(ids[:1])), dict(model(**given(ids[:1]))))
