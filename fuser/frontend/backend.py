@@ -21,6 +21,7 @@ from runtime.freezing.runner import FrozenRunner
 from runtime.gradients import Backward, Request, Runner, refuse_tangents
 from runtime.libraries import with_libraries_chosen
 from runtime.program import Program
+from runtime.torch_private import has_dual_level
 from runtime.wrapping import wrapped
 
 
@@ -32,7 +33,8 @@ def backend(
     compiled = _compiled(module, inputs, Options.read(options, mode))
 
     def call(*inputs: Any) -> Any:
-        refuse_tangents(inputs)
+        if has_dual_level():  # Asked here, it costs each call one step less.
+            refuse_tangents(inputs)
         return compiled(*inputs)
 
     return call

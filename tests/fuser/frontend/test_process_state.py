@@ -78,10 +78,10 @@ def test_ctrl_c_waits_for_an_import_and_leaves_the_next_compilation_whole(tmp_pa
 def test_a_forked_child_runs_what_eager_can(run_script):
     run_script(
         """
-        import multiprocessing, torch
+        import multiprocessing, torch, fuser
 
         torch.set_num_threads(2)
-        fast, x = torch.compile(lambda x: x * 2 + 1, backend="fuser"), torch.ones(20000)
+        fast, x = fuser.compile(lambda x: x * 2 + 1), torch.ones(20000)
 
         def work():
             assert fast(x).sum() == 60000 and torch.ones(100000).exp().min() > 2

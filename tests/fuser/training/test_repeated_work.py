@@ -14,6 +14,10 @@ from torch.utils.checkpoint import checkpoint
 import fuser
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def in_a_branch(x):
     return torch.cond(x.sum() > 0, lambda x: F.dropout(x, 0.5) * torch.rand_like(x), lambda x: x * 3, (x,))
 
@@ -23,7 +27,7 @@ def in_a_loop(x):
 
 
 def in_a_scan(x):
-    return scan(lambda carry, row: (carry + 1, F.dropout(row, 0.5)), torch.zeros(()), x)[1]
+    return scan(lambda carry, row: (carry * 2, F.dropout(row, 0.5)), x.sum(), x)[1]
 
 
 def in_a_map_of_branches(x):
@@ -34,7 +38,7 @@ def in_a_map_of_branches(x):
 
 
 @pytest.mark.parametrize(
-    ("fn", "kept"), [(in_a_branch, 0.5), (in_a_loop, 0.25), (in_a_scan, 0.5), (in_a_map_of_branches, 0.5)]
+    ("fn", "kept"), [(in_a_branch, 0.5), (in_a_loop, 0.25), slow(in_a_scan, 0.5), slow(in_a_map_of_branches, 0.5)]
 )
 def test_dropout_in_a_block_uses_one_mask(fn, kept):
     """Each function is linear in each element, so at ones its gradient is its result."""
@@ -54,7 +58,7 @@ def test_another_draw_in_a_block_is_refused():
         fuser.compile(fn)(torch.ones(4, requires_grad=True))
 
 
-@pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.parametrize("frozen", [slow(0), 1])
 def test_a_checkpointed_batch_norm_keeps_eagers_statistics(frozen):
     def run(blocks, x):
         for block in blocks:
