@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from fuser.aot.state import State
 
 
+_COUNTING = "aten.arange", "aten.slice"
+
+
 class _Digests(TorchDispatchMode):
     """Runs ops on fake tensors only, so that no real one is written. A digest is the number of a description."""
 
@@ -44,6 +47,7 @@ class _Digests(TorchDispatchMode):
         self.from_data: dict[str, str] = {}  # Such a size is a new symbol at each call, so it is named by its op.
         self.writes: dict[Any, int] = {}  # by storage: all that has been written to it
         self.inputs: set[Any] = set()  # the storages that were there before the call
+        self._from_sizes: set[int] = set()  # by id
         self._numbers: dict[Hashable, int] = {}
         self._tensors: dict[int, tuple[torch.Tensor, int]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -61,6 +65,9 @@ class _Digests(TorchDispatchMode):
             self.name(fake, id(tensor))
             self.inputs.add(fake.untyped_storage())
         return self._fakes[id(tensor)][1]
+
+    def is_computed_from_a_size(self, tensor: torch.Tensor) -> bool:
+        return id(self.fake(tensor)) in self._from_sizes
 
     def name(self, tensor: torch.Tensor, *description: Hashable) -> None:
         self._tensors[id(tensor)] = tensor, self._numbers.setdefault(description, len(self._numbers))
@@ -96,6 +103,10 @@ class _Digests(TorchDispatchMode):
                 for tensor in pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(each.name)):
                     if isinstance(tensor, torch.Tensor):
                         self.writes[tensor.untyped_storage()] = number
+        # A size that is given in a list is a shape.
+        has_a_size = any(isinstance(each, Symbolic) for each in args) and not str(func).startswith(_COUNTING)
+        if has_a_size or any(id(each) in self._from_sizes for each in pytree.tree_leaves((args, kwargs))):
+            self._from_sizes.update(id(each) for each in pytree.tree_leaves(result) if torch.is_tensor(each))
         for position, each in enumerate(pytree.tree_leaves(result)):
             if isinstance(each, torch.Tensor) and id(each) not in self._tensors:
                 self.name(each, number, position)
@@ -156,8 +167,16 @@ def lasting_change(
     laters = [(each, each.space.example) for each in state.entry_points]
     try:
         for later, its_point in laters + [(model, point)] * (point != model.space.example):
-            if found := _difference(_Calls(state, keeps_attributes), fresh, model, point, later, its_point):
+            pair = _Pair(_Calls(state, keeps_attributes), fresh, (model, point), (later, its_point))
+            if found := pair.difference():
                 return found
+            if later is model and pair.compares_sizes():  # It may do otherwise when they grow or shrink.
+                other = _other_sizes(model, point)
+                for first, second in ((point, other), (other, point)):
+                    pair = _Pair(_Calls(state, keeps_attributes), fresh, (model, first), (model, second))
+                    is_shrinking = sum(first.values()) > sum(second.values())
+                    if (found := pair.difference()) and not (is_shrinking and pair.holds_only_tables):
+                        return found
     except Exception:  # A later call fails, or asks about a number that the calls before it decide.
         return _likeliest(changes)
     finally:
@@ -169,47 +188,76 @@ def _likeliest(changes: Sequence[Change]) -> Change:
     return min(changes, key=lambda each: isinstance(each.key, str) and each.key.startswith("_"))
 
 
-def _difference(
-    calls: _Calls, fresh: Attributes, model: Model, point: Point, later: Model, later_point: Point
-) -> Change | None:
-    tracing, digests = calls.tracing, calls.digests
-    earlier_sizes, sizes = model.space.values(tracing, point), later.space.values(tracing, later_point)
-    calls.call(model, earlier_sizes, "earlier")
-    if not (changes := fresh.changes()):
-        return None
-    once, kept = calls.left(fresh), [each for each in digests.writes if each in digests.inputs]
-    calls.set_state(kept, None)
-    calls.call(model, earlier_sizes, "earlier")
-    twice = calls.left(fresh)
-    moving = [each for each in fresh.changes() if once.get(_place(each)) != twice[_place(each)]]
-    # A number that moves on at each call could be anything, and does no harm if nothing is made of it.
-    counters = [each for each in moving if type(each.new) in (int, float)]
-    if others := [each for each in moving if type(each.new) not in (int, float)]:
-        return _likeliest(others)
-    # A model that compares the sizes with those of the earlier call is taken to have a cache that is keyed by them.
-    ours, theirs = (
-        {expression_of(each)[0] for each in f.values() if type(each) is not int} for f in (sizes, earlier_sizes)
-    )
+def _other_sizes(model: Model, point: Point) -> Point:
+    """Twice or half of each, which keeps them as divisible as can be."""
+    found = {}
+    for symbol, size in point.items():
+        variable = model.space.variables[symbol]
+        found[symbol] = size * 2 if size * 2 <= (variable.high or size * 2) else max(size // 2, variable.low)
+    return found
 
-    def outcome(after_another: bool) -> object:
+
+def _symbols(values: Mapping[Any, Any]) -> set[Any]:
+    return {expression_of(each)[0] for each in values.values() if type(each) is not int}
+
+
+class _Pair:
+    """An earlier call and a later one, each of an entry point at some sizes."""
+
+    def __init__(
+        self, calls: _Calls, fresh: Attributes, earlier: tuple[Model, Point], later: tuple[Model, Point]
+    ) -> None:
+        self.calls, self.fresh = calls, fresh
+        self.earlier, self.later = (
+            (model, model.space.values(calls.tracing, point)) for model, point in (earlier, later)
+        )
+        self.symbols = [_symbols(values) for _, values in (self.earlier, self.later)]
+        self.has_one_size = earlier == later
+        self.counters: list[Change] = []
+        self.written: list[Any] = []
+        # The earlier call left tensors, made with no arithmetic on a size. A longer table of positions is such a one,
+        # and is taken to begin as a shorter one does.
+        self.holds_only_tables = False
+
+    def difference(self) -> Change | None:
+        calls, fresh, digests = self.calls, self.fresh, self.calls.digests
         fresh.restore()
+        calls.call(*self.earlier, "earlier")
+        if not (changes := fresh.changes()):
+            return None
+        tensors = [each for each in pytree.tree_leaves([each.new for each in changes]) if torch.is_tensor(each)]
+        self.holds_only_tables = bool(tensors) and not any(map(digests.is_computed_from_a_size, tensors))
+        once, self.written = calls.left(fresh), [each for each in digests.writes if each in digests.inputs]
+        calls.set_state(self.written, None)
+        calls.call(*self.earlier, "earlier")
+        twice = calls.left(fresh)
+        moving = [each for each in fresh.changes() if once.get(_place(each)) != twice[_place(each)]]
+        if others := [each for each in moving if type(each.new) not in (int, float)]:
+            return _likeliest(others)
+        self.counters = moving  # Each could be anything, and does no harm if nothing is made of it.
+        self._outcome(after_another=False)  # It finds which sizes are equal, and so settles how they are spelled.
+        if self._outcome(after_another=True) == self._outcome(after_another=False):
+            return None
+        if self.has_one_size and self.compares_sizes():  # It has found them equal, or as good as equal.
+            self.earlier = self.later
+            if self._outcome(after_another=True) == self._outcome(after_another=False):
+                return None
+        return _likeliest(moving or changes)
+
+    def compares_sizes(self) -> bool:
+        """Whether the later call compared its sizes with the earlier one's, as a cache does that is keyed by them."""
+        return any(all(each.free_symbols & own for own in self.symbols) for each in self.calls.tracing.assumptions())
+
+    def _outcome(self, after_another: bool) -> object:
+        calls, digests = self.calls, self.calls.digests
+        self.fresh.restore()
         digests.writes.clear()
         if after_another:
-            calls.set_state(kept, -1)
-            calls.call(model, earlier_sizes, "earlier")
+            calls.set_state(self.written, -1)
+            calls.call(*self.earlier, "earlier")
             calls.set_state((each for each in digests.writes if each in digests.inputs), None)
-            for each in counters:
-                put(each.holder, each.key, tracing.unknown(each.new))
-        found = calls.call(later, sizes, "later")
-        left = calls.left(fresh) if later is model else {}
-        return found, {key: each for key, each in left.items() if key not in map(_place, counters)}
-
-    outcome(False)  # It finds which sizes are equal, and so settles how they are spelled.
-    if outcome(True) == outcome(False):
-        return None
-    guards = [each.free_symbols for each in tracing.assumptions()]
-    if later is model and any(each & ours and each & theirs for each in guards):
-        earlier_sizes = sizes
-        if outcome(True) == outcome(False):
-            return None
-    return _likeliest(moving or changes)
+            for each in self.counters:
+                put(each.holder, each.key, calls.tracing.unknown(each.new))
+        found = calls.call(*self.later, "later")
+        left = calls.left(self.fresh) if self.later[0] is self.earlier[0] else {}
+        return found, {key: each for key, each in left.items() if key not in map(_place, self.counters)}

@@ -97,6 +97,12 @@ def caches_by_size(m, x):
     return x + m.cache
 
 
+def grows_a_table(m, x):
+    if x.shape[0] > m.calls:
+        m.calls, m.cache = x.shape[0], torch.arange(x.shape[0]).cos()
+    return x + m.cache[: x.shape[0], None]
+
+
 def counts_beside_a_branch(m, x):
     m.calls += 1
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
@@ -134,7 +140,7 @@ def keeps_a_result_beside_state(m, x):
     cases(
         *(returns_the_old, assigns_data, writes_data, writes_attributes, assigns_attributes, assigns_in_containers),
         *(counts_for_nobody, caches_a_table, caches_by_size, keeps_a_result_beside_state),
-        *(counts_beside_a_branch, installs_a_hook, uses_a_functions_cache, hands_out_its_state),
+        *(counts_beside_a_branch, grows_a_table, installs_a_hook, uses_a_functions_cache, hands_out_its_state),
         quick=(returns_the_old, assigns_data, assigns_in_containers, caches_a_table),
     ),
 )
@@ -165,6 +171,17 @@ def adds_up_sizes(m, x):
 def remembers_a_size(m, x):
     y, m.calls = x * m.calls, x.shape[0]
     return y
+
+
+def notices_a_smaller_size(m, x):
+    y, m.calls = x * 2 if x.shape[0] < m.calls else x + 1, x.shape[0]
+    return y
+
+
+def rescales_its_table(m, x):
+    if x.shape[0] > m.calls:
+        m.calls, m.cache = x.shape[0], torch.arange(x.shape[0]) / x.shape[0]
+    return x + m.cache[: x.shape[0], None]
 
 
 def keeps_the_first(m, x):
@@ -221,7 +238,7 @@ def fills_a_set(m, x):
         *[(sets_a_flag, "flag"), (counts, "inner.calls"), (adds_up_sizes, "calls"), (remembers_a_size, "calls")],
         *[(keeps_the_first, "cache"), (keeps_noise, "cache"), (keeps_old_state, "cache"), (appends, r"items\.\d")],
         *[(grows, "total"), (grows_data, "total"), (writes_an_array, "array"), (fills_a_set, "seen.a")],
-        (shares_and_writes, "plain"),
+        *[(shares_and_writes, "plain"), (notices_a_smaller_size, "calls"), (rescales_its_table, "calls")],
     ],
 )
 def test_what_cannot_be_kept_is_refused_by_name(step, name):
