@@ -36,6 +36,8 @@ def with_a_seed(node: fx.Node) -> Region | None:
         return None
     if not any(getattr(example_of(each), "requires_grad", False) for each in node.all_input_nodes):
         return None
+    if getattr(node.target, "__name__", "") == "scan" and not any(_is_a_block_op(x.target) for x in _inside(node)):
+        return None  # Alone of these ops, it saves what its rounds drew.
 
     def seeded(*args: Any) -> tuple[Any]:
         return (_call(node.target, torch.randint(1 << 62, (), device=tensors[0].device), *args),)
