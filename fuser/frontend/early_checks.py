@@ -40,7 +40,8 @@ def _name(node: fx.Node) -> str:
 
 
 def _is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    """The last writes to inputs are tagged so even in a graph that has no backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward") and _name(node) != "copy_"
 
 
 def can_fail(node: fx.Node) -> bool:

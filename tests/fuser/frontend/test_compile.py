@@ -151,7 +151,7 @@ def test_options_reach_the_backend_from_torch_compile_and_from_the_environment(m
     assert len(gpu.launches) == 2
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_convolutions_of_one_sample_are_traced_once(rank, since):
     layer = getattr(torch.nn, f"Conv{rank}d")
     model = torch.nn.Sequential(layer(1, 16, 3, 2), torch.nn.GELU(), layer(16, 16, 3, 2))

@@ -16,7 +16,7 @@ def layer():
     return nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
 
 
-@pytest.mark.parametrize("is_nested", [True, False])
+@pytest.mark.parametrize("is_nested", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_padded_positions_are_as_in_eager(is_nested):
     encoder = nn.TransformerEncoder(layer(), 2, nn.LayerNorm(8), enable_nested_tensor=is_nested).eval()
     nn.init.normal_(encoder.norm.bias)
@@ -31,6 +31,7 @@ def test_a_query_whose_keys_are_all_hidden_gives_nan():
     assert_close(fuser.compile(model, dynamic=False)(x, hidden), model(x, hidden), equal_nan=True)
 
 
+@pytest.mark.slow
 def test_an_exported_encoder_gives_zeros_for_padding():
     encoder, x = nn.TransformerEncoder(layer(), 2).eval(), torch.randn(2, 5, 8)
     padding = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}

@@ -77,6 +77,12 @@ def test_a_call_that_fails_leaves_its_arguments_as_eager_does(fn):
     assert_close((fast(*mine), mine), (fn(*eagers), eagers))
 
 
+def test_a_write_at_one_position_needs_no_check_of_its_own():
+    args = randn(2, 64, 8), tensor([5]), randn(2, 1, 8)
+    (made,) = fuser.explain(lambda cache, i, x: cache.index_copy_(1, i, x), args, dynamic=False).compilations
+    assert len(made.launches) == 1
+
+
 def test_a_cache_is_still_written_in_place_before_an_op_that_can_fail():
     def step(keys, values, position, token, table):
         for cache in (keys, values):

@@ -18,6 +18,7 @@ OPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_a_write_through_a_reshape_reaches_what_it_does_in_eager(op):
     def fn(a, b):

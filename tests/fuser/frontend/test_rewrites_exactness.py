@@ -107,6 +107,7 @@ class TestChunkedLoss:
         args = randn(32, 4), randn(11, 4), torch.randint(11, (32,)), randn(1, 11, requires_grad=True)
         assert_close(*(with_gradients(each)(*args) for each in (fuser.compile(head_loss, dynamic=False), head_loss)))
 
+    @pytest.mark.slow
     def test_with_nan_in_a_row_that_is_dropped(self):
         def fn(x, weight, bias, targets):
             return F.cross_entropy(F.linear(x, weight, bias)[:-1, :], targets)

@@ -102,6 +102,7 @@ def test_a_size_from_data_may_be_one(fn):
 
 
 @pytest.mark.parametrize("shape", [(), (1,)], ids=["guarded", "not_guarded"])
+@pytest.mark.slow
 def test_a_write_goes_through_what_data_makes_a_view(shape):
     def fn(x, n):
         return x[:, : n.item()].reshape(-1).add_(1) * 2
