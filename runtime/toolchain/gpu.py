@@ -55,7 +55,7 @@ def active_gpu() -> Gpu | None:
 
 @functools.cache
 def _real_gpu(index: int) -> Gpu:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)  # PyTorch's type stub lacks the limit on shared memory.
     return Gpu(f"sm_{card.major}{card.minor}", "cuda", card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

@@ -29,7 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import gpu_tests
-from checkout import HERE, ROOT, import_paths
+from checkout import HERE, ROOT, import_paths, is_on_the_mock
 
 Stage = dict[str, Any]  # "planned" names, and for each that has ended, a record under "passed" or reason under "failed"
 BUDGET_S = 540  # Leaves a minute of ten for starting and stopping.
@@ -299,6 +299,8 @@ def main() -> int:
         f"The figures are in {opts.out}, and logs in {run.folder}.",
         sep="\n",
     )
+    if is_on_the_mock():
+        print("This was a rehearsal under cudahost: no value was checked, and the times mean nothing.")
     if any(map(is_unfinished, stages.values())):
         print("Run the same command again to go on.")
     return next(code for status, code in EXIT_STATUS.items() if status in map(status_of, stages.values()))
