@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Iterator
 
 from fuser.fusion.anchors import new_store
-from fuser.graph.emitter import replaced
 from fuser.graph.ir import Graph, Node, Value
 from fuser.ops.kinds import KIND_OF, Kind
 from fuser.ops.movement import MOVEMENT, Point
@@ -66,7 +65,8 @@ def _reads(node: Node, at: Point, facts: Facts) -> Iterator[tuple[Value, Point]]
     elif node.op == "concat":
         axis = node.attrs["axis"]
         starts = itertools.accumulate((piece.shape[axis] for piece in node.inputs), sizes.add, initial=0)
-        yield from ((piece, replaced(at, axis, at[axis] - start)) for piece, start in zip(node.inputs, starts))
+        for piece, start in zip(node.inputs, starts):
+            yield piece, (*at[:axis], at[axis] - start, *at[axis + 1 :])
     elif node.op == "gather":
         table, *indices = node.inputs
         follows = enumerate(zip(node.attrs["axes"], table.shape))
