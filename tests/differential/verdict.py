@@ -97,6 +97,10 @@ def _compiled(program, target):
     return torch.compile(fn, backend="fuser", dynamic=dynamic, options=options)
 
 
+def _returns_an_argument(result):
+    return not {t.untyped_storage() for t in result.inputs}.isdisjoint(t.untyped_storage() for t in result.outputs)
+
+
 def _attempt(program, target):
     wanted = _observe(program.function(), program.arguments())
     torch.compiler.reset()
@@ -112,6 +116,8 @@ def _attempt(program, target):
         mismatch(got, want, functools.partial(_values_differ, program, call))
         for call, got, want in zip(program.calls, found, wanted)
     ]
+    if program.way == "export" and any(map(_returns_an_argument, wanted)):  # A program may give a copy of it.
+        problems = [each for each in problems if each and not each.startswith(MISPLACED)]
     worst = min(filter(None, problems), key=lambda problem: problem.startswith(MISPLACED), default=None)
     return Verdict("wrong", worst) if worst else Verdict("ok")
 
