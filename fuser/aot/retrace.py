@@ -26,10 +26,11 @@ from fuser.aot.strides import source_of
 from fuser.aot.torch_private import example_of, pytree
 from fuser.aot.tracing.torch_private import RECURRENT, Tracing, sizes_may_be_one
 from fuser.aot.weight_table import Held
-from fuser.frontend import whole_interpolation
+from fuser.frontend import rounding, whole_interpolation
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.torch_private.aot_autograd import decompositions
 from fuser.frontend.torch_private.fakes import OpOverload
+from fuser.frontend.traced_sizes import guard_ones
 from runtime.archive.weights import strides_of
 from runtime.errors import UnsupportedError
 
@@ -88,11 +89,12 @@ def retrace(
         shape = tuple(held.tensor.shape)
         return tracing.tensor(shape, strides_of(shape, held.order), held.tensor.dtype)
 
+    rounding.mark_writes(program.graph_module)
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
     with whole_interpolation.kept_whole():
         module, written = tracing.trace(run, [*operands.values(), *map(stand_in, used)], table, KEPT_WHOLE)
     _name_defaults(module)
-    _hold_to_ones(module)
+    guard_ones(module)
     for position, held in enumerate(used, len(operands)):
         held.is_read, held.is_written = True, held.is_written or position in written
     described = [
@@ -176,15 +178,6 @@ def _hold_to_shapes(result: Any, first: Any) -> None:
             for a, b in zip(ours.shape, theirs.shape):
                 if None not in (example_of(a), example_of(b)) and str(a) != str(b):
                     bool(a == b)
-
-
-def _hold_to_ones(module: fx.GraphModule) -> None:
-    """The importer takes a size that is 1 in the example for one that broadcasts, which needs a guard."""
-    values = (node.meta.get("val") for node in _all_nodes(module))
-    for tensor in (each for each in pytree.tree_leaves(list(values)) if isinstance(each, torch.Tensor)):
-        for size in tensor.shape:
-            if example_of(size) == 1:
-                bool(size == 1)
 
 
 def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:

@@ -24,6 +24,7 @@ from fuser.frontend.rewrites import attention, losses
 from fuser.frontend.sources import is_weight, users_name
 from fuser.frontend.stand_ins import stand_ins
 from fuser.frontend.torch_private import aot_autograd, autograd_function, state
+from fuser.frontend.traced_sizes import guard_ones
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.partition.halves import Halves, partition
@@ -120,6 +121,8 @@ class _Stages:
         returned_views.reroot(aten)
         for node in (each for each in aten.graph.nodes if is_backward or phase_of(each) is Phase.BACKWARD):
             seeded_blocks.refuse_new_draws(node)
+        if not is_backward:
+            guard_ones(aten)
         importer = Importer(aten, DEVICES, labels, self.options)
         self.examples = importer.b.examples
         return importer

@@ -9,11 +9,13 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from fuser.formulas import to_formula
 from fuser.frontend.from_data import REMEDY
 from fuser.frontend.torch_private import fakes
 from fuser.graph.emitter import Emitter, on_host
+from fuser.graph.ir import leaves
 from runtime import formula
 from runtime.errors import CompilerError
 from symbolic import sizes
@@ -46,6 +48,15 @@ def _scaled_size(number: Scalar) -> tuple[Fraction, Size] | None:
             exact = Fraction(float(factor)) * inner[0]
             return (exact, inner[1]) if 0 < exact.numerator <= 1024 and exact.denominator <= 1024 else None
     return None
+
+
+def guard_ones(module: fx.GraphModule) -> None:
+    """A size that is 1 in the example is imported as one that broadcasts, whether or not tracing has asked about it."""
+    nodes = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
+    for tensor in (each for node in nodes for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)):
+        for size in tensor.shape:
+            if isinstance(size, torch.SymInt) and fakes.example_number(size) == 1:
+                bool(size == 1)
 
 
 class TracedEmitter(Emitter):

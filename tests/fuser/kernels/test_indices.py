@@ -31,6 +31,13 @@ def test_slices_whose_lengths_are_differences_of_sizes(target):
         compiled.check(torch.randint(9, (rows, columns)).float(), torch.ones(cut))
 
 
+@natively
+def test_a_size_that_is_one_only_in_the_first_call(target):
+    compiled = target.compile(lambda x, b: (x.view(-1, 3, x.shape[1]) * 2, x[len(b) :] + x[0]), None)
+    for rows in 3, 6:
+        compiled.check(torch.randn(rows, 5), torch.ones(2))
+
+
 def shuffled(rows, columns, steps):
     def chain(x):
         for _ in range(steps):

@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fuser
+
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
@@ -52,6 +54,12 @@ def in_temporaries(weight, carry, update):
 @pytest.mark.parametrize("step", [compensated, in_temporaries])
 def test_a_value_written_in_place_is_read_back_rounded(target, step):
     target.compile(step).check(*(torch.randn(3, 64) * torch.tensor([[1], [1e-3], [1e-3]])).bfloat16(), exact=True)
+
+
+def test_an_exported_program_rounds_what_it_writes_in_place():
+    operands = (torch.randn(3, 64) * torch.tensor([[1], [1e-3], [1e-3]])).bfloat16().unbind()
+    program = fuser.export(in_temporaries, tuple(each.clone() for each in operands), targets=["cpu"])
+    assert torch.equal(program(*operands), in_temporaries(*operands))
 
 
 def test_an_overflow_in_half_precision_is_seen(target):
