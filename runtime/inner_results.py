@@ -32,6 +32,7 @@ class _Pass:
         self.task, self.watched = torch_private.backward_task(), watched
         self.complete = 0  # the watched results whose share has been handed to autograd
         self.gradients: list[Any] = [None] * results
+        self.saved: tuple[Any, ...] | None = None  # once a relay has unpacked them
 
 
 class _Call:
@@ -85,9 +86,19 @@ def _shares(call: _Call, present: _Pass, level: int, given: Sequence[Any]) -> di
         return {}
     check_backward(present.gradients)
     wanted = sum(1 << bit for bit in bits)
+    if present.saved is None:  # Detached, since a saved result would lead back to the node that holds this pass.
+        present.saved = tuple(t.detach() if t is not None and t.grad_fn else t for t in call.node.saved_tensors)
+        type(call.node).saved_tensors = property(_saved_tensors)
     shares = run_backward(call.backward, call.saved_by(call.node), list(present.gradients), present.complete, wanted)
     present.complete |= wanted
     return dict(zip(bits, shares, strict=True))
+
+
+def _saved_tensors(node: Any) -> tuple[Any, ...]:
+    """A checkpoint around the call lets each be unpacked only once in a pass, so the programs of a pass share them."""
+    found = getattr(node, "relayed", None)
+    is_unpacked = found and found.saved is not None and found.task == torch_private.backward_task()
+    return found.saved if found and is_unpacked else super(type(node), node).saved_tensors
 
 
 def relayed(plan: Gradients, backward: Backward, saved_by: SavedBy, made: Sequence[Any]) -> Sequence[Any]:

@@ -102,13 +102,14 @@ def _with_gradients(plan: Gradients, run_forward: Runner, backward: Backward) ->
             boxed = given[0] if isinstance(given[0], list) else list(given)
             gradients = [boxed[position] for position in plan.of_results]
             boxed.clear()
-            complete = inner_results.take_complete(ctx) if plan.levels else 0
             if all(each is None for each in gradients):
+                inner_results.take_complete(ctx)
                 return (None,) * (1 + len(plan.of_inputs))
             check_backward(gradients)
             if torch.are_deterministic_algorithms_enabled() and not plan.is_deterministic:
                 raise AutogradError("call torch.use_deterministic_algorithms before the compiled forward pass")
-            outputs = run_backward(backward, [*ctx.numbers, *torch_private.take_saved(ctx)], gradients, complete)
+            saved = [*ctx.numbers, *torch_private.take_saved(ctx)]
+            outputs = run_backward(backward, saved, gradients, inner_results.take_complete(ctx) if plan.levels else 0)
             return None, *(outputs[position] for position in plan.of_inputs)
 
     def run(inputs: Sequence[Any]) -> Sequence[Any]:

@@ -107,6 +107,7 @@ class _Stages:
         self.halves: Halves | None = None
         self.whole: BackwardGraph | None = None
         self.widths: list[int] = []  # how many of backward's inputs each result's gradient is
+        self.sources_of_parts: dict[int, int] = {}
         self.plan: Gradients | None = None
         self.examples: Examples = {}
         self.wrapping: Wrapping | None = None
@@ -160,7 +161,9 @@ class _Stages:
         values = dict(zip(reversed(aten.graph.find_nodes(op="placeholder")), reversed(graph.inputs)))
         self.widths = list(map(len, gradients))
         given: list[Any] = [values[node].value for parts in gradients for node in parts]
-        return BackwardGraph(graph, given, sums, parts=autograd_function.parts_of_subclasses(aten.graph, first_output))
+        whole = BackwardGraph(graph, given, sums, parts=autograd_function.parts_of_subclasses(aten.graph, first_output))
+        self.sources_of_parts = whole.sources_of_parts()
+        return whole
 
     def partition(
         self, joint: fx.GraphModule, results: int, mutated: Sequence[int], differentiable: Sequence[int]
@@ -210,7 +213,8 @@ class _Stages:
             self.run_backward = self.lazy_backward(self.whole)
         inputs, gradients = [each.value for each in self.whole.graph.inputs], self.whole.gradients
         saved = inputs.index(gradients[0]) if gradients else len(inputs)
-        return aot_autograd.takes_a_list(autograd_function.taking_every_gradient(self.run_backward, saved, self.widths))
+        run = autograd_function.taking_every_gradient(self.run_backward, saved, self.widths, self.sources_of_parts)
+        return aot_autograd.takes_a_list(run)
 
     def around_function(self, apply: autograd_function.Apply) -> autograd_function.Apply:
         return (

@@ -40,12 +40,22 @@ class BackwardGraph:
     def everything(self) -> Request:
         return Request((1 << len(self.gradients)) - 1)
 
-    def levels(self) -> tuple[tuple[int, ...], ...]:
-        """Places in `gradients`. Each result is above those that it is computed from. Empty if there is one level."""
+    def sources(self) -> dict[Any, int]:
+        """For each value, a bit for each of the gradients that it comes from."""
         sources = {value: 1 << bit for bit, value in enumerate(self.gradients)}
-        for node in self.graph.nodes if self.totals else ():
+        for node in self.graph.nodes:
             reached = functools.reduce(operator.or_, (sources.get(each, 0) for each in node.inputs), 0)
             sources |= dict.fromkeys(node.outputs, reached)
+        return sources
+
+    def sources_of_parts(self) -> dict[int, int]:
+        """By position among the outputs."""
+        sources = self.sources() if self.parts else {}
+        return {i: sources.get(each, 0) for i in self.parts if isinstance(each := self.graph.outputs[i], Value)}
+
+    def levels(self) -> tuple[tuple[int, ...], ...]:
+        """Places in `gradients`. Each result is above those that it is computed from. Empty if there is one level."""
+        sources = self.sources() if self.totals else {}
         heights = [0] * len(self.gradients)
         # A result has more sources than any that is computed from it, so its own height is settled first.
         for inner, total in sorted(self.totals.items(), key=lambda item: -sources.get(item[1], 0).bit_count()):

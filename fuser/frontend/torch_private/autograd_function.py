@@ -6,7 +6,7 @@ own, so that class is changed to ask for backward as `runtime/wrapping.py` does.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -19,6 +19,7 @@ from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 
 from runtime import inner_results, torch_private
+from runtime.archive.weights import plain_parts
 from runtime.gradients import Backward, Gradients, Runner, check_backward, run_backward
 
 Apply = Callable[..., Sequence[Any]]
@@ -57,7 +58,10 @@ def _adapt(function: Any) -> None:
             return (None,) * len(ctx.needs_input_grad)
         check_backward(gradients)
         gradients[:] = map(torch_private.without_subclass, gradients)
-        return their_backward(ctx, gradients) if is_boxed else their_backward(ctx, *gradients)
+        found = their_backward(ctx, gradients) if is_boxed else their_backward(ctx, *gradients)
+        if not (unused := vars(ctx).pop("unused_parts", None)):
+            return found
+        return tuple(None if all(id(part) in unused for _, part in plain_parts("", each)) else each for each in found)
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
 
@@ -92,14 +96,22 @@ def parts_of_subclasses(graph: fx.Graph, first: int) -> frozenset[int]:
     return frozenset(i for i, each in enumerate(graph.output_node().meta["desc"][first:]) if hasattr(each, "base"))
 
 
-def taking_every_gradient(backward: Backward, saved: int, widths: Sequence[int]) -> Runner:
-    """The class passes what forward saved, then each gradient's parts or one None, then any effects' tokens."""
+def taking_every_gradient(backward: Backward, saved: int, widths: Sequence[int], parts: Mapping[int, int]) -> Runner:
+    """The class passes what forward saved, then each gradient's parts or one None, then any effects' tokens.
+
+    `parts` are the outputs from which it builds subclasses, each with a bit for each gradient that it comes from. They
+    cannot be None, so those that only unused results lead to are noted, and what is built of them is dropped.
+    """
 
     def run(args: list[Any]) -> list[Any]:
         gradients: list[Any] = []
         for width in widths:
             gradients += [args.pop(saved)] * width if args[saved] is None else [args.pop(saved) for _ in range(width)]
-        return run_backward(backward, args, gradients, inner_results.take_complete(torch_private.backward_node()))
+        node, given = torch_private.backward_node(), sum((each is not None) << i for i, each in enumerate(gradients))
+        outputs = run_backward(backward, args, gradients, inner_results.take_complete(node))
+        if unused := [outputs[position] for position, sources in parts.items() if sources and not sources & given]:
+            node.unused_parts = {id(each): each for each in unused}
+        return outputs
 
     return run
 

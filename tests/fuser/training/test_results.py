@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 
@@ -97,6 +98,9 @@ def test_an_unused_result_of_a_subclass():
     seed = TwoTensor(torch.ones(3), torch.ones(3))
     got, want = (torch.autograd.grad(each(*args)[0], args[0], seed)[0] for each in (fuser.compile(fn), fn))
     assert_close((got.a, got.b), (want.a, want.b))
+    unused, used = gradients(fuser.compile(fn), args, [2])
+    assert unused is None
+    assert_close(used, gradients(fn, args, [2])[1])
 
 
 def features(x, w):
@@ -120,6 +124,10 @@ def hooked_and_dropped(fn, args):
     return torch.autograd.grad(loss, args), seen
 
 
+def retained_in_a_checkpoint(fn, args):
+    return retained(lambda *args: checkpoint(fn, *args, use_reentrant=False), args)
+
+
 def asked_for(fn, args):
     low, high, loss = fn(*args)
     first = torch.autograd.grad(loss, low, retain_graph=True)
@@ -129,7 +137,7 @@ def asked_for(fn, args):
 @every_way
 def test_a_result_that_is_also_used_inside_shows_its_whole_gradient(how):
     args, fast = [torch.randn(shape, requires_grad=True) for shape in [(3, 4), (4, 4)]], how(features)
-    for use in retained, hooked_and_dropped, asked_for:
+    for use in retained, retained_in_a_checkpoint, hooked_and_dropped, asked_for:
         assert_close(use(fast, args), use(features, args), rtol=1e-4, atol=1e-5)
 
 
