@@ -100,12 +100,15 @@ class Attributes:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._held: dict[int, _Held] = {}
         self._caches: dict[Any, int] = {}  # each `functools.cache`, with the number of times that it has missed
+        self._leaves: list[tuple[torch.Tensor, bool]] = []  # each with whether it required a gradient
         pending, seen = collections.deque((root, "") for root in roots), dict[int, Any]()
         while pending:
             value, name = pending.popleft()
             if id(value) not in seen and not isinstance(value, (*_NUMBERS, torch.Tensor, types.NoneType)):
                 seen[id(value)] = value
                 pending += self._visit(value, name)
+            elif type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_leaf:
+                self._leaves.append((value, value.requires_grad))
 
     def _visit(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         if isinstance(value, types.MethodType):
@@ -127,6 +130,8 @@ class Attributes:
         elif (not isinstance(value, type) or _is_users(value)) and (items := items_of(value)) is not None:
             self._held[id(value)] = _Held(value, name, items)
             yield from ((item, _name(value, name, key)) for key, item in items.items())
+            if isinstance(value, dict | list) and _is_users(type(value)):  # It may have attributes beside its items.
+                yield getattr(value, "__dict__", None), name
             for kind in (value if isinstance(value, type) else type(value)).__mro__:
                 file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
                 if _is_users(kind) and "-packages" not in file:
@@ -138,6 +143,9 @@ class Attributes:
             held.keys.update(names)
             held.items.update(found := {name: namespace[name] for name in sorted(names) if name in namespace})
             yield from ((value, name) for name, value in found.items())
+
+    def reaches(self, holder: Any) -> bool:
+        return id(holder) in self._held
 
     def modules(self) -> Iterator[torch.nn.Module]:
         return (each.holder for each in self._held.values() if isinstance(each.holder, torch.nn.Module))
@@ -159,6 +167,9 @@ class Attributes:
         return found
 
     def restore(self) -> None:
+        for tensor, requires_grad in self._leaves:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
         for cache, misses in self._caches.items():
             if cache.cache_info().misses != misses:  # It may hold a fake tensor now.
                 cache.cache_clear()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fuser.aot import history
-from fuser.aot.attributes import Attributes, Change
+from fuser.aot.attributes import MISSING, Attributes, Change
 from fuser.aot.observer import Observer, RealTensorWritten
 from fuser.aot.torch_private import pytree
 from fuser.aot.writes import as_writes
@@ -85,7 +85,7 @@ class State:
     def _judge(self, model: Model, point: Point) -> None:
         if not (change := history.lasting_change(self, model, point, self._changes, self.keeps_attributes)):
             return
-        if not self.keeps_attributes and any(torch.is_tensor(each.old) for each in self._changes):
+        if not self.keeps_attributes and _tensors_in([each.old for each in self._changes]):
             raise AttributesAreState
         if torch.is_tensor(change.old) and torch.is_tensor(change.new):
             problem = "another shape or type; make it as large as needed, and write to it"
@@ -96,12 +96,26 @@ class State:
         )
 
 
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each.old for each in Attributes([[value]]).tensors()]
+
+
 def _check_arguments(arguments: Attributes, result: Any) -> None:
-    """A program cannot put a tensor in the caller's list or dict."""
-    returned = {id(each) for each in pytree.tree_leaves(result)}
-    for change in arguments.changes():
-        if torch.is_tensor(change.new) and id(change.new) not in returned:
+    """A program cannot change the caller's list or dict.
+
+    That loses nothing if the model returns the container, only takes items out, or adds tensors that it returns too.
+    """
+    if not (changes := arguments.changes()):
+        return
+    returned = Attributes([[result]])
+    tensors = {id(each.old) for each in returned.tensors()}
+    shortened = {id(each.holder) for each in changes if each.new is MISSING and isinstance(each.holder, list)}
+    for holder, key, _, old, new in changes:
+        if new is MISSING or id(holder) in shortened or returned.reaches(holder):
+            continue
+        stored = _tensors_in(new)
+        if old is not MISSING or not tensors.issuperset(map(id, stored)):
             raise UnsupportedError(
-                f"the model stores a tensor in an argument, as its item {change.key!r}, and a program cannot; "
-                "write to the tensor that is there with `copy_`, or return the new one"
+                f"the model stores a {'tensor' if stored else 'value'} in an argument, as its item {key!r}, and a "
+                "program cannot; return that list or dict, work on a copy of it, or write to its tensors with `copy_`"
             )

@@ -79,6 +79,11 @@ def assigns_in_containers(m, x):
     return m.items[0] + m.window[0]
 
 
+def assigns_only_a_pair(m, x):
+    m.pair = m.pair[1], m.pair[0] + x.sum(0)
+    return m.pair[1] * 2
+
+
 def counts_for_nobody(m, x):
     m.calls += 1
     m.cache = x * 2
@@ -139,9 +144,9 @@ def keeps_a_result_beside_state(m, x):
     "step",
     cases(
         *(returns_the_old, assigns_data, writes_data, writes_attributes, assigns_attributes, assigns_in_containers),
-        *(counts_for_nobody, caches_a_table, caches_by_size, keeps_a_result_beside_state),
+        *(counts_for_nobody, caches_a_table, caches_by_size, keeps_a_result_beside_state, assigns_only_a_pair),
         *(counts_beside_a_branch, grows_a_table, installs_a_hook, uses_a_functions_cache, hands_out_its_state),
-        quick=(returns_the_old, assigns_data, assigns_in_containers, caches_a_table),
+        quick=(returns_the_old, assigns_data, assigns_in_containers, caches_a_table, assigns_only_a_pair),
     ),
 )
 def test_state_is_kept(shipped, step):
@@ -302,6 +307,47 @@ def test_a_tensor_cannot_be_left_in_an_argument_or_under_one_of_two_names():
     model.items[0] = model.plain
     with pytest.raises(fuser.UnsupportedError, match=r"'plain' and 'items\.0' are one tensor"):
         fuser.export(model, (randn(2, 3),), targets="cpu")
+
+
+@pytest.mark.parametrize("old", [randn(3), (randn(3), randn(3)), 1], ids=["tensor", "pair", "number"])
+def test_state_in_an_argument_is_refused_even_if_its_value_is_returned(old):
+    def step(x, state):
+        state["h"] = tuple(each + x for each in state["h"]) if isinstance(old, tuple) else state["h"] + 1
+        return x * 2, state["h"]
+
+    with pytest.raises(fuser.UnsupportedError, match="in an argument, as its item 'h'"):
+        fuser.export(step, (randn(3), {"h": old}), targets="cpu")
+
+
+def test_a_model_may_take_items_from_an_argument_and_change_one_that_it_returns():
+    def step(skips, features):
+        features["x"] = features["x"] + skips.pop(0) * skips.pop()
+        return features
+
+    a, b, x = randn(3), randn(3), randn(3)
+    program = fuser.export(step, ([a, b], {"x": x}), targets="cpu")
+    assert_close(program([b, x], {"x": a}), step([b, x], {"x": a}))
+
+
+def test_an_attribute_of_a_dict_is_watched_too():
+    class Settings(dict):
+        pass
+
+    def step(x):
+        settings.calls += 1
+        return x * settings.calls
+
+    settings = Settings()
+    settings.calls = 0
+    with pytest.raises(fuser.UnsupportedError, match=r"'settings\.calls'"):
+        fuser.export(step, (randn(3),), targets="cpu")
+    assert settings.calls == 0
+
+
+def test_a_model_that_freezes_a_layer_as_it_runs_is_left_trainable():
+    model = Holder(lambda m, x: x * m.eval().requires_grad_(False).weight)
+    fuser.export(model, (randn(3),), targets="cpu")
+    assert model.training and model.weight.requires_grad
 
 
 def test_a_deep_copy_forks_an_instance():
