@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from fuser.frontend.regions import example_of
-from fuser.frontend.rewrites.matching import may_write, spelling
+from fuser.frontend.rewrites.matching import spelling, written_operands
 from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private import dynamo, fakes
 from runtime.errors import FuserError, UnsupportedError
@@ -27,6 +27,7 @@ REMEDY = "compile with fuser.compile and without fullgraph=True, so that the gra
 _can_break = ContextVar("can_break", default=False)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.sym_float)
 _VIEWS_OR_COPIES = ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")
+_SELECTIONS = ("getitem", "masked_select", "repeat_interleave")  # No size comes from the data of their first operand.
 _SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
 
 
@@ -163,11 +164,7 @@ def _memories(node: fx.Node) -> set[torch.UntypedStorage]:
 
 
 def _written_by(node: fx.Node) -> set[torch.UntypedStorage]:
-    """An op that we know writes only its first operand, or its `out`."""
-    if not node.all_input_nodes or isinstance(example_of(node), fakes.Symbolic) or not may_write(node):
-        return set()
-    is_known = bool(spelling(node)) and "out" not in node.kwargs and not spelling(node).startswith("_foreach")
-    return set().union(*map(_memories, node.all_input_nodes[: 1 if is_known else None]))
+    return set().union(*map(_memories, written_operands(node)))
 
 
 def _unsure_views(nodes: list[fx.Node]) -> Iterator[tuple[fx.Node, str]]:
@@ -182,7 +179,9 @@ def _unsure_views(nodes: list[fx.Node]) -> Iterator[tuple[fx.Node, str]]:
         old, new, given = _memories(source), _memories(node), example_of(source)
         if old == new or not old or not fakes.symbols_from_data(*given.shape, *given.stride(), *example_of(node).shape):
             continue
-        is_written = any(_written_by(later) & (old | new) for later in nodes[position + 1 :])
+        later = nodes[position + 1 :]
+        is_seen = old & inputs or any(old & _memories(each) for user in later for each in user.all_input_nodes)
+        is_written = is_seen and any(_written_by(each) & (old | new) for each in later)
         if is_written or (_can_break.get() and new & returned and old & (inputs | returned)):
             yield node, f"only data tells whether `{spelling(node)}` gives a view or a copy, and one of them is written"
 
@@ -198,7 +197,8 @@ def _stale_reads(made: list[fx.Node]) -> Iterator[tuple[fx.Node, str]]:
         learnt = _symbols_of(node).difference(*given) if node.all_input_nodes or _reads_a_number(node) else set()
         if learnt & stale:
             yield node, "a tensor is read again after a write that the tracer does not follow"
-        for operand in node.all_input_nodes if learnt else ():
+        skipped = spelling(node) in _SELECTIONS and len(node.all_input_nodes) > 1
+        for operand in node.all_input_nodes[skipped:] if learnt else ():
             reads[operand] = reads.get(operand, set()) | learnt
 
 

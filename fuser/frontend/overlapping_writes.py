@@ -29,6 +29,8 @@ def _may_overlap(node: fx.Node) -> bool:
     tensors = [each for each in examples if isinstance(each, torch.Tensor)]
     if len(tensors) < 2 or not are_ordinary(*tensors):
         return False
+    if spelling(node) == "setitem" and any(not (each.dim() or each.is_floating_point()) for each in tensors[1:]):
+        return False  # Such an index picks a view, and only data tells which.
     is_known = not fakes.symbols_from_data(*examples, *(each.storage_offset() for each in tensors))
     return is_known and any(each.untyped_storage() is tensors[0].untyped_storage() for each in tensors[1:])
 

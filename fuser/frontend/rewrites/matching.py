@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser import operators
 from fuser.frontend.regions import changes_state, example_of
 from fuser.frontend.torch_private import fakes, state
 
@@ -17,7 +18,12 @@ _SYNONYMS = {
     "bmm": "matmul", "reshape": "view", "flatten": "view", "contiguous": "view",
     "type": "to", "type_as": "to", "float": "to",
 }  # fmt: skip
-_IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
+_IN_PLACE = (
+    "setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor",
+    "ilshift", "irshift",
+)  # fmt: skip
+_OPERATORS = ("and_", "or_", "not_")  # Their names only avoid Python's keywords.
+_OTHER_HOMES = ("builtins", "torch.functional", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 
 
 def spelling(node: Any) -> str:
@@ -115,3 +121,22 @@ def may_write(node: fx.Node) -> bool:
         bool(node.args) and example_of(node) is example_of(node.args[0]) and name_of(node) not in ("to", "view")
     )
     return is_operand or "out" in node.kwargs or "norm" in name or name.endswith("_") or name in _IN_PLACE
+
+
+def written_operands(node: fx.Node) -> list[fx.Node]:
+    """Closer to the truth than `may_write`, for where a false alarm would refuse a program."""
+    operands, name = node.all_input_nodes, spelling(node)
+    if not node.op.startswith("call"):
+        return []
+    if node.kwargs.get("out") is not None or (name.startswith(("_foreach", "_fused")) and name.endswith("_")):
+        return operands
+    if isinstance(node.target, fakes.OpOverload):
+        return operands if operators.schema_of(node.target).is_mutable else []
+    if not name:
+        return [] if getattr(node.target, "__module__", "") in _OTHER_HOMES else operands
+    if "batch_norm" in name or "instance_norm" in name:
+        return operands[1:]
+    by_name = name.strip("_") in _IN_PLACE or (name.endswith("_") and not name.endswith("__") and name not in _OPERATORS)
+    has_flag = any(each is True for each in (*node.args, node.kwargs.get("inplace")))
+    by_flag = has_flag and bool(operands) and example_of(node) is example_of(operands[0])
+    return operands[:1] if by_name or by_flag else []

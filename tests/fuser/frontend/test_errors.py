@@ -106,7 +106,16 @@ def test_a_write_whose_source_overlaps_its_target_is_refused(fn):
             each(randn(4), tensor([1, 0]))
 
 
-def test_a_write_from_another_part_of_its_target_is_not():
+def test_a_write_to_a_row_that_data_picks_is_not_refused():
+    def fn(x, row):
+        x[row, 1:] = x[0, :-1]
+        return x * 2
+
+    x = randn(3, 4)
+    assert_close(fuser.compile(fn, dynamic=False)(x.clone(), tensor(2)), fn(x, tensor(2)))
+
+
+def test_a_write_from_another_part_of_its_target_is_not_refused():
     def fn(x):
         x[:2] += x[2:]
         return x * 2

@@ -132,6 +132,21 @@ def test_in_one_graph_a_float_is_checked_to_be_finite_and_an_unsure_write_is_ref
         )
 
 
+HARMLESS = {
+    "a_norm": lambda x, hit: x[hit] + torch.layer_norm(x, [4])[hit] * torch.linalg.norm(x[hit].T.contiguous()),
+    "a_mask_used_again": lambda x, hit: x[hit.bool()] * (hit & hit).sum() + x[hit.bool()],
+    "a_write_to_the_data": lambda x, hit: x[hit] + x.mul_(2)[hit],
+    "a_write_to_a_temporary": lambda x, hit: x[hit][:, :2].flatten().relu_(),
+}
+
+
+@pytest.mark.parametrize("fn", HARMLESS.values(), ids=HARMLESS)
+def test_one_graph_is_not_refused_where_no_write_can_matter(fn):
+    fast = fuser.compile(fn, fullgraph=True, dynamic=False)
+    for hit in ([True, False, True], [False, True, False]):
+        agree(fast, fn, torch.randn(3, 4), torch.tensor(hit))
+
+
 def test_other_users_of_torch_compile_keep_their_settings():
     graphs = []
 
