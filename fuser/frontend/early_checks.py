@@ -46,7 +46,7 @@ def _is_backward(node: fx.Node) -> bool:
 
 def can_fail(node: fx.Node) -> bool:
     """Such an op is kept though nothing uses its result."""
-    if (name := _name(node)) == "_linalg_check_errors":
+    if (name := _name(node)) in ("_linalg_check_errors", "_assert_async"):
         return True
     if not CHECKS.fullmatch(name) or _is_backward(node):
         return False

@@ -180,7 +180,8 @@ def _unsure_views(nodes: list[fx.Node]) -> Iterator[tuple[fx.Node, str]]:
         if old == new or not old or not fakes.symbols_from_data(*given.shape, *given.stride(), *example_of(node).shape):
             continue
         later = nodes[position + 1 :]
-        is_seen = old & inputs or any(old & _memories(each) for user in later for each in user.all_input_nodes)
+        readers = (each for each in later if _reads_a_number(each) or not isinstance(example_of(each), torch.SymInt))
+        is_seen = old & inputs or any(old & _memories(each) for reader in readers for each in reader.all_input_nodes)
         is_written = is_seen and any(_written_by(each) & (old | new) for each in later)
         if is_written or (_can_break.get() and new & returned and old & (inputs | returned)):
             yield node, f"only data tells whether `{spelling(node)}` gives a view or a copy, and one of them is written"

@@ -18,7 +18,7 @@ from fuser.frontend.describing.graphs import is_plain
 from fuser.frontend.importer import Importer
 from fuser.frontend.joint_graph import import_joint, phase_of, sums_of_gradients
 from fuser.frontend.lazy_backward import compiled_once
-from fuser.frontend.overlapping_writes import refuse_overlaps
+from fuser.frontend.refused_writes import refuse_writes
 from fuser.frontend.repeats import stamping
 from fuser.frontend.rewrites import attention, losses
 from fuser.frontend.sources import is_weight, users_name
@@ -49,7 +49,7 @@ def compile_traced(
 
     `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
     """
-    refuse_overlaps(module)
+    refuse_writes(module)
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:

@@ -136,7 +136,9 @@ def written_operands(node: fx.Node) -> list[fx.Node]:
         return [] if getattr(node.target, "__module__", "") in _OTHER_HOMES else operands
     if "batch_norm" in name or "instance_norm" in name:
         return operands[1:]
-    by_name = name.strip("_") in _IN_PLACE or (name.endswith("_") and not name.endswith("__") and name not in _OPERATORS)
+    by_name = name.strip("_") in _IN_PLACE or (
+        name.endswith("_") and not name.endswith("__") and name not in _OPERATORS
+    )
     has_flag = any(each is True for each in (*node.args, node.kwargs.get("inplace")))
     by_flag = has_flag and bool(operands) and example_of(node) is example_of(operands[0])
     return operands[:1] if by_name or by_flag else []

@@ -20,6 +20,8 @@ REFUSED = {
     "group_norm": (lambda x, w: F.group_norm(x, 2, w), randn(3, 4, 5), randn(4).double()),
     "batch_norm": (lambda x, m: F.batch_norm(x, m, m), randn(3, 4), ones(4).double()),
     "decomposed": (lambda x: F.threshold(x, 0.0, 1e9), ones(2).half()),
+    "scaled_in_place": (lambda x: x.mul_(0.5), tensor([1, 2])),
+    "foreach": (lambda x, y: torch._foreach_mul_([x, y], 0.5), ones(2), tensor([1, 2])),
     "index_put": (lambda x, i, v: x.index_put((i,), v), randn(4), tensor([1, 2]), randn(2).double()),
 }
 
@@ -28,7 +30,7 @@ REFUSED = {
 def test_what_eager_refuses_is_refused(case):
     fn, *args = case
     for each in (fn, fuser.compile(fn, dynamic=False)):
-        with pytest.raises(RuntimeError, match=r"dtype|scalar type|overflow"):
+        with pytest.raises(RuntimeError, match=r"dtype|(scalar|result) type|overflow"):
             each(*args)
 
 
@@ -59,6 +61,7 @@ FAILING = {
     "an_earlier_scatter": lambda a, b, i: (a.index_add_(0, i[:2], b[:2]), b[i])[1],
     "a_later_scatter": lambda a, b, i: (b[i], a.__setitem__(0, 7.0))[0] + a.sum(),
     "a_library": lambda a, b, i: (a.add_(1), torch.linalg.cholesky(a[:1, None] * 0 + 5 - i.max()), b.zero_())[1],
+    "an_assertion": lambda a, b, i: (a.add_(1), torch._assert_async(i.max() < 5), b.mul_(2))[2] * 2,
     "part_of_a_result": lambda a, b, i: b[i][:2] * 2,
     "an_unused_result": lambda a, b, i: (b[i], a * 2)[1],
 }
@@ -104,6 +107,15 @@ def test_a_write_whose_source_overlaps_its_target_is_refused(fn):
     for each in (fn, fuser.compile(fn)):
         with pytest.raises(RuntimeError, match="refer to a single memory location"):
             each(randn(4), tensor([1, 0]))
+
+
+def test_a_write_to_an_expanded_tensor_is_refused():
+    def fn(x):
+        return (x * 2).expand(2, 3).add_(1)
+
+    for each in (fn, fuser.compile(fn)):
+        with pytest.raises(RuntimeError, match="refers to a single memory location"):
+            each(randn(3))
 
 
 def test_a_write_to_a_row_that_data_picks_is_not_refused():

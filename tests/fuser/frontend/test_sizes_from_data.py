@@ -112,6 +112,17 @@ def test_a_write_goes_through_what_data_makes_a_view(shape):
         agree(fast, fn, torch.randn(4, 3), torch.full(shape, n))
 
 
+def test_a_write_to_what_may_be_a_view_of_a_temporary_is_seen_there():
+    def fn(x, hit):
+        rows = x[hit]
+        torch.nn.functional.leaky_relu(rows[:, :2].flatten(), 0.5, True)
+        return rows * 2
+
+    fast = fuser.compile(fn, dynamic=False)
+    for hit in ([True, False, True], [False, True, False]):
+        agree(fast, fn, -torch.rand(3, 4), torch.tensor(hit))
+
+
 def test_a_number_is_read_again_after_a_write_through_data():
     def fn(x, count):
         before = count.item()
