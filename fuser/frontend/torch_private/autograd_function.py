@@ -110,7 +110,7 @@ def taking_every_gradient(backward: Backward, saved: int, widths: Sequence[int],
         node, given = torch_private.backward_node(), sum((each is not None) << i for i, each in enumerate(gradients))
         outputs = run_backward(backward, args, gradients, inner_results.take_complete(node))
         if unused := [outputs[position] for position, sources in parts.items() if sources and not sources & given]:
-            node.unused_parts = {id(each): each for each in unused}
+            vars(node)["unused_parts"] = {id(each): each for each in unused}
         return outputs
 
     return run

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.functional_utils import from_fun
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from fuser.frontend.torch_private import dynamo
@@ -29,10 +31,45 @@ def tagging(module: fx.GraphModule) -> fx.GraphModule:
     if not any(getattr(each, "requires_grad", False) for each in examples) or len(results) < 2:
         return module
     graph = fx.Graph()
-    results = graph.graph_copy(module.graph, {})
-    graph.call_function(_add_hooks, tuple(results))
-    graph.output(results)
+    output = graph.output(graph.graph_copy(module.graph, {}))
+    for view in _viewed_views(output):
+        with graph.inserting_after(view):
+            base = graph.call_function(_as_a_base, (view,))
+        base.meta.update(view.meta)
+        view.replace_all_uses_with(base, lambda user, base=base: user is not base)  # type: ignore[misc]
+    with graph.inserting_before(output):
+        results = output.args[0]
+        graph.call_function(_add_hooks, tuple(results))
     return dynamo.in_place_of(module, graph)
+
+
+def _viewed_views(output: fx.Node) -> list[fx.Node]:
+    """Results such as `h` in `h = linear(x); return h, h[:, 0]`: a view, from which all others in its memory are taken.
+
+    AOTAutograd would rebuild each from the hidden base, and `h` would get no gradient. So `h` is made the base.
+    """
+    by_memory: dict[Any, list[fx.Node]] = {}
+    for node in (*output.graph.find_nodes(op="placeholder"), *output.all_input_nodes):
+        if isinstance(example := node.meta.get("example_value"), FakeTensor) and example.layout == torch.strided:
+            by_memory.setdefault(example.untyped_storage(), []).append(node)
+    found = []
+    for first, *others in map(sorted, by_memory.values()):
+        example = first.meta["example_value"]
+        is_a_view = others and first.op != "placeholder" and example._is_view() and example.grad_fn
+        if is_a_view and not example._version and all(_is_taken_from(first, each) for each in others):
+            found.append(first)
+    return found
+
+
+def _is_taken_from(first: fx.Node, node: fx.Node) -> bool:
+    while node > first and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node is first
+
+
+def _as_a_base(view: torch.Tensor) -> torch.Tensor:
+    """The same memory, as `matmul` returns its own. Nothing in the graph writes to it."""
+    return torch.ops.aten._unsafe_view(view, view.shape) if is_contiguous_or_false(view) else view
 
 
 @fx.node.has_side_effect

@@ -141,6 +141,25 @@ def test_a_result_that_is_also_used_inside_shows_its_whole_gradient(how):
         assert_close(use(fast, args), use(features, args), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_that_is_returned_with_views_of_itself_shows_its_whole_gradient(dynamic):
+    def fn(x, w):
+        hidden = F.linear(x, w, w[0])
+        return hidden, hidden[:, 0], (hidden.sin() * hidden[:, :1]).sum()
+
+    def outcome(fn):
+        hidden, first, loss = fn(*args)
+        hidden.retain_grad()
+        found = torch.autograd.grad(loss + first.sum(), args, retain_graph=True), hidden.grad
+        hidden.detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+        return found, first
+
+    args = [torch.randn(shape, requires_grad=True) for shape in [(2, 3, 4), (4, 4)]]
+    assert_close(outcome(fuser.compile(fn, dynamic=dynamic)), outcome(fn), rtol=1e-4, atol=1e-4)
+
+
 def test_backward_is_one_program_while_nothing_is_watched(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     args = [torch.randn(shape, requires_grad=True) for shape in [(3, 4), (4, 4)]]
