@@ -26,8 +26,9 @@ from fuser.aot.strides import source_of
 from fuser.aot.torch_private import example_of, pytree
 from fuser.aot.tracing.torch_private import RECURRENT, Tracing, sizes_may_be_one
 from fuser.aot.weight_table import Held
-from fuser.frontend import rounding, whole_interpolation
+from fuser.frontend import rounding, whole_interpolation, written_windows
 from fuser.frontend.decompositions import DECOMPOSED
+from fuser.frontend.sources import users_line
 from fuser.frontend.torch_private.aot_autograd import decompositions
 from fuser.frontend.torch_private.fakes import OpOverload
 from fuser.frontend.traced_sizes import guard_ones
@@ -164,6 +165,8 @@ class _Neutral(fx.Interpreter):
                 args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: x.contiguous() if x is value else x)
             if name == "contiguous" and source_of(node).name not in self.arguments and _made_a_copy(node):
                 return args[0].clone(memory_format=kwargs.get("memory_format", torch.contiguous_format))
+            if written_windows.is_written_unfold(node):
+                return written_windows.unfolded(users_line(node), *args, **kwargs)
             if op is not ATTENTION and not is_picked:
                 return op(*args, **kwargs)
             schema = operators.schema_of(op)

@@ -29,11 +29,11 @@ _ASSIGNMENTS = (
 def mark_writes(module: fx.GraphModule) -> None:
     """Call this before functionalisation, which turns a write in place into an op like any other."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    for node in (node for graph in graphs for node in graph.nodes if _writes(node)):
+    for node in (node for graph in graphs for node in graph.nodes if writes(node)):
         node.meta["custom"] = {**node.meta.get("custom", {}), _WRITES: True}
 
 
-def _writes(node: fx.Node) -> bool:
+def writes(node: fx.Node) -> bool:
     if node.op not in ("call_function", "call_method"):
         return False
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]

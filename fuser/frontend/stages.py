@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fuser.assembly.launches import Examples, codes_to_build
-from fuser.frontend import foreach, overlap, regions, replay, returned_views, seeded_blocks, wrappers
+from fuser.frontend import foreach, overlap, regions, replay, returned_views, seeded_blocks, wrappers, written_windows
 from fuser.frontend.cache.programs import Place
 from fuser.frontend.decompositions import DECOMPOSED
 from fuser.frontend.describing.graphs import is_plain
@@ -77,7 +77,9 @@ def compile_traced(
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    rules = [foreach.one_by_one] if options.eager_random else [foreach.one_by_one, seeded_blocks.with_a_seed]
+    rules = [foreach.one_by_one, written_windows.as_slices]
+    if not options.eager_random:
+        rules.append(seeded_blocks.with_a_seed)
     if not (options.eager_rounding or state.is_transformed(module.graph)):
         rules += REWRITES
     found = (match(node) for node in module.graph.nodes for match in rules)

@@ -23,7 +23,7 @@ DYNAMIC = {"static": False, "automatic": None, "dynamic": True, "default": None,
 class Verdict(NamedTuple):
     """The outcome is "ok", "wrong" or "raised". Or it is "tracer", if PyTorch alone raises or mispredicts strides too.
 
-    A wrong value is never excused. "refused" is for an export that says why it cannot be made.
+    A wrong value is never excused. "refused" is for an error of ours that names what it does not support.
     """
 
     outcome: str
@@ -101,6 +101,12 @@ def _returns_an_argument(result):
     return not {t.untyped_storage() for t in result.inputs}.isdisjoint(t.untyped_storage() for t in result.outputs)
 
 
+def _is_a_refusal(program, error):
+    return isinstance(error, fuser.UnsupportedError) or (
+        program.way == "export" and isinstance(error, fuser.UsageError)
+    )
+
+
 def _attempt(program, target):
     wanted = _observe(program.function(), program.arguments())
     torch.compiler.reset()
@@ -108,7 +114,7 @@ def _attempt(program, target):
         with rewriting_small_patterns(), fresh_memory_is_nan():
             found = _observe(_compiled(program, target), program.arguments())
     except Exception as error:
-        is_refusal = program.way == "export" and isinstance(error, fuser.UsageError | fuser.UnsupportedError)
+        is_refusal = _is_a_refusal(program, getattr(error, "inner_exception", error))
         return Verdict(
             "refused" if is_refusal else "raised", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
         )

@@ -207,6 +207,23 @@ def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
                 vars(tensor).pop(name, None)
 
 
+@contextmanager
+def sizes_unmarked(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Hide the marks by which the graph before a break makes its results' sizes dynamic in the next."""
+    marks = [(vars(each), name) for each in tensors for name in vars(each) if name.startswith("_dynamo_")]
+    hidden = [(own, name, own.pop(name)) for own, name in marks]
+    try:
+        yield
+    finally:
+        for own, name, mark in hidden:
+            own[name] = mark
+
+
+def is_about_guards(error: AssertionError) -> bool:
+    """Dynamo has made a symbol for a size of a view's base, and has no way to read that size from the arguments."""
+    return "sources must not be empty" in str(error)
+
+
 def uncompiled(fn: Any) -> Any:
     """What `torch.compile` was given, if `fn` is its result."""
     if isinstance(fn, MethodType) and (inner := innermost_fn(fn.__func__)) is not fn.__func__:
