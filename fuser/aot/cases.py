@@ -30,8 +30,8 @@ from runtime.formula import Formula
 
 # Each case is compiled, so these bound the time and the file for a model that is another graph at every size.
 MOST_TRACES, MOST_OPS, FEWEST_TRACES = 128, 20_000, 16
-# In a larger model than this, it does not pay to trace each way in which dimensions with no name could broadcast.
-_MOST_OPS_UNTIED = 50
+# Past these, it does not pay to trace each way in which dimensions with no name could broadcast. A pair has three.
+_MOST_OPS_UNTIED, _MOST_PAIRS_UNTIED = 50, 2
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,8 @@ class Tracer:
         environment, variables = self.first.tracing.environment, self.space.variables
         equalities = (each for each in environment.models_answers if isinstance(each, sympy.Eq))
         asked = {symbol for each in equalities for symbol in each.free_symbols}
-        is_large = len(self.first.captured.program.graph.nodes) > _MOST_OPS_UNTIED
+        pairs = sum(size != each and not size.is_Integer for each in variables for size in [environment.replace(each)])
+        is_large = len(self.first.captured.program.graph.nodes) > _MOST_OPS_UNTIED or pairs > _MOST_PAIRS_UNTIED
         for symbol, variable in variables.items():
             size = environment.replace(symbol)
             if variable.kind == "named" or size == symbol or not size.free_symbols <= variables.keys():

@@ -8,6 +8,7 @@ call, since each program checks its own conditions.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,11 @@ from fuser.aot.space import Point, Variable
 from runtime import formula
 from runtime.formula import Formula
 
-_GRID = 1 << 22  # points. Two variables are searched in full if each has up to 2,048 values.
+_GRID = 1 << 22  # points, which are searched in full
+_SPARSE_GRID = 1 << 15  # where even that would be only a sample
 _AXIS = 1 << 17  # values of one variable
 _LARGEST = 1 << 31  # stands for the end of a range that has none
+_PRODUCT_BITS = 48  # of the values that are spread over a grid's axes. Its arithmetic wraps at 64.
 _FUNCTIONS: dict[str, Any] = {
     "+": numpy.add, "*": numpy.multiply, "-": numpy.subtract, "/": numpy.true_divide, "floordiv": numpy.floor_divide,
     "mod": numpy.mod, "min": numpy.minimum, "max": numpy.maximum, "==": numpy.equal, "!=": numpy.not_equal,
@@ -58,6 +61,14 @@ def _holds(conditions: Iterable[Formula], values: Mapping[str, Any]) -> Any:
     with numpy.errstate(all="ignore"):
         answers = sorted((_evaluated(each, values) for each in conditions), key=numpy.size)
     return functools.reduce(numpy.logical_and, answers, numpy.True_)
+
+
+def _holds_exactly(conditions: Iterable[Formula], point: Point) -> bool:
+    """In Python's integers. Sizes that a grid finds only because it has overflowed would be traced for ever."""
+    try:
+        return formula.evaluate(("and", True, *conditions), {symbol.name: size for symbol, size in point.items()})
+    except (ArithmeticError, ValueError):
+        return False
 
 
 def _constants(term: Formula) -> Iterator[int]:
@@ -112,8 +123,10 @@ class Coverage:
         return kept
 
     def _search(self, varied: Sequence[sympy.Symbol], fixed: Point) -> dict[sympy.Symbol, int] | None:
-        count = min(_AXIS, int(_GRID ** (1 / len(varied))))
-        axes = numpy.ix_(*(self._axis(each, count) for each in varied))
+        ranges = (self.variables[each] for each in varied)
+        whole = math.prod(_LARGEST if each.high is None else each.high - each.low + 1 for each in ranges)
+        count = _AXIS if whole <= _GRID or len(varied) == 1 else max(int(_SPARSE_GRID ** (1 / len(varied))), 2)
+        axes = numpy.ix_(*(self._axis(each, count, 1 << (_PRODUCT_BITS // len(varied))) for each in varied))
         values = {symbol.name: each for symbol, each in (*fixed.items(), *zip(varied, axes))}
         left = numpy.ones([each.size for each in axes], dtype=bool)
         for region in self.regions:
@@ -126,9 +139,10 @@ class Coverage:
             for symbol, axis in zip(varied, axes)
         )
         best = numpy.unravel_index(numpy.where(left, distance, numpy.iinfo(numpy.int64).max).argmin(), left.shape)
-        return {**fixed, **{symbol: int(axis.flat[index]) for symbol, axis, index in zip(varied, axes, best)}}
+        point = {**fixed, **{symbol: int(axis.flat[index]) for symbol, axis, index in zip(varied, axes, best)}}
+        return None if any(_holds_exactly(each.conditions, point) for each in self.regions) else point
 
-    def _axis(self, symbol: sympy.Symbol, count: int) -> Any:
+    def _axis(self, symbol: sympy.Symbol, count: int, farthest: int = _LARGEST) -> Any:
         """The whole range; or else its least values, some spread over the rest, and those that conditions suggest."""
         variable = self.variables[symbol]
         low, high = variable.low, _LARGEST if variable.high is None else variable.high
@@ -138,7 +152,7 @@ class Coverage:
         constants = {c for each in conditions if symbol.name in formula.names_in(each) for c in _constants(each)}
         near = [each + step for each in sorted(constants) for step in (-1, 0, 1)]
         suggested = [variable.example, *near, *(d for each in sorted(constants) for d in sympy.divisors(each))]
-        spread = numpy.geomspace(max(low, 1), high, min(count // 8 + 2, 256)).round().astype(numpy.int64)
+        spread = numpy.geomspace(max(low, 1), min(high, farthest), min(count // 8 + 2, 256)).round().astype(numpy.int64)
         end = low + max(count // 2, 1)
         rest = sorted({int(each) for each in (*spread, *suggested[:count]) if end <= each <= high})
         return numpy.concatenate([numpy.arange(low, end), numpy.array(rest, dtype=numpy.int64)])

@@ -61,11 +61,11 @@ class EarlyChecks:
         self.graph = graph
         self.emitted: set[Value] = set()
 
-    def add(self, b: Emitter, node: fx.Node, made: Sequence[Node]) -> None:
+    def add(self, b: Emitter, node: fx.Node, made: Sequence[Node], uses_triton: bool) -> None:
         """`made` are the primitives that `node` has become."""
         if not can_fail(node) or not (checks := [check for each in made for check in checks_of(each)]):
             return
-        if node not in self.wholly_used or (b.device.type == "cpu" and self.must_precede_a_write(node, checks)):
+        if node not in self.wholly_used or (not uses_triton and self.must_precede_a_write(node, checks)):
             for check in checks:
                 self.emit(b, check)
 

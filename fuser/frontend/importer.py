@@ -323,7 +323,9 @@ class Importer:
         pure_args, pure_kwargs = rounding.operands_for(self.b, (pure_args, pure_kwargs), examples)
         count = len(self.graph.nodes)
         results = rule(self.b, *pure_args, **pure_kwargs)
-        self.early_checks.setdefault(node.graph, EarlyChecks(node.graph)).add(self.b, node, self.graph.nodes[count:])
+        self.early_checks.setdefault(node.graph, EarlyChecks(node.graph)).add(
+            self.b, node, self.graph.nodes[count:], uses_triton
+        )
         if is_copy:
             return self.buffers.assign(args[0], results)
 

@@ -173,3 +173,12 @@ def test_wav2vec2_exports_with_plain_dims(shipped):
         assert_close(program(x), dict(model(x)), rtol=1e-4, atol=1e-4)
     with pytest.raises(fuser.UsageError):
         program(randn(1, 399))
+
+
+def test_a_product_of_unbounded_sizes_does_not_overflow_the_search(shipped):
+    def model(x):
+        return x + 1 if x.numel() >= 3 else x * 2
+
+    program = shipped(model, (torch.zeros(2, 3, 4),), None, [dict.fromkeys(range(3), torch.export.Dim.AUTO)])
+    assert count(program) < 8
+    assert [program(torch.ones(shape) * 3).max().item() for shape in ((1, 2, 1), (3, 2, 5))] == [6, 4]

@@ -53,7 +53,9 @@ def test_parameters_can_be_swapped_after_a_call(freeze):
     assert_close(fast(x), model(x))
 
 
-def test_ctrl_c_waits_for_an_import_and_leaves_the_next_compilation_whole(tmp_path, monkeypatch):
+def test_ctrl_c_waits_for_an_import_and_leaves_the_next_compilation_whole(tmp_path, monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     (tmp_path / "interrupted_import.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\ndone = True\n")
     monkeypatch.syspath_prepend(tmp_path)
     handler, x, rewritten = signal.getsignal(signal.SIGINT), torch.randn(3), stages._rewritten
