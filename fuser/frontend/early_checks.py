@@ -102,7 +102,7 @@ class EarlyChecks:
     @functools.cached_property
     def wholly_used(self) -> set[fx.Node]:
         """The nodes of which every element is surely computed."""
-        found: set[fx.Node] = set()
+        found = set(self.partial_writes)
         for node in reversed(self.graph.nodes):
             users = [each for each in node.users if not _is_backward(each) and each in found]
             if node.op == "output" or any(_reads_all(user, node, found) for user in users) or _is_a_call(node):

@@ -205,7 +205,7 @@ class _Stages:
         if not self.has_merged_inputs and (found := aot_autograd.plain_wrapping()):
             self.wrapping = wrappers.completed(replace(found, sole_views=views), self.plan, graph, self.halves)
         self.run_forward = self.runner(graph, is_backward=False)
-        run = hiding_views(self.run_forward, views)
+        run = hiding_views(self.run_forward if self.halves else aot_autograd.recording_views(self.run_forward), views)
         return aot_autograd.takes_a_list(run if self.takes_plain_tensors else without_subclasses(run))
 
     def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

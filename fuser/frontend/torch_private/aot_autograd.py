@@ -237,6 +237,22 @@ def gradients_plan() -> tuple[Gradients, int]:
     )
 
 
+def recording_views(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """With no backward graph, AOTAutograd would remake a returned view of an input with `as_strided`.
+
+    That has another gradient if the input's elements overlap.
+    """
+    metadata: Any = TracingContext.get().fw_metadata
+    if not any(each.requires_grad and each.base_idx is not None for each in metadata.output_info):
+        return run
+
+    def recorded(args: list[Any]) -> Any:
+        with torch.autograd._force_original_view_tracking(True):
+            return run(args)
+
+    return recorded
+
+
 def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     """Tell AOTAutograd to pass the arguments as one list, which the callee may empty."""
 
