@@ -19,8 +19,10 @@ from fuser.fusion.leaves import kernel_of, with_scalars
 from fuser.kernel import ir
 from fuser.kernel.body import Body
 from fuser.lowering.targets import Target, parameters_of
+from fuser.ops.movement import MOVEMENT
 from runtime.program import Kernel
 from symbolic import sizes
+from symbolic.index import Axis, Index
 from symbolic.sizes import Scalar
 
 REMEMBERED = 8  # groups with the same ops and types
@@ -68,6 +70,29 @@ def _symbols(general: OpLoweringGroup, special: OpLoweringGroup) -> dict[sympy.E
     return found if complete and all(allowed(*each) for each in found.items()) else None
 
 
+def _stays_inside(group: OpLoweringGroup) -> bool:
+    """Whether a group, with some sizes made 1, still reads only element 0 of those dimensions.
+
+    Lowering takes that for granted. But tracing may have found two sizes equal, of which only one is now 1. The group
+    would then lower as if that one were broadcast, while its own kernel would read past the end.
+    """
+    steps = [(op.op, group.shape(op.result), group.shape(op.inputs[0]), op.attrs) for op in group.ops if op.inputs]
+    steps += [(*step[:3], dict(step[3])) for op in group.ops for step in op.attrs.get("route", ())]
+    for name, shape, source, attrs in steps:
+        at = tuple(Index.of(Axis(number, size)) for number, size in enumerate(shape))
+        if name == "reshape" and not group.facts.equal(sizes.product(shape), sizes.product(source)):
+            return False
+        if name == "gather":
+            at = tuple(Index() if axis is None else at[axis] for axis in attrs["axes"])
+        elif name in MOVEMENT:
+            at = MOVEMENT[name](at, attrs, shape, source, group.facts)
+        else:
+            continue
+        if any(size == 1 and index != Index() for index, size in zip(at, source)):
+            return False
+    return True
+
+
 def _do_the_same(a: ir.Kernel, b: ir.Kernel) -> bool:
     """Whatever the order of their ops. A body adds no op twice, so equal effects get equal refs in it."""
     body, effects = Body(b.facts), []
@@ -88,7 +113,8 @@ def reused(group: OpLoweringGroup, earlier: Sequence[Earlier]) -> Kernel | None:
         collapses = any(sizes.substitute(axis.extent, values) == 1 for axis in loops[-1:])
         if collapses and sizes.typical(sizes.product(group.loop_ranges)) > FEW_ELEMENTS:
             continue
-        if _do_the_same(kernel_of(general.clone(values, group.facts)), kernel_of(group)):
+        clone = general.clone(values, group.facts)
+        if _stays_inside(clone) and _do_the_same(kernel_of(clone), kernel_of(group)):
             scalars = {sizes.show(symbol): to_formula(value) for symbol, value in values.items()}
             buckets = with_scalars(kernel.buckets, scalars)
             return replace(kernel, name=group.name, parameters=parameters_of(group), buckets=buckets)

@@ -38,6 +38,12 @@ def test_a_size_that_is_one_only_in_the_first_call(target):
         compiled.check(torch.randn(rows, 5), torch.ones(2))
 
 
+@natively
+def test_a_kernel_that_takes_a_slice_is_not_reused_for_a_broadcast(target):
+    target.check(lambda x, b: x[: len(b)].erfc(), torch.randn(9), torch.ones(5), dynamic=None)
+    target.check(lambda x, b: x.expand(len(b)).erfc(), torch.randn(9)[:1], torch.ones(5), dynamic=None)
+
+
 def shuffled(rows, columns, steps):
     def chain(x):
         for _ in range(steps):
