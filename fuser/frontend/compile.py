@@ -62,7 +62,7 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
     around them still compiles.
 
     It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do, and an op
-    that takes no symbolic size. And it may fail to write the guards for an argument that is a view. Such a frame is
+    that takes no symbolic size. And it may fail on an argument that is a view with symbolic sizes. Such a frame is
     traced with the sizes that it has.
     """
     tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
@@ -72,8 +72,8 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
         if not tensors:
             raise
         is_an_op = isinstance(error, dynamo.TorchRuntimeError)
-    except AssertionError as error:
-        if dynamic or not dynamo.is_about_guards(error):
+    except (AssertionError, IndexError, dynamo.TorchDynamoException) as error:
+        if dynamic or not dynamo.needs_static_views(error):
             raise
         with dynamo.changed_sizes_static(), dynamo.sizes_unmarked(_tensors_in(arguments, set())):
             return _trace_through_data([], trace)

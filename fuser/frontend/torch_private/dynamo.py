@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from traceback import FrameSummary
+from traceback import FrameSummary, walk_tb
 from types import CodeType, MethodType
 from typing import Any, cast
 from unittest import mock
@@ -219,9 +219,10 @@ def sizes_unmarked(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
             own[name] = mark
 
 
-def is_about_guards(error: AssertionError) -> bool:
-    """Dynamo has made a symbol for a size of a view's base, and has no way to read that size from the arguments."""
-    return "sources must not be empty" in str(error)
+def needs_static_views(error: Exception) -> bool:
+    """Dynamo cannot guard a size of a view's base, or AOTAutograd cannot make one base for arguments that overlap."""
+    in_guards = any(frame.f_code.co_name == "produce_guards_verbose" for frame, _ in walk_tb(error.__traceback__))
+    return in_guards or "size_bytes_is_heap_allocated_" in str(error)
 
 
 def uncompiled(fn: Any) -> Any:

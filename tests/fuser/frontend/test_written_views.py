@@ -38,3 +38,13 @@ def test_a_written_view_crosses_a_graph_break():
     for shape in (4, 8, 1, 33), (12, 16, 1, 41):
         ours, theirs = (torch.ones(2 * math.prod(shape) + 1)[1::2].view(shape) for _ in range(2))
         torch.testing.assert_close((fast(ours), ours), (fn(theirs), theirs))
+
+
+def test_a_written_argument_overlaps_another():
+    def fn(x, tail):
+        return x.unflatten(0, (2, -1)), tail.zero_(), x * 2
+
+    fast = fuser.compile(fn)
+    for length in 8, 12:
+        ours, theirs = torch.arange(length), torch.arange(length)
+        torch.testing.assert_close(fast(ours, ours[1:]), fn(theirs, theirs[1:]))
