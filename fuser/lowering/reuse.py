@@ -77,7 +77,8 @@ def _stays_inside(group: OpLoweringGroup) -> bool:
     would then lower as if that one were broadcast, while its own kernel would read past the end.
     """
     steps = [(op.op, group.shape(op.result), group.shape(op.inputs[0]), op.attrs) for op in group.ops if op.inputs]
-    steps += [(*step[:3], dict(step[3])) for op in group.ops for step in op.attrs.get("route", ())]
+    for route in (op.attrs.get("route", ()) for op in group.ops):
+        steps += [(name, shape, source, dict(attrs)) for name, shape, source, attrs in route]
     for name, shape, source, attrs in steps:
         at = tuple(Index.of(Axis(number, size)) for number, size in enumerate(shape))
         if name == "reshape" and not group.facts.equal(sizes.product(shape), sizes.product(source)):
