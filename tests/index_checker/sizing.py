@@ -68,7 +68,9 @@ def _fits(op, shape, sources, attrs):
         axis = attrs["axis"]
         return (shape[axis] - 1) * attrs["step"] + (shape[-1] - 1) * attrs["dilation"] < sources[0][axis]
     if op == "gather":
-        return all(axis is None or shape[axis] <= size for axis, size in zip(attrs["axes"], sources[0]))
+        # No index into an empty table is good, and the kernel then fails.
+        follows = zip(attrs["axes"], sources[0])
+        return 0 in shape or all((1 if axis is None else shape[axis]) <= size for axis, size in follows)
     return True
 
 
