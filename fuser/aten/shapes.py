@@ -162,6 +162,12 @@ def cat(b: Emitter, tensors: Sequence[Value], dim: int = 0) -> Value:
         raise Unfusible("its pieces are on different devices")
     dtype = dtypes.promote(each.dtype for each in tensors)
     pieces = [each for each in tensors if each.shape != (0,)] or tensors[:1]  # Eager skips these, whatever the rank.
+    if any(each.rank > 1 for each in pieces):
+        for line in (each for each in pieces if each.rank == 1 and sizes.is_symbolic(each.numel)):
+            b.require_equal(
+                line.numel, 0, "a 1-d tensor of {} elements, and not {}, cannot join those of more dimensions"
+            )
+        pieces = [each for each in pieces if each.rank != 1 or not sizes.is_symbolic(each.numel)]
     if len({each.rank for each in pieces}) > 1 or not pieces[0].rank:
         raise UsageError(f"cannot join tensors of {[each.rank for each in pieces]} dimensions")
     if len(pieces) > (MOST_PIECES if len({each.shape for each in pieces}) == 1 else MOST_UNEQUAL_PIECES):

@@ -39,6 +39,7 @@ CASES = [
         "only a view of a broadcast input", "x0[len(x1) :]", True,
         x0=counting(6, 1).expand(6, 5).requires_grad_(), x1=counting(3),
     ),
+    case("joining an empty slice", "torch.cat([x1[len(x0) :], x0], 1)", True, x0=counting(3, 2), x1=counting(4)[:3]),
     case("floats past 16 bits", "x0.short()", x0=torch.tensor([4e4, -7e4, 3e9, -3e9])),
     case("dropped integers", "torch.ops.aten.native_dropout_backward(x0, x0 > 1, 0.5)", x0=torch.arange(4)),
     case("unique columns", "x0.unique(dim=1) + x0.unique_consecutive(dim=-1)", x0=counting(3, 4)),

@@ -40,6 +40,7 @@ def _flat(*arrays):
 def _check_store(run, reference, anchor, target, refs):
     kernel, shape = run.kernel, reference.shape(anchor.inputs[-1])
     written = sum(math.prod(run.extents[axis] for axis in kernel.varies[ref]) for ref in refs)
+    written *= all(extent for axis, extent in run.extents.items() if axis not in kernel.reduced | kernel.crossed)
     assert written == math.prod(shape), f"it writes {written} elements of {math.prod(shape)}"
     for ref in (ref for ref in refs if run.values[ref] is not None and written):
         op = kernel.body[ref]

@@ -64,11 +64,14 @@ def _asker(frame: FrameType | None) -> str:
     return "model" if is_a_truth_test and not folder.startswith(("_", "fx", "utils", "export")) else "op"
 
 
-def _recorded_op(frame: FrameType | None) -> FrameType | None:
-    """The call of the op that is being put in the graph, if there is one."""
+def _recorded_op(frame: FrameType | None) -> fx.Node | None:
+    """The node of the op that is being put in the graph, if there is one.
+
+    Its frame must not be kept. While that holds the result, `zeros_like` and its kin return an untraced copy of it.
+    """
     while frame and frame.f_code.co_name != "proxy_call":
         frame = frame.f_back
-    return frame
+    return next(reversed(frame.f_locals["proxy_mode"].tracer.graph.nodes)) if frame else None
 
 
 def picks_a_layout(guard: sympy.Basic) -> bool:
@@ -90,7 +93,7 @@ class _Environment(symbolic_shapes.ShapeEnv):
         # For a trace that fails: the last answer, and those that the last op was given with no guard.
         self.last_answer: sympy.Basic = sympy.true
         self.unguarded: list[sympy.Basic] = []
-        self._last_op: FrameType | None = None
+        self._last_op: fx.Node | None = None
 
     def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_question = isinstance(hint, bool) and bool(orig_expr.free_symbols)

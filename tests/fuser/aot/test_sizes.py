@@ -182,3 +182,11 @@ def test_a_product_of_unbounded_sizes_does_not_overflow_the_search(shipped):
     program = shipped(model, (torch.zeros(2, 3, 4),), None, [dict.fromkeys(range(3), torch.export.Dim.AUTO)])
     assert count(program) < 8
     assert [program(torch.ones(shape) * 3).max().item() for shape in ((1, 2, 1), (3, 2, 5))] == [6, 4]
+
+
+def test_a_tensor_made_like_a_permuted_one_is_traced(shipped):
+    def model(x):
+        return torch.ones_like(x.T * 2) + x.T
+
+    program = shipped(model, (torch.zeros(4, 5),), None, [{0: N, 1: M}])
+    assert_close(program(x := torch.randn(3, 6)), model(x))
