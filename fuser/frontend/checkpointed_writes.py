@@ -5,8 +5,10 @@ Eager runs the region again during backward, as far as the last op that saved a 
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -25,13 +27,44 @@ def repeat_in_backward(graph: fx.Graph, phase_of: Callable[[fx.Node], Phase], di
         return
     again = _run_again(graph, phase_of, differentiable)
     for write in writes:
-        steps = _steps_to(write)
-        if steps and all(_maker(step) in again for step in steps):
-            copies = {each: each for step in (*steps, write) for each in step.all_input_nodes}
-            with graph.inserting_before(graph.output_node()):
-                for step in (*steps, write):
-                    copies[step] = copy = graph.node_copy(step, copies.__getitem__)
-                    copy.meta["partitioner_tag"] = "is_backward"
+        updates = [each for each in _updates(write) if all(_maker(step) in again for step in each.steps)]
+        state = target = write.all_input_nodes[0]
+        with graph.inserting_before(graph.output_node()):
+            for update in reversed(updates):  # as backward comes to their regions
+                copies = {each: each for step in update.steps for each in step.all_input_nodes} | {update.old: state}
+                for step in update.steps:
+                    copies[step] = _copy_for_backward(step, copies)
+                state = copies[update.new]
+            if updates:
+                _copy_for_backward(write, {target: target, write.all_input_nodes[-1]: state})
+
+
+def _copy_for_backward(node: fx.Node, operands: dict[fx.Node, fx.Node]) -> fx.Node:
+    copy = node.graph.node_copy(node, operands.__getitem__)
+    copy.meta["partitioner_tag"] = "is_backward"
+    return copy
+
+
+class _Update(NamedTuple):
+    """What one region does to an input."""
+
+    old: fx.Node
+    steps: list[fx.Node]
+    new: fx.Node
+
+
+def _updates(write: fx.Node) -> list[_Update]:
+    """In order. A module that is called several times updates its input by the same op each time."""
+    steps, (target, final) = _steps_to(write), (write.all_input_nodes[0], write.all_input_nodes[-1])
+    regions = [list(each) for _, each in itertools.groupby(steps, lambda step: _maker(step).meta.get("ac_graph_id"))]
+    ends = [[step for step in region if _is_like(step, final)][-1:] for region in regions]
+    if not all(ends):
+        return [_Update(target, steps, final)]
+    return [_Update(old, region, new) for region, (old,), (new,) in zip(regions, [[target], *ends], ends)]
+
+
+def _is_like(step: fx.Node, other: fx.Node) -> bool:
+    return step.target is other.target and (step.target is not operator.getitem or step.args[1] == other.args[1])
 
 
 def _maker(node: fx.Node) -> fx.Node:

@@ -95,3 +95,20 @@ def test_a_foreach_op_may_read_its_own_targets(fn):
 def test_one_that_dynamo_takes_apart_is_refused():
     with pytest.raises(fuser.UnsupportedError, match="_foreach_lerp_"):
         fuser.compile(lambda a, b, t: torch._foreach_lerp_([a, b], [b, a], t))(*torch.randn(2, 8), torch.tensor(0.3))
+
+
+@pytest.mark.parametrize("checkpointed", [(True, True), (True, False), (False, True)], ids=str)
+def test_a_batch_norm_that_is_called_twice_ends_with_eagers_statistics(checkpointed):
+    def run(how):
+        torch.manual_seed(0)
+        tower = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3, momentum=0.5), torch.nn.Tanh())
+
+        def twins(*images):
+            pairs = zip(images, checkpointed)
+            left, right = (checkpoint(tower, x, use_reentrant=False) if flag else tower(x) for x, flag in pairs)
+            return (left * right).sum()
+
+        how(twins)(torch.randn(8, 3), torch.randn(8, 3) * 3 + 2).backward()
+        return dict(tower.named_buffers())
+
+    torch.testing.assert_close(run(fuser.compile), run(lambda fn: fn))
