@@ -12,6 +12,7 @@ from torch import fx
 from fuser.frontend import rounding
 from fuser.frontend.regions import Region
 from fuser.frontend.sources import users_line
+from fuser.frontend.torch_private.fakes import FakeTensor
 from runtime.errors import UnsupportedError
 
 
@@ -29,7 +30,8 @@ def is_written_unfold(node: fx.Node) -> bool:
 def _memories(node: fx.Node) -> set[torch.UntypedStorage]:
     example = node.meta.get("example_value", node.meta.get("val"))
     values = example if isinstance(example, tuple | list) else [example]
-    return {each.untyped_storage() for each in values if torch.is_tensor(each) and each.layout == torch.strided}
+    plain = (each for each in values if type(each) is FakeTensor)  # A transform's wrapper hides its memory.
+    return {each.untyped_storage() for each in plain if each.layout == torch.strided}
 
 
 def _is_written(view: fx.Node) -> bool:
