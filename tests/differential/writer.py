@@ -332,7 +332,9 @@ def _rounding(expression, operands, value, doubt):
         return Doubt.NONE
     is_half = value.dtype in HALVES
     # Later lines would magnify a large value's error. Eager's own error shows where an op is ill-conditioned.
-    if (size > 30).any() or (error > (1e-4 + 8e-3 * size if is_half else 1e-6 + 1e-5 * size)).any():
+    if (size > 30).any() or (
+        error > (1e-4 + torch.finfo(value.dtype).eps * size if is_half else 1e-6 + 1e-5 * size)
+    ).any():
         raise Rejected
     return Doubt.ROUNDING | Doubt.SIGN | (Doubt.HALF if is_half else Doubt.NONE)
 

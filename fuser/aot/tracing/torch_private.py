@@ -71,7 +71,7 @@ def _recorded_op(frame: FrameType | None) -> fx.Node | None:
     """
     while frame and frame.f_code.co_name != "proxy_call":
         frame = frame.f_back
-    return next(reversed(frame.f_locals["proxy_mode"].tracer.graph.nodes)) if frame else None
+    return next(iter(reversed(frame.f_locals["proxy_mode"].tracer.graph.nodes))) if frame else None
 
 
 def picks_a_layout(guard: sympy.Basic) -> bool:
