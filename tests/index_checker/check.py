@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from fuser.codegen.triton_schedule import NARROW
 from fuser.fusion import leaves
 from fuser.kernel import ir
 from fuser.lowering import targets
@@ -84,11 +85,11 @@ def check(group, kernel, times=2, accepts=lambda at: True, bits=64, is_whole=Tru
             raise WrongIndex(f"with the sizes {at}, {error}\n{kernel}") from error
 
 
-def _divisibility(ask):
+def _assumptions(ask):
     """What a schedule has assumed of its sizes. The rest of its bucket says only which schedule is fastest."""
     held = (each for each, answer in ask._answers.items() if answer and isinstance(each, tuple))
     parts = (part for each in held for part in (each[1:] if each[0] == "and" else [each]))
-    tests = [part for part in parts if part[0] == "==" and part[1][0] == "mod"]
+    tests = [part for part in parts if (part[0] == "==" and part[1][0] == "mod") or part[2:] == (NARROW,)]
     return lambda at: all(formula.evaluate(each, at.values) for each in tests)
 
 
@@ -112,7 +113,7 @@ def watching():
                 if not getattr(each, "ragged", None) and not any(each.kernel is other for other in seen):
                     seen.append(each.kernel)
                     bits = 64 if getattr(each, "wide", True) else 32
-                    check(group, each.kernel, 1, _divisibility(ask), bits, is_whole=len(schedules) == 1)
+                    check(group, each.kernel, 1, _assumptions(ask), bits, is_whole=len(schedules) == 1)
             return schedules
 
         return print_variants(kernel, checked_choice, *rest)
