@@ -64,7 +64,7 @@ def _updates(write: fx.Node) -> list[_Update]:
 
 
 def _is_like(step: fx.Node, other: fx.Node) -> bool:
-    return step.target is other.target and (step.target is not operator.getitem or step.args[1] == other.args[1])
+    return step.target is other.target and (step.target is not operator.getitem or step.args[1:] == other.args[1:])
 
 
 def _maker(node: fx.Node) -> fx.Node:
