@@ -6,52 +6,36 @@ Names are imported when first used, so that `import fuser` loads neither the com
 from __future__ import annotations
 
 import importlib
-import importlib.util
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-
-def _check_not_hidden(package: str) -> None:
-    ours = Path(__file__).resolve().parent.with_name(package)
-    found = importlib.util.find_spec(package)
-    if found and found.origin and Path(found.origin).resolve().parent != ours:
-        raise ImportError(
-            f"{found.origin} hides fuser's own package {package!r}, which is in {ours}. "
-            "Rename it, or run from a folder that does not hold it."
-        )
-
-
-_check_not_hidden("runtime")
-_check_not_hidden("symbolic")
-
-from runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError  # noqa: E402
-from runtime.interrupts import interrupted_safely  # noqa: E402
+from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError
+from fuser.runtime.interrupts import interrupted_safely
 
 if TYPE_CHECKING:
-    from fuser.aot.export import export
-    from fuser.builder.builder import Builder
-    from fuser.builder.parser import parse
-    from fuser.builder.program import build
-    from fuser.explaining.explain import explain
-    from fuser.frontend.compile import compile
-    from fuser.frontend.decompositions import register_decomposition
+    from fuser.aten.tracing.decompositions import register_decomposition
+    from fuser.frontend.builder.builder import Builder
+    from fuser.frontend.builder.parser import parse
+    from fuser.frontend.builder.program import build
+    from fuser.frontend.dynamo.compile import compile
+    from fuser.frontend.export.export import export
     from fuser.loading import load
-    from fuser.profiles import profile
     from fuser.statistics import stats
-    from fuser.verifying.verify import verify
+    from fuser.tools.explaining.explain import explain
+    from fuser.tools.profiles import profile
+    from fuser.tools.verifying.verify import verify
 
 _HOMES = {
-    "Builder": "fuser.builder.builder",
-    "build": "fuser.builder.program",
-    "parse": "fuser.builder.parser",
-    "compile": "fuser.frontend.compile",
-    "explain": "fuser.explaining.explain",
-    "export": "fuser.aot.export",
+    "Builder": "fuser.frontend.builder.builder",
+    "build": "fuser.frontend.builder.program",
+    "parse": "fuser.frontend.builder.parser",
+    "compile": "fuser.frontend.dynamo.compile",
+    "explain": "fuser.tools.explaining.explain",
+    "export": "fuser.frontend.export.export",
     "load": "fuser.loading",
     "profile": "fuser.profiles",
-    "register_decomposition": "fuser.frontend.decompositions",
+    "register_decomposition": "fuser.aten.tracing.decompositions",
     "stats": "fuser.statistics",
-    "verify": "fuser.verifying.verify",
+    "verify": "fuser.tools.verifying.verify",
 }
 
 __all__ = [

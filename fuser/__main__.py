@@ -1,5 +1,5 @@
 import sys
 
-from fuser.cli.main import main
+from fuser.tools.cli.main import main
 
 sys.exit(main())

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fuser.fusion.lower import lower
 from fuser.fusion.plan import Fused, Plan
 from fuser.graph.ir import Graph
 from fuser.graph.printing import lines_of
-from runtime.errors import UsageError
-from runtime.plan import main_device, plan_program
-from runtime.plan.listing import listing
-from runtime.program import Program, variants_of
+from fuser.kernel.lower import lower
+from fuser.runtime.errors import UsageError
+from fuser.runtime.plan import main_device, plan_program
+from fuser.runtime.plan.listing import listing
+from fuser.runtime.program.records import Program, variants_of
 
 
 def _new_folder(parent: Path) -> Path:

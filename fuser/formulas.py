@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import sympy
 
-from runtime import formula
-from runtime.errors import CompilerError
-from runtime.formula import Formula
-from symbolic import sizes
-from symbolic.sizes import Scalar
+from fuser.runtime.errors import CompilerError
+from fuser.runtime.program import formula
+from fuser.runtime.program.formula import Formula
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Scalar
 
 _NEUTRAL = {"+": 0, "*": 1, "and": True, "or": False}
 

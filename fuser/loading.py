@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from fuser.options import Options, target_named
-from runtime.archive import container
-from runtime.archive.instance import Instance, loaded
-from runtime.archive.weights import Weights, replaced
-from runtime.files import FileName
+from fuser.runtime.archive import container
+from fuser.runtime.archive.files import FileName
+from fuser.runtime.archive.instance import Instance, loaded
+from fuser.runtime.archive.weights import Weights, replaced
 
 
 def load(

@@ -10,11 +10,11 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fuser.cost.chips import CHIPS
-from runtime.errors import UsageError
+from fuser.runtime.errors import UsageError
+from fuser.targets.triton.chips import CHIPS
 
 if TYPE_CHECKING:
-    from runtime.program import Settings
+    from fuser.runtime.program.records import Settings
 
 DEVICES = ("cpu", "cuda")  # those that kernels run on
 GPUS = tuple(CHIPS)
@@ -97,7 +97,7 @@ class Options:
     @property
     def settings(self) -> Settings:
         """Those that the executor reads."""
-        from runtime.program import Settings  # here, so that `fuserc --help` does not wait for PyTorch
+        from fuser.runtime.program.records import Settings  # here, so that `fuserc --help` does not wait for PyTorch
 
         return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 

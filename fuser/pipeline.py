@@ -9,22 +9,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from fuser.assembly.assemble import MadeFrom, assemble
+from fuser.assembly.building import building
 from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, plan_launches
+from fuser.assembly.lowering import lower_groups
 from fuser.dumps import Dump
-from fuser.fusion.anchors import place_anchors, read_before_writing
-from fuser.fusion.concatenations import write_into_concatenations
-from fuser.fusion.in_place import add_into_scatters, write_scatters_in_place
-from fuser.fusion.index_bounds import bound_indices
-from fuser.fusion.nesting import nest_sums
 from fuser.fusion.plan import Fused, Plan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
-from fuser.graph.passes import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
-from fuser.lowering.building import building
-from fuser.lowering.groups import lower_groups
 from fuser.options import Options
+from fuser.passes.anchors import place_anchors, read_before_writing
+from fuser.passes.cleanup import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
+from fuser.passes.concatenations import write_into_concatenations
+from fuser.passes.in_place import add_into_scatters, write_scatters_in_place
+from fuser.passes.index_bounds import bound_indices
+from fuser.passes.nesting import nest_sums
+from fuser.runtime.program.records import Kernel, Program
 from fuser.statistics import count_graph
-from runtime.program import Kernel, Program
 
 PASSES = (
     remove_dead_nodes,

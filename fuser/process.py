@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from runtime.interrupts import interrupted_safely
+from fuser.runtime.interrupts import interrupted_safely
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-from runtime.toolchain import counters
+from fuser.runtime.toolchain import counters
 
 _lock = threading.Lock()
 _counts: Counter[str] = Counter()

@@ -12,9 +12,9 @@ from typing import Any
 
 import sympy
 
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.sizes import Broadcast, FloorDiv, Size, Step, normal
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.sizes import Broadcast, FloorDiv, Size, Step, normal
 
 MOST_LEAVES = 16  # Two unknown pairs make nine. Past the limit, strides that may be zero serve all but the usual case.
 

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from symbolic import sizes
-from symbolic.sizes import Broadcast, FloorDiv, Max, Min, Mod, Size, Step, memoised, normal, sub
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Broadcast, FloorDiv, Max, Min, Mod, Size, Step, memoised, normal, sub
 
 Answer: TypeAlias = bool | None
 Interval: TypeAlias = tuple[float, float]  # integers, or an infinity

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Atom, Axis, Index, axis_to_split, unflattened_axes
-from symbolic.sizes import Size, exact_quotient
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Atom, Axis, Index, axis_to_split, unflattened_axes
+from fuser.symbolic.sizes import Size, exact_quotient
 
 
 class Route:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import sympy
 
-from symbolic import sizes
-from symbolic.sizes import Scalar, Shape, Size
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Scalar, Shape, Size
 
 MOST_ELEMENTS = 16  # Contents are for shapes and what is computed from them; no tensor has more dimensions in practice.
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 from performance.checkout import import_paths, use_checkout
 
-from runtime.plan import plan_program
-from runtime.plan.checker import check_plan
+from fuser.runtime.plan import plan_program
+from fuser.runtime.plan.checker import check_plan
 
 use_checkout()
 
@@ -40,7 +40,7 @@ def every_plan_is_checked():
         check_plan(plan := plan_program(*args))
         return plan
 
-    with mock.patch("runtime.executor.plan_program", checked):
+    with mock.patch("fuser.runtime.python.executor.plan_program", checked):
         yield
 
 

@@ -15,9 +15,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from runtime.devices import Cuda
-from runtime.executor import Executor
-from runtime.toolchain import Toolchain
+from fuser.runtime.python.devices import Cuda
+from fuser.runtime.python.executor import Executor
+from fuser.runtime.toolchain import Toolchain
 
 aten = torch.ops.aten
 
@@ -74,7 +74,7 @@ class FakeDevice(Cuda, Toolchain, TorchDispatchMode):
         self.synchronisations = self.captures = self.launches = 0
 
     def executor(self, program, **how):
-        with mock.patch("runtime.source.allocator", lambda device: self.allocate):
+        with mock.patch("fuser.runtime.python.printing.source.allocator", lambda device: self.allocate):
             return Executor(program, self, accelerator=self, **how)
 
     def call(self, executor, *args):

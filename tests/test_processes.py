@@ -62,12 +62,12 @@ def test_importing_fuser_loads_neither_torch_nor_sympy(run_script):
 
 
 @pytest.mark.parametrize("path", ["runtime.py", "symbolic/__init__.py"])
-def test_a_users_module_that_hides_ours_is_named(path, tmp_path, checkout):
+def test_a_users_module_may_have_the_name_of_one_of_our_folders(path, tmp_path, checkout):
     (tmp_path / path).parent.mkdir(exist_ok=True)
-    (tmp_path / path).touch()
-    command = [sys.executable, "-c", f"import sys; sys.path.insert(1, {str(checkout)!r}); import fuser"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert f"{tmp_path / path} hides fuser's own package" in result.stderr
+    (tmp_path / path).write_text("raise SystemExit('the module of the user was imported')")
+    script = f"import sys; sys.path.insert(1, {str(checkout)!r}); import fuser; fuser.Builder, fuser.load"
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 FILLS_THE_CACHE = """
@@ -91,7 +91,7 @@ FILLS_THE_CACHE = """
             children.append(child)
         return [os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children]
 
-    import fuser.frontend.stages
+    import fuser.frontend.dynamo.stages
     write, pathlib.Path.write_bytes = pathlib.Path.write_bytes, dying
     killed = statuses(1)
     pathlib.Path.write_bytes = write

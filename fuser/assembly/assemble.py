@@ -17,9 +17,9 @@ from fuser.assembly.launches import PlannedLaunch
 from fuser.graph import blocks, ir
 from fuser.graph.calls import takes_memory
 from fuser.graph.ir import Graph, Node, Opaque, Operand, Value, leaves, map_leaves
-from fuser.ops import dtypes
-from runtime.formula import Formula
-from runtime.program import (
+from fuser.graph.primitives import dtypes
+from fuser.runtime.program.formula import Formula
+from fuser.runtime.program.records import (
     OR_LINE,
     Allocate,
     Block,
@@ -39,8 +39,8 @@ from runtime.program import (
     View,
     While,
 )
-from symbolic import sizes
-from symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic import sizes
+from fuser.symbolic.shape_or_data import ShapeOrData
 
 Steps = Sequence[PlannedLaunch | Node]
 Scope = blocks.Block | None  # None is the program's own

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import sympy
 
 from fuser.formulas import to_formula
-from runtime.errors import CompilerError
-from runtime.formula import Formula
-from runtime.program import Compute, Instruction, Require
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.sizes import Scalar
+from fuser.runtime.errors import CompilerError
+from fuser.runtime.program.formula import Formula
+from fuser.runtime.program.records import Compute, Instruction, Require
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.sizes import Scalar
 
 
 class Witness(NamedTuple):

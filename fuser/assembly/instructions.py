@@ -7,8 +7,20 @@ from typing import Any
 
 from fuser.graph.calls import is_contained
 from fuser.graph.ir import Node, Value
-from runtime.program import Call, Collective, Copy, Depth, Instruction, NewStack, Pop, Print, Push, Result, Wait
-from runtime.users_kernel import UsersLaunch
+from fuser.runtime.program.records import (
+    Call,
+    Collective,
+    Copy,
+    Depth,
+    Instruction,
+    NewStack,
+    Pop,
+    Print,
+    Push,
+    Result,
+    Wait,
+)
+from fuser.runtime.python.users_kernel import UsersLaunch
 
 _WAIT = "_c10d_functional.wait_tensor.default"
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import sympy
 
-from fuser.codegen.triton_pack import Member, pack, parameters_taken
+from fuser.assembly.lowering import described
 from fuser.fusion.plan import Fused, Plan
 from fuser.fusion.siblings import MOST_PARAMETERS, find_siblings
 from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Node
-from fuser.lowering.groups import described
-from fuser.ops.kinds import Kind
+from fuser.graph.primitives.kinds import Kind
 from fuser.options import Options
-from runtime.code import Code
-from runtime.costs import Address, Cost, launched_by, way_through
-from runtime.program import Kernel, Variant, variants_of
-from symbolic.sizes import Scalar
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.costs import Address, Cost, launched_by, way_through
+from fuser.runtime.program.records import Kernel, Variant, variants_of
+from fuser.symbolic.sizes import Scalar
+from fuser.targets.triton.pack import Member, pack, parameters_taken
 
 Examples = Mapping[sympy.Symbol, Scalar]
 

@@ -1,1 +1,1 @@
-"""The ways in: `torch.compile`, and the graphs that it hands over."""
+"""The ways in: `torch.compile`, export, and the Builder. Each produces a graph."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, conflict, hazards
 from fuser.fusion.group import covered_nodes
 from fuser.graph.ir import Node, Value
-from symbolic.sizes import product, typical
+from fuser.symbolic.sizes import product, typical
 
 FEWEST_ROWS = 4  # A float32 partial result, written and read, is as many bytes as four rows of halves.
 MOST_CROSSING = 6  # Each takes a register for each of a thread's elements.

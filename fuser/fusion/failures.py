@@ -13,8 +13,8 @@ from fuser.fusion.group import covered_nodes
 from fuser.graph.calls import is_contained
 from fuser.graph.checks import checks_of
 from fuser.graph.ir import Graph, Node, Value
-from fuser.ops.kinds import KIND_OF, Kind
-from symbolic.sizes import Size
+from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.symbolic.sizes import Size
 
 Condition: TypeAlias = "tuple[Value, Size | None]"
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuser.fusion.group import make_group
-from fuser.fusion.lower import lower
 from fuser.fusion.space import Space
 from fuser.graph.ir import Node, Value
 from fuser.graph.views import fills_its_span
 from fuser.kernel.ir import Kernel, Load
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Axis, Index, dot, flatten
-from symbolic.route import Route
+from fuser.kernel.lower import lower
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Axis, Index, dot, flatten
+from fuser.symbolic.route import Route
 
 MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and takes long to compile.
 DIFFERENT_AXES = "they reduce over different axes"

@@ -19,16 +19,16 @@ import torch
 
 from fuser.fusion.space import Space
 from fuser.graph.ir import Node, Value
+from fuser.graph.primitives.dtypes import short_name
+from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.primitives.movement import MOVEMENT
 from fuser.kernel.ir import Buffer
-from fuser.ops.dtypes import short_name
-from fuser.ops.kinds import KIND_OF, Kind
-from fuser.ops.movement import MOVEMENT
-from runtime.errors import CompilerError
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Atom, Axis, Index
-from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Scalar, Shape, Size, show
+from fuser.runtime.errors import CompilerError
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Atom, Axis, Index
+from fuser.symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic.sizes import Scalar, Shape, Size, show
 
 OPS_IN_A_NAME = 5
 

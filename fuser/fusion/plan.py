@@ -16,10 +16,10 @@ from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, over
 from fuser.fusion.group import OpLoweringGroup, covered_nodes, make_group
 from fuser.fusion.space import Space
 from fuser.graph.ir import Graph, Node, Value, leaves
+from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.kernel.ir import Kernel
-from fuser.ops.kinds import KIND_OF, Kind
-from runtime.program import NO_HINTS, Hints
-from symbolic.sizes import typical
+from fuser.runtime.program.records import NO_HINTS, Hints
+from fuser.symbolic.sizes import typical
 
 SIBLINGS_TRIED = 4  # the latest readers of a buffer; trying all would take quadratic time
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node, Value
-from symbolic.sizes import typical
+from fuser.symbolic.sizes import typical
 
 MOST_PARAMETERS = 480  # A launch takes 4 KB of them.
 MOST_HELD = 1 << 25  # Bytes that only other kernels read. Apart, each would be freed before the next is made.

@@ -9,11 +9,11 @@ from typing import Any
 
 import sympy
 
-from fuser.ops.movement import Point
-from symbolic import sizes
-from symbolic.index import Axis, unflattened_axes
-from symbolic.route import Route
-from symbolic.sizes import Scalar
+from fuser.graph.primitives.movement import Point
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, unflattened_axes
+from fuser.symbolic.route import Route
+from fuser.symbolic.sizes import Scalar
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import sympy
 from fuser.graph.calls import Results, add_copy, append_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, Input, Node, Opaque, Value, leaves, map_leaves
-from fuser.graph.passes import remove_dead_nodes
 from fuser.graph.views import fills_its_span
-from symbolic import sizes
+from fuser.passes.cleanup import remove_dead_nodes
+from fuser.symbolic import sizes
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,11 +11,11 @@ import torch
 
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, Operand, Value, leaves, map_leaves
+from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.views import dense_strides
-from fuser.operators import is_composite, schema_of
-from fuser.ops.dtypes import SPELLINGS
-from symbolic import sizes
-from symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic import sizes
+from fuser.symbolic.shape_or_data import ShapeOrData
+from fuser.torch_private.operators import is_composite, schema_of
 
 Path = tuple[int | str, ...]
 Results = Sequence[tuple[Path, Any]]  # buffers, scalars or opaque values, each with its place in what an op returns

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fuser.graph.ir import Node, Value
-from runtime.program import Failure
-from symbolic.sizes import Shape, Size
+from fuser.runtime.program.records import Failure
+from fuser.symbolic.sizes import Shape, Size
 
 
 class Check(NamedTuple):

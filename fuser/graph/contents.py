@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from fuser.graph.ir import Value
-from fuser.ops import dtypes
-from fuser.ops.movement import MOVEMENT
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Index, dot
-from symbolic.shape_or_data import MOST_ELEMENTS
-from symbolic.sizes import Shape, Size
+from fuser.graph.primitives import dtypes
+from fuser.graph.primitives.movement import MOVEMENT
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Index, dot
+from fuser.symbolic.shape_or_data import MOST_ELEMENTS
+from fuser.symbolic.sizes import Shape, Size
 
 _ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": sizes.add,

@@ -14,16 +14,16 @@ import torch
 
 from fuser.graph.contents import infer_contents
 from fuser.graph.ir import Graph, Node, Origin, Value
-from fuser.ops import dtypes
-from fuser.ops.elementwise import ELEMENTWISE, Typing
-from fuser.ops.reductions import REDUCTIONS
-from runtime import formula
-from runtime.errors import UsageError
-from runtime.program import Failure
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Scalar, Shape, Size
+from fuser.graph.primitives import dtypes
+from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
+from fuser.graph.primitives.reductions import REDUCTIONS
+from fuser.runtime.errors import UsageError
+from fuser.runtime.program import formula
+from fuser.runtime.program.records import Failure
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic.sizes import Scalar, Shape, Size
 
 Term: TypeAlias = "Value | Scalar"
 

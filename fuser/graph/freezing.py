@@ -1,4 +1,4 @@
-"""Weights that are the same at every call. `runtime.freezing` computes once what depends on them alone."""
+"""Weights that are the same at every call. `fuser.runtime.python.freezing` computes once what depends on them alone."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, Node, Value
-from symbolic import sizes
-from symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic import sizes
+from fuser.symbolic.shape_or_data import ShapeOrData
 
 MOST_JOINED = 4  # More would be one for each layer of a model, whose results would then all be alive at once.
 

@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runtime.program import NO_HINTS, Hints
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Scalar, Shape, Size
+from fuser.runtime.program.records import NO_HINTS, Hints
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic.sizes import Scalar, Shape, Size
 
 
 class Phase(Enum):

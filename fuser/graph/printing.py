@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fuser.graph.ir import Graph, Node, Operand, Value
-from fuser.ops.dtypes import short_name
-from symbolic.sizes import is_symbolic, show
+from fuser.graph.primitives.dtypes import short_name
+from fuser.symbolic.sizes import is_symbolic, show
 
 
 def typed(value: Value) -> str:

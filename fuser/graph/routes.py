@@ -10,9 +10,9 @@ from typing import Any
 
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
-from runtime.errors import CompilerError
-from symbolic.shape_or_data import ShapeOrData
-from symbolic.sizes import Shape
+from fuser.runtime.errors import CompilerError
+from fuser.symbolic.shape_or_data import ShapeOrData
+from fuser.symbolic.sizes import Shape
 
 Step = tuple[
     str, Shape, Shape, tuple[tuple[str, Any], ...]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from fuser.graph.ir import Value
-from fuser.ops.movement import MOVEMENT
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Axis, Index, dot, is_simple
-from symbolic.sizes import Shape, Size, typical
+from fuser.graph.primitives.movement import MOVEMENT
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Axis, Index, dot, is_simple
+from fuser.symbolic.sizes import Shape, Size, typical
 
 
 def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | None:

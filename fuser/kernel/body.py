@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import torch
 
+from fuser.graph.primitives import dtypes
+from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.kernel import float8
 from fuser.kernel.ir import Below, Bitcast, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref
-from fuser.ops import dtypes
-from fuser.ops.elementwise import ELEMENTWISE, Typing
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Atom, Index, Indirect, is_below
-from symbolic.sizes import Scalar, Size
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Atom, Index, Indirect, is_below
+from fuser.symbolic.sizes import Scalar, Size
 
 
 class Body:

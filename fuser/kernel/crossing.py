@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from fuser.kernel import passes
+from fuser.kernel.axes import tidy_loops
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Buffer, Kernel, Load, Op, Partial, Reduce, Ref, Store
-from fuser.kernel.loops import tidy_loops
-from symbolic import sizes
-from symbolic.index import Axis, flatten
-from symbolic.sizes import Size
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, flatten
+from fuser.symbolic.sizes import Size
 
 
 def _reductions(kernel: Kernel, crossing: bool) -> dict[Ref, Reduce]:

@@ -12,11 +12,11 @@ from typing import TypeAlias
 
 import torch
 
-from fuser.ops.dtypes import short_name
-from runtime.program import Failure
-from symbolic.facts import Facts
-from symbolic.index import Axis, Index, Indirect
-from symbolic.sizes import Scalar, Size, show
+from fuser.graph.primitives.dtypes import short_name
+from fuser.runtime.program.records import Failure
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Axis, Index, Indirect
+from fuser.symbolic.sizes import Scalar, Size, show
 
 Ref: TypeAlias = int
 

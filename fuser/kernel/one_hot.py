@@ -9,7 +9,7 @@ import torch
 from fuser.kernel import passes
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Cast, Compute, Constant, Kernel, Position, Reduce, Ref
-from symbolic.index import Axis, Index
+from fuser.symbolic.index import Axis, Index
 
 
 def _counts(kernel: Kernel, ref: Ref, axis: Axis) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fuser.kernel.axes import follow
 from fuser.kernel.ir import Below, Buffer, Kernel, Load, Op, Position, Reduce, Store
-from fuser.kernel.loops import follow
-from symbolic import sizes
-from symbolic.index import Atom, Axis, Index, Quotient, absolute, divide, magnitude, unflatten
-from symbolic.route import Route
-from symbolic.sizes import Size, exact_quotient
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Atom, Axis, Index, Quotient, absolute, divide, magnitude, unflatten
+from fuser.symbolic.route import Route
+from fuser.symbolic.sizes import Size, exact_quotient
 
 
 def runs_along(op: Op, axis: Axis) -> bool:

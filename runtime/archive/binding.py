@@ -7,19 +7,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from runtime import serial
-from runtime.archive import weights
-from runtime.archive.calling import case_chooser
-from runtime.archive.manifest import Archive, Branch, Entry, Slot, Target, kernel_member, library_member, program_member
-from runtime.archive.placement import Placement
-from runtime.code import Code
-from runtime.errors import CompilerError, UnsupportedError, UsageError
-from runtime.executor import Executor
-from runtime.freezing import folding
-from runtime.libraries import with_libraries_chosen
-from runtime.program import Program, variants_of
-from runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
-from runtime.torch_private import schema_text
+from fuser.runtime.archive import weights
+from fuser.runtime.archive.calling import case_chooser
+from fuser.runtime.archive.manifest import (
+    Archive,
+    Branch,
+    Entry,
+    Slot,
+    Target,
+    kernel_member,
+    library_member,
+    program_member,
+)
+from fuser.runtime.archive.placement import Placement
+from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError
+from fuser.runtime.program import serial
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.records import Program, variants_of
+from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.freezing import folding
+from fuser.runtime.python.libraries import with_libraries_chosen
+from fuser.runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
+from fuser.torch_private.running import schema_text
 
 # What planning and printing raise on instructions that are each well formed, but do not fit together.
 _MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RuntimeError, CompilerError

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from runtime import checks, formula
-from runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
-from runtime.errors import UsageError
-from runtime.torch_private import children_of
+from fuser.runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
+from fuser.runtime.errors import UsageError
+from fuser.runtime.program import formula
+from fuser.runtime.python import checks
+from fuser.torch_private.running import children_of
 
 
 def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 
 import torch
 
-from runtime import files, serial
-from runtime.archive import tensors
-from runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest, members_of
-from runtime.errors import FuserError, UnsupportedError, UsageError
+from fuser.runtime.archive import files, tensors
+from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest, members_of
+from fuser.runtime.errors import FuserError, UnsupportedError, UsageError
+from fuser.runtime.program import serial
 
 MANIFEST, CHECKSUMS, WEIGHTS = "manifest.json", "checksums.json", "weights.safetensors"
 MOST_MANIFEST_BYTES = 16 << 20

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from runtime.archive import calling, container, weights
-from runtime.archive.binding import Bound, bind
-from runtime.archive.manifest import Archive, Entry
-from runtime.archive.placement import Placement, place
-from runtime.errors import UsageError
-from runtime.files import FileName
-from runtime.gradients import refuse_tangents
+from fuser.runtime.archive import calling, container, weights
+from fuser.runtime.archive.binding import Bound, bind
+from fuser.runtime.archive.files import FileName
+from fuser.runtime.archive.manifest import Archive, Entry
+from fuser.runtime.archive.placement import Placement, place
+from fuser.runtime.errors import UsageError
+from fuser.runtime.python.autograd.gradients import refuse_tangents
 
 T = TypeVar("T")
 

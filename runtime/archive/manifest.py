@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from runtime.formula import Formula
-from runtime.program import Require
+from fuser.runtime.program.formula import Formula
+from fuser.runtime.program.records import Require
 
 FORMAT, VERSION = "fuser", 1
 

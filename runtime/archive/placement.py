@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from runtime.archive.manifest import Archive
-from runtime.errors import UnsupportedError, UsageError
-from runtime.toolchain import active_gpu, processors
+from fuser.runtime.archive.manifest import Archive
+from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.toolchain import active_gpu, processors
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _device(given: torch.device | str | int | None) -> torch.device | None:
 def _gpu(wanted: torch.device | None) -> Placement | None:
     """The GPU that is here, as a placement of its own target. Triton is not imported for the sake of asking."""
     if sys.modules.get("triton"):
-        from runtime.toolchain import triton_adapter
+        from fuser.runtime.toolchain import triton_adapter
 
         if (driver := triton_adapter.replaced_driver()) and (gpu := active_gpu()):
             return Placement(gpu.target, driver.get_active_torch_device(), through_triton=True)

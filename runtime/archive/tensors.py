@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from runtime.archive.manifest import Weight
-from runtime.errors import UsageError
+from fuser.runtime.archive.manifest import Weight
+from fuser.runtime.errors import UsageError
 
 ALIGNMENT = 64  # a cache line, which is what matrix libraries want
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit

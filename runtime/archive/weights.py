@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from runtime import files
-from runtime.archive.manifest import Archive, Weight
-from runtime.errors import UsageError
+from fuser.runtime.archive import files
+from fuser.runtime.archive.manifest import Archive, Weight
+from fuser.runtime.errors import UsageError
 
 Weights: TypeAlias = Mapping[str, torch.Tensor] | files.FileName
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from runtime.plan.accesses import access_of
-from runtime.plan.dependencies import Dependencies
-from runtime.plan.lanes import choose_lanes, place_events
-from runtime.plan.memory import plan_memory
-from runtime.plan.order import choose_order
-from runtime.plan.tasks import Enter, Leave, Plan, Task
-from runtime.program import If, Instruction, Kernel, Program, Settings, While, walk
+from fuser.runtime.plan.accesses import access_of
+from fuser.runtime.plan.dependencies import Dependencies
+from fuser.runtime.plan.lanes import choose_lanes, place_events
+from fuser.runtime.plan.memory import plan_memory
+from fuser.runtime.plan.order import choose_order
+from fuser.runtime.plan.tasks import Enter, Leave, Plan, Task
+from fuser.runtime.program.records import If, Instruction, Kernel, Program, Settings, While, walk
 
 __all__ = ["Plan", "Task", "main_device", "plan_program"]
 

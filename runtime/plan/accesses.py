@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from runtime.formula import Formula, names_in
-from runtime.plan.tasks import Access, Enter, Leave
-from runtime.program import (
+from fuser.runtime.plan.tasks import Access, Enter, Leave
+from fuser.runtime.program.formula import Formula, names_in
+from fuser.runtime.program.records import (
     Allocate,
     Call,
     Compute,

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NoReturn
 
-from runtime.errors import CompilerError
-from runtime.plan.listing import describe
-from runtime.plan.tasks import POOL, Enter, Mode, Plan, Task
-from runtime.program import Call, Collective, Compute, Conform, Copy, If, Launch, Pop, Push, Wait, While
+from fuser.runtime.errors import CompilerError
+from fuser.runtime.plan.listing import describe
+from fuser.runtime.plan.tasks import POOL, Enter, Mode, Plan, Task
+from fuser.runtime.program.records import Call, Collective, Compute, Conform, Copy, If, Launch, Pop, Push, Wait, While
 
 _GIVEN = "the inputs"
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from runtime.plan.tasks import Enter, Task
-from runtime.program import Compute, Conform
+from fuser.runtime.plan.tasks import Enter, Task
+from fuser.runtime.program.records import Compute, Conform
 
 
 class Memory(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from runtime.plan.dependencies import Dependencies
-from runtime.plan.tasks import COMPUTE, POOL, THIS_THREAD, TO_DEVICE, TO_HOST, Mode, Task
-from runtime.program import Call, Collective, Conform, Copy, If, Launch, Wait, While
+from fuser.runtime.plan.dependencies import Dependencies
+from fuser.runtime.plan.tasks import COMPUTE, POOL, THIS_THREAD, TO_DEVICE, TO_HOST, Mode, Task
+from fuser.runtime.program.records import Call, Collective, Conform, Copy, If, Launch, Wait, While
 
 # Bytes of a result. Handing work to a thread and getting it back takes about as long as a host op takes to write these.
 WORTH_A_THREAD = 1 << 18

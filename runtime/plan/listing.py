@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runtime.formula import to_python
-from runtime.plan.tasks import Enter, Leave, Mode, Plan, Task
-from runtime.program import (
+from fuser.runtime.plan.tasks import Enter, Leave, Mode, Plan, Task
+from fuser.runtime.program.formula import to_python
+from fuser.runtime.program.records import (
     Allocate,
     Call,
     Collective,

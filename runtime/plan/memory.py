@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from runtime.plan.dependencies import Dependencies, Memory
-from runtime.plan.tasks import POOL, Enter, Task
-from runtime.program import Call, Compute, Launch, Tensor
+from fuser.runtime.plan.dependencies import Dependencies, Memory
+from fuser.runtime.plan.tasks import POOL, Enter, Task
+from fuser.runtime.program.records import Call, Compute, Launch, Tensor
 
 SMALL = 1 << 12  # bytes; a dead buffer no larger is worth holding for as long as it takes to find a use for it
 

@@ -11,9 +11,9 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from runtime.plan.dependencies import OUTSIDE, Dependencies, Memory
-from runtime.plan.tasks import POOL, Task
-from runtime.program import Collective, Compute, Conform, View, Wait
+from fuser.runtime.plan.dependencies import OUTSIDE, Dependencies, Memory
+from fuser.runtime.plan.tasks import POOL, Task
+from fuser.runtime.program.records import Collective, Compute, Conform, View, Wait
 
 MOST_IN_FLIGHT = 2  # Slow tasks are started early only so many at a time, since each holds its result's memory.
 COVER = 4  # the tasks that may be pulled ahead of a wait; any more would be better kept for the next one

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from runtime.program import NO_HINTS, Copy, Hints, Instruction, Tensor
+from fuser.runtime.program.records import NO_HINTS, Copy, Hints, Instruction, Tensor
 
 # The lanes that are not the user's own streams. No name that a user can give has a space.
 THIS_THREAD, POOL = "this thread", "thread pool"

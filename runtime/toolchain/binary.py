@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runtime.errors import CompilerError, UnsupportedError
+from fuser.runtime.errors import CompilerError, UnsupportedError
 
 _NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "File size limit", "No usable temporary")
 

@@ -23,8 +23,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from runtime.errors import UsageError
-from runtime.toolchain.binary import Binary
+from fuser.runtime.errors import UsageError
+from fuser.runtime.toolchain.binary import Binary
 
 DEFAULT_MEGABYTES = 4096
 KINDS = {"binaries": "kernels", "programs": "programs", "files": "sources and libraries"}  # by subfolder

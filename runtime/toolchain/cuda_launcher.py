@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from runtime.code import Code, c_type_of
-from runtime.errors import UnsupportedError, UsageError
-from runtime.toolchain.binary import Binary
-from runtime.torch_private import current_raw_stream
+from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.program.code import Code, c_type_of
+from fuser.runtime.toolchain.binary import Binary
+from fuser.torch_private.running import current_raw_stream
 
 _SCRATCH = ("global_scratch", "profile_scratch")  # Triton gives every kernel these two pointers after its own.
 _DEFAULT_SHARED_BYTES = 48 << 10

@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
-from runtime.code import Code
-from runtime.errors import UnsupportedError
-from runtime.toolchain import cuda_launcher
-from runtime.toolchain.binary import Binary, BuildError
-from runtime.toolchain.cache import DiskCache
-from runtime.toolchain.optional_triton import has_triton, require_triton
-from runtime.torch_private import current_gpu
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.program.code import Code
+from fuser.runtime.toolchain import cuda_launcher
+from fuser.runtime.toolchain.binary import Binary, BuildError
+from fuser.runtime.toolchain.cache import DiskCache
+from fuser.runtime.toolchain.optional_triton import has_triton, require_triton
+from fuser.torch_private.running import current_gpu
 
 EXTENSION = ".py"
 
@@ -38,7 +38,7 @@ def active_gpu() -> Gpu | None:
     """The current device, if it is an NVIDIA GPU and there is Triton to build for it."""
     if not has_triton():
         return None
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     if (driver := triton_adapter.replaced_driver()) is None:
         return _real_gpu(torch.cuda.current_device()) if torch.cuda.is_available() and not torch.version.hip else None
@@ -62,7 +62,7 @@ def _real_gpu(index: int) -> Gpu:
 def resources(binary: Binary) -> tuple[int, int]:
     """Registers per thread, and bytes of spill stores. A stack that libdevice uses as scratch is not a spill."""
     require_triton(binary.target)
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     report = triton_adapter.assembler_report(binary)
     registers = max(map(int, re.findall(r"Used (\d+) registers", report)))
@@ -71,13 +71,13 @@ def resources(binary: Binary) -> tuple[int, int]:
 
 def fingerprint(code: Code) -> object:
     require_triton(code.target)
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     return triton_adapter.fingerprint(code)
 
 
 def build(code: Code, path: Path) -> Binary:
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     if triton_adapter.always_interprets():
         raise UnsupportedError(
@@ -95,7 +95,7 @@ def load(code: Code, binary: Binary, cache: DiskCache, exact: bool = True) -> Ca
 
     Without `exact`, the caller has found that the binary serves the GPU, though it may have been built for another.
     """
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     replaced_driver, count = triton_adapter.replaced_driver, len(code.parameters)
     loaded: dict[object, Callable[..., None]] = {}  # by device, and for a replaced driver by its kind too

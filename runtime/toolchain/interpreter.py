@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from runtime.code import Code
-from runtime.errors import FuserError
-from runtime.toolchain.binary import Binary, BuildError
-from runtime.toolchain.cache import DiskCache
-from runtime.toolchain.optional_triton import require_triton
+from fuser.runtime.errors import FuserError
+from fuser.runtime.program.code import Code
+from fuser.runtime.toolchain.binary import Binary, BuildError
+from fuser.runtime.toolchain.cache import DiskCache
+from fuser.runtime.toolchain.optional_triton import require_triton
 
 EXTENSION = ".py"
 
@@ -31,7 +31,7 @@ def fingerprint(code: Code) -> object:
 
 def build(code: Code, path: Path) -> Binary:
     """There is nothing to compile, but the source must at least define its kernel."""
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     try:
         triton_adapter.interpreted_kernel(code, path)
@@ -41,7 +41,7 @@ def build(code: Code, path: Path) -> Binary:
 
 
 def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., None]:
-    from runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain import triton_adapter
 
     kernel = triton_adapter.interpreted_kernel(code, cache.file(code.name, EXTENSION, binary.image))
 

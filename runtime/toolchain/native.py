@@ -23,12 +23,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from runtime.code import Code, c_type_of
-from runtime.errors import UnsupportedError
-from runtime.toolchain import processors, python_entry
-from runtime.toolchain.binary import Binary, BuildError, needing_room
-from runtime.toolchain.cache import DiskCache, program_identity
-from runtime.torch_private import extension_path
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.program.code import Code, c_type_of
+from fuser.runtime.toolchain import processors, python_entry
+from fuser.runtime.toolchain.binary import Binary, BuildError, needing_room
+from fuser.runtime.toolchain.cache import DiskCache, program_identity
+from fuser.torch_private.running import extension_path
 
 EXTENSION = ".c"
 MOST_JOINED = 8  # kernels in a library: by then the start of the compiler is under a tenth of its time

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from runtime.errors import UnsupportedError
+from fuser.runtime.errors import UnsupportedError
 
 
 def has_triton() -> bool:

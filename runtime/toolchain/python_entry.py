@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 
-from runtime.code import Code
+from fuser.runtime.program.code import Code
 
 _SOURCE = """
 extern void *PyExc_TypeError;

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from runtime.code import Code
-from runtime.errors import UsageError
-from runtime.toolchain import gpu, interpreter, native
-from runtime.toolchain.binary import Binary, BuildError, needing_room
-from runtime.toolchain.cache import DiskCache
-from runtime.toolchain.counting import counters
+from fuser.runtime.errors import UsageError
+from fuser.runtime.program.code import Code
+from fuser.runtime.toolchain import gpu, interpreter, native
+from fuser.runtime.toolchain.binary import Binary, BuildError, needing_room
+from fuser.runtime.toolchain.cache import DiskCache
+from fuser.runtime.toolchain.counting import counters
 
 _FORMAT = 1  # raise it when the cache's entries or the meaning of a `Binary` change
 

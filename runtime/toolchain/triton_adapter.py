@@ -27,10 +27,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.driver import driver as _drivers
 
-from runtime.code import Code
-from runtime.toolchain import gpu_math
-from runtime.toolchain.binary import Binary
-from runtime.toolchain.cache import program_identity
+from fuser.runtime.program.code import Code
+from fuser.runtime.toolchain import gpu_math
+from fuser.runtime.toolchain.binary import Binary
+from fuser.runtime.toolchain.cache import program_identity
 
 # Held by whoever runs `triton.language`, which the interpreter patches for the whole process. Compiling needs it only
 # for the front end, which is Python and so would not run in parallel anyway. It also keeps threads out of `ast.parse`,

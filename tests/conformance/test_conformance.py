@@ -8,7 +8,7 @@ import torch
 from conformance import run, table, trial
 from conformance.samples import operators
 
-from fuser.aten.registry import RULES
+from fuser.aten.rules.registry import RULES
 
 pytest.importorskip("expecttest")
 pytestmark = pytest.mark.filterwarnings("ignore")

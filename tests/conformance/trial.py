@@ -14,8 +14,8 @@ from conformance.samples import draw, operators
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fuser.explaining.report import Report
-from fuser.frontend import stages
+from fuser.frontend.dynamo import stages
+from fuser.tools.explaining.report import Report
 
 UNINITIALISED = re.compile("empty|resize")
 

@@ -10,7 +10,7 @@ from differential.writer import generate
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from fuser.aten.registry import RULES
+from fuser.aten.rules.registry import RULES
 
 programs = st.randoms(use_true_random=False).map(generate)
 # Each step of shrinking is a compilation, and `shrink` needs far fewer than Hypothesis's own.

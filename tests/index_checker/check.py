@@ -9,14 +9,13 @@ from unittest import mock
 
 import numpy as np
 
-from fuser.codegen.triton_schedule import NARROW
-from fuser.fusion import leaves
-from fuser.kernel import ir
-from fuser.lowering import targets
+from fuser.kernel import ir, leaves
+from fuser.runtime.program import formula
+from fuser.targets import choice as targets
+from fuser.targets.triton.schedule import NARROW
 from index_checker.reference import Reference, unravel
 from index_checker.running import Run
 from index_checker.sizing import legal_sizes
-from runtime import formula
 
 counts = collections.Counter()  # of kernels that were "checked", and of those for which there were "no sizes"
 

@@ -1,4 +1,4 @@
-"""What a group means, at given elements. It uses nothing of `symbolic.index`, nor the group's loops."""
+"""What a group means, at given elements. It uses nothing of `fuser.symbolic.index`, nor the group's loops."""
 
 import math
 

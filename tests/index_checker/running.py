@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from fuser.kernel import ir
+from fuser.symbolic.index import Axis, Indirect
 from index_checker import numbers
-from symbolic.index import Axis, Indirect
 
 MOST_POINTS = 1 << 12  # Past this, only some positions of the longest axes are tried: the ends, and a few between.
 MOST_IN_ROWS = 1 << 15  # Rows are kept whole up to this, since a reduction needs all of one.

@@ -5,8 +5,8 @@ import math
 import random
 
 from fuser.formulas import to_formula
-from runtime import formula
-from symbolic import sizes
+from fuser.runtime.program import formula
+from fuser.symbolic import sizes
 
 TRIES = 150
 POOLS = [

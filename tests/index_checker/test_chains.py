@@ -5,14 +5,14 @@ import random
 import pytest
 import torch
 
-from fuser.aten import shapes
+from fuser.aten.rules import shapes
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Input, Value
 from fuser.options import Options
 from fuser.pipeline import compile_graph
+from fuser.symbolic import sizes
+from fuser.symbolic.shape_or_data import ShapeOrData
 from index_checker import counts
-from symbolic import sizes
-from symbolic.shape_or_data import ShapeOrData
 
 M, N, K = map(sizes.symbol, ("s1", "s2", "s3"))
 

@@ -71,7 +71,7 @@ def test_matches_eager_on_a_gpu(zoo):
 @each_model
 def test_a_gpu_users_graph_fuses_and_builds_without_spills(zoo, target, monkeypatch):
     pytest.importorskip("triton")
-    from runtime.toolchain import Toolchain, resources
+    from fuser.runtime.toolchain import Toolchain, resources
 
     built, build = [], Toolchain.build
     monkeypatch.setattr(Toolchain, "build", lambda self, code: built.append(build(self, code)))

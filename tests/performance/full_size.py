@@ -57,7 +57,7 @@ def widest_allowed(w: spec.Workload, size: str) -> int:
 
 
 def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
-    from fuser.cost import traffic
+    from fuser.kernel import traffic
 
     def missed(kernel: dict[str, Any]) -> int:
         programs = kernel["grid"][0] * kernel["grid"][1] * kernel["grid"][2]
@@ -68,7 +68,7 @@ def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
 
 
 def occupancy(cost: Any, chip: Any) -> tuple[int, int, int]:
-    from runtime.toolchain import Toolchain, resources
+    from fuser.runtime.toolchain import Toolchain, resources
 
     binary = Toolchain().build(cost.code)
     registers, spills = resources(binary)
@@ -87,7 +87,7 @@ def main() -> int:
     use_checkout()
     from trial import cases
 
-    from fuser.cost.chips import CHIPS
+    from fuser.targets.triton.chips import CHIPS
 
     chip, recorded = CHIPS["sm_90"], json.loads((HERE / "inductor_h100.json").read_text())["rows"]
     print(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fuser.cost.chips import CHIPS
+from fuser.targets.triton.chips import CHIPS
 
 pytest.importorskip("triton")
 sys.path.append(str(Path(__file__).parent))

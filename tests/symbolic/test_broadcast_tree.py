@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
-from symbolic import sizes
-from symbolic.broadcast_tree import MOST_LEAVES, Branch, broadcast_tree, division_tree, leaves_of
-from symbolic.facts import Facts
+from fuser.symbolic import sizes
+from fuser.symbolic.broadcast_tree import MOST_LEAVES, Branch, broadcast_tree, division_tree, leaves_of
+from fuser.symbolic.facts import Facts
 
 A, B, C = map(sizes.symbol, "abc")
 

@@ -6,9 +6,9 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.index import Axis, Index, Quotient, axis_to_split, bounds, divide, dot, is_below, reshape
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Axis, Index, Quotient, axis_to_split, bounds, divide, dot, is_below, reshape
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 N = sizes.symbol("n")

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuser.formulas import to_formula
-from runtime import formula
-from symbolic import sizes
-from symbolic.facts import Facts
-from symbolic.shape_or_data import ShapeOrData, ShapeOrDataList
+from fuser.runtime.program import formula
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.shape_or_data import ShapeOrData, ShapeOrDataList
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=250)
 A, B = SYMBOLS = sizes.symbol("a0"), sizes.symbol("b0")

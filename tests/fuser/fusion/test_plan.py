@@ -6,16 +6,16 @@ import pytest
 import torch
 
 import fuser
-from fuser.builder.elaborate import to_primitives
+from fuser.frontend.builder.elaborate import to_primitives
 from fuser.fusion.dag import Dag
-from fuser.fusion.lower import lower
 from fuser.fusion.plan import Fused, plan_fusion
+from fuser.graph.primitives.kinds import Kind
+from fuser.kernel.axes import tidy_loops
 from fuser.kernel.ir import Below, Load
-from fuser.kernel.loops import tidy_loops
-from fuser.ops.kinds import Kind
+from fuser.kernel.lower import lower
 from fuser.pipeline import PASSES
-from runtime.errors import CompilerError
-from symbolic import sizes
+from fuser.runtime.errors import CompilerError
+from fuser.symbolic import sizes
 
 
 def plan(signature, *statements):

@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
-from fuser.explaining.report import Report
-from fuser.frontend.compile import compile_with
-from fuser.frontend.stages import compile_traced
+from fuser.frontend.dynamo.compile import compile_with
+from fuser.frontend.dynamo.stages import compile_traced
 from fuser.options import Options
-from runtime.executor import Executor
+from fuser.runtime.python.executor import Executor
+from fuser.tools.explaining.report import Report
 
 TOLERANCES = {  # (relative, absolute), as in torch.testing but tighter for float64
     torch.float64: (1e-12, 1e-12),

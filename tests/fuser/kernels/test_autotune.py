@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from runtime import tuning
+from fuser.runtime.python import tuning
 
 pytestmark = pytest.mark.parametrize("target", ["ptxsim"], indirect=True)
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from runtime import formula
-from runtime.program import Choice, variants_of
+from fuser.runtime.program import formula
+from fuser.runtime.program.records import Choice, variants_of
 
 
 def norm_and_softmax(x, weight):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runtime.program import Launch
+from fuser.runtime.program.records import Launch
 
 PRODUCTS = ["aten.mm.out"]
 

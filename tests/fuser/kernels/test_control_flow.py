@@ -6,7 +6,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 from torch.testing import assert_close
 
-from runtime.program import Call, If, Launch, While, walk
+from fuser.runtime.program.records import Call, If, Launch, While, walk
 
 native_only = pytest.mark.parametrize("target", ["native"], indirect=True)
 READS_BACK = "aten._local_scalar_dense.default"

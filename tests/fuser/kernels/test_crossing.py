@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuser.cost.chips import CHIPS
-from runtime import counters
+from fuser.runtime.python import counters
+from fuser.targets.triton.chips import CHIPS
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import fuser
 from fuser.fusion import fusion_op
-from runtime.errors import CompilerError
-from symbolic import index, sizes
+from fuser.runtime.errors import CompilerError
+from fuser.symbolic import index, sizes
 
 natively = pytest.mark.parametrize("target", ["native"], indirect=True)
 
@@ -110,7 +110,7 @@ def test_the_checker_catches_a_read_of_the_wrong_element(target):
         return at
 
     with (
-        mock.patch.dict("fuser.ops.movement.MOVEMENT", slice=unflipped),
+        mock.patch.dict("fuser.graph.primitives.movement.MOVEMENT", slice=unflipped),
         pytest.raises(CompilerError, match=r"WrongIndex.*other elements"),
     ):
         target.check(lambda x: (x.flip(1) * x).sum(1), torch.randn(4, 13))

@@ -16,14 +16,13 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuser import operators
-from fuser.aten.registry import RULES
-from fuser.frontend import importer
-from fuser.frontend.decompositions import DECOMPOSED, GRADIENTS
-from fuser.frontend.torch_private import aot_autograd, fakes
-from fuser.ops.elementwise import ELEMENTWISE
-from fuser.ops.movement import MOVEMENT
-from fuser.ops.reductions import REDUCTIONS
+from fuser.aten.importer import importer
+from fuser.aten.rules.registry import RULES
+from fuser.aten.tracing.decompositions import DECOMPOSED, GRADIENTS
+from fuser.graph.primitives.elementwise import ELEMENTWISE
+from fuser.graph.primitives.movement import MOVEMENT
+from fuser.graph.primitives.reductions import REDUCTIONS
+from fuser.torch_private import aot_autograd, fakes, operators
 
 inf, nan = math.inf, math.nan
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64

@@ -9,10 +9,10 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fuser.frontend.importer import import_graph
+from fuser.aten.importer.importer import import_graph
 from fuser.options import Options
 from fuser.pipeline import compile_graph
-from runtime.executor import Executor
+from fuser.runtime.python.executor import Executor
 
 aten, prims = torch.ops.aten, torch.ops.prims
 natively = pytest.mark.parametrize("target", ["native"], indirect=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runtime.toolchain import Toolchain, c_compiler, c_flags
+from fuser.runtime.toolchain import Toolchain, c_compiler, c_flags
 
 
 def launched(target):

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from runtime.program import Launch
-from runtime.users_kernel import UsersLaunch
+from fuser.runtime.program.records import Launch
+from fuser.runtime.python.users_kernel import UsersLaunch
 
 triton = pytest.importorskip("triton")
 tl = triton.language

@@ -43,8 +43,9 @@ class Model(nn.Module):
 
 def vocabulary():
     """Each name that a file may hold, with what a reader takes for granted about it."""
-    from runtime import code, formula, program
-    from runtime.archive import manifest
+    from fuser.runtime.archive import manifest
+    from fuser.runtime.program import code, formula
+    from fuser.runtime.program import records as program
 
     records = {name: kind for each in (code, program, manifest) for name, kind in vars(each).items() if is_record(kind)}
     defaults = {
@@ -60,7 +61,7 @@ def is_record(kind):
 
 
 def json_of(value):
-    from runtime import serial
+    from fuser.runtime.program import serial
 
     return serial.to_json(value)
 
@@ -68,7 +69,7 @@ def json_of(value):
 if __name__ == "__main__":
     sys.path.insert(0, str(HERE.parents[2]))
     import fuser
-    from runtime.archive.manifest import VERSION
+    from fuser.runtime.archive.manifest import VERSION
 
     model, shapes = Model(), {"ids": {0: Dim("length", min=1, max=16)}, "scale": None}
     entry_points = {

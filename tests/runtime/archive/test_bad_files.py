@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fuser
-from runtime.archive import container
+from fuser.runtime.archive import container
 
 IDS = torch.tensor([4, 0, 49])
 MANIFEST, PROGRAM = "manifest.json", "programs/cpu/forward.json"

@@ -13,8 +13,9 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from runtime import files, libraries
-from runtime.toolchain import processors
+from fuser.runtime.archive import files
+from fuser.runtime.python import libraries
+from fuser.runtime.toolchain import processors
 
 IDS = torch.tensor([4, 0, 49, 7, 7])
 
@@ -132,7 +133,7 @@ def test_a_fresh_process_needs_no_compiler_and_imports_none(saved, tied, run_scr
         import fuser
 
         print(fuser.load({str(saved)!r})(torch.tensor({IDS.tolist()}))["logits"].tolist())
-        print({{"sympy", "symbolic", "triton", "networkx", "torch._dynamo", "fuser.graph"}} & sys.modules.keys())
+        print({{"sympy", "fuser.symbolic", "triton", "networkx", "torch._dynamo", "fuser.graph"}} & sys.modules.keys())
     """
     logits, imported = run_script(script, PATH="", CC="").splitlines()
     assert_close(torch.tensor(eval(logits)), tied(IDS)["logits"])

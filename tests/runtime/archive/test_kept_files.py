@@ -13,9 +13,10 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from runtime import code, program
-from runtime.archive import manifest
-from runtime.toolchain import processors
+from fuser.runtime.archive import manifest
+from fuser.runtime.program import code
+from fuser.runtime.program import records as program
+from fuser.runtime.toolchain import processors
 
 HERE = Path(__file__).parent
 

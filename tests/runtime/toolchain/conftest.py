@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from runtime.code import Code, Parameter
-from runtime.toolchain import Toolchain, counters
+from fuser.runtime.program.code import Code, Parameter
+from fuser.runtime.toolchain import Toolchain, counters
 
 ROOT = Path(__file__).parents[3]
 TRITON_IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -70,7 +70,7 @@ def counts():
 @pytest.fixture
 def restart(monkeypatch):
     """Forgets what is in memory, as a new process would."""
-    return lambda: monkeypatch.setattr("runtime.toolchain.toolchain._kernels", {})
+    return lambda: monkeypatch.setattr("fuser.runtime.toolchain.toolchain._kernels", {})
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def python(tmp_path):
 
     def run(script, **variables):
         path = tmp_path / "script.py"
-        path.write_text("from runtime.code import Code, Parameter\n" + textwrap.dedent(script))
+        path.write_text("from fuser.runtime.program.code import Code, Parameter\n" + textwrap.dedent(script))
         paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
         env = os.environ | {"PYTHONPATH": paths, "FUSER_CACHE_DIR": str(tmp_path / "cache")} | variables
         result = subprocess.run([sys.executable, path], env=env, capture_output=True, text=True, timeout=120)

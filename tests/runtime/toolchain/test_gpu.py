@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from runtime.errors import UnsupportedError
-from runtime.toolchain import BuildError, Toolchain, active_gpu, resources, run_parallel
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.toolchain import BuildError, Toolchain, active_gpu, resources, run_parallel
 
 triton = pytest.importorskip("triton")
 ptxsim = pytest.importorskip("ptxsim")

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from runtime.toolchain import BuildError, DeviceAssertError, run_parallel
+from fuser.runtime.toolchain import BuildError, DeviceAssertError, run_parallel
 
 triton = pytest.importorskip("triton")
 NAN, INF = math.nan, math.inf

@@ -7,9 +7,9 @@ import time
 import pytest
 import torch
 
-from runtime.code import Code
-from runtime.errors import UnsupportedError
-from runtime.toolchain import BuildError, batches, c_compiler, c_flags, native
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.program.code import Code
+from fuser.runtime.toolchain import BuildError, batches, c_compiler, c_flags, native
 
 
 def test_arguments_keep_their_types_and_the_status_comes_back(toolchain, codes):
@@ -83,8 +83,8 @@ def test_works_with_triton_absent(codes, python):
     script = f"""
         import dataclasses, sys
         sys.modules["triton"] = None
-        from runtime.errors import UnsupportedError
-        from runtime.toolchain import Toolchain, active_gpu
+        from fuser.runtime.errors import UnsupportedError
+        from fuser.runtime.toolchain import Toolchain, active_gpu
 
         code = {codes.c()!r}
         print(Toolchain().load(code)(2), active_gpu())

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from runtime.toolchain import run_parallel
+from fuser.runtime.toolchain import run_parallel
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +70,7 @@ def test_a_bar_appears_only_on_a_terminal_and_after_the_delay(monkeypatch, termi
     stderr = io.StringIO()
     stderr.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", stderr)
-    monkeypatch.setattr("runtime.toolchain.parallel._BAR_DELAY_SECONDS", delay)
+    monkeypatch.setattr("fuser.runtime.toolchain.parallel._BAR_DELAY_SECONDS", delay)
     run_parallel([partial(time.sleep, 0.3)], 1, "compiling")
     assert "compiling" in stderr.getvalue() if shown else not stderr.getvalue()
 
@@ -79,7 +79,7 @@ def test_works_in_a_daemon_process_of_a_script_with_no_main_guard(codes, python)
     script = f"""
         import multiprocessing
         from functools import partial
-        from runtime.toolchain import Toolchain, run_parallel
+        from fuser.runtime.toolchain import Toolchain, run_parallel
 
         def work():
             launchers = run_parallel([partial(Toolchain().load, {codes.c()!r})] * 2, 2, "test")

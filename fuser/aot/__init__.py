@@ -1,1 +1,0 @@
-"""Build a model ahead of time, into an archive that `runtime.archive` saves and runs."""

@@ -1,1 +1,0 @@
-"""The symbolic sizes of one trace, and what is assumed about them."""

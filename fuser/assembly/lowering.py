@@ -1,0 +1,47 @@
+"""Lower the distinct groups of a plan, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from fuser.assembly import reuse
+from fuser.fusion.group import OpLoweringGroup
+from fuser.fusion.plan import Fused, Plan
+from fuser.options import Options
+from fuser.runtime.errors import CompilerError
+from fuser.runtime.program.records import Kernel
+from fuser.runtime.toolchain import run_parallel
+from fuser.targets.choice import Target, generate, target_for
+
+
+def described(fused: Fused, name: str) -> str:
+    return f"{name}, from {fused.line or 'an unknown line'}"
+
+
+def _lower(group: OpLoweringGroup, target: Target, earlier: Sequence[reuse.Earlier], what: str) -> Kernel:
+    """A worker reads nothing but its arguments."""
+    try:
+        return reuse.reused(group, earlier) or generate(group, target)
+    except Exception as error:
+        raise CompilerError(f"cannot lower {what}: {error!r}\n{group.text}") from error
+
+
+def lower_groups(plan: Plan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:
+    launches = [step for step in plan.steps if isinstance(step, Fused)]
+    canonical = {text: group.canonical() for text, group in {each.group.text: each.group for each in launches}.items()}
+    distinct = {canonical[each.group.text].text: each for each in reversed(launches)}
+    has_gpu = any(each.group.device.type == "cuda" for each in launches)
+    groups = [canonical[each.group.text] for each in distinct.values()]
+    targets = [replace(target_for(options.target, each.device, has_gpu), autotune=options.autotune) for each in groups]
+    jobs = [
+        partial(
+            _lower, group, target, reuse.candidates(group, target) if is_traced else [], described(fused, group.name)
+        )
+        for group, target, fused in zip(groups, targets, distinct.values())
+    ]
+    kernels = dict(zip(distinct, run_parallel(jobs, options.workers, "fuser: lowering groups")))
+    for group, target in zip(groups, targets):
+        reuse.remember(group, target, kernels[group.text])
+    return {each: kernels[canonical[each.group.text].text] for each in launches}

@@ -1,0 +1,1 @@
+"""Turn a traced ATen graph into ours."""

@@ -1,0 +1,49 @@
+"""A product's bias goes to the kernel that reads the result, where there is one and the library would take a pass.
+
+On the CPU, `addmm` first fills its result with the bias. cuBLAS adds it for nothing, and halves would round twice.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fuser.aten.importer.buffers import Traced
+from fuser.aten.rules import rule_for
+from fuser.graph.calls import returns_a_view
+from fuser.torch_private import operators
+from fuser.torch_private.fakes import OpOverload
+
+if TYPE_CHECKING:
+    from fuser.aten.importer.importer import Importer
+
+
+def _only_kernels_read(node: fx.Node) -> bool:
+    def is_a_kernels(user: fx.Node) -> bool:
+        op = user.target
+        if not isinstance(op, OpOverload):  # a piece of a split, or else the graph's end
+            return getattr(op, "__name__", "") == "getitem" and _only_kernels_read(user)
+        if returns_a_view(op):
+            return _only_kernels_read(user)
+        name, overload = operators.names_of(op)
+        return name.startswith("sym_") or bool(rule_for(name, overload))
+
+    return all(map(is_a_kernels, node.users))
+
+
+def added_later(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    b, example, (bias, *factors) = importer.b, node.meta["val"], args
+    fits = (
+        example.is_cpu
+        and importer.options.target in ("auto", "cpu")
+        and example.dtype in (torch.float32, torch.float64)
+        and (bias.pure.rank, len(factors), kwargs) == (1, 2, {})
+        and all(importer.buffers.can_fuse(each.example) and each.example.dtype == example.dtype for each in args)
+        and _only_kernels_read(node)
+    )
+    if not fits:
+        return None
+    product = importer.unfused(node, torch.ops.aten.mm.default, tuple(factors), {}, "a library does it best")
+    return Traced(example, importer.as_traced(b.add(product.pure, bias.pure), example), origin=b.origin)

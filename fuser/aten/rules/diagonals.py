@@ -1,0 +1,86 @@
+"""Diagonals and triangles of matrices."""
+
+from __future__ import annotations
+
+import functools
+
+from fuser.aten.rules.registry import RULES, axis_of, lowers
+from fuser.graph.emitter import Emitter
+from fuser.graph.ir import Value
+from fuser.runtime.errors import UsageError
+from fuser.runtime.program.records import Failure
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Shape, Size
+
+
+def _plane(rank: int, dim1: int, dim2: int) -> tuple[int, int]:
+    rows, columns = axis_of(dim1, rank), axis_of(dim2, rank)
+    if rows == columns:
+        raise UsageError(f"a diagonal needs two dimensions, but {dim1} and {dim2} are one and the same")
+    return rows, columns
+
+
+def _corner(b: Emitter, offset: Size) -> tuple[Size, Size]:
+    """The row and column where a diagonal starts."""
+    return b.facts.maximum(sizes.mul(offset, -1), 0), b.facts.maximum(offset, 0)
+
+
+def _against_diagonal(b: Emitter, x: Value, comparison: str, offset: Size, plane: tuple[int, int]) -> Value:
+    """Compare each element's column with the diagonal's in its row."""
+    rows, columns = (b.positions(x, axis) for axis in plane)
+    return b.apply(comparison, columns, rows if offset == 0 else b.add(rows, offset))
+
+
+def _triangle(comparison: str, b: Emitter, x: Value, diagonal: Size = 0) -> Value:
+    keep = _against_diagonal(b, x, comparison, diagonal, _plane(x.rank, -2, -1))
+    return b.where(keep, x, b.full((), 0, x.dtype, x.device))
+
+
+RULES["tril"], RULES["triu"] = functools.partial(_triangle, "le"), functools.partial(_triangle, "ge")
+
+
+def _diagonal_shape(b: Emitter, x: Value, offset: Size, plane: tuple[int, int]) -> Shape:
+    room = (sizes.sub(x.shape[axis], start) for axis, start in zip(plane, _corner(b, offset)))
+    length = b.facts.maximum(b.facts.minimum(*room), 0)
+    return *(size for axis, size in enumerate(x.shape) if axis not in plane), length
+
+
+@lowers("diagonal", "diagonal_copy")
+def diagonal(b: Emitter, x: Value, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    plane = _plane(x.rank, dim1, dim2)
+    shape = _diagonal_shape(b, x, offset, plane)
+    for axis, start in zip(plane, _corner(b, offset)):
+        x = b.slice(x, axis, start, shape[-1])
+    others = iter(range(x.rank))
+    followed = [x.rank - 2 if axis in plane else next(others) for axis in range(x.rank)]
+    return b.gather(x, followed, shape, Failure("IndexError", "a diagonal holds no indices"))
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(b: Emitter, x: Value, source: Value, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    rows, columns = plane = _plane(x.rank, dim1, dim2)
+    shape = _diagonal_shape(b, x, offset, plane)
+    if source.rank != len(shape):
+        raise UsageError(f"cannot write {source.rank} dimensions into a diagonal that has {len(shape)}")
+    for pair in zip(source.shape, shape):
+        b.require_equal(*pair, "cannot write size {} into a diagonal of size {}")
+    # One element for each column, which then stands for all of that column.
+    before = b.facts.minimum(_corner(b, offset)[1], x.shape[columns])
+    after = sizes.sub(x.shape[columns], sizes.add(before, shape[-1]))
+    line = b.pad(b.relabel(b.cast(source, x.dtype), shape), source.rank - 1, before, after, 0)
+    order = [*(axis for axis in range(x.rank) if axis not in plane), rows, columns]
+    spread = b.permute(b.reshape(line, [*shape[:-1], 1, line.shape[-1]]), [*map(order.index, range(x.rank))])
+    return b.where(_against_diagonal(b, x, "eq", offset, plane), spread, x)
+
+
+@lowers("diag_embed")
+def diag_embed(b: Emitter, x: Value, offset: Size = 0, dim1: int = -2, dim2: int = -1) -> Value:
+    plane, side = _plane(x.rank + 1, dim1, dim2), sizes.total([x.shape[-1], *_corner(b, offset)])
+    others = iter(x.shape)
+    zeros = b.full([side if axis in plane else next(others) for axis in range(x.rank + 1)], 0, x.dtype, x.device)
+    return diagonal_scatter(b, zeros, x, offset, *plane)
+
+
+@lowers("diagonal_backward")
+def diagonal_backward(b: Emitter, grad: Value, shape: Shape, offset: Size, dim1: int, dim2: int) -> Value:
+    return diagonal_scatter(b, b.full(shape, 0, grad.dtype, grad.device), grad, offset, dim1, dim2)

@@ -1,0 +1,101 @@
+"""The table of rules, and what many of them share.
+
+A rule takes an emitter and then the op's arguments as its schema has them. It infers its own types and shapes, so it
+serves a traced graph and a built one alike.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fuser.graph.emitter import Emitter
+from fuser.graph.ir import Value
+from fuser.graph.primitives import dtypes
+from fuser.runtime.errors import UsageError
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Size
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+class Unfusible(Exception):
+    """A rule does not cover these arguments, for the reason given. The op runs unfused."""
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    """A name is an overload, such as "max.dim", or stands for all of an op's other functional overloads."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def rule_for(name: str, overload: str = "") -> Rule | None:
+    if name.startswith("_foreach_"):
+        single = RULES.get({"_foreach_norm": "linalg_vector_norm", "_foreach_max": "amax"}.get(name, name[9:]))
+        return single and functools.partial(_for_each, single)
+    return RULES.get(f"{name}.{overload}") or RULES.get(name)
+
+
+def _for_each(rule: Rule, b: Emitter, *args: Any, **kwargs: Any) -> list[Value]:
+    count = len(next(arg for arg in args if isinstance(arg, list)))
+    if rule is RULES["linalg_vector_norm"] and len(args) > 2:
+        args, kwargs = args[:2], {"dtype": args[2]}
+    if rule in (RULES["addcmul"], RULES["addcdiv"]) and len(args) > 3 and isinstance(args[3], Value):
+        raise Unfusible("its scalars are in a tensor")
+    return [rule(b, *(arg[i] if isinstance(arg, list) else arg for arg in args), **kwargs) for i in range(count)]
+
+
+@contextmanager
+def roughly(b: Emitter, dtype: torch.dtype) -> Iterator[None]:
+    """Around the steps of a result that is rounded to `dtype`: 16 bits allow a GPU's approximate instructions."""
+    was_rough, b.rough = b.rough, b.rough or dtype in dtypes.HALVES
+    try:
+        yield
+    finally:
+        b.rough = was_rough
+
+
+def in_float(rule: Rule) -> Rule:
+    """For an elementwise op of several steps: do them all in its float type, or in float32 if that is narrower."""
+
+    @functools.wraps(rule)
+    def widened(b: Emitter, *args: Any, **kwargs: Any) -> Value:
+        dtype = b.float_type(*(arg for arg in args if isinstance(arg, Value)))
+        inputs = [b.cast(arg, dtypes.wide(dtype)) if isinstance(arg, Value) else arg for arg in args]
+        with roughly(b, dtype):
+            return b.narrow(rule(b, *inputs, **kwargs), dtype)
+
+    return widened
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """A 0-d tensor takes 0 and -1, as in eager."""
+    if not -max(rank, 1) <= dim < max(rank, 1):
+        raise UsageError(f"dimension {dim} is out of range for a tensor of {rank} dimensions")
+    return dim % max(rank, 1)
+
+
+def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
+    """None or an empty list means all."""
+    named = [axis_of(dim, x.rank) for dim in ([dims] if isinstance(dims, int) else dims or range(x.rank))]
+    if len(set(named)) < len(named):
+        raise UsageError(f"dimensions {list(named)} name one twice")
+    return sorted(named) if x.rank else []
+
+
+def count_of(x: Value, axes: Sequence[int]) -> Size:
+    return sizes.product(x.shape[axis] for axis in axes)
+
+
+def along(b: Emitter, line: Value, axis: int, rank: int) -> Value:
+    """A 1-d tensor, shaped to broadcast along `axis`."""
+    return b.reshape(line, [line.numel, *[1] * (rank - axis - 1)])

@@ -1,0 +1,1 @@
+"""How particular ops are traced: which are decomposed, and which are kept whole or corrected."""

@@ -1,0 +1,108 @@
+"""Where the tracer would mispredict the strides of an op's result, give the op operands from which it predicts eager's.
+
+The copies that this adds are fused away.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuser.torch_private import operators
+
+aten = torch.ops.aten
+
+# Eager orders these results' dimensions by the first operand and then the second. The tracer works them out in steps.
+_OF_TWO_OPERANDS = """
+    complex.default copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default
+    ldexp.Tensor logaddexp2.default logical_and.default logical_or.default logical_xor.default polar.default
+    rsub.Tensor special_xlog1py.default xlogy.Tensor
+"""
+_NORMS = """
+    native_group_norm.default _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional.default
+    _native_batch_norm_legit_no_training.default _batch_norm_with_update.default
+    _batch_norm_with_update_functional.default
+"""
+_LIKE_FIRST = "index_fill.int_Scalar index_fill.int_Tensor binary_cross_entropy.default huber_loss.default ldexp.Tensor"
+_CONTIGUOUS = "nll_loss2d_forward.default normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor"
+_UNIQUE = "unique_dim.default unique_consecutive.default"
+
+
+def _unchanged(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
+
+
+def _two_operands(op: Any, otherwise: Callable[..., Any], a: Any, b: Any, **kwargs: Any) -> Any:
+    if all(isinstance(each, Tensor) and each.dim() and each.layout == torch.strided for each in (a, b)):
+        alike = a.shape == b.shape and a.stride() == b.stride()
+        if not alike and not (a.is_contiguous() and b.is_contiguous()):
+            layout = b == a if op is aten.rsub.Tensor else a == b
+            return op(*(aten.copy(torch.empty_like(layout, dtype=each.dtype), each) for each in (a, b)), **kwargs)
+    return otherwise(a, b, **kwargs)
+
+
+def _norm(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """On the CPU, eager gives channels-last for channels-last, and a contiguous result for all else."""
+    if op is aten.native_group_norm.default:
+        int(x.shape[1])  # Guards the channels. Only a constant can be split into groups with no division in an index.
+    layout = operators.suggest_memory_format(x)
+    if x.device.type != "cpu" or x.is_contiguous():
+        return otherwise(x, *args)
+    result, *statistics = op(x.contiguous(), *args)
+    return result.contiguous(memory_format=layout), *statistics
+
+
+def _unique(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """Eager works along the first dimension, and moves it back."""
+    position = 2 if op is aten.unique_consecutive.default else 0
+    if len(args) <= position or not args[position]:
+        return otherwise(x, *args)
+    result, *others = op(x.movedim(args[position], 0), *args[:position], 0, *args[position + 1 :])
+    return result.movedim(0, args[position]), *others
+
+
+def _like_first(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """Eager writes into a clone, or into memory like one."""
+    is_broadcast = op is aten.ldexp.Tensor and torch.broadcast_shapes(x.shape, args[0].shape) != x.shape
+    if is_broadcast or _are_contiguous(x, *args):
+        return otherwise(x, *args)
+    result = op(*_made_contiguous(x, *args))
+    return aten.copy(torch.empty_like(x, dtype=result.dtype), result) if result.shape == x.shape else result
+
+
+def _contiguous(op: Any, otherwise: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return otherwise(*args, **kwargs) if _are_contiguous(*args) else op(*_made_contiguous(*args), **kwargs)
+
+
+def _are_contiguous(*args: Any) -> bool:
+    return all(each.is_contiguous() for each in args if isinstance(each, Tensor))
+
+
+def _made_contiguous(*args: Any) -> list[Any]:
+    return [each.contiguous() if isinstance(each, Tensor) else each for each in args]
+
+
+def _shuffle(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """On the CPU, channels-last stays so."""
+    result = otherwise(x, *args)
+    is_kept = x.is_cpu and result is not NotImplemented
+    return result.contiguous(memory_format=operators.suggest_memory_format(x)) if is_kept else result
+
+
+def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
+    correct: Callable[..., Any]
+    kinds = (
+        (_OF_TWO_OPERANDS, _two_operands),
+        (_NORMS, _norm),
+        (_UNIQUE, _unique),
+        (_LIKE_FIRST, _like_first),
+        (_CONTIGUOUS, _contiguous),
+        ("channel_shuffle.default", _shuffle),
+    )
+    for names, correct in kinds:
+        for op in (functools.reduce(getattr, name.split("."), aten) for name in names.split()):
+            decompositions[op] = functools.partial(correct, op, decompositions.get(op, _unchanged))

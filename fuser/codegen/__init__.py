@@ -1,1 +1,0 @@
-"""Schedules and printers, one pair for each target."""

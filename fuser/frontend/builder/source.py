@@ -1,0 +1,198 @@
+"""A built graph as its author wrote it, and its text.
+
+This level, and not the primitives that it becomes, is what gets saved: it stays valid however the compiler changes.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuser.graph.primitives.dtypes import short_name
+from fuser.runtime.program.records import NO_HINTS, Hints
+
+VERSION = 1
+CONSTANTS = {"true": True, "false": False, "none": None, "inf": float("inf"), "nan": float("nan")}
+DTYPES = {
+    spelling: dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+    for spelling in (short_name(dtype), str(dtype).removeprefix("torch."))
+}
+KEYWORDS = ("version", "dim", "graph", "return", "if", "else", "while", "do", "yield", "int", "float")
+RESERVED = {*CONSTANTS, *DTYPES, *KEYWORDS}
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+
+
+@dataclass(frozen=True)
+class Name:
+    """Of a dimension or a value. Those that the Builder makes up are numbers."""
+
+    key: str | int
+
+    def __str__(self) -> str:
+        if (
+            isinstance(self.key, str)
+            and self.key.isascii()
+            and self.key.isidentifier()
+            and self.key.lower() not in RESERVED
+        ):
+            return self.key
+        return f"%{json.dumps(self.key)}"
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """On sizes. `size(x, i)` is the size of a tensor's dimension."""
+
+    operator: str  # "+", "-", "*", "//", "%", "min", "max", "size", a comparison, "&" or "|"
+    left: Any
+    right: Any
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: Name
+    min: int = 0
+    max: int | None = None
+    multiple_of: int = 1
+
+
+@dataclass(frozen=True)
+class Type:
+    """Of a value that is popped. A size that is None is read from the tensor."""
+
+    dtype: torch.dtype | type
+    shape: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: Name
+    dtype: torch.dtype | type  # `int` or `float` for a number, or `Stack`
+    shape: tuple[Any, ...] = ()
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Statement:
+    results: tuple[Name, ...]
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    line: str = ""  # where its author wrote it
+    inferred: str = ""  # its results' types, for the reader
+    hints: Hints = NO_HINTS
+
+
+@dataclass(frozen=True)
+class Body:
+    statements: tuple[Statement | Branch | Loop, ...]
+    outputs: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    results: tuple[Name, ...]
+    condition: Any
+    then: Body
+    otherwise: Body
+    line: str = ""
+    inferred: str = ""
+
+
+@dataclass(frozen=True)
+class Carried:
+    name: Name
+    initial: Any
+    varying: tuple[int, ...] = ()  # the dimensions whose sizes an iteration may change
+
+    def __str__(self) -> str:
+        return f"{self.name} = {spell(self.initial)}" + f" varying {spell(self.varying)}" * bool(self.varying)
+
+
+@dataclass(frozen=True)
+class Loop:
+    results: tuple[Name, ...]
+    carried: tuple[Carried, ...]
+    condition: Body
+    body: Body
+    line: str = ""
+    inferred: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """`str(graph)` is its text, which `fuser.parse` reads back. Its attributes are not part of the public interface."""
+
+    dimensions: tuple[Dimension, ...]
+    parameters: tuple[Parameter, ...]
+    statements: tuple[Statement | Branch | Loop, ...]
+    outputs: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        lines = [f"version {VERSION}"]
+        for each in self.dimensions:
+            limits = {key: value for key, value in vars(each).items() if value != getattr(Dimension, key, each.name)}
+            lines += [f"dim {each.name}: {_arguments((), limits)}"] * bool(limits)
+        lines.append(f"graph({', '.join(f'{each.name}: {_type(each)}' for each in self.parameters)}):")
+        return "\n".join([*lines, *_lines(Body(self.statements, self.outputs), "return"), ""])
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def _lines(body: Body, last: str = "yield") -> Iterator[str]:
+    for step in body.statements:
+        results = f"{', '.join(map(str, step.results))} = " if step.results else ""
+        if isinstance(step, Statement):
+            hints = {key: value for key, value in vars(step.hints).items() if value}
+            head = f"{step.op}({_arguments(step.args, step.kwargs)})" + f" @ {_arguments((), hints)}" * bool(hints)
+            rest = []
+        elif isinstance(step, Branch):
+            head, rest = f"if {spell(step.condition)}:", [*_lines(step.then), "else:", *_lines(step.otherwise)]
+        else:
+            head = f"while ({', '.join(map(str, step.carried))}):"
+            rest = [*_lines(step.condition), "do:", *_lines(step.body)]
+        yield f"  {results}{head}  # {step.inferred}".rstrip("# ")
+        yield from (f"  {line}" for line in rest)
+    yield f"  {last} {_arguments(body.outputs, {})}".rstrip()
+
+
+def _type(typed: Parameter | Type) -> str:
+    return typed.dtype.__name__.lower() if isinstance(typed.dtype, type) else spell(typed.dtype) + spell(typed.shape)
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return ", ".join([*map(spell, args), *(f"{key}={spell(value)}" for key, value in kwargs.items())])
+
+
+def spell(item: Any) -> str:
+    match item:
+        case Arithmetic("min" | "max" | "size", left, right):
+            return f"{item.operator}({spell(left)}, {spell(right)})"
+        case Arithmetic(operator, left, right):
+            operands = (f"({spell(each)})" if _is_infix(each) else spell(each) for each in (left, right))
+            return f" {operator} ".join(operands)
+        case tuple():
+            return f"[{_arguments(item, {})}]"
+        case Type():
+            return _type(item)
+        case torch.dtype():
+            return short_name(item)
+        case str():
+            return json.dumps(item)
+    return str(item) if isinstance(item, Name) else repr(item).lower()
+
+
+def _is_infix(item: Any) -> bool:
+    return isinstance(item, Arithmetic) and not item.operator.isalpha()

@@ -1,0 +1,1 @@
+"""The `torch.compile` backend: tracing, the cache of programs, and repeated blocks."""

@@ -1,0 +1,96 @@
+"""The `torch.compile` backend. A graph that has been compiled before needs none of the compiler, nor its import."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.assembly.building import building
+from fuser.frontend.dynamo import from_data, overlap, padded_encoders, replay
+from fuser.frontend.dynamo.cache.programs import Found, place_of
+from fuser.frontend.dynamo.lazy_backward import compiled_once
+from fuser.options import DEVICES, Options
+from fuser.process import set_for_compiling
+from fuser.runtime.program.records import Program
+from fuser.runtime.python.autograd.gradients import Backward, Request, Runner, refuse_tangents
+from fuser.runtime.python.autograd.wrapping import wrapped
+from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.freezing.runner import FrozenRunner
+from fuser.runtime.python.libraries import with_libraries_chosen
+from fuser.torch_private.running import has_dual_level
+
+
+@set_for_compiling()
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    refuse_tangents([each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes])
+    compiled = _compiled(module, inputs, Options.read(options, mode))
+
+    def call(*inputs: Any) -> Any:
+        if has_dual_level():  # Asked here, it costs each call one step less.
+            refuse_tangents(inputs)
+        return compiled(*inputs)
+
+    return call
+
+
+def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
+    for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
+        _warn_unfused(device)
+    from_data.settle_assumptions(module)
+    padded_encoders.zero_padding(module)
+    weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}
+    place = place_of(module, inputs, settings)
+    if place and (found := place.find()):
+        traced = found.traced
+        with building(found.codes, settings.workers):
+            backward = _cached_backward(found, traced.backward, weights, settings) if traced.backward else None
+            results = traced.wrapping.gradients.results if traced.wrapping.gradients else None
+            compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, False, results), backward)
+        compiled = replay.on_failure(compiled, module, inputs, traced.wrapping.written)
+        return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
+
+    from fuser.frontend.dynamo.stages import compile_traced
+
+    return compile_traced(
+        module,
+        inputs,
+        settings,
+        lambda made, is_backward: _executor(made.program, weights, is_backward, made.results),
+        place,
+    )
+
+
+def _cached_backward(found: Found, program: Program, weights: Collection[int], settings: Options) -> Backward:
+    def compile_for(request: Request) -> Runner:
+        from fuser.pipeline import compiling
+
+        whole, examples = found.backward_graph()
+        with compiling(whole.answering(request), settings, examples, exact_inputs=False) as made:
+            return _executor(found.relocated(made.program), weights, is_backward=True)
+
+    return compiled_once(compile_for, {Request(*found.traced.request): _executor(program, weights, is_backward=True)})
+
+
+def _executor(program: Program, weights: Collection[int], is_backward: bool, results: int | None = None) -> Runner:
+    """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's.
+
+    `weights` are positions of forward's inputs. If there are any, whatever was saved for backward may be one.
+    """
+    if any(each.is_frozen for each in program.inputs):
+        return FrozenRunner(program)
+    if weights:
+        names = [each.name for i, each in enumerate(program.inputs) if is_backward or i in weights]
+        program = with_libraries_chosen(program, names)
+    return Executor(program, trust_inputs=not is_backward, results=results).consume
+
+
+@functools.cache
+def _warn_unfused(device: str) -> None:
+    warnings.warn(f"fuser has no kernels for {device} tensors, so their ops run unfused", stacklevel=2)

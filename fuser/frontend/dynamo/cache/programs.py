@@ -1,0 +1,156 @@
+"""Find a graph's programs in the cache, and keep them there.
+
+Tracing may add guards on sizes, so one key can stand for a few entries: the first whose guards hold is taken.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import fx
+
+from fuser.aten.importer.sources import users_line
+from fuser.frontend.dynamo.cache.key import key_of
+from fuser.frontend.dynamo.describing.values import Unhashable
+from fuser.options import Options
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.program import serial
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.records import OR_LINE, Call, variants_of
+from fuser.runtime.python.autograd.wrapping import TracedPrograms
+from fuser.runtime.python.users_kernel import UsersKernel, UsersLaunch
+from fuser.runtime.toolchain.cache import DiskCache
+from fuser.statistics import count_graph
+from fuser.torch_private import dynamo
+from fuser.torch_private.context import SizeGuards
+
+if TYPE_CHECKING:
+    from fuser.assembly.launches import Examples
+    from fuser.passes.partition.requests import BackwardGraph
+
+T = TypeVar("T")
+ENTRIES = 8  # to a key, as many as Dynamo keeps for a function
+_LAUNCH = "launch "  # and a position: what an entry has for the op that launches a user's kernel
+_log = logging.getLogger("fuser.cache")
+
+
+def place_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Place | None:
+    try:
+        return Place(key_of(module, inputs, options), module)
+    except Unhashable as reason:
+        _log.info("a graph is not cached, because %s", reason)
+        return None
+
+
+@dataclass(frozen=True)
+class Found:
+    traced: TracedPrograms
+    codes: dict[Code, str]  # to build before the first call
+    pickled: bytes
+    users_kernels: Sequence[UsersKernel]
+    lines: Mapping[str, str]  # of the user's code: where each is now
+
+    def backward_graph(self) -> tuple[BackwardGraph, Examples]:
+        from fuser.frontend.dynamo.cache import backward_graphs
+
+        return backward_graphs.from_bytes(self.pickled, self.users_kernels)
+
+    def relocated(self, record: T) -> T:
+        return _relocated(record, self.lines)
+
+
+class Place:
+    """Of one graph. It must be made before the graph is traced."""
+
+    def __init__(self, key: str, module: fx.GraphModule) -> None:
+        self.cache, self.is_off = DiskCache(), torch.compiler.config.force_disable_caches
+        self.names = [f"{key}.{number}" for number in range(ENTRIES)]
+        self.lines = [users_line(node) for node in _nodes(module)]
+        launches = filter(dynamo.is_a_launch, _nodes(module))
+        self.users_kernels = [UsersKernel(*dynamo.launched_by(node)[:2]) for node in launches]
+        self.sizes = SizeGuards([node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")])
+        self.guards: str | None = None
+
+    def entries(self) -> Iterator[tuple[str, dict[str, Any] | None, bytes]]:
+        """Each is a line of JSON about it, a line with the programs, and a backward graph if it may be needed."""
+        for name in self.names:
+            head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
+            yield name, json.loads(head), body
+
+    def find(self) -> Found | None:
+        for _, head, body in () if self.is_off else self.entries():
+            if head and self.sizes.adopt(head["guards"]):
+                (programs, _, pickled), lines = body.partition(b"\n"), dict(zip(head["lines"], self.lines))
+                traced = _relocated(serial.from_json(programs, TracedPrograms), lines)
+                traced = serial.rewritten(traced, self.with_kernel) if self.users_kernels else traced
+                kernels = (k for each in (traced.forward, traced.backward) if each for k in each.kernels.values())
+                codes = (code for kernel in kernels for each in variants_of(kernel.buckets) for code in each.codes)
+                for groups in head["groups"]:
+                    count_graph(groups, is_cached=True)
+                _log.info("found a graph's programs as %s", self.names[0][:16])
+                first = {code: code.name for code in codes if code.name in head["codes"]}
+                return Found(traced, first, pickled, self.users_kernels, lines)
+        return None
+
+    def note_guards(self) -> bool:
+        """Once the graph has been traced. Without them it cannot be kept."""
+        self.guards = self.sizes.added()
+        return self.guards is not None
+
+    def keep(
+        self,
+        traced: TracedPrograms,
+        groups: Sequence[int],
+        codes: Sequence[str],
+        backward: tuple[BackwardGraph, Examples] | None,
+    ) -> None:
+        """`codes` are those to build before the first call."""
+        from fuser.frontend.dynamo.cache import backward_graphs
+
+        if self.is_off or self.guards is None:
+            return
+        try:
+            body = serial.to_json(serial.rewritten(traced, self.without_kernel) if self.users_kernels else traced)
+            pickled = backward_graphs.to_bytes(*backward, self.users_kernels) if backward else b""
+        except (UnsupportedError, pickle.PicklingError, RecursionError) as reason:
+            _log.info("a graph is not cached, because %s", reason)
+            return
+        free = (name for name, head, _ in self.entries() if not head or head["guards"] == self.guards)
+        head = json.dumps({"guards": self.guards, "lines": self.lines, "groups": groups, "codes": codes})
+        self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}\n".encode() + pickled)
+
+    def without_kernel(self, record: Any) -> Any:
+        """A user's kernel is no plain data. The graph that finds the entry has it, in the same place."""
+        if not (isinstance(record, UsersLaunch) and record.kernel in self.users_kernels):
+            return record
+        fields = {name: value for name, value in vars(record).items() if name != "kernel"}
+        return replace(Call(**fields), op=f"{_LAUNCH}{self.users_kernels.index(record.kernel)}")
+
+    def with_kernel(self, record: Any) -> Any:
+        if not (isinstance(record, Call) and record.op.startswith(_LAUNCH)):
+            return record
+        kernel = self.users_kernels[int(record.op.removeprefix(_LAUNCH))]
+        return replace(UsersLaunch(**vars(record), kernel=kernel), op=kernel.name)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of its blocks too."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return (node for graph in graphs for node in graph.nodes if node.op != "placeholder")
+
+
+def _relocated(traced: T, lines: Mapping[str, str]) -> T:
+    """The same graph may now come from other lines of the user's code."""
+
+    def moved(record: Any) -> Any:
+        if not hasattr(record, "line"):
+            return record
+        return replace(record, line=OR_LINE.join(lines.get(each, each) for each in record.line.split(OR_LINE)))
+
+    return traced if all(old == new for old, new in lines.items()) else serial.rewritten(traced, moved)

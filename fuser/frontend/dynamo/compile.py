@@ -1,0 +1,114 @@
+"""`fuser.compile`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from types import CodeType
+from typing import Any
+
+import torch
+
+from fuser.frontend.dynamo import from_data
+from fuser.frontend.dynamo.backend import backend
+from fuser.options import MODES, Options
+from fuser.runtime.errors import FuserError, UsageError
+from fuser.torch_private import dynamo, fakes
+
+
+def compile(
+    model: Callable[..., Any] | None = None,
+    *,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    **options: Any,
+) -> Any:
+    """`torch.compile` with fuser as its backend, and with the sizes of the inputs dynamic from the first call.
+
+    It takes a module or a function, and works as a decorator with or without arguments. `dynamic=True` also makes
+    weights and floats symbolic, and traces several times as slowly; `dynamic=False` compiles for each size.
+    """
+    Options.read(options, mode)  # A mistake is reported here, and not at the first call.
+    if model is None:
+        return functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, mode=mode, **options)
+    return compile_with(backend, model, dynamic, fullgraph, MODES[mode or "default"] | options)
+
+
+def compile_with(
+    backend: Callable[..., Any],
+    model: Callable[..., Any],
+    dynamic: bool | None,
+    fullgraph: bool,
+    options: dict[str, Any],
+    around: dynamo.AroundTracing | None = None,
+) -> Any:
+    if not callable(model):
+        raise UsageError(f"cannot compile a {type(model).__name__}; expected a module or a function")
+    if not isinstance(dynamic, bool | None):
+        raise UsageError(f"the argument 'dynamic' is {dynamic!r}; expected True, False or None")
+    around = around or functools.partial(trace_frame, dynamic)
+    return dynamo.compile_frames(model, backend, options, dynamic, fullgraph, around)
+
+
+def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
+    """Trace with the arguments' sizes dynamic, and through the ops whose results' sizes come from data.
+
+    Dynamo fails, or gives up on the frame, if it goes on to branch on such a size, and the backend rejects a graph that
+    assumes something of one. The frame is then traced again with a graph break at each of those ops, so that the code
+    around them still compiles.
+
+    It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do, and an op
+    that takes no symbolic size. And it may fail on an argument that is a view with symbolic sizes. Such a frame is
+    traced with the sizes that it has.
+    """
+    tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
+    try:
+        return _trace_through_data(tensors, trace)
+    except (dynamo.UncapturedHigherOrderOpError, dynamo.TorchRuntimeError) as error:
+        if not tensors:
+            raise
+        is_an_op = isinstance(error, dynamo.TorchRuntimeError)
+    except (AssertionError, IndexError, dynamo.TorchDynamoException) as error:
+        if dynamic or not dynamo.needs_static_views(error):
+            raise
+        with dynamo.changed_sizes_static(), dynamo.sizes_unmarked(_tensors_in(arguments, set())):
+            return _trace_through_data([], trace)
+    with dynamo.changed_sizes_static() if is_an_op else nullcontext():
+        return _trace_through_data([], trace)
+
+
+def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:
+    with dynamo.sizes_dynamic(dynamic):
+        try:
+            with dynamo.capturing_sizes_from_data(), from_data.breaks_allowed():
+                if dynamo.has_compiled(traced := trace()):
+                    return traced
+        except from_data.NeedsABreak:
+            pass
+        except FuserError:
+            raise
+        except Exception:  # It takes many forms. A failure that has another cause comes again below.
+            pass
+        return trace()
+
+
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Modules are not entered, and a Parameter is passed over: a weight keeps its size."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    items: Iterable[Any] = ()
+    if type(value) in (torch.Tensor, fakes.FakeTensor) and not isinstance(value, torch.nn.Parameter):
+        yield value
+    elif isinstance(value, list | tuple):
+        items = value
+    elif isinstance(value, dict):
+        items = dict.values(value)
+    elif isinstance(value, UserDict) or (dataclasses.is_dataclass(value) and not isinstance(value, torch.nn.Module)):
+        items = getattr(value, "__dict__", {}).values()
+    for item in items:
+        yield from _tensors_in(item, seen)

@@ -1,0 +1,90 @@
+"""`nn.TransformerEncoder` in inference leaves padding out, and gives zeros there. While it is traced, it does not.
+
+This puts the zeros into the graph. As in eager, they apply only if every sequence of the batch has its padding last.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+
+from fuser.frontend.dynamo.regions import example_of
+from fuser.torch_private import dynamo, fakes
+
+_LAYERS_WEIGHT = re.compile(r"(.*)(\._modules\['layers'\]|\.layers)\W.*in_proj_weight.*")
+_WEIGHT, _MASK, _MASK_TYPE = 3, 18, 19  # positions among the layer's operands
+_MASKS_KEYS = 1
+
+
+def zero_padding(module: fx.GraphModule) -> None:
+    """In Dynamo's graph."""
+    done: set[fx.Node] = set()
+    for first in module.graph.find_nodes(op="call_function", target=dynamo.ENCODER_LAYER):
+        if first in done or not (layers := _layers_from(first)):
+            continue
+        done.update(layers)
+        with module.graph.inserting_before(first):
+            hidden = _call(first.args[_MASK], "ne", 0)
+            is_last = _call(_call(_call(_call(hidden, "cumsum", 1), "ne", 0), "eq", hidden), "all")
+            padding = _call(_call(hidden, "logical_and", is_last), "unsqueeze", 2)
+            first.update_arg(0, _call(first.args[0], "masked_fill", padding, 0))  # It may hold anything, NaN too.
+        with module.graph.inserting_before(layers[-1].next):
+            result = _call(layers[-1], "masked_fill", padding, 0)
+        layers[-1].replace_all_uses_with(result, lambda user, result=result: user is not result)  # type: ignore[misc]
+    if done:
+        module.recompile()
+
+
+def _layers_from(first: fx.Node) -> list[fx.Node]:
+    """All the layers of an encoder that eager would run with no padding, if `first` is such a one's first."""
+    if first.args[_MASK_TYPE:] != (_MASKS_KEYS,):
+        return []
+    found = _LAYERS_WEIGHT.fullmatch(dynamo.source_name(first.args[_WEIGHT]) or "")  # type: ignore[arg-type]
+    if not (found and dynamo.has_read(f"{found[1]}.use_nested_tensor")):
+        return []
+    encoder, layers = dynamo.value_of(found[1]), [first]
+    while len(layers) < len(encoder.layers):
+        following = [each for each in layers[-1].users if each.target is first.target and each.args[0] is layers[-1]]
+        if not following:
+            return []
+        layers.append(following[0])
+    return layers if encoder.use_nested_tensor else []
+
+
+def _call(x: Any, method: str, *args: Any) -> fx.Node:
+    node = x.graph.call_method(method, (x, *args))
+    node.meta["example_value"] = fakes.method_result(example_of(x), method, *map(example_of, args))
+    node.stack_trace = x.stack_trace
+    return node
+
+
+@contextmanager
+def zeroing_padding(model: nn.Module) -> Iterator[None]:
+    """For `torch.export`, which runs the model's own Python."""
+    encoders = [each for each in model.modules() if type(each).forward is nn.TransformerEncoder.forward]
+    nested: list[Any] = [each for each in encoders if getattr(each, "use_nested_tensor", False)]
+    with ExitStack() as patches:
+        for layer in {layer for each in nested if not each.layers[0].training for layer in each.layers}:
+            patches.enter_context(mock.patch.object(layer, "forward", functools.partial(_padded_layer, layer.forward)))
+        yield
+
+
+def _padded_layer(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    mask = kwargs.get("src_key_padding_mask")
+    if (
+        mask is None
+        or kwargs.get("src_mask") is not None
+        or x.dim() != 3
+        or not torch.backends.mha.get_fastpath_enabled()
+    ):
+        return forward(x, *args, **kwargs)
+    hidden = mask != 0
+    padding = (hidden & ((hidden.cumsum(1) != 0) == hidden).all()).unsqueeze(2)
+    return forward(x.masked_fill(padding, 0), *args, **kwargs).masked_fill(padding, 0)

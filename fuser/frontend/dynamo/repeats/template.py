@@ -1,0 +1,100 @@
+"""A repeated block as ATen nodes, forward and backward, which AOTAutograd has traced once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from fuser.aten.importer.joint_graph import phase_of
+from fuser.aten.tracing.decompositions import DECOMPOSED
+from fuser.frontend.dynamo.regions import example_of
+from fuser.frontend.dynamo.repeats.finding import Instance
+from fuser.graph.ir import Phase, leaves
+from fuser.torch_private import aot_autograd, fakes
+
+
+@dataclass(frozen=True)
+class Half:
+    inputs: Sequence[fx.Node]
+    nodes: Sequence[fx.Node]  # Backward's may use forward's.
+    outputs: Sequence[fx.Node]
+
+
+@dataclass(frozen=True)
+class Template:
+    """Forward gives the block's results, and then a new value for each input that it writes."""
+
+    module: fx.GraphModule
+    forward: Half
+    backward: Half
+    requires_grad: Sequence[bool]  # of each input
+    written: Sequence[int]
+    of_results: Sequence[int]  # those whose gradients backward takes
+    of_inputs: Sequence[int]  # those whose gradients it gives
+
+
+class _Done(Exception):
+    def __init__(self, module: fx.GraphModule, results: int | None) -> None:
+        self.module, self.results = module, results
+
+
+def trace_template(module: fx.GraphModule, instance: Instance) -> Template | None:
+    """None if the block does what only the whole graph's tracing can follow, or report."""
+    graph = fx.Graph()
+    copies = {each: graph.placeholder(each.name) for each in instance.inputs}
+    for node in instance.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[each] for each in instance.outputs))
+    examples = [
+        fakes.fake_like(each).requires_grad_(each.requires_grad) if isinstance(each, torch.Tensor) else each
+        for each in map(example_of, instance.inputs)
+    ]
+
+    def stop(aten: fx.GraphModule, results: Any, *_: Any) -> NoReturn:
+        raise _Done(aten, results if isinstance(results, int) else None)
+
+    try:
+        aot_autograd.trace_to_aten(fakes.lazy_module(graph, module), examples, stop, stop, stop, DECOMPOSED)
+    except _Done as done:
+        return _template(done.module, done.results, instance)
+    except RuntimeError:  # Such as a write to an input that needs a gradient, which here is a leaf.
+        pass
+    return None
+
+
+def _template(aten: fx.GraphModule, results: int | None, instance: Instance) -> Template | None:
+    """`results` is None if it has no backward."""
+    given, outputs = aten.graph.find_nodes(op="placeholder"), list(leaves(aten.graph.output_node().args))
+    late: set[fx.Node] = set()
+    for node in aten.graph.nodes if results else ():
+        if phase_of(node) is Phase.BACKWARD or not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+    primals, tangents = ([each for each in given if (each in late) == is_late] for is_late in (False, True))
+    writes = aten.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    made, gradients = outputs[:results], outputs[results:] if results else []
+    of_results = [i for i, each in enumerate(instance.outputs) if example_of(each).requires_grad]
+    of_inputs = [i for i, each in enumerate(gradients) if each is not None]
+    examples = list(map(example_of, instance.inputs))
+    memory = [each.untyped_storage() if torch.is_tensor(each) else None for each in examples]
+    if (
+        (len(primals), len(made), len(tangents)) != (len(examples), len(instance.outputs), len(of_results))
+        or bool(of_results) != bool(of_inputs)
+        or any(each in late or each.users or memory.count(memory[primals.index(each.args[0])]) > 1 for each in writes)
+        or any(each.meta.get("saved_tensor_with_no_vc_check") for each in primals)
+        or any(gradients[each].meta["val"].layout != torch.strided for each in of_inputs)
+    ):
+        return None
+    body = [node for node in aten.graph.nodes if node.op not in ("placeholder", "output") and node not in writes]
+    return Template(
+        aten,
+        Half(primals, [each for each in body if each not in late], [*made, *(each.args[1] for each in writes)]),
+        Half(tangents, [each for each in body if each in late], [gradients[each] for each in of_inputs]),
+        [getattr(each, "requires_grad", False) for each in examples],
+        [primals.index(each.args[0]) for each in writes],
+        of_results,
+        of_inputs,
+    )

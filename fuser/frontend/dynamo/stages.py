@@ -1,0 +1,235 @@
+"""Compile one of Dynamo's graphs: have AOTAutograd trace it, and take over at each stage that it hands back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.assembly.launches import Examples, codes_to_build
+from fuser.aten.importer.importer import Importer
+from fuser.aten.importer.joint_graph import import_joint, phase_of, sums_of_gradients
+from fuser.aten.importer.sources import is_weight, users_name
+from fuser.aten.importer.traced_sizes import guard_ones
+from fuser.aten.tracing.decompositions import DECOMPOSED
+from fuser.frontend.dynamo import (
+    foreach,
+    overlap,
+    regions,
+    replay,
+    returned_views,
+    seeded_blocks,
+    wrappers,
+    written_windows,
+)
+from fuser.frontend.dynamo.cache.programs import Place
+from fuser.frontend.dynamo.describing.graphs import is_plain
+from fuser.frontend.dynamo.lazy_backward import compiled_once
+from fuser.frontend.dynamo.refused_writes import refuse_writes
+from fuser.frontend.dynamo.repeats import stamping
+from fuser.frontend.dynamo.rewrites import attention, losses
+from fuser.frontend.dynamo.stand_ins import stand_ins
+from fuser.graph.ir import Graph, Phase
+from fuser.options import DEVICES, Options
+from fuser.passes.partition.halves import Halves, partition
+from fuser.passes.partition.requests import BackwardGraph
+from fuser.pipeline import Compilation, compiling
+from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request, Runner
+from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
+from fuser.torch_private import aot_autograd, autograd_function, state
+
+REWRITES = attention.written_out, attention.with_repeated_heads, losses.linear_cross_entropy
+MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
+
+
+def compile_traced(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    make_runner: MakeRunner,
+    place: Place | None = None,
+    for_report: bool = False,
+) -> Callable[..., Any]:
+    """A graph with a `place` in the cache is kept there, and runs without PyTorch's wrappers, unless it needs them.
+
+    `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
+    """
+    refuse_writes(module)
+    stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
+
+    def trace(graph: fx.GraphModule) -> Callable[..., Any]:
+        with state.restored_on_failure(), autograd_function.adapted(stages.around_function):
+            return aot_autograd.trace_to_aten(
+                graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
+            )
+
+    if options.eager_random:
+        with aot_autograd.keeping_unused_draws():
+            compiled = trace(rewritten)
+    else:
+        try:
+            with stamping.stamped(rewritten) as shortened:
+                compiled = trace(shortened)
+        except stamping.Misfit:
+            compiled = trace(rewritten)
+    if stages.whole and stages.run_backward and for_report:
+        stages.run_backward(stages.whole.everything)
+    if place and stages.wrapping and stages.run_forward and place.note_guards():
+        stages.keep_if_whole()
+        compiled = wrapped(stages.wrapping, stages.run_forward, stages.run_backward)
+    compiled = replay.on_failure(compiled, module, inputs, stages.written)
+    return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
+
+
+def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
+    rules = [foreach.one_by_one, written_windows.as_slices]
+    if not options.eager_random:
+        rules.append(seeded_blocks.with_a_seed)
+    if not (options.eager_rounding or state.is_transformed(module.graph)):
+        rules += REWRITES
+    found = (match(node) for node in module.graph.nodes for match in rules)
+    return regions.replaced(module, list(filter(None, found)))
+
+
+class _Stages:
+    """What AOTAutograd calls back as it traces one of Dynamo's graphs."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        make_runner: MakeRunner,
+        place: Place | None,
+        for_report: bool,
+    ) -> None:
+        self.options, self.make_runner, self.place, self.for_report = options, make_runner, place, for_report
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.labels = list(map(users_name, placeholders))
+        self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
+        self.written: set[int] = set()  # the positions of inputs
+        self.has_merged_inputs = False  # into one base, from which the graph takes each at its traced offset
+        self.takes_plain_tensors = all(is_plain(each) for each in inputs if isinstance(each, torch.Tensor))
+        self.has_subclasses = False  # that AOTAutograd has taken apart
+        self.halves: Halves | None = None
+        self.whole: BackwardGraph | None = None
+        self.widths: list[int] = []  # how many of backward's inputs each result's gradient is
+        self.sources_of_parts: dict[int, int] = {}
+        self.plan: Gradients | None = None
+        self.examples: Examples = {}
+        self.wrapping: Wrapping | None = None
+        self.run_forward: Runner | None = None
+        self.run_backward: Backward | None = None
+        self.compilations: list[Compilation] = []  # until they are in the cache
+
+    def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
+        count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
+        labels = self.labels if count == len(self.labels) and not is_backward else ()
+        stamping.expand(aten)
+        returned_views.reroot(aten)
+        for node in (each for each in aten.graph.nodes if is_backward or phase_of(each) is Phase.BACKWARD):
+            seeded_blocks.refuse_new_draws(node)
+        if not is_backward:
+            guard_ones(aten)
+        importer = Importer(aten, DEVICES, labels, self.options)
+        self.examples = importer.b.examples
+        return importer
+
+    def runner(self, graph: Graph, is_backward: bool) -> Runner:
+        with compiling(graph, self.options, self.examples, exact_inputs=not is_backward) as compilation:
+            results = self.halves.results if self.halves and not is_backward else None
+            runner = self.make_runner(replace(compilation, results=results), is_backward)
+        if self.place and self.wrapping:
+            self.compilations.append(compilation)
+        return runner
+
+    def lazy_backward(self, whole: BackwardGraph) -> Backward:
+        def compile_for(request: Request) -> Runner:
+            runner = self.runner(whole.answering(request), is_backward=True)
+            self.keep_if_whole(request)
+            return runner
+
+        return compiled_once(compile_for)
+
+    def keep_if_whole(self, request: Request | None = None) -> None:
+        """With the first backward program, and the graph to make others from if there can be any."""
+        if self.place and self.wrapping and len(self.compilations) == 1 + bool(self.halves):
+            place, made, self.place, self.compilations = self.place, self.compilations, None, []
+            traced = TracedPrograms(
+                self.wrapping, made[0].program, made[1].program if request else None, (*(request or ()),)
+            )
+            codes = [code.name for each in made for code in codes_to_build(each.launches, self.options)]
+            others = (self.whole, self.examples) if self.whole and len(self.whole.gradients) > 1 else None
+            place.keep(traced, [len(each.kernels) for each in made], codes, others)
+
+    def backward_graph(self, aten: fx.GraphModule, graph: Graph, first_output: int, sums: Any) -> BackwardGraph:
+        """`graph` ends with the same inputs as `aten`, whose outputs from `first_output` on are gradients."""
+        gradients = autograd_function.gradients_of(aten.graph)
+        values = dict(zip(reversed(aten.graph.find_nodes(op="placeholder")), reversed(graph.inputs)))
+        self.widths = list(map(len, gradients))
+        given: list[Any] = [values[node].value for parts in gradients for node in parts]
+        whole = BackwardGraph(graph, given, sums, parts=autograd_function.parts_of_subclasses(aten.graph, first_output))
+        self.sources_of_parts = whole.sources_of_parts()
+        return whole
+
+    def partition(
+        self, joint: fx.GraphModule, results: int, mutated: Sequence[int], differentiable: Sequence[int]
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        importer = self.importer(joint)
+        imported = import_joint(importer, results, mutated, differentiable)
+        if self.for_report:
+            importer.keep_traced()
+        self.halves = partition(imported)
+        self.whole = self.backward_graph(joint, self.halves.backward, results, self.halves.sums)
+        self.has_subclasses = autograd_function.has_subclasses(joint.graph)
+        return stand_ins(importer, self.halves, results)
+
+    def forward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        self.has_merged_inputs = len(examples) != len(self.labels)
+        if mutated := aot_autograd.mutated_inputs():
+            self.written.update(range(len(self.labels)) if self.has_merged_inputs else mutated)
+        if self.halves:
+            graph = self.halves.forward
+            if self.weights:
+                warnings.warn("fuser freezes no weights where gradients are needed; use torch.no_grad()", stacklevel=1)
+        else:
+            importer = self.importer(aten)
+            importer.frozen = () if self.has_merged_inputs else self.weights - self.written
+            graph = importer.run()
+            if self.for_report:
+                importer.keep_traced()
+        views = wrappers.sole_views(graph, aot_autograd.take_over_sole_views())
+        self.plan, updates = aot_autograd.gradients_plan()
+        if self.halves and self.whole:
+            if not self.has_subclasses:  # The plan would count their parts, which autograd does not see.
+                totals = {position + updates: total for position, total in self.halves.totals.items()}
+                by_place = {place: totals[at] for place, at in enumerate(self.plan.of_results) if at in totals}
+                self.whole = replace(self.whole, totals=by_place)
+                self.plan = replace(self.plan, levels=self.whole.levels())
+            self.run_backward = self.lazy_backward(self.whole)
+        if not self.has_merged_inputs and (found := aot_autograd.plain_wrapping()):
+            self.wrapping = wrappers.completed(replace(found, sole_views=views), self.plan, graph, self.halves)
+        self.run_forward = self.runner(graph, is_backward=False)
+        run = hiding_views(self.run_forward if self.halves else aot_autograd.recording_views(self.run_forward), views)
+        return aot_autograd.takes_a_list(run if self.takes_plain_tensors else without_subclasses(run))
+
+    def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        if not (self.whole and self.run_backward):  # PyTorch has partitioned it.
+            importer = self.importer(aten, is_backward=True)
+            self.whole = self.backward_graph(aten, importer.run(), 0, sums_of_gradients(importer))
+            self.run_backward = self.lazy_backward(self.whole)
+        inputs, gradients = [each.value for each in self.whole.graph.inputs], self.whole.gradients
+        saved = inputs.index(gradients[0]) if gradients else len(inputs)
+        run = autograd_function.taking_every_gradient(self.run_backward, saved, self.widths, self.sources_of_parts)
+        return aot_autograd.takes_a_list(run)
+
+    def around_function(self, apply: autograd_function.Apply) -> autograd_function.Apply:
+        return (
+            autograd_function.relaying(apply, self.plan, self.run_backward)
+            if self.plan and self.run_backward
+            else apply
+        )

@@ -1,0 +1,31 @@
+"""What a traced graph's own structure adds to AOTAutograd's account of how it must be called."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuser.graph.ir import Graph, Value
+from fuser.passes.partition.halves import Halves
+from fuser.runtime.python.autograd.gradients import Gradients
+from fuser.runtime.python.autograd.wrapping import Wrapping
+
+
+def sole_views(forward: Graph, results: Sequence[int]) -> tuple[int, ...]:
+    """Those of these outputs that are views of memory which no input and no other of them has."""
+    values = {i: each for i, each in enumerate(forward.outputs) if i in results and isinstance(each, Value)}
+    sharers = Counter(each.memory for each in values.values())
+    return tuple(i for i, each in values.items() if each.base and each.memory.node and sharers[each.memory] == 1)
+
+
+def completed(wrapping: Wrapping, plan: Gradients, forward: Graph, halves: Halves | None) -> Wrapping | None:
+    """With what the partition has decided. None if the graphs take or give anything that it does not describe."""
+    if halves is None:
+        return wrapping if not plan.of_results and len(forward.outputs) == plan.results else None
+    passed, backward = len(halves.tensors) + len(halves.symbols), halves.backward
+    counts = len(forward.outputs) - passed, len(backward.inputs) - passed, len(backward.outputs)
+    of_inputs = tuple(position for position, each in enumerate(backward.outputs) if each is not None)
+    if counts != (plan.results, len(plan.of_results), len(forward.inputs)) or not of_inputs:
+        return None
+    return replace(wrapping, gradients=replace(plan, saved=len(halves.tensors), of_inputs=of_inputs))

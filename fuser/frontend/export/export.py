@@ -1,0 +1,72 @@
+"""`fuser.export`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fuser.frontend.export.sources import sources_of
+from fuser.frontend.export.target_build import build_targets
+from fuser.options import Options, export_targets
+from fuser.process import subnormals_kept
+from fuser.runtime.archive.instance import Instance, instance_of
+from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
+from fuser.runtime.errors import UsageError
+from fuser.runtime.interrupts import interrupted_safely
+from fuser.runtime.toolchain import active_gpu
+
+
+@interrupted_safely()
+@subnormals_kept()
+def export(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    targets: Iterable[str] | str | None = None,
+    **options: Any,
+) -> Instance:
+    """Compile every variant that the declared sizes allow, for each target. No GPU is needed.
+
+    `model` is a module, a method or a function, with example arguments and `dynamic_shapes` as `torch.export` takes
+    them; or an `ExportedProgram`; or a built graph. For several entry points it is a dict from their names to any of
+    those, each in a tuple with its own arguments. `targets` defaults to the CPU, and this machine's GPU if it has one.
+    """
+    if "target" in options:
+        raise UsageError("export takes a list, as in targets=['sm_90', 'cpu'], and not the option 'target'")
+    settings = Options.read(options)
+    if targets is None:
+        targets = ["cpu", *(gpu.target for gpu in [torch.cuda.is_available() and active_gpu()] if gpu)]
+    names = export_targets(targets)
+    sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
+    records, tensors = weights.finish()
+    built, members = build_targets(sources, [replace(settings, target=name) for name in names])
+    entries = {name: source.entry for name, source in sources.items()}
+    manifest = Manifest(FORMAT, VERSION, _versions(names), entries, built, records, weights.unused)
+    return instance_of(Archive(manifest, members, tensors, "the exported program"))
+
+
+def _entry_points(model: Any, *examples: Any) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(model, Mapping):
+        return {"forward": (model, *examples)}
+    if not model or any(each is not None for each in examples):
+        raise UsageError("give each entry point its own arguments, as in export({'encode': (model.encode, (x,)), ...})")
+    for name, given in model.items():
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise UsageError(f"an entry point is called {name!r}; expected a name of letters, digits and underscores")
+        if isinstance(given, tuple) and not 1 <= len(given) <= 4:
+            raise UsageError(
+                f"the entry point {name!r} is a tuple of {len(given)}; expected (model, args, kwargs, ...)"
+            )
+    return {name: given if isinstance(given, tuple) else (given,) for name, given in model.items()}
+
+
+def _versions(targets: list[str]) -> dict[str, str]:
+    """For the reader. Loading checks each op's schema instead."""
+    return {
+        name: str(importlib.import_module(name).__version__) for name in ["torch", *["triton"] * (targets != ["cpu"])]
+    }

@@ -1,0 +1,258 @@
+"""Find whether a change to a model's attributes can reach a later call.
+
+Many cannot: a cache of a table, a result kept for debugging, a count that nothing reads. The model is run on fake
+tensors, and each value is named by a digest of how it was computed. A call after an earlier one must give the same
+digests as a call on the fresh model, and leave the same attributes. Then so does every call after that.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fuser.frontend.export.attributes import Attributes, Change, items_of, put
+from fuser.frontend.export.observer import Observer
+from fuser.frontend.export.writes import as_writes
+from fuser.torch_private import operators
+from fuser.torch_private.export_tracing import Tracing
+from fuser.torch_private.exported_programs import TorchDispatchMode, failing_quietly, pytree, unset_fake_temporarily
+from fuser.torch_private.fakes import FakeTensor, OpOverload, Symbolic, expression_of
+
+if TYPE_CHECKING:
+    from fuser.frontend.export.capture import Model
+    from fuser.frontend.export.space import Point
+    from fuser.frontend.export.state import State
+
+
+_COUNTING = "aten.arange", "aten.slice"
+
+
+class _Digests(TorchDispatchMode):
+    """Runs ops on fake tensors only, so that no real one is written. A digest is the number of a description."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tracing: Tracing) -> None:
+        super().__init__()
+        self.tracing, self.epoch, self.draws = tracing, "", 0
+        self.from_data: dict[str, str] = {}  # Such a size is a new symbol at each call, so it is named by its op.
+        self.writes: dict[Any, int] = {}  # by storage: all that has been written to it
+        self.inputs: set[Any] = set()  # the storages that were there before the call
+        self._from_sizes: set[int] = set()  # by id
+        self._numbers: dict[Hashable, int] = {}
+        self._tensors: dict[int, tuple[torch.Tensor, int]] = {}
+        self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self.tracing.mode:
+            return tensor
+        if id(tensor) not in self._fakes:
+            fake = self.tracing.mode.from_tensor(tensor, static_shapes=True)
+            self._fakes[id(tensor)] = tensor, fake
+            self.name(fake, id(tensor))
+            self.inputs.add(fake.untyped_storage())
+        return self._fakes[id(tensor)][1]
+
+    def is_computed_from_a_size(self, tensor: torch.Tensor) -> bool:
+        return id(self.fake(tensor)) in self._from_sizes
+
+    def name(self, tensor: torch.Tensor, *description: Hashable) -> None:
+        self._tensors[id(tensor)] = tensor, self._numbers.setdefault(description, len(self._numbers))
+
+    def of(self, value: Any, depth: int = 0) -> Hashable:
+        if isinstance(value, torch.Tensor):
+            fake = self.fake(value)
+            return self._tensors.get(id(fake), (None, object()))[1], self.writes.get(fake.untyped_storage())
+        if isinstance(value, Symbolic):
+            return re.sub(r"\b(u|zuf)\d+", lambda symbol: self.from_data.get(symbol[0], symbol[0]), str(value))
+        if isinstance(value, slice):
+            return self.of((value.start, value.stop, value.step))
+        if not callable(value) and depth < 8 and (items := items_of(value)) is not None:
+            return tuple((self.of(key), self.of(item, depth + 1)) for key, item in items.items())
+        return getattr(value, "__qualname__", type(value).__name__) if callable(value) else repr(value)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            with unset_fake_temporarily():
+                content = repr(args[0].tolist()), args[0].dtype
+            self.name(result := func(*args), content)
+            return result
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs or {}))
+        if func is torch.ops.prim.device.default:
+            return func(*args, **kwargs)
+        description = [func, self.of((args, kwargs))]
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            self.draws += 1
+            description += [self.epoch, self.draws]
+        result, number = func(*args, **kwargs), self._numbers.setdefault(tuple(description), len(self._numbers))
+        for position, each in enumerate(operators.schema_of(func).arguments if isinstance(func, OpOverload) else ()):
+            if each.alias_info and each.alias_info.is_write:
+                for tensor in pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(each.name)):
+                    if isinstance(tensor, torch.Tensor):
+                        self.writes[tensor.untyped_storage()] = number
+        # A size that is given in a list is a shape.
+        has_a_size = any(isinstance(each, Symbolic) for each in args) and not str(func).startswith(_COUNTING)
+        if has_a_size or any(id(each) in self._from_sizes for each in pytree.tree_leaves((args, kwargs))):
+            self._from_sizes.update(id(each) for each in pytree.tree_leaves(result) if torch.is_tensor(each))
+        for position, each in enumerate(pytree.tree_leaves(result)):
+            if isinstance(each, torch.Tensor) and id(each) not in self._tensors:
+                self.name(each, number, position)
+            for dim, size in enumerate(getattr(each, "shape", [each])):
+                if isinstance(size, Symbolic) and re.fullmatch(r"(u|zuf)\d+", str(size)):
+                    self.from_data.setdefault(str(size), f"data{number}.{position}.{dim}")
+        return result
+
+
+class _Calls:
+    """Calls of entry points on fake tensors, with symbols in common."""
+
+    def __init__(self, state: State, keeps_attributes: bool) -> None:
+        self.state, self.keeps_attributes = state, keeps_attributes
+        self.tracing = Tracing()
+        self.digests = _Digests(self.tracing)
+
+    def call(self, model: Model, values: Any, epoch: str) -> Hashable:
+        """What it returns and what it writes. `epoch` tells its arguments and random numbers from another call's."""
+        digests, observer, before = self.digests, Observer(), self.state.attributes()
+        args, kwargs = model.arguments(self.tracing, values, {})
+        observer.arguments, observer.guards_real_tensors = pytree.tree_leaves((args, kwargs)), False
+        for position, each in enumerate(observer.arguments):
+            if isinstance(each, torch.Tensor):
+                digests.name(each, epoch, position)
+        digests.epoch, digests.draws = epoch, 0
+        with failing_quietly(), self.tracing.running(), digests:
+            with observer:
+                result = model.function(*args, **kwargs)
+            result, _ = as_writes(before, observer, result, self.keeps_attributes)
+        written = frozenset((each, number) for each, number in digests.writes.items() if each in digests.inputs)
+        return digests.of(result), digests.of(observer.arguments), written
+
+    def set_state(self, storages: Iterable[Any], number: int | None) -> None:
+        """The program keeps these tensors, so whatever they hold is the same for both calls that are compared."""
+        for each in list(storages):
+            self.digests.writes.pop(each, None)
+            if number is not None:
+                self.digests.writes[each] = number
+
+    def left(self, fresh: Attributes) -> dict[tuple[int, Any], Hashable]:
+        return {_place(each): self.digests.of(each.new) for each in fresh.changes()}
+
+
+def _place(change: Change) -> tuple[int, Any]:
+    """A module's hooks are known by their order, since each gets a key that was never used before."""
+    is_a_hook = isinstance(change.holder, collections.OrderedDict) and "_hooks" in change.name
+    return id(change.holder), list(change.holder).index(
+        change.key
+    ) if is_a_hook and change.key in change.holder else change.key
+
+
+def lasting_change(
+    state: State, model: Model, point: Point, changes: Sequence[Change], keeps_attributes: bool
+) -> Change | None:
+    """One of the changes that a call at `point` makes, if they may matter to a later call of any entry point."""
+    fresh = state.attributes()
+    laters = [(each, each.space.example) for each in state.entry_points]
+    try:
+        for later, its_point in laters + [(model, point)] * (point != model.space.example):
+            pair = _Pair(_Calls(state, keeps_attributes), fresh, (model, point), (later, its_point))
+            if found := pair.difference():
+                return found
+            if later is model and pair.compares_sizes():  # It may do otherwise when they grow or shrink.
+                other = _other_sizes(model, point)
+                for first, second in ((point, other), (other, point)):
+                    pair = _Pair(_Calls(state, keeps_attributes), fresh, (model, first), (model, second))
+                    is_shrinking = sum(first.values()) > sum(second.values())
+                    if (found := pair.difference()) and not (is_shrinking and pair.holds_only_tables):
+                        return found
+    except Exception:  # A later call fails, or asks about a number that the calls before it decide.
+        return _likeliest(changes)
+    finally:
+        fresh.restore()
+    return None
+
+
+def _likeliest(changes: Sequence[Change]) -> Change:
+    return min(changes, key=lambda each: isinstance(each.key, str) and each.key.startswith("_"))
+
+
+def _other_sizes(model: Model, point: Point) -> Point:
+    """Twice or half of each, which keeps them as divisible as can be."""
+    found = {}
+    for symbol, size in point.items():
+        variable = model.space.variables[symbol]
+        found[symbol] = size * 2 if size * 2 <= (variable.high or size * 2) else max(size // 2, variable.low)
+    return found
+
+
+def _symbols(values: Mapping[Any, Any]) -> set[Any]:
+    return {expression_of(each)[0] for each in values.values() if type(each) is not int}
+
+
+class _Pair:
+    """An earlier call and a later one, each of an entry point at some sizes."""
+
+    def __init__(
+        self, calls: _Calls, fresh: Attributes, earlier: tuple[Model, Point], later: tuple[Model, Point]
+    ) -> None:
+        self.calls, self.fresh = calls, fresh
+        self.earlier, self.later = (
+            (model, model.space.values(calls.tracing, point)) for model, point in (earlier, later)
+        )
+        self.symbols = [_symbols(values) for _, values in (self.earlier, self.later)]
+        self.has_one_size = earlier == later
+        self.counters: list[Change] = []
+        self.written: list[Any] = []
+        # The earlier call left tensors, made with no arithmetic on a size. A longer table of positions is such a one,
+        # and is taken to begin as a shorter one does.
+        self.holds_only_tables = False
+
+    def difference(self) -> Change | None:
+        calls, fresh, digests = self.calls, self.fresh, self.calls.digests
+        fresh.restore()
+        calls.call(*self.earlier, "earlier")
+        if not (changes := fresh.changes()):
+            return None
+        tensors = [each for each in pytree.tree_leaves([each.new for each in changes]) if torch.is_tensor(each)]
+        self.holds_only_tables = bool(tensors) and not any(map(digests.is_computed_from_a_size, tensors))
+        once, self.written = calls.left(fresh), [each for each in digests.writes if each in digests.inputs]
+        calls.set_state(self.written, None)
+        calls.call(*self.earlier, "earlier")
+        twice = calls.left(fresh)
+        moving = [each for each in fresh.changes() if once.get(_place(each)) != twice[_place(each)]]
+        if others := [each for each in moving if type(each.new) not in (int, float)]:
+            return _likeliest(others)
+        self.counters = moving  # Each could be anything, and does no harm if nothing is made of it.
+        self._outcome(after_another=False)  # It finds which sizes are equal, and so settles how they are spelled.
+        if self._outcome(after_another=True) == self._outcome(after_another=False):
+            return None
+        if self.has_one_size and self.compares_sizes():  # It has found them equal, or as good as equal.
+            self.earlier = self.later
+            if self._outcome(after_another=True) == self._outcome(after_another=False):
+                return None
+        return _likeliest(moving or changes)
+
+    def compares_sizes(self) -> bool:
+        """Whether the later call compared its sizes with the earlier one's, as a cache does that is keyed by them."""
+        return any(all(each.free_symbols & own for own in self.symbols) for each in self.calls.tracing.assumptions())
+
+    def _outcome(self, after_another: bool) -> object:
+        calls, digests = self.calls, self.calls.digests
+        self.fresh.restore()
+        digests.writes.clear()
+        if after_another:
+            calls.set_state(self.written, -1)
+            calls.call(*self.earlier, "earlier")
+            calls.set_state((each for each in digests.writes if each in digests.inputs), None)
+            for each in self.counters:
+                put(each.holder, each.key, calls.tracing.unknown(each.new))
+        found = calls.call(*self.later, "later")
+        left = calls.left(self.fresh) if self.later[0] is self.earlier[0] else {}
+        return found, {key: each for key, each in left.items() if key not in map(_place, self.counters)}

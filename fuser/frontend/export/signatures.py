@@ -1,0 +1,68 @@
+"""The structure of an exported program's arguments and result, with none of the model's classes in it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.export.graph_signature import ConstantArgument, InputKind
+
+from fuser.frontend.export.capture import Captured
+from fuser.runtime.archive.calling import label_of
+from fuser.runtime.archive.manifest import Branch, Fixed, Slot, Tree
+from fuser.torch_private import exported_programs
+
+
+class Signature(NamedTuple):
+    parameters: dict[str, Tree]
+    by_position: int
+    labels: list[str]  # of the operands: the leaves of the arguments that are not constants
+    result: Tree
+
+
+def signature_of(captured: Captured) -> Signature:
+    program = captured.program
+    user = (each.arg for each in program.graph_signature.input_specs if each.kind == InputKind.USER_INPUT)
+    arguments = enumerate(user)
+    labels: list[str] = []
+
+    def argument(label: str) -> Tree:
+        position, each = next(arguments)
+        if position not in captured.operands:
+            assert isinstance(each, ConstantArgument)
+            return Fixed(each.value)
+        labels.append(label)
+        return Slot(len(labels) - 1)
+
+    args, kwargs = exported_programs.parameters_of(program)
+    trees = {name: _tree(spec, name, argument) for name, spec in (args | kwargs).items()}
+    # An argument that the example gave by name can come by position, as long as the model would take it there.
+    following = itertools.takewhile(kwargs.__contains__, (captured.positional or ())[len(args) :])
+    ordered = [*args, *following]
+    outputs: Iterator[Tree] = map(Slot, itertools.count())
+    result = _tree(program.call_spec.out_spec, "", lambda label: next(outputs))
+    return Signature({name: trees[name] for name in (*ordered, *kwargs)}, len(ordered), labels, result)
+
+
+def _tree(spec: Any, label: str, leaf: Any) -> Tree:
+    if spec.is_leaf():
+        return leaf(label)
+    specs = exported_programs.children_of(spec)
+    kind, keys, name = _kind(spec.type, spec.context, len(specs))
+    children = (_tree(each, label_of(label, key), leaf) for key, each in zip(keys or itertools.count(), specs))
+    return Branch(kind, tuple(children), tuple(keys), name)
+
+
+def _kind(type_: Any, context: Any, count: int) -> tuple[Any, Sequence[Any], str]:
+    """A class is a dict of its fields if PyTorch knows their names, and otherwise a tuple of them."""
+    if type_ in (tuple, list):
+        return type_.__name__, (), ""
+    for each in (context, type_):
+        if isinstance(each, type) and issubclass(each, tuple) and (fields := getattr(each, "__match_args__", ())):
+            return "namedtuple", fields, each.__name__
+    for keys in (context, *(context if isinstance(context, list | tuple) else ())):
+        is_plain = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
+        if isinstance(keys, list) and len(keys) == count and (is_plain or type_ is dict):
+            return "dict", keys, ""
+    return "tuple", (), ""

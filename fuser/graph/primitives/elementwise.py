@@ -1,0 +1,145 @@
+"""The elementwise primitives. A row holds all there is to one: its type rule, its cost and its code on each target.
+
+A template is one string, or a dict from which the first of the operand type's own name, its category ("float", "int"
+or "bool") and "" is taken. In C, `{f}` is libm's suffix for the type and `{t}` is ours. Operands are always names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+
+from fuser.graph.primitives import dtypes
+
+Template = str | Mapping[str, str]
+
+
+class Typing(Enum):
+    SAME = "the operands' common type"
+    FLOAT = "the operands' common type, or the default float type if that is not a float"
+    COMPARE = "bool"
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    name: str
+    arity: int
+    triton: Template
+    c: Template
+    typing: Typing = Typing.SAME
+    cost: int = 1  # roughly, instructions
+    jumps: bool = False  # It is discontinuous, so half-precision operands are first rounded as eager's were.
+    rough_triton: str | None = None  # cheaper float32 code, ample for a result that is rounded to 16 bits
+    triton_helper: str = ""  # a function that its Triton code calls
+    on_bool: str | None = None  # the op that this one amounts to on truth values
+
+
+ELEMENTWISE: dict[str, Elementwise] = {}
+
+
+def pick(template: Template, dtype: torch.dtype) -> str:
+    if isinstance(template, str):
+        return template
+    keys = dtypes.short_name(dtype), ("bool", "int", "float")[dtypes.category(dtype)], ""
+    return next(template[key] for key in keys if key in template)
+
+
+def define(name: str, arity: int, triton: Template, c: Template | None = None, **traits: Any) -> None:
+    ELEMENTWISE[name] = Elementwise(name, arity, triton, c or triton, **traits)
+
+
+def library(name: str, arity: int = 1, *, cost: int = 20, ours: bool = False, **traits: Any) -> None:
+    """A function that libdevice and libm both have. `ours`: math.h has a float32 one that vectorises."""
+    operands = ", ".join(f"{{{i}}}" for i in range(arity))
+    c = {"": f"__builtin_{name}{{f}}({operands})"}
+    if ours:
+        c["f32"] = f"fz_{name}_f32({operands})"
+    define(name, arity, f"libdevice.{name}({operands})", c, typing=Typing.FLOAT, cost=cost, **traits)
+
+
+FLOAT = Typing.FLOAT
+LOG2_E = "1.4426950408889634"
+
+define("add", 2, "{0} + {1}", on_bool="or")
+define("sub", 2, "{0} - {1}")
+define("mul", 2, "{0} * {1}", on_bool="and")
+define("fma", 3, "tl.fma({0}, {1}, {2})", "fz_fma_{t}({0}, {1}, {2})", typing=FLOAT)
+define("neg", 1, {"float": "{0} * -1.0", "": "-{0}"}, "-{0}")  # Triton's minus is 0 - x, which loses a zero's sign.
+define("abs", 1, "tl.abs({0})", {"float": "__builtin_fabs{f}({0})", "": "{0} < 0 ? -{0} : {0}"})
+define(
+    "div", 2, {"f32": "tl.div_rn({0}, {1})", "": "{0} / {1}"}, "{0} / {1}",
+    typing=FLOAT, cost=4, rough_triton="{0} / {1}",
+)  # fmt: skip
+# On integers these two truncate. A CPU traps on a zero divisor and on the least integer over -1.
+define("quotient", 2, "{0} // {1}", "{1} == 0 ? 0 : {1} == -1 ? -{0} : {0} / {1}", cost=12)
+define(
+    "fmod", 2, {"float": "libdevice.fmod({0}, {1})", "": "{0} % {1}"},
+    {"float": "__builtin_fmod{f}({0}, {1})", "": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}"},
+    cost=12, jumps=True,
+)  # fmt: skip
+
+for _name, _sign, _logical in (("maximum", ">=", "or"), ("minimum", "<=", "and")):
+    define(
+        _name, 2, {"float": f"tl.{_name}({{0}}, {{1}}, tl.PropagateNan.ALL)", "": f"tl.{_name}({{0}}, {{1}})"},
+        {"f32": f"fz_{_name}_f32({{0}}, {{1}})", "": f"({{0}} {_sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"},
+        on_bool=_logical,
+    )  # fmt: skip
+for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+    _c = f"{{0}} {_sign} {{1}}"
+    _triton = {"bool": f"{{0}}.to(tl.uint8) {_sign} {{1}}.to(tl.uint8)", "": _c}
+    define(_name, 2, _triton, _c, typing=Typing.COMPARE, jumps=True)
+define("signbit", 1, "libdevice.signbit({0}) != 0", "__builtin_copysign{f}(1, {0}) < 0", typing=Typing.COMPARE)
+
+define("and", 2, "{0} & {1}")
+define("or", 2, "{0} | {1}")
+define("xor", 2, "{0} ^ {1}")
+define("not", 1, {"bool": "{0} == 0", "": "~{0}"})
+define("shift_left", 2, "{0} << {1}", "(uint64_t){0} << ({1} & 63)")
+define("shift_right", 2, "{0} >> {1}", "(int64_t){0} >> ({1} & 63)")
+define(  # 64 random bits from a seed and a counter, as in index.h
+    "philox", 2, "philox({0}, {1})", "fz_philox({0}, {1})", cost=24,
+    triton_helper="""@triton.jit
+def philox(seed, counter):
+    key, low, high = seed.to(tl.uint32), counter.to(tl.uint32), ((counter >> 32) + (seed >> 32)).to(tl.uint32)
+    for _ in tl.static_range(10):
+        product = low.to(tl.uint64) * 0xD256D193
+        low, high = (product >> 32).to(tl.uint32) ^ key ^ high, product.to(tl.uint32)
+        key += 0x9E3779B9
+    return (high.to(tl.int64) << 32) | low.to(tl.int64)
+""",
+)  # fmt: skip
+define("select", 3, "tl.where({0}, {1}, {2})", "{0} ? {1} : {2}")
+
+define(
+    "sqrt", 1, {"f32": "tl.sqrt_rn({0})", "": "libdevice.sqrt({0})"}, "__builtin_sqrt{f}({0})",
+    typing=FLOAT, cost=4, rough_triton="tl.sqrt({0})",
+)  # fmt: skip
+define("rsqrt", 1, "libdevice.rsqrt({0})", "1 / __builtin_sqrt{f}({0})", typing=FLOAT, cost=4)
+define(
+    "sigmoid", 1, "1 / (1 + libdevice.exp(-{0}))", {"f32": "fz_sigmoid_f32({0})", "": "1 / (1 + __builtin_exp(-{0}))"},
+    typing=FLOAT, cost=12, rough_triton=f"1 / (1 + tl.exp2({{0}} * -{LOG2_E}))",
+)  # fmt: skip
+# For arguments up to 0, where the error of scaling the argument is small beside the greatest result, 1.
+define(
+    "exp_nonpositive", 1, {"f32": f"tl.exp2({{0}} * {LOG2_E})", "": "libdevice.exp({0})"},
+    {"f32": "fz_exp_nonpositive_f32({0})", "": "__builtin_exp({0})"}, typing=FLOAT, cost=8,
+)  # fmt: skip
+for _name in ("erfinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"):  # libm lacks these
+    define(_name, 1, f"libdevice.{_name}({{0}})", f"fz_{_name}_{{t}}({{0}})", typing=FLOAT, cost=40)
+
+library("exp", cost=8, ours=True, rough_triton=f"tl.exp2({{0}} * {LOG2_E})")
+for _name in ("exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
+    library(_name, ours=True)
+for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    library(_name, cost=40)
+for _name in ("log2", "log10", "erfc", "lgamma"):
+    library(_name, cost=40)
+for _name in ("pow", "atan2", "hypot"):
+    library(_name, 2, cost=40)
+library("copysign", 2, cost=1)
+for _name in ("floor", "ceil", "trunc", "rint"):
+    library(_name, cost=1, jumps=True)

@@ -1,0 +1,161 @@
+"""Give a kernel its best loops: no division, no needless mask, as few axes as can be, and in memory order."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuser.graph.primitives.reductions import REDUCTIONS
+from fuser.kernel.body import Body
+from fuser.kernel.ir import Below, Kernel, Load, Reduce, Ref, Store
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, Index, unflattened_axes
+from fuser.symbolic.route import Route
+from fuser.symbolic.sizes import Size, exact_quotient, typical
+
+MOST_UNROLLED_OPS = 1200  # Compile time grows with this; a padded 7x7 window fits.
+MOST_PIECES = 32
+
+
+def tidy_loops(kernel: Kernel) -> Kernel:
+    for step in (remove_divisions, merge_axes, unroll_concatenations, unroll_small_reduction, merge_axes, order_axes):
+        kernel = step(kernel)
+    return kernel
+
+
+def follow(kernel: Kernel, route: Route) -> Kernel:
+    return kernel.with_axes(route.axes(kernel.axes), route.axes(kernel.reduced), route)
+
+
+def remove_divisions(kernel: Kernel) -> Kernel:
+    route = Route(kernel.facts, kernel.axes)
+    route.remove_divisions([op.index for op in kernel.body if not op.index.is_affine])
+    return follow(kernel, route)
+
+
+def merge_axes(kernel: Kernel) -> Kernel:
+    indices = {index for op in kernel.body for index in op.index.nested()}
+    for outer, inner in itertools.permutations(kernel.axes, 2):
+        if all((outer in axes) == (inner in axes) for axes in (kernel.reduced, kernel.crossed)) and all(
+            index.coefficient(outer) == sizes.mul(index.coefficient(inner), inner.extent) for index in indices
+        ):
+            route = Route(kernel.facts, kernel.axes)
+            route.send(outer, Index())
+            route.send(inner, Index.of(route.new_axis(sizes.mul(outer.extent, inner.extent))))
+            return merge_axes(follow(kernel, route))
+    return kernel
+
+
+def by_weight(kernel: Kernel) -> list[Load | Store]:
+    """The accesses, those that move the most first."""
+
+    def weight(op: Load | Store) -> tuple[int, bool]:
+        return math.prod(typical(axis.extent) for axis in kernel.along(op.index)), isinstance(op, Store)
+
+    return sorted(kernel.accesses, key=weight, reverse=True)
+
+
+def order_axes(kernel: Kernel) -> Kernel:
+    """They are numbered in that order too, so that kernels which do the same print the same."""
+    accesses = by_weight(kernel)
+
+    def strides(axis: Axis) -> list[float]:
+        return [abs(typical(op.index.coefficient(axis))) or math.inf for op in accesses]
+
+    ordered, route = sorted(kernel.axes, key=strides, reverse=True), Route(kernel.facts, ())
+    for ref in kernel.scans[:1]:  # It must be walked in its own order.
+        walk = iter(unflattened_axes(kernel.body[ref].index))
+        ordered = [next(walk) if axis in kernel.reduced else axis for axis in ordered]
+    route.mapping = {axis: Index.of(route.new_axis(axis.extent)) for axis in ordered}
+    return follow(replace(kernel, axes=tuple(ordered)), route)
+
+
+def crossing_axis(kernel: Kernel) -> Axis | None:
+    """The axis along which some large operand is contiguous, if that is not the innermost one."""
+    for op in kernel.accesses:
+        if kernel.axes and abs(typical(op.index.coefficient(kernel.axes[-1]))) >= 8:
+            for axis in kernel.axes[:-1]:
+                if op.index.coefficient(axis) == 1:
+                    return axis
+    return None
+
+
+def unroll(kernel: Kernel, axes: Sequence[Axis]) -> Kernel:
+    """Write the body once for each point of some small static axes."""
+    body = Body(kernel.facts)
+    points = list(itertools.product(*(range(axis.extent) for axis in axes)))
+    moved: dict[tuple[int, ...], dict[Ref, Ref]] = {point: {} for point in points}
+    for ref, op in enumerate(kernel.body):
+        if not isinstance(op, Reduce):
+            for point in points:
+                moved[point][ref] = body.copy(op, moved[point], {axis: Index((), i) for axis, i in zip(axes, point)})
+            continue
+        rows: dict[tuple[int, ...], Ref] = {}
+        row_of = {point: tuple(i for i, axis in zip(point, axes) if axis not in op.axes) for point in points}
+        rest = op.axes.difference(axes)
+        for point, row in row_of.items():
+            term = moved[point][op.args[0]]
+            rows[row] = body.compute(REDUCTIONS[op.kind].combine, rows[row], term) if row in rows else term
+        if op.kind == "sum" and op.dtype.is_floating_point and not rest:  # A sum starts from 0.0, so is never -0.0.
+            rows = {row: body.compute("add", total, body.constant(0, op.dtype)) for row, total in rows.items()}
+        for point, row in row_of.items():
+            moved[point][ref] = body.add(replace(op, args=(rows[row],), axes=rest)) if rest else rows[row]
+    reduced = kernel.reduced.difference(axes) or kernel.crossed.difference(axes)
+    return body.finish(replace(kernel, axes=tuple(axis for axis in kernel.axes if axis not in axes), reduced=reduced))
+
+
+def unroll_pieces(kernel: Kernel, axis: Axis, piece: Size) -> Kernel:
+    """Shorten an axis to one piece, and do all the pieces at each of its points."""
+    route = Route(kernel.facts, kernel.axes)
+    outer, _ = route.split(axis, piece)
+    return unroll(follow(kernel, route), [outer])
+
+
+def unroll_concatenations(kernel: Kernel) -> Kernel:
+    """Where masks cut an axis into equal pieces, unroll those: the masks then fold away."""
+    for axis in kernel.axes:
+        cuts = {op.limit for op in kernel.body if isinstance(op, Below) and op.index == Index.of(axis)}
+        if not cuts or (kernel.scans and axis in kernel.reduced):
+            continue
+        piece = min(cuts, key=typical)
+        if kernel.crossed and piece == 1:  # With the axis gone, late effects could not be told from the others.
+            continue
+        count = exact_quotient(axis.extent, piece)
+        if not isinstance(count, int) or count < 2 or any(exact_quotient(cut, piece) is None for cut in cuts):
+            continue
+        if count <= min(max(len(cuts) + 1, 4), MOST_PIECES):
+            unrolled = unroll_pieces(kernel, axis, piece)
+            if len(unrolled.body) <= MOST_UNROLLED_OPS:
+                return unroll_concatenations(unrolled)
+    return kernel
+
+
+def unroll_small_reduction(kernel: Kernel) -> Kernel:
+    """A window, or a few rows, is best summed by one thread. A contiguous row is not, unless it is tiny."""
+    axes = [axis for axis in kernel.axes if axis in kernel.reduced]
+    count = sizes.product(axis.extent for axis in axes)
+    if (
+        not axes
+        or kernel.scans
+        or kernel.crossed
+        or not isinstance(count, int)
+        or count * len(kernel.body) > MOST_UNROLLED_OPS
+    ):
+        return kernel
+    near = {
+        axis
+        for op in by_weight(kernel)[:1]
+        for axis in kernel.axes
+        if 0 < abs(typical(op.index.coefficient(axis))) <= 4
+    }
+    most = 4 if near <= kernel.reduced else 64 if near & kernel.reduced else 9  # rows; sliding windows; columns
+    return unroll(kernel, axes) if count <= most else kernel
+
+
+def unroll_short_axis(kernel: Kernel) -> Kernel:
+    """An innermost axis too short for a vector is written out, so that vectors can run along the next."""
+    if len(kernel.axes) < 2 or not isinstance(count := kernel.axes[-1].extent, int):
+        return kernel
+    return unroll(kernel, kernel.axes[-1:]) if count <= 4 and count * len(kernel.body) <= MOST_UNROLLED_OPS else kernel

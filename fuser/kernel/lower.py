@@ -1,0 +1,192 @@
+"""Lower a group to a kernel, by asking each store for its value at its place in the loops.
+
+A value is computed wherever it is asked for, so movement ops become index arithmetic. A half-precision value stays in
+float32 until it is stored, cast, or meets a discontinuous op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fuser.fusion.group import GroupOp, OpLoweringGroup
+from fuser.graph.primitives.elementwise import ELEMENTWISE
+from fuser.graph.primitives.movement import MOVEMENT, Point
+from fuser.kernel.body import Body
+from fuser.kernel.ir import Check, Kernel, Load, Position, Reduce, Ref, Scan, Scatter, Store
+from fuser.runtime.program.records import Failure
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, Index, Indirect, dot
+from fuser.symbolic.sizes import Shape, Size
+
+
+def lower(group: OpLoweringGroup) -> Kernel:
+    lowering = _Lowering(group)
+    for op in group.ops:
+        if op.op in ("store", "assign"):
+            lowering.write(op)
+    counts = {sizes.product(known.shape) for known in group.shapes.values()}
+    spans = {sizes.total(map(sizes.mul, group.shape(each.value), each.strides)) for each in group.arguments}
+    elements = {
+        buffer: sizes.product(size for size, stride in zip(group.shape(value), strides) if stride != 0)
+        for value, buffer, strides in group.arguments
+    }
+    # Where a leaf's rows have one element, a reduction across them is the only one left.
+    reduced = group.space.reduced or next((op.axes for op in lowering.body.ops if isinstance(op, Reduce)), frozenset())
+    empty = Kernel(group.name, group.space.axes, reduced, (), group.facts, frozenset(counts | spans), elements)
+    return lowering.body.finish(empty)
+
+
+class _Lowering:
+    """`guard` is true wherever `at` lies inside the value; it is not when a concatenation asks all of its pieces."""
+
+    def __init__(self, group: OpLoweringGroup) -> None:
+        self.group, self.body = group, Body(group.facts)
+        self.producers = {op.result: op for op in group.ops}
+        self.arguments = {each.value: each for each in group.arguments}
+        self.always = self.body.constant(True, torch.bool)
+        self.known: dict[tuple[int, Point, Ref], Ref] = {}
+        self.anchors: dict[int, Ref] = {}
+
+    def write(self, op: GroupOp) -> None:
+        at = self.group.space.alignment[op.result]
+        ref = self.value(op.inputs[-1], at, self.always)
+        if "route" in op.attrs:
+            self.scatter(op, at, ref)
+        elif argument := self.arguments.get(op.inputs[0] if op.op == "assign" else op.result):
+            # Later ops here must see the very number that other kernels will read.
+            ref = self.body.cast(ref, argument.buffer.dtype)
+            index = dot(at, argument.strides)
+            self.body.add(Store(dtype=argument.buffer.dtype, args=(ref,), index=index, buffer=argument.buffer))
+        elif any(each.op == "assign" and op.result in each.inputs for each in self.group.ops):
+            ref = self.body.cast(ref, self.group.dtypes[op.result])
+        self.anchors[op.result] = ref
+
+    def scatter(self, op: GroupOp, at: Point, ref: Ref) -> None:
+        body, (target, *indices, source) = self.body, op.inputs
+        number = body.add(
+            Position(dtype=torch.int64, index=dot(at, sizes.contiguous_strides(self.group.shape(source))))
+        )
+        in_range = self.always
+        for name, shape, operand_shape, attrs in op.attrs["route"]:
+            if name == "gather":
+                at, in_range = self.follow(dict(attrs), indices, operand_shape, at, in_range, writes=True)
+            else:
+                at = MOVEMENT[name](at, dict(attrs), shape, operand_shape, self.group.facts)
+        _, buffer, strides = self.arguments[target]
+        args = body.cast(ref, buffer.dtype), in_range, number
+        body.add(
+            Scatter(dtype=buffer.dtype, args=args, index=dot(at, strides), buffer=buffer, kind=op.attrs["combine"])
+        )
+
+    def value(self, value: int, at: Point, guard: Ref) -> Ref:
+        if value in self.anchors:  # Fusion has made sure that `at` is its own place.
+            return self.anchors[value]
+        at = tuple(Index() if size == 1 else index for index, size in zip(at, self.group.shape(value)))
+        if (key := (value, at, guard)) not in self.known:
+            op = self.producers.get(value)
+            self.known[key] = self.evaluate(op, at, guard) if op else self.load(value, at, guard)
+        return self.known[key]
+
+    def rounded(self, value: int, at: Point, guard: Ref) -> Ref:
+        return self.body.cast(self.value(value, at, guard), self.group.dtypes[value])
+
+    def load(self, value: int, at: Point, guard: Ref) -> Ref:
+        _, buffer, strides = self.arguments[value]
+        index, shape = dot(at, strides), self.group.shape(value)
+        is_safe = index == Index() and self.group.facts.less(0, sizes.product(shape))
+        return self.body.add(Load(dtype=buffer.dtype, args=() if is_safe else (guard,), index=index, buffer=buffer))
+
+    def evaluate(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
+        body, group, dtype = self.body, self.group, self.group.dtypes[op.result]
+        if op.op in MOVEMENT:
+            (source,) = op.inputs
+            moved = MOVEMENT[op.op](at, op.attrs, group.shape(op.result), group.shape(source), group.facts)
+            return self.value(source, moved, guard)
+        match op.op:
+            case "full":
+                return body.constant(op.attrs["value"], dtype)
+            case "iota":
+                return body.add(Position(dtype=torch.int64, index=at[0]))
+            case "narrow":
+                return self.value(op.inputs[0], at, guard)
+            case "cast":
+                widens = dtype.is_floating_point and dtype.itemsize >= 4
+                return body.cast((self.value if widens else self.rounded)(op.inputs[0], at, guard), dtype)
+            case "checked":
+                # A condition that is the same for every element may be tested outside their loop, which may be empty.
+                has_elements = body.below(Index(), sizes.product(group.shape(op.result)))
+                reached = body.compute("and", guard, has_elements)
+                self.check(self.value(op.inputs[1], at, guard), reached, op.attrs["failure"])
+                return self.value(op.inputs[0], at, guard)
+            case "select":
+                return body.select(*(self.value(each, at, guard) for each in op.inputs))
+            case "concat":
+                return self.concat(op, at, guard)
+            case "gather":
+                source, *indices = op.inputs
+                return self.value(source, *self.follow(op.attrs, indices, group.shape(source), at, guard))
+            case "scan":
+                operand, place = self.value(op.inputs[0], at, guard), at[op.attrs["axes"][0]]
+                scan = Scan(dtype=dtype, args=(operand,), index=place, kind=op.attrs["kind"])
+                return body.add(scan) if group.space.reduced else operand
+            case "reduce":
+                place = group.space.alignment[op.result]
+                operand = self.value(op.inputs[0], place, self.always)
+                axes = frozenset[Axis]().union(*(place[dim].axes for dim in op.attrs["axes"]))
+                return (
+                    body.add(Reduce(dtype=dtype, args=(operand,), kind=op.attrs["kind"], axes=axes))
+                    if axes
+                    else operand
+                )
+        fetch = self.rounded if ELEMENTWISE[op.op].jumps else self.value
+        return body.compute(op.op, *(fetch(each, at, guard) for each in op.inputs), rough="rough" in op.attrs)
+
+    def check(self, ok: Ref, guard: Ref, failure: Failure) -> None:
+        ok = self.body.compute("or", ok, self.body.compute("not", guard))
+        self.body.add(Check(dtype=torch.bool, args=(ok,), failure=failure))
+
+    def concat(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
+        body, axis = self.body, op.attrs["axis"]
+        start: Size = 0
+        reached, choices = guard, []
+        for position, piece in enumerate(op.inputs):
+            end = sizes.add(start, self.group.shape(piece)[axis])
+            before_end = self.always if position == len(op.inputs) - 1 else body.below(at[axis], end)
+            inside = body.compute("and", reached, before_end)
+            if body.truth(inside) is not False:
+                choices.append((before_end, self.value(piece, (*at[:axis], at[axis] - start, *at[axis + 1 :]), inside)))
+            start, reached = end, body.compute("and", guard, body.compute("not", before_end))
+        result = choices.pop()[1] if choices else body.constant(0, self.group.dtypes[op.result])
+        for condition, choice in reversed(choices):
+            result = body.select(condition, choice, result)
+        return result
+
+    def follow(
+        self, attrs: Mapping[str, Any], indices: list[int], shape: Shape, at: Point, guard: Ref, writes: bool = False
+    ) -> tuple[Point, Ref]:
+        """Where a gather's indices lead, and whether that place may be touched. It uses them up.
+
+        A bad index reads element 0, if there is one, and writes nothing.
+        """
+        body = self.body
+        zero, point, reachable = body.constant(0, torch.int64), [], guard
+        for axis, size in zip(attrs["axes"], shape):
+            if axis is not None:
+                point.append(at[axis])
+                continue
+            ref = self.value(indices.pop(0), at, guard)
+            wanted = body.ops[ref]
+            low_enough = body.compute("lt", ref, body.constant(size, torch.int64))
+            if isinstance(wanted, Position):
+                low_enough = body.below(wanted.index, size)
+            ok = body.compute("and", body.compute("ge", ref, zero), low_enough)
+            self.check(ok, guard, attrs["failure"])
+            if isinstance(wanted, Position) and body.truth(ok) and not writes:  # Positions may repeat.
+                point.append(wanted.index)
+            else:
+                point.append(Index.of(Indirect(body.select(ok, ref, zero), size)))
+                reachable = body.compute("and", reachable, ok if writes else body.below(Index(), size))
+        return tuple(point), reachable

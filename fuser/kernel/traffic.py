@@ -1,0 +1,37 @@
+"""The bytes that a launch moves to and from memory, as a formula over its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from fuser.formulas import folded, to_formula
+from fuser.kernel.ir import Buffer, Kernel
+from fuser.runtime.program.formula import Formula
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Index
+
+Footprints = Mapping[Buffer, Formula]
+
+
+def footprints(kernel: Kernel) -> dict[Buffer, Formula]:
+    """The bytes of each buffer that it touches: one element for each address that it forms, but no more than all."""
+    indices: dict[Buffer, dict[Index, None]] = {}
+    for op in kernel.accesses:
+        indices.setdefault(op.buffer, {})[op.index] = None
+
+    def elements(buffer: Buffer) -> Formula:
+        formed = sizes.total(sizes.product(axis.extent for axis in kernel.along(each)) for each in indices[buffer])
+        whole = kernel.elements[buffer]
+        return to_formula(whole) if formed == whole else folded("min", to_formula(formed), to_formula(whole))
+
+    return {buffer: folded("*", elements(buffer), buffer.dtype.itemsize) for buffer in indices}
+
+
+def total(buffers: Iterable[Buffer], known: Footprints) -> Formula:
+    return folded("+", 0, *(known[each] for each in buffers))
+
+
+def missed(again: Formula, programs: Formula, resident: int, l2_bytes: int) -> Formula:
+    """Of the bytes that programs read a second time: all, if those of the resident programs do not fit in L2."""
+    held = folded("*", again, folded("min", programs, resident))
+    return folded("if", folded(">", held, folded("*", programs, l2_bytes)), again, 0) if again != 0 else 0

@@ -1,0 +1,98 @@
+"""Turn a scheduler, written as if sizes were known, into a decision tree over the sizes that are not.
+
+The scheduler asks questions. One that the facts cannot answer is answered both ways, in separate runs. Every input
+follows exactly one path of the tree, by construction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from fuser.formulas import to_formula
+from fuser.kernel.ir import Buffer
+from fuser.runtime.program.formula import Formula
+from fuser.runtime.program.records import Choice, Variant
+from fuser.symbolic import sizes
+from fuser.symbolic.facts import Answer, Facts
+from fuser.symbolic.sizes import Size
+
+
+class _Undecided(Exception):
+    def __init__(self, condition: Formula) -> None:
+        self.condition = condition
+
+
+def _implies(one: Formula, other: Formula) -> bool:
+    match one, other:
+        case ("<=", a, int(low)), ("<=", b, int(high)):
+            return a == b and low <= high
+        case ("==", ("mod", a, int(many)), 0), ("==", ("mod", b, int(few)), 0):
+            return a == b and many % few == 0
+        case ("not", ("&", ("|", *all_of), 15)), ("not", ("&", ("|", *some), 15)):
+            return set(some) <= set(all_of)
+    return one == other
+
+
+class Questions:
+    def __init__(self, facts: Facts, answers: dict[Formula, bool]) -> None:
+        self.facts, self._answers = facts, answers
+
+    def _all(self, parts: Iterable[tuple[Answer, Formula]]) -> bool:
+        parts = [(self._implied(formula) if answer is None else answer, formula) for answer, formula in parts]
+        if any(answer is False for answer, _ in parts):
+            return False
+        unknown = list(dict.fromkeys(formula for answer, formula in parts if answer is None))
+        if not unknown:
+            return True
+        condition = unknown[0] if len(unknown) == 1 else ("and", *unknown)
+        if condition not in self._answers:
+            raise _Undecided(condition)
+        return self._answers[condition]
+
+    def _implied(self, question: Formula) -> Answer:
+        """By earlier answers, so that the tree has few leaves that no input can reach."""
+        for earlier, answer in self._answers.items():
+            is_several = isinstance(earlier, tuple) and earlier[0] == "and"
+            if not answer and not is_several and _implies(question, earlier):
+                return False
+            if answer and any(_implies(each, question) for each in (earlier[1:] if is_several else [earlier])):  # type: ignore[index]
+                return True
+        return None
+
+    def holds(self, condition: Formula) -> bool:
+        return self._all([(condition if isinstance(condition, bool) else None, condition)])
+
+    def at_most(self, size: Size | Sequence[Size], limit: int) -> bool:
+        every = size if isinstance(size, Sequence) else [size]
+        return self._all((self.facts.at_most(each, limit), ("<=", to_formula(each), limit)) for each in every)
+
+    def divisible(self, every: Iterable[Size], divisor: int) -> bool:
+        return self._all(
+            (self.facts.divisible(each, divisor), ("==", ("mod", to_formula(each), divisor), 0)) for each in every
+        )
+
+    def aligned(self, buffers: Iterable[Buffer]) -> bool:
+        """To 16 bytes."""
+        addresses = [("address", name) for name in sorted({each.name for each in buffers if not each.fresh})]
+        return not addresses or self._all([(None, ("not", ("&", ("|", *addresses), 15)))])
+
+
+def decision_tree(facts: Facts, schedule: Callable[[Questions], Variant]) -> Choice | Variant:
+    def grow(answers: dict[Formula, bool]) -> Choice | Variant:
+        try:
+            return schedule(Questions(facts, answers))
+        except _Undecided as undecided:
+            condition = undecided.condition
+        then, otherwise = (grow({**answers, condition: answer}) for answer in (True, False))
+        return then if then == otherwise else Choice(condition, then, otherwise)
+
+    return grow({})
+
+
+def greatest(every: Iterable[Size], facts: Facts) -> list[Size]:
+    """Those that no other is known to reach."""
+    kept: list[Size] = []
+    for size in sorted(every, key=lambda size: (-sizes.typical(size), sizes.show(size))):
+        if not any(facts.at_most(size, other) for other in kept):
+            kept.append(size)
+    return kept

@@ -1,1 +1,0 @@
-"""From groups to built kernels, side by side."""

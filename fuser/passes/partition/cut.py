@@ -1,0 +1,123 @@
+"""Choose what forward saves: the cheapest values from which backward can compute the rest. It is a minimum cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import networkx
+
+from fuser.graph.ir import Node, Phase, Value, leaves
+from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
+from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.primitives.movement import MOVEMENT
+from fuser.passes.cleanup import has_effect
+from fuser.passes.partition.joint import Joint
+from fuser.passes.prices import HELD_ANYWAY, WRITTEN, WRITTEN_ANYWAY
+from fuser.symbolic.sizes import typical
+
+
+def choose_saved(joint: Joint) -> list[Value]:
+    """Of equally cheap choices, the one that recomputes least."""
+    costs, network = _Costs(joint), networkx.DiGraph()
+    network.add_nodes_from(["forward", "backward"])
+    numbers = {value: number for number, value in enumerate(costs.candidates())}
+    for value, number in numbers.items():  # An edge with no capacity cannot be cut.
+        price = costs.of_saving(value)
+        network.add_edge(2 * number, 2 * number + 1, **({} if price is None else {"capacity": price}))
+        sources = [2 * numbers[each] + 1 for each in costs.sources(value)] if costs.recomputes(value) else ["forward"]
+        network.add_edges_from((source, 2 * number) for source in sources)
+    network.add_edges_from((2 * numbers[value] + 1, "backward") for value in joint.wanted if value in numbers)
+    _, (_, after) = networkx.minimum_cut(network, "forward", "backward")
+    return [value for value, number in numbers.items() if 2 * number not in after and 2 * number + 1 in after]
+
+
+def _unmoved(value: Value) -> Value:
+    """The value whose numbers `value` rearranges."""
+    while value.node and value.op in (*MOVEMENT, "view", "store"):
+        value = value.node.inputs[0]
+    return value
+
+
+def _compares_floats(node: Node) -> bool:
+    """With each other, and not with a constant."""
+    compares = node.op in ELEMENTWISE and ELEMENTWISE[node.op].typing is Typing.COMPARE
+    return compares and len({each for each in node.inputs if each.dtype.is_floating_point and each.op != "full"}) == 2
+
+
+class _Costs:
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        nodes = [node for node in joint.graph.nodes if node not in joint.late]
+        self.kept = set(map(_unmoved, joint.kept))
+        # A recomputed value may be rounded elsewhere than it was, and then would not equal its own maximum.
+        self.kept.update(node.output for node in nodes if _compares_floats(node))
+        self.kept.update(_unmoved(each) for node in joint.backward if _compares_floats(node) for each in node.inputs)
+
+        results = (each for each in leaves(joint.graph.outputs[: joint.results]) if isinstance(each, Value))
+        operands = (each for each in joint.wanted if each.is_buffer and not self.is_checkpointed(each))
+        self.held = {_unmoved(each) for each in (*results, *operands) if each.node in joint.forward}
+        self.written = {node.inputs[0] for node in joint.forward if node.op == "store"}
+        self.distant = set(self._joining_across_calls(nodes))
+
+    def _joining_across_calls(self, nodes: list[Node]) -> Iterator[Node]:
+        """The ops that, like a residual sum, take in a tensor from before some library call.
+
+        That tensor is in memory anyway. And recomputing such ops would sum all earlier layers for each later one.
+        """
+        calls_before: dict[Value, int] = {}
+        largest_result: dict[Value, int] = {}  # of the calls that a value is directly computed from
+        for node in nodes:
+            depth = max((calls_before.get(each, 0) for each in node.inputs), default=0)
+            is_call = node.op == "call" and bool(node.attrs["reason"])
+            for value in node.outputs:
+                calls_before[value] = depth + is_call
+                inherited = max((largest_result.get(each, 0) for each in node.inputs), default=0)
+                largest_result[value] = min(inherited, typical(value.numel)) if not is_call else typical(value.numel)
+            for each in node.inputs if node.op in ELEMENTWISE else ():
+                if calls_before.get(each, 0) < depth and 2 * largest_result.get(each, 0) > typical(node.output.numel):
+                    self.written.add(each)
+                    yield node
+
+    def is_checkpointed(self, value: Value) -> bool:
+        node = value.node
+        return node is not None and node.origin.phase is Phase.CHECKPOINTED and not has_effect(node)
+
+    def recomputes(self, value: Value) -> bool:
+        """Whether backward may."""
+        if (node := value.node) is None or has_effect(node) or (value in self.kept and node.inputs):
+            return False
+        if self.is_checkpointed(value):
+            return True
+        is_stored = node.op == "store" and node in self.joint.forward
+        return not (
+            is_stored
+            or node.op == "call"
+            or Kind.REDUCTION <= KIND_OF[node.op] < Kind.NON_FUSIBLE
+            or node in self.distant
+        )
+
+    def sources(self, value: Value) -> list[Value]:
+        assert value.node is not None
+        return [each for each in value.node.inputs if each not in self.joint.graph.constants]
+
+    def candidates(self) -> list[Value]:
+        found = dict.fromkeys(each for each in self.joint.wanted if each not in self.joint.graph.constants)
+        pending = list(found)
+        while pending:
+            if self.recomputes(value := pending.pop()):
+                pending += (new := [each for each in dict.fromkeys(self.sources(value)) if each not in found])
+                found |= dict.fromkeys(new)
+        return list(found)
+
+    def of_saving(self, value: Value) -> int | None:
+        """None if it must not be saved."""
+        if self.recomputes(value) and (value.op == "view" or self.is_checkpointed(value)):
+            return None
+        if value.memory in self.joint.changing:
+            price = WRITTEN
+        elif value.node is None or value in self.held:
+            price = HELD_ANYWAY
+        else:
+            is_written = value in self.written or (value.is_buffer and value.node in self.joint.forward)
+            price = WRITTEN_ANYWAY if is_written else WRITTEN
+        return price * max(typical(value.numel), 1) * value.dtype.itemsize

@@ -1,0 +1,1 @@
+"""Native kernels for a CPU, printed as C."""

@@ -1,0 +1,76 @@
+"""Which code generator serves a device, and a group's way through it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser.fusion.group import OpLoweringGroup
+from fuser.kernel import ir
+from fuser.kernel.leaves import over_leaves
+from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.program.records import Choice, Kernel, Variant
+from fuser.runtime.toolchain import active_gpu
+from fuser.symbolic.sizes import show
+from fuser.targets.c.printer import CPrinter
+from fuser.targets.c.schedule import Scheduler as CScheduler
+from fuser.targets.triton.chips import CHIPS, Chip
+from fuser.targets.triton.crossing import CrossingScheduler
+from fuser.targets.triton.printer import TritonPrinter
+from fuser.targets.triton.rivals import rivals_of
+from fuser.targets.triton.schedule import Scheduler
+from fuser.targets.variants import print_variants
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "cpu", "interpreter", or a GPU such as "sm_90"
+    device: torch.device
+    chip: Chip = CHIPS["sm_90"]
+    autotune: bool = False
+
+
+def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target:
+    """What a graph does on the CPU beside its GPU work is done in C, whichever Triton target was asked for."""
+    if option == "interpreter":
+        return Target(option, device)
+    if device.type == "cpu" and (option in ("auto", "cpu") or graph_has_gpu):
+        return Target("cpu", device)
+    if option == "cpu":
+        raise UsageError(f"target='cpu' cannot run tensors on {device}; move them to the CPU or use target='auto'")
+    if option in CHIPS:
+        return Target(option, device, CHIPS[option])
+    with torch.cuda.device(device if device.type == "cuda" and torch.cuda.is_available() else -1):
+        gpu = active_gpu()
+    if gpu is None:
+        raise UnsupportedError(
+            f"target={option!r} needs Triton and an NVIDIA GPU for tensors on {device}, and found no such pair; "
+            "use 'cpu' or 'interpreter' with CPU tensors, or name a GPU such as 'sm_90' to build only"
+        )
+    if gpu.torch_device_type != device.type:
+        raise UsageError(f"target={option!r} runs tensors on {gpu.torch_device_type}, but these are on {device}")
+    return Target(
+        gpu.target, device, replace(CHIPS.get(gpu.target, CHIPS["sm_90"]), multiprocessors=gpu.multiprocessors)
+    )
+
+
+def _buckets(target: Target, kernel: ir.Kernel, comment: str) -> Choice | Variant:
+    if not kernel.effects or any(axis.extent == 0 for axis in {*kernel.axes} - kernel.reduced - kernel.crossed):
+        return Variant(())
+    if target.name == "cpu":
+        return print_variants(kernel, CScheduler(kernel), CPrinter, target.device, comment)
+    choose = (CrossingScheduler if kernel.crossed else Scheduler)(kernel, target.chip)
+    printer = functools.partial(TritonPrinter, target=target.name)
+    return print_variants(kernel, choose, printer, target.device, comment, rivals_of if target.autotune else None)
+
+
+def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:
+    return *(each.buffer.name for each in group.arguments), *map(show, group.symbol_sources)
+
+
+def generate(group: OpLoweringGroup, target: Target) -> Kernel:
+    """The source of every variant. `group` is canonical, so that its symbols are the kernel's scalar parameters."""
+    buckets = over_leaves(group, functools.partial(_buckets, target))
+    return Kernel(group.name, parameters_of(group), target.device, buckets)

@@ -1,0 +1,1 @@
+"""Tools for people: explain, verify, profile and the `fuserc` command."""

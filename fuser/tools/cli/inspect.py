@@ -1,0 +1,113 @@
+"""`fuserc inspect`."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fuser.runtime.archive import container, files
+from fuser.runtime.archive.calling import labelled_results, leaves_of
+from fuser.runtime.archive.manifest import Archive, Entry, Fixed, Target, source_member
+from fuser.runtime.errors import UsageError
+
+
+def run(arguments: Namespace) -> None:
+    archive = container.read(arguments.file)
+    targets = {name: each for name, each in archive.manifest.targets.items() if arguments.target in (None, name)}
+    if arguments.target and not targets:
+        held = ", ".join(archive.manifest.targets)
+        raise UsageError(f"{archive.origin}: it has no target {arguments.target}; it has {held}")
+    if arguments.source is None:
+        found = _summary(archive, targets) | {"bytes": files.path_of(arguments.file).stat().st_size}
+        print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(archive.origin, found)))
+    else:
+        sources = _sources(archive, targets, arguments.source.strip())
+        titled = (f"{'//' if name.endswith('.c') else '#'} {name}\n{text}" for name, text in sources.items())
+        print(json.dumps(sources, indent=2) if arguments.json else "\n".join(titled))
+
+
+def _sources(archive: Archive, targets: Mapping[str, Target], start: str) -> dict[str, str]:
+    kernels = [(target, name) for target, each in targets.items() for name in each.kernels]
+    members = [source_member(target, name) for target, name in kernels if name.startswith(start.lower())]
+    if not members:
+        nearest = difflib.get_close_matches(start, [name for _, name in kernels], n=1, cutoff=0)
+        hint = "".join(f"; did you mean {each}?" for each in nearest)
+        raise UsageError(f"{archive.origin}: it has no kernel whose name begins {start!r}{hint}")
+    return {name: archive.members[name].decode(errors="replace") for name in members}
+
+
+def _type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _summary(archive: Archive, targets: Mapping[str, Target]) -> dict[str, Any]:
+    manifest = archive.manifest
+    return {
+        "version": manifest.version,
+        "built_with": manifest.built_with,
+        "entries": {name: _entry(each) for name, each in manifest.entries.items()},
+        "targets": {
+            name: {
+                "platform": each.platform,
+                "instruction_sets": each.instruction_sets,
+                "kernels": list(each.kernels),
+                "operators": list(each.operators),
+            }
+            for name, each in targets.items()
+        },
+        "weights": [
+            {
+                "names": each.names,
+                "dtype": _type_name(each.dtype),
+                "shape": each.shape,
+                "bytes": math.prod(each.shape) * each.dtype.itemsize,
+                "is_stored": each.key in archive.tensors,
+                "is_state": each.is_state,
+            }
+            for each in manifest.weights
+        ],
+    }
+
+
+def _entry(entry: Entry) -> dict[str, Any]:
+    leaves = (pair for name, tree in entry.parameters.items() for pair in leaves_of(tree, name))
+    return {
+        "inputs": {
+            each.label: {"dtype": _type_name(each.dtype), "shape": each.shape, "is_written": each.is_written}
+            for each in entry.operands
+        },
+        "fixed": {label: repr(leaf.value) for label, leaf in leaves if isinstance(leaf, Fixed)},
+        "dimensions": entry.dimensions,
+        "conditions": entry.conditions,
+        "cases": len(entry.cases),
+        "results": list(labelled_results(entry)),
+    }
+
+
+def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
+    versions = ", ".join(map(" ".join, found["built_with"].items()))
+    yield f"{origin}: {found['bytes']:,} bytes, format version {found['version']}, built with {versions}"
+    for name, entry in found["entries"].items():
+        yield f"\nentry point {name}" + f", in {entry['cases']} cases" * (entry["cases"] > 1)
+        for label, each in entry["inputs"].items():
+            shape = "" if each["dtype"] in ("int", "float", "stack") else f"[{', '.join(map(str, each['shape']))}]"
+            yield f"  input   {label}: {each['dtype']}{shape}" + ", written" * each["is_written"]
+        yield from (f"  fixed   {label} = {value}" for label, value in entry["fixed"].items())
+        for label, (least, most) in entry["dimensions"].items():
+            yield f"  size    {label}: {least}..{'' if most is None else most}"
+        yield from (f"  where   {each}" for each in entry["conditions"])
+        yield f"  results {', '.join(entry['results'])}"
+    for name, target in found["targets"].items():
+        yield f"\ntarget {name}" + f" ({target['platform']}: {', '.join(target['instruction_sets'])})" * (name == "cpu")
+        yield from (f"  kernel  {each}" for each in target["kernels"])
+        yield from (f"  op      {each}" for each in target["operators"])
+    weights = found["weights"]
+    yield (
+        f"\n{len(weights)} weights of {sum(each['bytes'] for each in weights):,} bytes: "
+        f"{sum(len(each['names']) > 1 for each in weights)} tied, {sum(each['is_state'] for each in weights)} written, "
+        f"{sum(not each['is_stored'] for each in weights)} left out"
+    )

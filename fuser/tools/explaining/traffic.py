@@ -1,0 +1,64 @@
+"""The bytes that ops move at the example's sizes: eager's, one by one, and those that we leave unfused."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fuser.aten.importer.importer import is_view
+from fuser.fusion.plan import Fused
+from fuser.graph.ir import Node, Value, leaves
+from fuser.pipeline import Compilation
+from fuser.symbolic import sizes
+from fuser.torch_private.fakes import example_size
+
+_LOOKUPS = ("embedding", "gather", "index", "index_select")  # They read only as much of their table as they return.
+_BY_LAYOUT = ("new_", "full_like", "zeros_like", "ones_like", "rand_like", "randn_like")  # They read nothing.
+
+
+def _bytes_in(example: Any) -> Iterator[int]:
+    for each in leaves(example):
+        if isinstance(each, torch.Tensor) and each.layout == torch.strided:
+            distinct = (size for size, stride in zip(each.shape, each.stride()) if example_size(stride))
+            yield math.prod(map(example_size, distinct)) * each.itemsize
+
+
+def _eagers_bytes(node: Any, name: str) -> int:
+    made = sum(_bytes_in(node.meta.get("val")))
+    read = [sum(_bytes_in(each.meta.get("val"))) for each in node.all_input_nodes]
+    if name in _LOOKUPS:
+        read[0] = made
+    return made if name.startswith(_BY_LAYOUT) else made + sum(read)
+
+
+def before_fusion(compilation: Compilation, counted: set[Any]) -> dict[Fused, int]:
+    """Each ATen op is `counted` once, for the first group that has a part of it, however often it is recomputed."""
+    ops: dict[Value, list[Any]] = {}
+    for node, value in compilation.graph.traced.items():
+        op = node.args[0] if node.target is operator.getitem else node
+        if isinstance(value, Value) and op.op == "call_function" and not is_view(op):
+            ops.setdefault(value, []).append(op)
+    found = dict.fromkeys(compilation.kernels if ops else (), 0)
+    for fused in found:
+        for op in (op for node in fused.nodes for op in ops.get(node.output, ()) if op not in counted):
+            counted.add(op)
+            name = op.target.__name__.partition(".")[0]
+            # A product whose bias a kernel adds: the library would take a pass for that too.
+            found[fused] += 2 * sum(_bytes_in(op.meta["val"])) if name == "addmm" else _eagers_bytes(op, name)
+    return found
+
+
+def _bytes_of(value: Value, compilation: Compilation) -> int:
+    return sizes.typical(sizes.substitute(value.numel, compilation.examples)) * value.dtype.itemsize
+
+
+def of_call(call: Node, compilation: Compilation) -> int:
+    return sum(_bytes_of(each, compilation) for each in {*call.inputs, *call.outputs})
+
+
+def of_result(anchor: Node, compilation: Compilation) -> int:
+    return _bytes_of(anchor.output, compilation)

@@ -1,0 +1,123 @@
+"""What decides a tracing besides its graph: modes, settings, and what is known of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
+from torch.fx.experimental import _config as sizes_config
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fuser.torch_private.aot_autograd import rewrites_backward
+
+
+def is_plain_context() -> bool:
+    """`with torch.device(...)` and `set_default_device` are modes too, and are in `settings`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return (
+        (context := TracingContext.try_get()) is not None
+        and context.fake_mode is not None
+        and context.fake_mode.shape_env is not None
+        and all(type(each).__name__ == "DeviceContext" for each in modes)
+        and not torch._C._len_torch_dispatch_stack()
+        and torch._C._functorch.peek_interpreter_stack() is None
+        and torch.autograd.forward_ad._current_level < 0
+        and not rewrites_backward()
+    )
+
+
+def settings() -> list[object]:
+    """Those that decide what ops a function is traced to."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return [
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()),
+        [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")],
+        (torch._C._is_any_autocast_enabled(), torch.get_default_dtype(), torch.get_default_device()),
+        (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (torch._C._get_sdp_priority_order(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, torch.backends.mkldnn.enabled),
+        # With the line above, these choose a convolution's library, and so its result's strides.
+        (torch.get_num_threads() > 1, torch._C._get_nnpack_enabled(), torch.backends.cpu.get_cpu_capability()),
+        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+        (functorch_config.get_hash(), sizes_config.get_hash()),  # type: ignore[attr-defined]
+    ]
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+@contextmanager
+def modes_restored() -> Iterator[None]:
+    """A graph enters and leaves them by its own nodes, so a tracing that is given up half way would leave them on."""
+    attention = torch.nn.attention
+    backends, depth, is_cached = (
+        attention._cur_sdpa_kernel_backends(),
+        _autocast_depth(),
+        torch.is_autocast_cache_enabled(),
+    )
+    casts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")}
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        attention._sdpa_kernel(backends)
+        torch.set_autocast_cache_enabled(is_cached)
+        for device, (is_on, dtype) in casts.items():
+            torch.set_autocast_enabled(device, is_on)
+            torch.set_autocast_dtype(device, dtype)
+        while _autocast_depth() > depth:
+            torch.autocast_decrement_nesting()
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Nor do subclasses' own `__torch_function__`s run."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def _environment() -> Any:
+    fake_mode: Any = TracingContext.get().fake_mode
+    return fake_mode.shape_env
+
+
+def known_of_sizes() -> list[object]:
+    """Tracing takes these for granted, and some come from code that left no trace in the graph."""
+    known = _environment()
+    asserted = (each.expr for asserts in known.deferred_runtime_asserts.values() for each in asserts)
+    kinds = known.var_to_range.items(), known.replacements.items(), known.divisible, asserted
+    return [sorted(map(str, each)) for each in (*kinds, (guard.expr for guard in known.guards))]
+
+
+class SizeGuards:
+    """Those that tracing adds, from now on, to what Dynamo will check before each call."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.environment = _environment()
+        self.sizes: list[Any] = [each for each in inputs if isinstance(each, torch.SymInt)]
+        self.symbols = {symbol for each in self.sizes for symbol in each.node._expr.free_symbols}
+        self.known = len(self.environment.guards)
+
+    def added(self) -> str | None:
+        """As Python. None if some are about a float or a size that is no input."""
+        new = self.environment.guards[self.known :]
+        if not all(each.expr.free_symbols <= self.symbols for each in new):
+            return None
+        return (self.sizes and self.environment.produce_guards_expression(self.sizes, guards=new)) or "True"
+
+    def adopt(self, guards: str) -> bool:
+        """Add them, if they hold for the example's sizes."""
+        examples = [each.node.hint for each in self.sizes]
+        return all(self.environment.evaluate_guards_expression(guards, each) for each in (examples, self.sizes))

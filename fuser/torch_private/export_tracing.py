@@ -1,0 +1,279 @@
+"""Run `torch.export`, and trace its graph again, with symbols of our own.
+
+PyTorch's symbols are taken to be at least 2, and a question about 0 or 1 leaves no guard. Ours have just their declared
+ranges, so the guards of a trace say exactly which sizes it is right for.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._export.utils import _compiling_state_context, _special_op_to_preserve_cia
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import functional_utils
+from torch._guards import TracingContext, tracing
+from torch._higher_order_ops import effects
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI, dispatch_functionalize
+from torch.export import ExportedProgram, dynamic_shapes
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx.experimental import _config, symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.numbers import int_oo
+
+from fuser.frontend.dynamo.padded_encoders import zeroing_padding
+from fuser.runtime.errors import UnsupportedError
+
+aten = torch.ops.aten
+RECURRENT = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
+_TORCH = torch.__path__[0] + os.sep
+_PLUMBING = tuple(_TORCH + each for each in ("__init__.py", "fx/experimental/sym", "fx/experimental/recording.py"))
+
+
+def sizes_may_be_one(may: bool = True) -> Any:
+    """Meanwhile, ops take the way that serves every size, and do not ask which short cut the example allows."""
+    config: Any = _config
+    return config.patch(backed_size_oblivious=may)
+
+
+def _asker(frame: FrameType | None) -> str:
+    """Who asks a question about sizes: the "model", a "check" that an op makes, or an "op" that picks its way."""
+    is_a_truth_test = False
+    while frame and frame.f_code.co_filename.startswith((*_PLUMBING, __file__)):
+        if frame.f_code.co_name == "expect_true":
+            return "check"
+        is_a_truth_test |= frame.f_code.co_name == "__bool__"
+        frame = frame.f_back
+    file = frame.f_code.co_filename if frame else ""
+    folder = os.path.dirname(file.removeprefix(_TORCH)) if file.startswith(_TORCH) else ""
+    if folder.startswith("_dynamo/variables"):  # It reads the branches of `torch.cond`.
+        return "model"
+    return "model" if is_a_truth_test and not folder.startswith(("_", "fx", "utils", "export")) else "op"
+
+
+def _recorded_op(frame: FrameType | None) -> fx.Node | None:
+    """The node of the op that is being put in the graph, if there is one.
+
+    Its frame must not be kept. While that holds the result, `zeros_like` and its kin return an untraced copy of it.
+    """
+    while frame and frame.f_code.co_name != "proxy_call":
+        frame = frame.f_back
+    return next(iter(reversed(frame.f_locals["proxy_mode"].tracer.graph.nodes))) if frame else None
+
+
+def picks_a_layout(guard: sympy.Basic) -> bool:
+    """PyTorch asks whether a size is 0 or 1 to take a short cut, and the long way serves those sizes too."""
+    if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)):
+        return False
+    has_remainder = any(type(each).__name__.endswith("Mod") for each in sympy.preorder_traversal(guard))
+    terms = sympy.Add.make_args(guard.lhs)
+    return not has_remainder and not any(each.free_symbols and each.could_extract_minus_sign() for each in terms)
+
+
+class _Environment(symbolic_shapes.ShapeEnv):
+    """It keeps no guard for a question whose answer cannot change a result."""
+
+    def __init__(self) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False, tracked_fakes=[], trace_asserts=True)
+        self.ops_are_kept_whole = False
+        self.models_answers: list[sympy.Basic] = []
+        # For a trace that fails: the last answer, and those that the last op was given with no guard.
+        self.last_answer: sympy.Basic = sympy.true
+        self.unguarded: list[sympy.Basic] = []
+        self._last_op: fx.Node | None = None
+
+    def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_question = isinstance(hint, bool) and bool(orig_expr.free_symbols)
+        if not is_question or self._needs_a_guard(
+            orig_expr if hint else sympy.Not(orig_expr), hint is kwargs.get("fallback_value")
+        ):
+            return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
+        with self.suppress_guards():
+            return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
+
+    def _needs_a_guard(self, answer: sympy.Basic, is_general: bool) -> bool:
+        """`is_general`: it is the answer that PyTorch takes for any size that it cannot know."""
+        self.last_answer, asker = answer, _asker(sys._getframe(1))
+        if asker == "model":
+            self.models_answers.append(answer)
+        if asker != "op":
+            return True
+        if is_general or picks_a_layout(answer):
+            return False
+        if not (op := self.ops_are_kept_whole and _recorded_op(sys._getframe(1))):
+            return True
+        self.unguarded, self._last_op = [*(self.unguarded if op is self._last_op else ()), answer], op
+        return False
+
+    def create_unspecified_symint_and_symbol(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(value, torch.SymInt)
+        return value if is_ours else super().create_unspecified_symint_and_symbol(value, *args, **kwargs)
+
+    def produce_guards(self, *args: Any, **kwargs: Any) -> list[str]:
+        """`torch.export` would refuse a guard that does not hold for the whole of a range."""
+        self.dim_constraints = symbolic_shapes.DimConstraints({}, {}, set(), {})
+        return []
+
+
+def _fake_mode(environment: _Environment, export: bool = False) -> FakeTensorMode:
+    """PyTorch finds the shapes of a recurrent layer's results by running each step, which would fix their number.
+
+    The mode cannot be of a subclass, since higher-order ops look up their rules by its exact type.
+    """
+    mode: Any = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, export=export)
+    usual = mode.dispatch
+
+    def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in RECURRENT:
+            return usual(func, types, args, kwargs)
+        with mode:
+            return _recurrent_results(args[0], pytree.tree_leaves(args[1]), *args[-2:])
+
+    mode.dispatch = dispatch
+    return mode
+
+
+def _recurrent_results(x: Any, hidden: Sequence[Any], is_bidirectional: bool, is_batch_first: bool) -> tuple[Any, ...]:
+    steps, batch = (x.shape[1], x.shape[0]) if is_batch_first else x.shape[:2]
+    torch._check(steps > 0, lambda: "Expected sequence length to be larger than 0 in RNN")
+    output = x.new_empty(steps, batch, hidden[0].shape[2] * (1 + is_bidirectional))
+    return output.transpose(0, 1) if is_batch_first else output, *(each.new_empty(each.shape) for each in hidden)
+
+
+def _kept_whole(ops: Iterable[Any]) -> Any:
+    return _override_composite_implicit_decomp(dict.fromkeys(ops, _special_op_to_preserve_cia))
+
+
+def _without_a_token(discovering: bool, tokens: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """An op with an effect stays a plain call. Nothing here moves or removes it, and the importer keeps its place."""
+    functional = PythonFunctionalizeAPI()
+    args, kwargs = functional.unwrap_tensors((args, kwargs))
+    with functional.redispatch_to_next():
+        return functional.wrap_tensors(op(*args, **kwargs))
+
+
+def _as_dynamic(number: torch.SymInt) -> Any:
+    wrapper = dynamic_shapes._IntWrapper(number)  # type: ignore[arg-type]
+    wrapper.dynamism = torch.export.Dim.AUTO
+    return wrapper
+
+
+class Tracing:
+    def __init__(self) -> None:
+        self.environment = _Environment()
+        self.mode = _fake_mode(self.environment)
+
+    def symbol(self, example: int, low: int, high: int | None) -> Any:
+        source = ConstantSource(f"size{len(self.environment.var_to_range)}")
+        symbol = self.environment.create_symbol(
+            example,
+            source,
+            symbolic_shapes.DimDynamic.DYNAMIC,
+            positive=low > 0 or None,
+            do_not_specialize_zero_one=True,
+        )
+        self.environment.constrain_symbol_range(symbol, low, int_oo if high is None else high)
+        return self.environment.create_symintnode(symbol, hint=example)
+
+    def unknown(self, like: float) -> Any:
+        """A number of that type, about which no question can be answered."""
+        environment = self.environment
+        with environment.ignore_fresh_unbacked_symbols():
+            return environment.create_unbacked_symint() if type(like) is int else environment.create_unbacked_symfloat()
+
+    def wrapped(self, expression: sympy.Basic) -> Any:
+        if isinstance(expression, sympy.Expr):
+            return torch.SymInt(symbolic_shapes.SymNode(expression, self.environment, int, None))
+        return torch.SymBool(symbolic_shapes.SymNode(expression, self.environment, bool, True))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Meanwhile, a model runs on fake tensors as it does when it is exported, and nothing is recorded."""
+        with torch.no_grad(), _compiling_state_context(), _kept_whole(RECURRENT), self.mode, enable_python_dispatcher():
+            yield
+
+    def tensor(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any = "cpu") -> Any:
+        with self.mode, sizes_may_be_one():
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def unguarded(self) -> Any:
+        return self.environment.suppress_guards()
+
+    def assumptions(self) -> list[sympy.Basic]:
+        """All the guards, in order. Later ones may rely on earlier ones, as a quotient does on its divisor."""
+        return list(dict.fromkeys(each.expr for each in self.environment.guards))
+
+    def conditions(self) -> list[torch.SymBool]:
+        """The guards that say more than the symbols' ranges and equalities do."""
+        environment = self.environment
+        guards = dict.fromkeys(environment.simplify(each) for each in self.assumptions())
+        return [self.wrapped(each) for each in guards if environment._maybe_evaluate_static(each, axioms=()) is None]
+
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        """Meanwhile, tensors are made for `export`. What an op asks there is asked again when it is traced again."""
+        plain, config = self.mode, functorch_config
+        with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self.mode = _fake_mode(self.environment, export=True)
+        self.environment.ops_are_kept_whole = True
+        try:
+            yield
+            self.environment.unguarded = []
+        finally:
+            self.mode, self.environment.ops_are_kept_whole, self.environment.frozen = plain, False, False
+            self.environment.pending_fresh_unbacked_symbols.clear()
+            self.environment.fake_tensor_cache.clear()  # An op whose result is remembered would ask nothing.
+
+    def export(self, module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
+        """`torch.export` uses the symbols of the context that it finds, and takes tensors made of them as they are."""
+        args, kwargs = pytree.tree_map_only(torch.SymInt, _as_dynamic, (args, kwargs))
+        with tracing(TracingContext(self.mode)), _kept_whole(RECURRENT), zeroing_padding(module):
+            return torch.export.export(module, args, kwargs)
+
+    def trace(
+        self, function: Callable[..., Any], inputs: Sequence[Any], table: Any, whole: Iterable[Any]
+    ) -> tuple[fx.GraphModule, list[int]]:
+        """A functional graph, but for a last `copy_` into each input that is written; and those inputs' positions."""
+        written: list[int] = []
+
+        def with_new_values(*args: Any) -> tuple[Any, list[torch.Tensor]]:
+            outputs = function(*args)
+            tensors = {position: each for position, each in enumerate(args) if isinstance(each, torch.Tensor)}
+            if any(
+                functional_utils.has_metadata_mutation(each, inputs[i], check_only_storage_mutation=False)
+                for i, each in tensors.items()
+            ):
+                raise UnsupportedError("the model changes an input's or a buffer's shape or storage in place")
+            written.extend(position for position, each in tensors.items() if functional_utils.has_data_mutation(each))
+            return outputs, [args[position] for position in written]
+
+        def functional(*args: Any) -> Any:
+            outputs, values = dispatch_functionalize(with_new_values, FunctionalTensorMode())(*args)
+            for position, value in zip(written, values):
+                args[position].copy_(value)
+            return outputs
+
+        with (
+            torch.no_grad(),
+            self.mode,
+            sizes_may_be_one(),
+            _ignore_backend_decomps(),
+            _kept_whole(whole),
+            mock.patch.object(effects, "handle_effects", _without_a_token),
+            enable_python_dispatcher(),
+            fx.traceback.preserve_node_meta(),
+        ):
+            return make_fx(functional, table)(*inputs), written

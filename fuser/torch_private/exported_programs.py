@@ -1,0 +1,202 @@
+"""The private PyTorch names that exporting uses. Everything here works on torch 2.11 to 2.14."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dynamo.exc import TorchDynamoException, UserError
+from torch._subclasses.fake_tensor import UnsupportedOperatorException, unset_fake_temporarily
+from torch.export import ExportedProgram, dynamic_shapes
+from torch.fx.experimental import symbolic_shapes
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.torch_private.fakes import example_in, range_in
+
+__all__ = ["TorchDispatchMode", "pytree", "unset_fake_temporarily"]
+
+
+# What the user declared
+
+
+@contextmanager
+def explaining_export_errors() -> Iterator[None]:
+    """An error in the model's own code is left as it is."""
+    try:
+        yield
+    except (UserError, symbolic_shapes.ConstraintViolationError) as error:
+        cause = " ".join(str(error).partition("Suggested fixes")[0].split())
+        raise UsageError(f"torch.export refused the model or its dynamic sizes: {cause}") from error
+    except (TorchDynamoException, UnsupportedOperatorException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
+        raise UnsupportedError(f"torch.export cannot trace the model: {str(error).strip()}") from error
+    except RuntimeError as error:
+        if strange := re.match(r"Found <class '(.*?)'> in output", str(error)):
+            raise UnsupportedError(
+                f"the model returns a {strange[1]}, which cannot be saved. Return tensors and containers of them, and "
+                "keep a cache in buffers; a `transformers` model returns none with use_cache=False"
+            ) from error
+        if not re.search(r"\bs\d+\b", str(error)):  # the name of a dynamic size
+            raise
+        raise UsageError(
+            f"the model does not take the declared sizes: {str(error).strip()}. "
+            "Dimensions that change together must all be declared dynamic"
+        ) from error
+
+
+def declared_dims(module: Any, args: Any, kwargs: Any, shapes: Any) -> list[dict[int, Any]]:
+    """The dynamic dimensions of each leaf of the arguments. An int has one, 0."""
+    if hasattr(shapes, "dynamic_shapes"):
+        shapes = shapes.dynamic_shapes(module, args, kwargs)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    # Each leaf that can be dynamic becomes an object of its own.
+    leaves = [dynamic_shapes._IntWrapper(each) if type(each) is int else each for each in leaves]
+    leaves = [each.detach() if isinstance(each, torch.Tensor) else each for each in leaves]
+    found: dict[int, dict[int, Any]] = {}
+
+    def note(path: Any, leaf: Any, dims: Any) -> None:
+        pairs = (
+            dims.items() if isinstance(dims, dict) else enumerate(dims if isinstance(dims, list | tuple) else [dims])
+        )
+        found[id(leaf)] = {dim: each for dim, each in pairs if _is_dynamic(each)}
+
+    if shapes:
+        named: Any = dynamic_shapes._combine_args(module, *structure.unflatten(leaves))
+        if isinstance(shapes, dict) and shapes.keys() != named.keys():  # What goes to `**kwargs` may be named singly.
+            args, kwargs = structure.unflatten(leaves)
+            named = inspect.signature(module.forward).bind_partial(*args).arguments | kwargs
+        dynamic_shapes._check_dynamic_shapes(named, shapes)
+        tree = named if isinstance(shapes, dict) else type(shapes)(named.values())
+        dynamic_shapes._tree_map_with_path(note, tree, shapes, tree_name="inputs")
+    return [found.get(id(each), {}) for each in leaves]
+
+
+def leaves_with_keys(tree: Any) -> Iterator[tuple[list[Any], Any]]:
+    found: Any = pytree.tree_flatten_with_path(tree)[0]
+    for path, leaf in found:
+        yield [getattr(step, dataclasses.fields(step)[0].name) for step in path], leaf
+
+
+def _is_dynamic(dim: Any) -> bool:
+    return dim.type.name != "STATIC" if isinstance(dim, dynamic_shapes._DimHint) else hasattr(dim, "min")
+
+
+def kind_of(dim: Any) -> str:
+    return dim.type.name.lower() if isinstance(dim, dynamic_shapes._DimHint) else "named"
+
+
+# An exported program
+
+
+def children_of(spec: Any) -> list[Any]:
+    return spec.children()
+
+
+def parameters_of(program: ExportedProgram) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The structure of each argument that the example gave by position, and of each that it gave by name."""
+    args, kwargs = children_of(program.call_spec.in_spec)
+    names = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
+    positional = {names[i] if i < len(names) else f"arg{i}": each for i, each in enumerate(children_of(args))}
+    return positional, dict(zip(kwargs.context, children_of(kwargs)))
+
+
+def exported_range(program: ExportedProgram, environment: Any, symbol: sympy.Symbol) -> tuple[float, float]:
+    if (known := program.range_constraints.get(symbol)) is None:
+        return range_in(environment, symbol)
+    low, high = known.lower, known.upper
+    return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
+
+
+def hint_of(environment: Any, symbol: sympy.Symbol) -> int:
+    return int(example_in(environment, symbol) or 2)
+
+
+def guards_of(program: ExportedProgram, leaves: Sequence[Any]) -> Iterator[Any]:
+    """What the first tracing asked of its own stand-ins, asked of `leaves`."""
+    args, kwargs = program.call_spec.in_spec.unflatten(leaves)
+    names = {**symbolic_shapes.SYMPY_INTERP, "inf": math.inf, "L": dict(zip(parameters_of(program)[0], args)) | kwargs}
+    return (eval(guard, names) for guard in program._guards_code)  # as `ExportedProgram.module` does with them
+
+
+def evaluated(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
+    if expression.is_Integer:
+        return int(expression)
+    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+
+
+def example_value(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def depends_on_inputs(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols) and size.node.hint is not None
+
+
+def example_of(value: Any) -> Any:
+    return tuple(map(example_of, value)) if isinstance(value, tuple) else example_value(value)
+
+
+def as_node(interpreter: fx.Interpreter, node: fx.Node) -> Any:
+    """What is traced inside it gets the node's line of source."""
+    return interpreter._set_current_node(node)
+
+
+# Running a model on fake tensors
+
+
+@contextmanager
+def failing_quietly() -> Iterator[None]:
+    """PyTorch logs a traceback when an op refuses its fake operands, though the error is raised too."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log.addFilter(hide)
+    try:
+        yield
+    finally:
+        log.removeFilter(hide)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor or to a view of it, but not in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper that `vmap` or the like has made."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers
+
+
+def rebuilt(like: Any, parts: Iterator[torch.Tensor]) -> Any:
+    """A subclass like this one, around other plain tensors."""
+    if not hasattr(like, "__tensor_flatten__"):
+        return next(parts)
+    names, context = like.__tensor_flatten__()
+    inner = {name: rebuilt(getattr(like, name), parts) for name in names}
+    return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
+
+
+def is_cpu_only(op: Any) -> bool:
+    """Known only of PyTorch's own ops, in a build that has its CUDA kernels."""
+    is_known = torch.version.cuda and op.namespace in ("aten", "mkl", "mkldnn", "onednn")
+    if not (is_known and torch._C._dispatch_has_kernel(op.name())):
+        return False
+    return not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CUDA")

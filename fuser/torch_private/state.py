@@ -1,0 +1,66 @@
+"""The state of a thread that a graph changes by its own nodes, and that a failed tracing would leave changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import fx
+from torch._functorch import eager_transforms
+from torch.autograd import forward_ad
+
+from fuser.torch_private.context import modes_restored
+
+_TRANSFORMS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
+# In PyTorch 2.11, the function that leaves them all at once fails on nested ones.
+_LEAVES = {
+    "Vmap": "_vmap_decrement_nesting",
+    "Grad": "_grad_decrement_nesting",
+    "Jvp": "_jvp_decrement_nesting",
+    "Functionalize": "_func_decrement_nesting",
+}
+
+
+@contextmanager
+def restored_on_failure() -> Iterator[None]:
+    functorch, autograd = torch._C._functorch, torch._C._autograd
+    depth = functorch.get_dynamic_layer_stack_depth()
+    level, nesting = forward_ad._current_level, eager_transforms.JVP_NESTING
+    no_hooks = autograd._saved_tensors_hooks_get_disabled_error_message()
+    has_tangents, is_inplace_allowed = torch._C._is_fwd_grad_enabled(), functorch.get_inplace_requires_grad_allowed()
+    deterministic = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    with modes_restored():
+        try:
+            yield
+        except BaseException:
+            while functorch.get_dynamic_layer_stack_depth() > depth:
+                getattr(functorch, _LEAVES[functorch.peek_interpreter_stack().key().name])()
+            if level < 0:  # A graph enters the one level that there is with no record in Python.
+                with suppress(RuntimeError):
+                    torch._C._exit_dual_level(level=0)
+            forward_ad._current_level, eager_transforms.JVP_NESTING = level, nesting
+            if no_hooks is None:
+                autograd._saved_tensors_hooks_enable()
+            else:
+                autograd._saved_tensors_hooks_disable(no_hooks)
+            torch._C._set_fwd_grad_enabled(has_tangents)
+            functorch.set_inplace_requires_grad_allowed(is_inplace_allowed)
+            torch._C._set_deterministic_algorithms(deterministic[0], warn_only=deterministic[1])
+            raise
+
+
+def is_transformed(graph: fx.Graph) -> bool:
+    """Whether some of it runs under `vmap`, `grad`, `jvp` or forward-mode differentiation."""
+    is_inside = torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+    return is_inside or any(getattr(node.target, "__name__", "") in _TRANSFORMS for node in graph.nodes)
+
+
+def chooses_attention(graph: fx.Graph) -> bool:
+    """Whether it has a `with sdpa_kernel(...)`."""
+    return any(node.target is torch.nn.attention._sdpa_kernel for node in graph.nodes)
+
+
+def sets_autocast(graph: fx.Graph) -> bool:
+    changes = torch.amp._enter_autocast, torch.set_autocast_enabled
+    return any(node.target in changes for node in graph.nodes)

@@ -1,0 +1,53 @@
+"""What a kernel launches for given arguments, found without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.formula import Formula, evaluate, names_in
+from fuser.runtime.program.records import Choice, Kernel, Variant
+
+
+class Address(NamedTuple):
+    """Stands for a tensor."""
+
+    value: int = 0
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+class Cost(NamedTuple):
+    """Of one launch, by the cost model."""
+
+    code: Code
+    grid: tuple[int, ...]
+    bytes: int
+
+
+def way_through(kernel: Kernel, arguments: Sequence[object]) -> tuple[tuple[Formula, ...], Variant] | None:
+    """The conditions that hold on the way to a variant. None if one is about an argument that is None."""
+    values = dict(zip(kernel.parameters, arguments, strict=True))
+    conditions: list[Formula] = []
+    tree = kernel.buckets
+    while isinstance(tree, Choice):
+        if any(values[name] is None for name in names_in(tree.condition)):
+            return None
+        holds = evaluate(tree.condition, values)
+        conditions.append(tree.condition if holds else ("not", tree.condition))
+        tree = tree.then if holds else tree.otherwise
+    return tuple(conditions), tree
+
+
+def launched_by(kernel: Kernel, arguments: Sequence[object], delegates: Mapping[str, Kernel]) -> list[Cost]:
+    values, way = dict(zip(kernel.parameters, arguments)), way_through(kernel, arguments)
+    assert way is not None
+    found = [
+        Cost(step.code, tuple(evaluate(each, values) for each in step.grid), evaluate(step.bytes, values))
+        for step in way[1].steps
+    ]
+    for each in way[1].delegates:
+        found += launched_by(delegates[each.kernel], [evaluate(it, values) for it in each.arguments], delegates)
+    return found

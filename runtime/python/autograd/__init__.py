@@ -1,0 +1,1 @@
+"""Join a forward and a backward program to PyTorch's autograd."""

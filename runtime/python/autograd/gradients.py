@@ -1,0 +1,89 @@
+"""How a traced graph's backward pass is asked for.
+
+Eager never runs the derivative of a result that nothing uses. Running it on zeros is not the same, since zero times
+infinity is NaN. So there is a backward program for each set of results that have gradients, built when first needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fuser.runtime.errors import AutogradError
+from fuser.torch_private import running
+
+Runner = Callable[[list[Any]], list[Any]]  # It empties its argument.
+
+
+class Request(NamedTuple):
+    """One backward program. Each field has a bit for each result that needs a gradient."""
+
+    given: int  # the gradients that it takes, after what forward saved
+    complete: int = 0  # those of them that already count the result's uses inside the graph
+    wanted: int = 0  # If any, it returns what those uses add to these results' gradients, and not the inputs'.
+
+
+Backward = Callable[[Request], Runner]  # A program returns None for a gradient that no given one leads to.
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Forward returns its results, the tensors that it saves, and some numbers.
+
+    Backward takes those numbers, those tensors and some results' gradients, and returns something for each input.
+    """
+
+    results: int
+    saved: int
+    of_inputs: tuple[int, ...]  # those for which it returns a gradient
+    of_results: tuple[int, ...]  # those whose gradients it takes
+    constant: tuple[int, ...]  # the tensors among the results that need no gradient
+    is_deterministic: bool
+    levels: tuple[tuple[int, ...], ...] = ()  # of places in `of_results`; see `inner_results`
+
+
+def refuse_tangents(values: Sequence[Any]) -> None:
+    """Kernels read only the primal part of a dual tensor."""
+    if running.has_dual_level() and any(map(_is_dual, values)):
+        raise AutogradError(
+            "fuser does not support forward-mode derivatives (dual tensors) that enter or leave compiled code. "
+            "Call torch.func.jvp inside the function that you compile, or make this call uncompiled"
+        )
+
+
+def _is_dual(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_dense and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+
+
+def check_backward(gradients: Sequence[Any]) -> None:
+    if torch.is_grad_enabled():  # Autograd would take a program's results for constants, and say nothing.
+        raise AutogradError(
+            "fuser does not support double backward (create_graph=True) of compiled code. "
+            "Take the inner derivative with torch.func.grad inside the function that you compile, "
+            "or make this call uncompiled"
+        )
+    for gradient in gradients:
+        if gradient is not None and running.is_batched(gradient):
+            raise AutogradError(
+                "fuser does not support batched gradients (is_grads_batched=True, vectorize=True or vmap) of compiled "
+                "code. Call torch.func.jacrev inside the function that you compile, or make this call uncompiled"
+            )
+    refuse_tangents(gradients)
+
+
+def run_backward(
+    backward: Backward, args: list[Any], gradients: list[Any], complete: int = 0, wanted: int = 0
+) -> list[Any]:
+    """`args` are what forward saved, and `gradients` has None for an unused result. It empties both."""
+    given = 0
+    for bit, gradient in enumerate(gradients):
+        if gradient is not None:
+            args.append(running.as_plain_gradient(gradient))
+            given |= 1 << bit
+    gradients.clear()
+    gradient = None
+    return running.as_traced(backward(Request(given, complete, wanted)), args)

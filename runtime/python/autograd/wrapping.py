@@ -1,0 +1,123 @@
+"""What lies between a caller and the programs of a traced graph: autograd, autocast and version counters.
+
+AOTAutograd does this with closures. Here it is plain data, so that a cached program can run without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuser.runtime.errors import AutogradError
+from fuser.runtime.program.records import Program
+from fuser.runtime.python.autograd import inner_results
+from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
+from fuser.torch_private import running
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    written: tuple[int, ...]  # the inputs that forward changes
+    versioned: tuple[int, ...]  # those of them that autograd must know to have changed
+    dynamic: tuple[tuple[int, tuple[int, ...]], ...]  # results, each with its dimensions whose sizes are symbolic
+    sole_views: tuple[int, ...] = ()  # see `hiding_views`
+    gradients: Gradients | None = None
+
+
+@dataclass(frozen=True)
+class TracedPrograms:
+    """All that is left of a traced graph once it has been compiled."""
+
+    wrapping: Wrapping
+    forward: Program
+    backward: Program | None
+    request: tuple[int, ...] = ()  # the `Request` that it answers
+
+
+def wrapped(wrapping: Wrapping, forward: Runner, backward: Backward | None) -> Callable[..., Sequence[Any]]:
+    versioned, dynamic = wrapping.versioned, [(position, set(dims)) for position, dims in wrapping.dynamic]
+    forward = hiding_views(forward, wrapping.sole_views)
+    run = _with_gradients(wrapping.gradients, forward, backward) if wrapping.gradients and backward else None
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        if versioned:  # First, since forward may go on to save them.
+            torch.autograd.graph.increment_version([inputs[position] for position in versioned])
+        results = run(inputs) if run else running.as_traced(forward, list(inputs))
+        for position, dims in dynamic:  # The graph after a break then has them dynamic too.
+            running.dynamic_marker()(results[position], dims)
+        return results
+
+    return call
+
+
+def hiding_views(run: Runner, positions: Sequence[int]) -> Runner:
+    """These results are views of memory that the caller cannot otherwise see. Autograd would forbid writing to them.
+
+    They keep their version counter, so that a write is noticed if the memory has been saved.
+    """
+
+    def hiding(args: list[Any]) -> list[Any]:
+        outputs = run(args)
+        for position in positions:
+            outputs[position] = outputs[position].detach()
+        return outputs
+
+    return hiding if positions else run
+
+
+def without_subclasses(run: Runner) -> Runner:
+    def plainly(args: list[Any]) -> list[Any]:
+        args[:] = map(running.without_subclass, args)
+        return run(args)
+
+    return plainly
+
+
+def _saved_by(ctx: Any) -> list[Any]:
+    return [*ctx.numbers, *ctx.saved_tensors]
+
+
+def _with_gradients(plan: Gradients, run_forward: Runner, backward: Backward) -> Callable[..., Sequence[Any]]:
+    numbers_from = plan.results + plan.saved
+
+    class Fuser(torch.autograd.Function):
+        """Its first argument is all the inputs, and the others are those that get a gradient."""
+
+        boxed_grads_call = True  # Where PyTorch knows this, backward can free a gradient after its last use.
+
+        @staticmethod
+        def forward(ctx: Any, inputs: Sequence[Any], *differentiable: torch.Tensor) -> tuple[Any, ...]:
+            outputs = running.as_traced(run_forward, list(inputs))
+            results, ctx.numbers = outputs[: plan.results], outputs[numbers_from:]
+            running.save(ctx, outputs[plan.results : numbers_from])
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(*(results[position] for position in plan.constant))
+            return tuple(results)
+
+        @staticmethod
+        @torch.compiler.disable
+        def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+            boxed = given[0] if isinstance(given[0], list) else list(given)
+            gradients = [boxed[position] for position in plan.of_results]
+            boxed.clear()
+            if all(each is None for each in gradients):
+                inner_results.take_complete(ctx)
+                return (None,) * (1 + len(plan.of_inputs))
+            check_backward(gradients)
+            if torch.are_deterministic_algorithms_enabled() and not plan.is_deterministic:
+                raise AutogradError("call torch.use_deterministic_algorithms before the compiled forward pass")
+            saved = [*ctx.numbers, *running.take_saved(ctx)]
+            outputs = run_backward(backward, saved, gradients, inner_results.take_complete(ctx) if plan.levels else 0)
+            return None, *(outputs[position] for position in plan.of_inputs)
+
+    def run(inputs: Sequence[Any]) -> Sequence[Any]:
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():  # as the traced code did
+                return run(inputs)
+        results = Fuser.apply(inputs, *[inputs[position] for position in plan.of_inputs])
+        return inner_results.relayed(plan, backward, _saved_by, results) if plan.levels else results
+
+    return run

@@ -1,0 +1,99 @@
+"""Run a program.
+
+It is planned once, and printed as straight-line Python, so a call does only integer arithmetic, allocation and
+launches. All state is in local variables: any number of threads may call. For a profiler it is printed again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from fuser.runtime.plan import main_device, plan_program
+from fuser.runtime.plan.listing import listing
+from fuser.runtime.program.records import Call, Program, View, walk
+from fuser.runtime.python import counters, cuda_graphs, profiling, watching
+from fuser.runtime.python.devices import Cuda
+from fuser.runtime.python.printing.kernels import Loader
+from fuser.runtime.python.printing.plans import print_program
+from fuser.runtime.python.printing.source import Source
+from fuser.runtime.python.watching import Watcher
+from fuser.runtime.toolchain import Toolchain
+from fuser.torch_private.running import is_profiled
+
+
+class Executor:
+    def __init__(
+        self,
+        program: Program,
+        toolchain: Toolchain | None = None,
+        *,
+        trust_inputs: bool = False,
+        accelerator: Cuda | None = None,
+        watchers: Sequence[Watcher] = (),
+        results: int | None = None,
+    ) -> None:
+        """`trust_inputs` is for a caller that has checked their types and layouts itself, as Dynamo's guards do.
+
+        Of a forward program's outputs, all but the first `results` are saved for backward.
+        """
+        accelerator, settings = accelerator or Cuda(), program.settings
+        device = main_device(program, accelerator.device_type)
+        self.program, self.plan = program, plan_program(program, device)
+        self.only_kernels = not any(isinstance(each, Call | View) for each in walk(program.instructions))
+        self._print = partial(
+            print_program, program, self.plan, device, Loader(toolchain or Toolchain()), accelerator, trust_inputs
+        )
+        self._watchers, self._sources = [*watching.asked_for(settings), *watchers], list[Source]()
+        self._run = self._printed(self._watchers)
+        self.source = "\n".join(self._sources[0].lines)
+        if settings.log:
+            watching.log.info("a new program\n%s", self)
+        if settings.cuda_graphs and device and not self._watchers:
+            if reason := cuda_graphs.obstacle(self.plan):
+                cuda_graphs.warn_no_graphs(reason)
+            else:
+                inputs = [each.name for each in program.inputs]
+                self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, results, device, accelerator)
+
+    def _printed(self, watchers: Sequence[Watcher], names_kernels: bool = False) -> cuda_graphs.Run:
+        self._sources.append(source := self._print(watchers, names_kernels))
+        source.run()
+        return source.namespace["run"]
+
+    @cached_property
+    def _run_timed(self) -> cuda_graphs.Run:
+        return self._printed([*self._watchers, partial(profiling.timed, self.program.kernels)], names_kernels=True)
+
+    @cached_property
+    def _run_named(self) -> cuda_graphs.Run:
+        """The profiler sees a CUDA graph's kernels by itself."""
+        return self._run if isinstance(self._run, cuda_graphs.Replayer) else self._printed(self._watchers, True)
+
+    def __str__(self) -> str:
+        return "\n".join(listing(self.plan))
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return self.consume(list(args))
+
+    def consume(self, args: list[Any]) -> list[Any]:
+        """Empties `args`, so that an input which nothing else holds is freed after its last use."""
+        try:
+            return (self._run_timed if profiling.traces else self._run_named if is_profiled() else self._run)(args)
+        except BaseException as error:
+            counters.forget()
+            self._blame(error)
+            raise
+
+    def _blame(self, error: BaseException) -> None:
+        """Name the instruction and each one around it, and let go of the values that the traceback would keep."""
+        for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+            source = next((each for each in self._sources if each.namespace is frame.f_globals), None)
+            if source and (origin := source.origins.get(line)):
+                error.add_note(origin)
+            if source or str(frame.f_globals.get("__package__")).startswith(str(__package__)):
+                with contextlib.suppress(RuntimeError):
+                    frame.clear()

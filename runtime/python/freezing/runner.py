@@ -1,0 +1,72 @@
+"""Run a program whose frozen inputs are still passed at each call, and bind it again whenever one has changed."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fuser.runtime.program.records import Program
+from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.freezing import folding
+from fuser.runtime.python.libraries import with_libraries_chosen
+from fuser.runtime.toolchain import Toolchain
+from fuser.torch_private.running import borrowed, version_of
+
+GLANCE = 64  # bytes at each end of a weight on the host, by which most writes through `.data` show too
+# By a weight's memory, since `swap_tensors` refuses a tensor with a weak reference. A fused step leaves no new version.
+_fused_steps = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    groups = () if torch.compiler.is_compiling() else optimizer.param_groups
+    for weight in (each for group in groups if group.get("fused") for each in group["params"]):
+        if weight.grad is not None and type(weight) in (torch.Tensor, torch.nn.Parameter):
+            memory = weight.untyped_storage()
+            _fused_steps[memory] = _fused_steps.get(memory, 0) + 1
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_count_step)
+
+
+def _state(weight: torch.Tensor) -> tuple[Any, ...]:
+    address, ends = weight.data_ptr(), b""
+    if weight.is_cpu and address:
+        storage = weight.untyped_storage()
+        size = min(weight.nbytes, storage.data_ptr() + storage.nbytes() - address)
+        ends = ctypes.string_at(address, length := min(size, GLANCE)) + ctypes.string_at(
+            address + size - length, length
+        )
+    return address, version_of(weight), ends, _fused_steps.get(weight.untyped_storage(), 0) if len(_fused_steps) else 0
+
+
+class FrozenRunner:
+    def __init__(self, program: Program) -> None:
+        _watch_optimizers()
+        self.program, self.lock = program, threading.Lock()
+        self.frozen = [position for position, each in enumerate(program.inputs) if each.is_frozen]
+        self.others = [position for position, each in enumerate(program.inputs) if not each.is_frozen]
+        # One graph serves every module of a class, so there may be several sets of weights.
+        self.bound: dict[tuple[int, ...], tuple[list[Any], Executor, list[Any]]] = {}
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        weights, others = [args[each] for each in self.frozen], [args[each] for each in self.others]
+        args.clear()
+        key, state = tuple(map(id, weights)), list(map(_state, weights))
+        with self.lock:
+            if (found := self.bound.get(key)) is None or found[0] != state:
+                watches = [weakref.ref(w.untyped_storage(), lambda _: self.bound.pop(key, None)) for w in weights]
+                found = self.bound[key] = state, self.bind(weights), watches
+        return found[1].consume(others)
+
+    def bind(self, weights: list[torch.Tensor]) -> Executor:
+        """It holds no weight's memory, and is dropped as soon as any of that is freed."""
+        given = {position: borrowed(each) for position, each in zip(self.frozen, weights)}
+        return Executor(with_libraries_chosen(folding.bound(self.program, given, Toolchain())), trust_inputs=True)

@@ -1,0 +1,1 @@
+"""Print a plan as straight-line Python."""

@@ -1,0 +1,147 @@
+"""Each rewrite's pattern, with values, strides, types and surroundings that its library call would treat otherwise."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+
+import fuser
+from fuser.frontend.dynamo.rewrites import losses
+
+
+def agree(fn, *args, dynamic=False):
+    assert_close(fuser.compile(fn, dynamic=dynamic)(*args), fn(*args), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def with_gradients(fn):
+    def run(*args):
+        with torch.enable_grad():
+            result = fn(*args)
+            return result, torch.autograd.grad(result.sum(), [each for each in args if each.requires_grad])
+
+    return run
+
+
+def attend(q, k, v, mask=None):
+    scores = q @ k.mT * 0.25
+    if mask is not None:
+        scores = scores.masked_fill(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1) @ v
+
+
+def test_a_hidden_key_may_hold_anything():
+    q, k, v = randn(1, 2, 1, 16), randn(1, 2, 8, 16), randn(1, 2, 8, 16)
+    k[:, :, 5:] = math.nan
+    agree(attend, q, k, v, torch.arange(8) >= 5)
+
+
+@pytest.mark.parametrize("mask", [None, torch.full((3, 3), -math.inf).triu(1)], ids=["no_mask", "added_mask"])
+def test_scores_that_are_not_finite(mask):
+    fast = fuser.compile(attend, dynamic=False)
+    for operand in range(3):
+        for value in (math.nan, math.inf, -math.inf, -3e38):
+            for rows in (0, 2, slice(None)):
+                args = torch.rand(3, 1, 2, 3, 8) + 2
+                args[operand, 0, 0, rows, 0] = value
+                assert_close(fast(*args, mask).isnan(), attend(*args, mask).isnan())
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_rows_that_overlap_in_memory(operand):
+    args = [*randn(3, 2, 2, 8, 16)]
+    args[operand] = randn(2, 2, 23).unfold(2, 16, 1)
+    agree(attend, *args)
+
+
+def test_a_hidden_row_that_is_dropped_has_finite_gradients():
+    q, k, v = randn(1, 2, 4, 16, requires_grad=True), randn(1, 2, 8, 16, requires_grad=True), randn(1, 2, 8, 16)
+    hidden, fast = (torch.arange(4) == 3)[:, None].repeat(1, 8), fuser.compile(attend, dynamic=False)
+    assert_close(*(with_gradients(lambda *args, f=f: f(*args)[:, :, :3])(q, k, v, hidden) for f in (fast, attend)))
+
+
+def under_a_choice_of_kernel(q, k, v):
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        return attend(q, k, v)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda q, k, v: torch.func.jvp(lambda q: attend(q, k, v), (q * 2,), (k.cos(),)),
+        lambda q, k, v: torch.func.grad(lambda q: attend(q, k, v).square().sum())(q),
+        lambda q, k, v: torch.vmap(attend)(q, k, v),
+        lambda q, k, v: attend(q[:, :, k[0, 0, :, 0] > 0], k, v),
+        under_a_choice_of_kernel,
+    ],
+    ids=["jvp", "grad", "vmap", "size_from_data", "sdpa_kernel"],
+)
+def test_attention_in_other_surroundings(fn):
+    agree(fn, *randn(3, 2, 3, 6, 8))
+
+
+def head_loss(x, weight, targets, bias=None):
+    return F.cross_entropy(F.linear(x, weight, bias), targets)
+
+
+@pytest.fixture
+def small_heads_are_chunked(monkeypatch):
+    monkeypatch.setattr(losses, "LEAST_LOGITS", 100)
+    monkeypatch.setattr(losses, "LEAST_ROWS", 8)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.mark.usefixtures("small_heads_are_chunked")
+class TestChunkedLoss:
+    def test_under_a_transform(self):
+        args = randn(32, 4), randn(11, 4), torch.randint(11, (32,))
+        agree(lambda x, w, t: torch.func.grad(lambda w: head_loss(x, w, t))(w), *args)
+
+    def test_with_a_bias_of_two_dimensions(self):
+        args = randn(32, 4), randn(11, 4), torch.randint(11, (32,)), randn(1, 11, requires_grad=True)
+        assert_close(*(with_gradients(each)(*args) for each in (fuser.compile(head_loss, dynamic=False), head_loss)))
+
+    @pytest.mark.slow
+    def test_with_nan_in_a_row_that_is_dropped(self):
+        def fn(x, weight, bias, targets):
+            return F.cross_entropy(F.linear(x, weight, bias)[:-1, :], targets)
+
+        x, weight, bias = randn(33, 4), randn(11, 4), randn(11)
+        x[-1, 0] = math.nan
+        args = *(each.requires_grad_() for each in (x, weight, bias)), torch.randint(11, (32,))
+        assert_close(*(with_gradients(each)(*args) for each in (fuser.compile(fn, dynamic=False), fn)), equal_nan=True)
+
+    def test_with_mixed_types(self):
+        with pytest.raises(RuntimeError, match="dtype"):
+            fuser.compile(head_loss, dynamic=False)(randn(32, 4), randn(11, 4).bfloat16(), torch.randint(11, (32,)))
+
+
+@pytest.mark.parametrize("how", [fuser.compile, lambda fn: torch.compile(fn, backend="fuser")], ids=["ours", "torch"])
+def test_a_compilation_that_fails_inside_a_transform_leaves_no_trace(how):
+    @torch.compiler.allow_in_graph
+    def fails_in_the_backend(x):
+        if get_proxy_mode():
+            raise RuntimeError("the second tracing fails")
+        return x * 2
+
+    def fn(x):
+        return torch.func.jvp(torch.func.grad(lambda x: fails_in_the_backend(x).sum()), (x,), (x,))
+
+    with pytest.raises(RuntimeError, match="the second tracing fails"):
+        how(fn)(x := randn(3))
+    assert torch._C._functorch.peek_interpreter_stack() is None
+    assert not torch.is_grad_enabled()
+    with forward_ad.dual_level(), torch.autograd.graph.save_on_cpu():
+        assert_close(forward_ad.unpack_dual(forward_ad.make_dual(x, x) * 2).tangent, x * 2)
+    assert_close(torch.func.jvp(torch.sin, (x,), (x,))[1], x.cos() * x)
+
+
+def test_a_library_gets_eagers_strides_for_a_dimension_of_one():
+    weight = torch.randint(-128, 128, (256, 512), dtype=torch.int8)
+    agree(lambda c, w: torch._int_mm(c.to(torch.int8).T.view(1, 512), w.T), randn(512, 1) * 20, weight)
