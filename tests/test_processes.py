@@ -91,7 +91,7 @@ FILLS_THE_CACHE = """
             children.append(child)
         return [os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children]
 
-    import fuser.frontend.dynamo.stages
+    import fuser.frontend.dynamo.aot.stages
     write, pathlib.Path.write_bytes = pathlib.Path.write_bytes, dying
     killed = statuses(1)
     pathlib.Path.write_bytes = write

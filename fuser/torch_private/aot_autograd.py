@@ -24,9 +24,10 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuser.aten.importer import early_checks, refusals, rounding
-from fuser.aten.tracing import attention_layers, eager_layouts, transfers, whole_interpolation
+from fuser.aten.importer import early_checks
+from fuser.aten.tracing import attention_layers, eager_layouts, refusals, transfers, whole_interpolation
 from fuser.aten.tracing.decompositions import REGISTERED
+from fuser.aten.tracing.writes import mark_writes
 from fuser.runtime.python.autograd.gradients import Gradients
 from fuser.runtime.python.autograd.wrapping import Wrapping
 from fuser.torch_private import fakes, totals
@@ -73,7 +74,7 @@ def trace_to_aten(
             node.meta.pop("recompute", None)
         return default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **more)
 
-    rounding.mark_writes(module)
+    mark_writes(module)
     trace = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,

@@ -34,7 +34,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
-from fuser.frontend.dynamo.padded_encoders import zeroing_padding
+from fuser.aten.tracing.padded_encoders import zeroing_padding
 from fuser.runtime.errors import UnsupportedError
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from conformance.samples import draw, operators
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fuser.frontend.dynamo import stages
+from fuser.frontend.dynamo.aot import stages
 from fuser.tools.explaining.report import Report
 
 UNINITIALISED = re.compile("empty|resize")

@@ -15,24 +15,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.aten.importer import (
-    bias,
-    control_flow,
-    convolutions,
-    decoding,
-    extensions,
-    mutations,
-    refusals,
-    rounding,
-    vectors,
-)
+from fuser.aten.importer import bias, control_flow, convolutions, decoding, extensions, mutations, rounding, vectors
 from fuser.aten.importer.buffers import Buffers, Traced, is_dense
 from fuser.aten.importer.early_checks import EarlyChecks
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.traced_sizes import TracedEmitter
 from fuser.aten.rules import Unfusible, rule_for
+from fuser.aten.tracing import assumptions, refusals
 from fuser.aten.tracing.decompositions import REGISTERED
-from fuser.frontend.dynamo import from_data
+from fuser.aten.tracing.writes import is_a_write
 from fuser.graph.calls import Path, Results, add_call, append_call, returns_a_view
 from fuser.graph.emitter import on_host
 from fuser.graph.freezing import join_products
@@ -235,7 +226,7 @@ class Importer:
         name = self.b.origin.op
         if name in _ONLY_FOR_TRACING:
             return None
-        if name == "_assert_scalar" and sizes.is_symbolic(args[0]) and (message := from_data.explained(args[1])):
+        if name == "_assert_scalar" and sizes.is_symbolic(args[0]) and (message := assumptions.explained(args[1])):
             shown = tuple(sorted(sizes.symbols_of(args[0]), key=str))
             return self.b.require(args[0], message.replace("{", "{{").replace("}", "}}"), *shown)
         if op is torch.ops.aten._local_scalar_dense.default:  # Dynamo passes a changing float as a CPU tensor.
@@ -340,7 +331,7 @@ class Importer:
 
         def traced(pure: Value, example: torch.Tensor, is_statistic: bool = False) -> Traced:
             # Whether a norm's statistics are rounded to its input's type depends on the device.
-            pure = rounding.as_in_memory(self.b, pure) if rounding.is_a_write(node) and not base else pure
+            pure = rounding.as_in_memory(self.b, pure) if is_a_write(node) and not base else pure
             pure = self.as_traced(self.b.narrow(pure, example.dtype) if is_statistic else pure, example)
             return Traced(example, pure, None, base, node in self.escaping, self.b.origin)
 

@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch import fx
 
+from fuser.aten.tracing.assumptions import REMEDY
 from fuser.formulas import to_formula
-from fuser.frontend.dynamo.from_data import REMEDY
 from fuser.graph.emitter import Emitter, on_host
 from fuser.graph.ir import leaves
 from fuser.runtime.errors import CompilerError

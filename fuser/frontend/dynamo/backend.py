@@ -11,9 +11,10 @@ import torch
 from torch import fx
 
 from fuser.assembly.building import building
-from fuser.frontend.dynamo import from_data, overlap, padded_encoders, replay
 from fuser.frontend.dynamo.cache.programs import Found, place_of
-from fuser.frontend.dynamo.lazy_backward import compiled_once
+from fuser.frontend.dynamo.calling import overlap, replay
+from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
+from fuser.frontend.dynamo.corrections import from_data, padded_encoders
 from fuser.options import DEVICES, Options
 from fuser.process import set_for_compiling
 from fuser.runtime.program.records import Program
@@ -56,7 +57,7 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) 
         compiled = replay.on_failure(compiled, module, inputs, traced.wrapping.written)
         return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
-    from fuser.frontend.dynamo.stages import compile_traced
+    from fuser.frontend.dynamo.aot.stages import compile_traced
 
     return compile_traced(
         module,

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.dynamo import from_data
 from fuser.frontend.dynamo.backend import backend
+from fuser.frontend.dynamo.corrections import from_data
 from fuser.options import MODES, Options
 from fuser.runtime.errors import FuserError, UsageError
 from fuser.torch_private import dynamo, fakes

@@ -17,12 +17,11 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
-from fuser.aten.importer import rounding
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.traced_sizes import guard_ones
-from fuser.aten.tracing import whole_interpolation
+from fuser.aten.tracing import whole_interpolation, written_windows
 from fuser.aten.tracing.decompositions import DECOMPOSED
-from fuser.frontend.dynamo import written_windows
+from fuser.aten.tracing.writes import mark_writes
 from fuser.frontend.export.capture import Captured
 from fuser.frontend.export.layouts import convolved, convolves_with
 from fuser.frontend.export.observer import ask_what_is_squeezed
@@ -93,7 +92,7 @@ def retrace(
         shape = tuple(held.tensor.shape)
         return tracing.tensor(shape, strides_of(shape, held.order), held.tensor.dtype)
 
-    rounding.mark_writes(program.graph_module)
+    mark_writes(program.graph_module)
     table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
     with whole_interpolation.kept_whole():
         module, written = tracing.trace(run, [*operands.values(), *map(stand_in, used)], table, KEPT_WHOLE)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
+from fuser.frontend.dynamo.aot.stages import compile_traced
 from fuser.frontend.dynamo.aside import Aside, check_call
-from fuser.frontend.dynamo.stages import compile_traced
 from fuser.options import Options
 from fuser.pipeline import Compilation
 from fuser.runtime.python.autograd.gradients import Runner

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuser.frontend.dynamo.aot.stages import compile_traced
 from fuser.frontend.dynamo.aside import Aside, check_call
-from fuser.frontend.dynamo.stages import compile_traced
 from fuser.options import Options
 from fuser.tools.verifying import whole
 from fuser.tools.verifying.checking import Checker, Fault

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
+from fuser.frontend.dynamo.aot.stages import compile_traced
 from fuser.frontend.dynamo.compile import compile_with
-from fuser.frontend.dynamo.stages import compile_traced
 from fuser.options import Options
 from fuser.runtime.python.executor import Executor
 from fuser.tools.explaining.report import Report

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fuser
-from fuser.frontend.dynamo import stages
+from fuser.frontend.dynamo.aot import stages
 
 
 @pytest.mark.parametrize("how", [fuser.compile, lambda fn: torch.compile(fn, backend="fuser")], ids=["ours", "torch"])

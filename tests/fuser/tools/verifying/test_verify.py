@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fuser
 from fuser.aten.rules import registry
-from fuser.frontend.dynamo import stages
+from fuser.frontend.dynamo.aot import stages
 from fuser.frontend.dynamo.regions import Region
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.tools.verifying import checking, primitives

@@ -16,23 +16,17 @@ from fuser.aten.importer.joint_graph import import_joint, phase_of, sums_of_grad
 from fuser.aten.importer.sources import is_weight, users_name
 from fuser.aten.importer.traced_sizes import guard_ones
 from fuser.aten.tracing.decompositions import DECOMPOSED
-from fuser.frontend.dynamo import (
-    foreach,
-    overlap,
-    regions,
-    replay,
-    returned_views,
-    seeded_blocks,
-    wrappers,
-    written_windows,
-)
+from fuser.frontend.dynamo import regions
+from fuser.frontend.dynamo.aot import returned_views, wrappers
+from fuser.frontend.dynamo.aot.stand_ins import stand_ins
 from fuser.frontend.dynamo.cache.programs import Place
+from fuser.frontend.dynamo.calling import overlap, replay
+from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
+from fuser.frontend.dynamo.corrections import foreach, seeded_blocks, unfolds
+from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
 from fuser.frontend.dynamo.describing.graphs import is_plain
-from fuser.frontend.dynamo.lazy_backward import compiled_once
-from fuser.frontend.dynamo.refused_writes import refuse_writes
 from fuser.frontend.dynamo.repeats import stamping
 from fuser.frontend.dynamo.rewrites import attention, losses
-from fuser.frontend.dynamo.stand_ins import stand_ins
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.passes.partition.halves import Halves, partition
@@ -86,7 +80,7 @@ def compile_traced(
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    rules = [foreach.one_by_one, written_windows.as_slices]
+    rules = [foreach.one_by_one, unfolds.as_slices]
     if not options.eager_random:
         rules.append(seeded_blocks.with_a_seed)
     if not (options.eager_rounding or state.is_transformed(module.graph)):

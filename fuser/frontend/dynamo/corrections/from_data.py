@@ -18,12 +18,12 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import users_line
+from fuser.aten.tracing.assumptions import REMEDY
 from fuser.frontend.dynamo.regions import example_of
 from fuser.frontend.dynamo.rewrites.matching import spelling, written_operands
 from fuser.runtime.errors import FuserError, UnsupportedError
 from fuser.torch_private import dynamo, fakes
 
-REMEDY = "compile with fuser.compile and without fullgraph=True, so that the graph can break there"
 _can_break = ContextVar("can_break", default=False)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.sym_float)
 _VIEWS_OR_COPIES = ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")
@@ -65,13 +65,6 @@ def settle_assumptions(module: fx.GraphModule) -> None:
         _require_finite(node)
     for each in modules if squeezes or floats else ():
         each.recompile()
-
-
-def explained(message: str) -> str | None:
-    """What to tell the user if an assertion with this message fails. None if it is about no assumption."""
-    if message.startswith("Runtime assertion failed for expression Eq("):
-        return f"sizes from data were traced as equal, and are not ({message}). If one of them is 1, {REMEDY}"
-    return message if message.endswith(REMEDY) else None
 
 
 def _require(anchor: fx.Node, condition: fx.Node, problem: str) -> None:

@@ -45,7 +45,7 @@ def test_a_hit_runs_neither_aotautograd_nor_a_pass_and_trains_as_eager_does(sinc
     with torch.enable_grad():
         fuser.compile(copy.deepcopy(model))(x).sum().backward()
         torch.compiler.reset()
-        with mock.patch("fuser.frontend.dynamo.stages.compile_traced", side_effect=AssertionError):
+        with mock.patch("fuser.frontend.dynamo.aot.stages.compile_traced", side_effect=AssertionError):
             fast = fuser.compile(model)
             for batch in (torch.randn(7, 4), x):
                 for each in (fast, twin):

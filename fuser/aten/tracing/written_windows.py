@@ -9,18 +9,9 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from fuser.aten.importer import rounding
-from fuser.aten.importer.sources import users_line
-from fuser.frontend.dynamo.regions import Region
+from fuser.aten.tracing.writes import writes
 from fuser.runtime.errors import UnsupportedError
 from fuser.torch_private.fakes import FakeTensor
-
-
-def as_slices(node: fx.Node) -> Region | None:
-    if not is_written_unfold(node):
-        return None
-    line = users_line(node)
-    return Region([node], [node], lambda args, kwargs: [unfolded(line, *args, **kwargs)], (node.args, node.kwargs))
 
 
 def is_written_unfold(node: fx.Node) -> bool:
@@ -39,7 +30,7 @@ def _is_written(view: fx.Node) -> bool:
     for user in view.users:
         targets: list[fx.Node] = []
         fx.node.map_arg(user.kwargs.get("out", user.args[:1]), targets.append)
-        if (rounding.writes(user) and view in targets) or (_memories(user) & _memories(view) and _is_written(user)):
+        if (writes(user) and view in targets) or (_memories(user) & _memories(view) and _is_written(user)):
             return True
     return False
 

@@ -5,15 +5,10 @@ This puts the zeros into the graph. As in eager, they apply only if every sequen
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx
 
 from fuser.frontend.dynamo.regions import example_of
 from fuser.torch_private import dynamo, fakes
@@ -63,28 +58,3 @@ def _call(x: Any, method: str, *args: Any) -> fx.Node:
     node.meta["example_value"] = fakes.method_result(example_of(x), method, *map(example_of, args))
     node.stack_trace = x.stack_trace
     return node
-
-
-@contextmanager
-def zeroing_padding(model: nn.Module) -> Iterator[None]:
-    """For `torch.export`, which runs the model's own Python."""
-    encoders = [each for each in model.modules() if type(each).forward is nn.TransformerEncoder.forward]
-    nested: list[Any] = [each for each in encoders if getattr(each, "use_nested_tensor", False)]
-    with ExitStack() as patches:
-        for layer in {layer for each in nested if not each.layers[0].training for layer in each.layers}:
-            patches.enter_context(mock.patch.object(layer, "forward", functools.partial(_padded_layer, layer.forward)))
-        yield
-
-
-def _padded_layer(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    mask = kwargs.get("src_key_padding_mask")
-    if (
-        mask is None
-        or kwargs.get("src_mask") is not None
-        or x.dim() != 3
-        or not torch.backends.mha.get_fastpath_enabled()
-    ):
-        return forward(x, *args, **kwargs)
-    hidden = mask != 0
-    padding = (hidden & ((hidden.cumsum(1) != 0) == hidden).all()).unsqueeze(2)
-    return forward(x.masked_fill(padding, 0), *args, **kwargs).masked_fill(padding, 0)

@@ -1,0 +1,33 @@
+"""Find the writes in place in a graph, and mark them so that they are still known after functionalisation."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import fx
+
+_WRITES = "fuser_writes"  # a key in a node's "custom" metadata, which tracing copies to the nodes that it becomes
+_ASSIGNMENTS = (
+    operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ifloordiv, operator.imod,
+    operator.ipow,
+)  # fmt: skip
+
+
+def mark_writes(module: fx.GraphModule) -> None:
+    """Call this before functionalisation, which turns a write in place into an op like any other."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes if writes(node)):
+        node.meta["custom"] = {**node.meta.get("custom", {}), _WRITES: True}
+
+
+def writes(node: fx.Node) -> bool:
+    if node.op not in ("call_function", "call_method"):
+        return False
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    by_name = name.startswith("__i") if name.endswith("__") else name.endswith("_")
+    by_keyword = node.kwargs.get("out") is not None or node.kwargs.get("inplace") is True
+    return by_name or by_keyword or node.target in _ASSIGNMENTS
+
+
+def is_a_write(node: fx.Node) -> bool:
+    return _WRITES in node.meta.get("custom", ())
