@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import partial
 
 from fuser.assembly import reuse
-from fuser.fusion.group import OpLoweringGroup
 from fuser.fusion.plan import Fused, Plan
+from fuser.groups.group import OpLoweringGroup
 from fuser.options import Options
 from fuser.runtime.errors import CompilerError
 from fuser.runtime.program.records import Kernel
 from fuser.runtime.toolchain import run_parallel
-from fuser.targets.choice import Target, generate, target_for
+from fuser.targets.choice import CodeTarget, generate, target_for
 
 
 def described(fused: Fused, name: str) -> str:
     return f"{name}, from {fused.line or 'an unknown line'}"
 
 
-def _lower(group: OpLoweringGroup, target: Target, earlier: Sequence[reuse.Earlier], what: str) -> Kernel:
+def _lower(group: OpLoweringGroup, target: CodeTarget, earlier: Sequence[reuse.Earlier], what: str) -> Kernel:
     """A worker reads nothing but its arguments."""
     try:
         return reuse.reused(group, earlier) or generate(group, target)

@@ -14,8 +14,8 @@ from dataclasses import replace
 import sympy
 
 from fuser.formulas import to_formula
-from fuser.fusion.group import OpLoweringGroup
 from fuser.graph.primitives.movement import MOVEMENT
+from fuser.groups.group import OpLoweringGroup
 from fuser.kernel import ir
 from fuser.kernel.body import Body
 from fuser.kernel.leaves import kernel_of, with_scalars
@@ -23,7 +23,7 @@ from fuser.runtime.program.records import Kernel
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index
 from fuser.symbolic.sizes import Scalar
-from fuser.targets.choice import Target, parameters_of
+from fuser.targets.choice import CodeTarget, parameters_of
 
 REMEMBERED = 8  # groups with the same ops and types
 FEW_ELEMENTS = 1 << 14
@@ -33,18 +33,18 @@ _lock = threading.Lock()
 _earlier: dict[Hashable, deque[Earlier]] = {}
 
 
-def _kind(group: OpLoweringGroup, target: Target) -> Hashable:
+def _kind(group: OpLoweringGroup, target: CodeTarget) -> Hashable:
     return target, group.label, tuple((each.buffer, len(each.strides)) for each in group.arguments)
 
 
-def remember(group: OpLoweringGroup, target: Target, kernel: Kernel) -> None:
+def remember(group: OpLoweringGroup, target: CodeTarget, kernel: Kernel) -> None:
     if group.symbol_sources:
         with _lock:
             known = _earlier.setdefault(_kind(group, target), deque(maxlen=REMEMBERED))
             known.extend([(group, kernel)] * all(each.text != group.text for each, _ in known))
 
 
-def candidates(group: OpLoweringGroup, target: Target) -> list[Earlier]:
+def candidates(group: OpLoweringGroup, target: CodeTarget) -> list[Earlier]:
     with _lock:
         return list(_earlier.get(_kind(group, target), ()))
 
@@ -94,7 +94,7 @@ def _stays_inside(group: OpLoweringGroup) -> bool:
     return True
 
 
-def _do_the_same(a: ir.Kernel, b: ir.Kernel) -> bool:
+def _do_the_same(a: ir.KernelIR, b: ir.KernelIR) -> bool:
     """Whatever the order of their ops. A body adds no op twice, so equal effects get equal refs in it."""
     body, effects = Body(b.facts), []
     for kernel in (a, b):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, conflict, hazards
-from fuser.fusion.group import covered_nodes
 from fuser.graph.ir import Node, Value
+from fuser.groups.group import covered_nodes
 from fuser.symbolic.sizes import product, typical
 
 FEWEST_ROWS = 4  # A float32 partial result, written and read, is as many bytes as four rows of halves.

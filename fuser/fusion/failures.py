@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from fuser.fusion.group import covered_nodes
 from fuser.graph.calls import is_contained
 from fuser.graph.checks import checks_of
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.groups.group import covered_nodes
 from fuser.symbolic.sizes import Size
 
 Condition: TypeAlias = "tuple[Value, Size | None]"

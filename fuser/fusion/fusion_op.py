@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuser.fusion.group import make_group
-from fuser.fusion.space import Space
 from fuser.graph.ir import Node, Value
 from fuser.graph.views import fills_its_span
-from fuser.kernel.ir import Kernel, Load
+from fuser.groups.group import make_group
+from fuser.groups.space import Space
+from fuser.kernel.ir import KernelIR, Load
 from fuser.kernel.lower import lower
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
@@ -64,7 +64,7 @@ def _without_divisions(axes: tuple[Axis, ...], offsets: tuple[Index, ...], facts
     return route
 
 
-def pattern(anchor: Node, facts: Facts, lowered: dict[str, Kernel]) -> FusionOp:
+def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionOp:
     """One store or assignment, with the pure ops that it takes in. `lowered` spares repeated layers the work."""
     source = anchor.inputs[-1]
     reduction = source.node if source.op in ("reduce", "scan") else None

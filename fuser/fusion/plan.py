@@ -13,11 +13,11 @@ from fuser.fusion.crossing import obstacle_to_crossing
 from fuser.fusion.dag import Dag
 from fuser.fusion.failures import fallible_steps, may_fail_after_writing, writes_an_input
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, overwritable, pattern
-from fuser.fusion.group import OpLoweringGroup, covered_nodes, make_group
-from fuser.fusion.space import Space
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
-from fuser.kernel.ir import Kernel
+from fuser.groups.group import OpLoweringGroup, covered_nodes, make_group
+from fuser.groups.space import Space
+from fuser.kernel.ir import KernelIR
 from fuser.runtime.program.records import NO_HINTS, Hints
 from fuser.symbolic.sizes import typical
 
@@ -73,7 +73,7 @@ class _Planner:
         self.last_barrier: list[int] = []
         self.fallible, self.may_have_failed = fallible_steps(graph), list[int]()
         self.refusals: list[Refusal] = []
-        self.lowered: dict[str, Kernel] = {}
+        self.lowered: dict[str, KernelIR] = {}
         self.position = {node: position for position, node in enumerate(graph.nodes)}
 
     def add(self, node: Node) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Below, Kernel, Load, Reduce, Ref, Store
+from fuser.kernel.ir import Below, KernelIR, Load, Reduce, Ref, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, unflattened_axes
 from fuser.symbolic.route import Route
@@ -19,23 +19,23 @@ MOST_UNROLLED_OPS = 1200  # Compile time grows with this; a padded 7x7 window fi
 MOST_PIECES = 32
 
 
-def tidy_loops(kernel: Kernel) -> Kernel:
+def tidy_loops(kernel: KernelIR) -> KernelIR:
     for step in (remove_divisions, merge_axes, unroll_concatenations, unroll_small_reduction, merge_axes, order_axes):
         kernel = step(kernel)
     return kernel
 
 
-def follow(kernel: Kernel, route: Route) -> Kernel:
+def follow(kernel: KernelIR, route: Route) -> KernelIR:
     return kernel.with_axes(route.axes(kernel.axes), route.axes(kernel.reduced), route)
 
 
-def remove_divisions(kernel: Kernel) -> Kernel:
+def remove_divisions(kernel: KernelIR) -> KernelIR:
     route = Route(kernel.facts, kernel.axes)
     route.remove_divisions([op.index for op in kernel.body if not op.index.is_affine])
     return follow(kernel, route)
 
 
-def merge_axes(kernel: Kernel) -> Kernel:
+def merge_axes(kernel: KernelIR) -> KernelIR:
     indices = {index for op in kernel.body for index in op.index.nested()}
     for outer, inner in itertools.permutations(kernel.axes, 2):
         if all((outer in axes) == (inner in axes) for axes in (kernel.reduced, kernel.crossed)) and all(
@@ -48,7 +48,7 @@ def merge_axes(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def by_weight(kernel: Kernel) -> list[Load | Store]:
+def by_weight(kernel: KernelIR) -> list[Load | Store]:
     """The accesses, those that move the most first."""
 
     def weight(op: Load | Store) -> tuple[int, bool]:
@@ -57,7 +57,7 @@ def by_weight(kernel: Kernel) -> list[Load | Store]:
     return sorted(kernel.accesses, key=weight, reverse=True)
 
 
-def order_axes(kernel: Kernel) -> Kernel:
+def order_axes(kernel: KernelIR) -> KernelIR:
     """They are numbered in that order too, so that kernels which do the same print the same."""
     accesses = by_weight(kernel)
 
@@ -72,7 +72,7 @@ def order_axes(kernel: Kernel) -> Kernel:
     return follow(replace(kernel, axes=tuple(ordered)), route)
 
 
-def crossing_axis(kernel: Kernel) -> Axis | None:
+def crossing_axis(kernel: KernelIR) -> Axis | None:
     """The axis along which some large operand is contiguous, if that is not the innermost one."""
     for op in kernel.accesses:
         if kernel.axes and abs(typical(op.index.coefficient(kernel.axes[-1]))) >= 8:
@@ -82,7 +82,7 @@ def crossing_axis(kernel: Kernel) -> Axis | None:
     return None
 
 
-def unroll(kernel: Kernel, axes: Sequence[Axis]) -> Kernel:
+def unroll(kernel: KernelIR, axes: Sequence[Axis]) -> KernelIR:
     """Write the body once for each point of some small static axes."""
     body = Body(kernel.facts)
     points = list(itertools.product(*(range(axis.extent) for axis in axes)))
@@ -106,14 +106,14 @@ def unroll(kernel: Kernel, axes: Sequence[Axis]) -> Kernel:
     return body.finish(replace(kernel, axes=tuple(axis for axis in kernel.axes if axis not in axes), reduced=reduced))
 
 
-def unroll_pieces(kernel: Kernel, axis: Axis, piece: Size) -> Kernel:
+def unroll_pieces(kernel: KernelIR, axis: Axis, piece: Size) -> KernelIR:
     """Shorten an axis to one piece, and do all the pieces at each of its points."""
     route = Route(kernel.facts, kernel.axes)
     outer, _ = route.split(axis, piece)
     return unroll(follow(kernel, route), [outer])
 
 
-def unroll_concatenations(kernel: Kernel) -> Kernel:
+def unroll_concatenations(kernel: KernelIR) -> KernelIR:
     """Where masks cut an axis into equal pieces, unroll those: the masks then fold away."""
     for axis in kernel.axes:
         cuts = {op.limit for op in kernel.body if isinstance(op, Below) and op.index == Index.of(axis)}
@@ -132,7 +132,7 @@ def unroll_concatenations(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def unroll_small_reduction(kernel: Kernel) -> Kernel:
+def unroll_small_reduction(kernel: KernelIR) -> KernelIR:
     """A window, or a few rows, is best summed by one thread. A contiguous row is not, unless it is tiny."""
     axes = [axis for axis in kernel.axes if axis in kernel.reduced]
     count = sizes.product(axis.extent for axis in axes)
@@ -154,7 +154,7 @@ def unroll_small_reduction(kernel: Kernel) -> Kernel:
     return unroll(kernel, axes) if count <= most else kernel
 
 
-def unroll_short_axis(kernel: Kernel) -> Kernel:
+def unroll_short_axis(kernel: KernelIR) -> KernelIR:
     """An innermost axis too short for a vector is written out, so that vectors can run along the next."""
     if len(kernel.axes) < 2 or not isinstance(count := kernel.axes[-1].extent, int):
         return kernel

@@ -10,7 +10,7 @@ import torch
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.kernel import float8
-from fuser.kernel.ir import Below, Bitcast, Cast, Check, Compute, Constant, Kernel, Load, Op, Position, Ref
+from fuser.kernel.ir import Apply, Assert, Below, Bitcast, Cast, Constant, KernelIR, Load, Op, Position, Ref
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
 from fuser.symbolic.index import Atom, Index, Indirect, is_below
@@ -38,7 +38,7 @@ class Body:
         index = op.index.replace({**atoms, **(axes or {})}, self.facts)
         return self.add(replace(op, args=tuple(moved[ref] for ref in op.args), index=index))
 
-    def finish(self, kernel: Kernel) -> Kernel:
+    def finish(self, kernel: KernelIR) -> KernelIR:
         """`kernel` with this body, less the ops that no effect needs."""
         draft, live = replace(kernel, body=tuple(self.ops)), Body(self.facts)
         moved: dict[Ref, Ref] = {}
@@ -48,7 +48,7 @@ class Body:
 
     def _passes(self, effect: Ref) -> bool:
         op = self.ops[effect]
-        return isinstance(op, Check) and self.truth(op.args[0]) is True
+        return isinstance(op, Assert) and self.truth(op.args[0]) is True
 
     def dtype(self, ref: Ref) -> torch.dtype:
         return self.ops[ref].dtype
@@ -89,12 +89,12 @@ class Body:
     def compute(self, name: str, *args: Ref, rough: bool = False) -> Ref:
         args = tuple(map(self.widen, args))
         dtype = torch.bool if ELEMENTWISE[name].typing is Typing.COMPARE else self.dtype(args[0])
-        return self.add(Compute(dtype=dtype, args=args, name=name, rough=rough))
+        return self.add(Apply(dtype=dtype, args=args, name=name, rough=rough))
 
     def select(self, condition: Ref, a: Ref, b: Ref) -> Ref:
         if self.dtype(a) != self.dtype(b):
             a, b = self.widen(a), self.widen(b)
-        return self.add(Compute(dtype=self.dtype(a), args=(condition, a, b), name="select"))
+        return self.add(Apply(dtype=self.dtype(a), args=(condition, a, b), name="select"))
 
     def below(self, index: Index, limit: Size) -> Ref:
         return self.add(Below(dtype=torch.bool, index=index, limit=limit))
@@ -111,15 +111,15 @@ class Body:
                 return self.constant(op.index.constant, torch.int64)
             case Load(args=(mask,)) if (known := self.truth(mask)) is not None:
                 return self.add(replace(op, args=())) if known else self.constant(0, op.dtype)
-            case Compute(name="select", args=(condition, a, b)) if (known := self.truth(condition)) is not None:
+            case Apply(name="select", args=(condition, a, b)) if (known := self.truth(condition)) is not None:
                 return a if known else b
-            case Compute(name="not", args=(ref,)) if (known := self.truth(ref)) is not None:
+            case Apply(name="not", args=(ref,)) if (known := self.truth(ref)) is not None:
                 return self.constant(not known, torch.bool)
-            case Compute(name="and" | "or", args=(a, b)):
+            case Apply(name="and" | "or", args=(a, b)):
                 for one, other in ((a, b), (b, a)):
                     if (known := self.truth(one)) is not None:
                         return other if known == (op.name == "and") else one
-            case Compute(name="lt" | "le" | "gt" | "ge", args=(a, b)):
+            case Apply(name="lt" | "le" | "gt" | "ge", args=(a, b)):
                 return self._fold_order(op.name, a, b)
         return None
 

@@ -9,31 +9,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from fuser.kernel import passes
+from fuser.groups.buffer import Buffer
+from fuser.kernel import sweeps
 from fuser.kernel.axes import tidy_loops
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Buffer, Kernel, Load, Op, Partial, Reduce, Ref, Store
+from fuser.kernel.ir import KernelIR, Load, Op, Partial, Reduce, Ref, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, flatten
 from fuser.symbolic.sizes import Size
 
 
-def _reductions(kernel: Kernel, crossing: bool) -> dict[Ref, Reduce]:
+def _reductions(kernel: KernelIR, crossing: bool) -> dict[Ref, Reduce]:
     ops = ((ref, op) for ref, op in enumerate(kernel.body) if isinstance(op, Reduce))
     return {ref: op for ref, op in ops if (op.axes != kernel.reduced) == crossing}
 
 
-def _late_effects(kernel: Kernel) -> list[Ref]:
+def _late_effects(kernel: KernelIR) -> list[Ref]:
     crossing = _reductions(kernel, crossing=True)
     return [ref for ref in kernel.effects if not crossing.keys().isdisjoint(kernel.needed_for([ref]))]
 
 
 def _part(
-    kernel: Kernel,
+    kernel: KernelIR,
     effects: Iterable[Ref],
     added: Sequence[Op] = (),
     given: dict[Ref, Callable[[Body], Ref]] | None = None,
-) -> Kernel:
+) -> KernelIR:
     """With only these of its effects, and the `added` ones. The `given` values are got in another way."""
     body, moved, given = Body(kernel.facts), dict[Ref, Ref](), given or {}
     roots = [*effects, *(ref for op in added for ref in op.args)]
@@ -45,7 +46,7 @@ def _part(
     return body.finish(kernel)
 
 
-def _with_workspaces(kernel: Kernel, buffers: Iterable[Buffer], axes: Sequence[Axis]) -> Kernel:
+def _with_workspaces(kernel: KernelIR, buffers: Iterable[Buffer], axes: Sequence[Axis]) -> KernelIR:
     count = sizes.product(axis.extent for axis in axes)
     return replace(kernel, elements={**kernel.elements, **dict.fromkeys(buffers, count)}, reach=kernel.reach | {count})
 
@@ -54,16 +55,16 @@ def _workspaces(reductions: dict[Ref, Reduce]) -> dict[Ref, Buffer]:
     return {ref: Buffer(f"passed{ref}", op.dtype, fresh=True, workspace=True) for ref, op in reductions.items()}
 
 
-def summed_rows(kernel: Kernel) -> list[Axis]:
+def summed_rows(kernel: KernelIR) -> list[Axis]:
     return [axis for axis in kernel.axes if axis in kernel.crossed and axis not in kernel.reduced]
 
 
-def takes_whole_rows(kernel: Kernel) -> bool:
+def takes_whole_rows(kernel: KernelIR) -> bool:
     """As a loss does, after it has normalised them."""
     return kernel.crossed >= kernel.reduced
 
 
-def in_one_pass(kernel: Kernel, strips: Size | None) -> tuple[Kernel, Kernel]:
+def in_one_pass(kernel: KernelIR, strips: Size | None) -> tuple[KernelIR, KernelIR]:
     """The first does the rows and leaves partial results, and the second combines those.
 
     There is one partial result for each of `strips`, which is then the first kernel's first axis, or else for each row.
@@ -101,7 +102,7 @@ def in_one_pass(kernel: Kernel, strips: Size | None) -> tuple[Kernel, Kernel]:
     return replace(first, axes=(*strip, *kernel.axes)), tidy_loops(second)
 
 
-def in_two_passes(kernel: Kernel) -> tuple[Kernel, Kernel]:
+def in_two_passes(kernel: KernelIR) -> tuple[KernelIR, KernelIR]:
     """The first only reduces the rows. The second does the rest, and reduces across them."""
     along, late = _reductions(kernel, crossing=False), _late_effects(kernel)
     rows = [axis for axis in kernel.axes if axis not in kernel.reduced]
@@ -111,7 +112,7 @@ def in_two_passes(kernel: Kernel) -> tuple[Kernel, Kernel]:
     def loaded(ref: Ref) -> Callable[[Body], Ref]:
         return lambda body: body.add(Load(dtype=along[ref].dtype, index=place, buffer=buffers[ref]))
 
-    for_rows = [ref for ref in passes.closing_effects(kernel) if ref not in late]
+    for_rows = [ref for ref in sweeps.closing_effects(kernel) if ref not in late]
     second = _part(kernel, (ref for ref in kernel.effects if ref not in for_rows), given={r: loaded(r) for r in along})
     wanted = {op.buffer for op in second.accesses}
     stores = [

@@ -13,21 +13,13 @@ from typing import TypeAlias
 import torch
 
 from fuser.graph.primitives.dtypes import short_name
+from fuser.groups.buffer import Buffer
 from fuser.runtime.program.records import Failure
 from fuser.symbolic.facts import Facts
 from fuser.symbolic.index import Axis, Index, Indirect
 from fuser.symbolic.sizes import Scalar, Size, show
 
 Ref: TypeAlias = int
-
-
-@dataclass(frozen=True)
-class Buffer:
-    name: str
-    dtype: torch.dtype
-    by_value: bool = False  # a 0-d CPU tensor that a GPU kernel reads
-    fresh: bool = False  # allocated for this launch, and so aligned
-    workspace: bool = False  # It carries values between the launches of one variant.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +71,7 @@ class Bitcast(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compute(Op):
+class Apply(Op):
     """An elementwise primitive. Only `select` takes half-precision operands."""
 
     name: str
@@ -108,7 +100,7 @@ class Part(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check(Op):
+class Assert(Op):
     failure: Failure
 
 
@@ -135,7 +127,7 @@ class Partial(Store):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelIR:
     """Most reductions are over `reduced`, a row. Any others cross the rows: see `fuser.kernel.crossing`."""
 
     name: str
@@ -175,7 +167,7 @@ class Kernel:
 
     @property
     def effects(self) -> list[Ref]:
-        return [ref for ref, op in enumerate(self.body) if isinstance(op, Store | Check)]
+        return [ref for ref, op in enumerate(self.body) if isinstance(op, Store | Assert)]
 
     @cached_property
     def overwritten(self) -> frozenset[Buffer]:
@@ -192,7 +184,7 @@ class Kernel:
                 pending += self.body[ref].uses
         return sorted(needed)
 
-    def with_axes(self, axes: Iterable[Axis], reduced: Iterable[Axis], move: Callable[[Index], Index]) -> Kernel:
+    def with_axes(self, axes: Iterable[Axis], reduced: Iterable[Axis], move: Callable[[Index], Index]) -> KernelIR:
         reduced = frozenset(reduced)
         crossed = frozenset[Axis]().union(*(move(Index.of(axis)).axes for axis in self.crossed))
         body = (
@@ -228,11 +220,11 @@ def _describe(op: Op) -> str:
             args.insert(0, f"{op.buffer.name}[{op.index}]")
         case Part():
             args.append(str(op.position))
-        case Check():
+        case Assert():
             args.append(op.failure.exception)
-        case Compute(rough=True):
+        case Apply(rough=True):
             args.append("rough")
-    name = op.name if isinstance(op, Compute) else op.kind if isinstance(op, Reduce) else type(op).__name__.lower()
+    name = op.name if isinstance(op, Apply) else op.kind if isinstance(op, Reduce) else type(op).__name__.lower()
     if isinstance(op, Scan | Scatter | Partial):
         args += [op.kind or "replace", *[str(op.index)] * isinstance(op, Scan)]
     return f"{name}({', '.join(args)})"

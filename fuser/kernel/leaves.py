@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuser.formulas import to_formula
-from fuser.fusion.group import OpLoweringGroup
+from fuser.groups.group import OpLoweringGroup
 from fuser.kernel.axes import tidy_loops
-from fuser.kernel.ir import Kernel
+from fuser.kernel.ir import KernelIR
 from fuser.kernel.lower import lower
 from fuser.kernel.one_hot import fold_one_hot_sums
 from fuser.runtime.program import formula
@@ -20,7 +20,7 @@ from fuser.symbolic.facts import Facts
 Tree = Choice | Variant
 
 
-def kernel_of(group: OpLoweringGroup) -> Kernel:
+def kernel_of(group: OpLoweringGroup) -> KernelIR:
     return tidy_loops(fold_one_hot_sums(lower(group)))
 
 
@@ -38,7 +38,7 @@ def _tree_of(group: OpLoweringGroup) -> Branch | Leaf:
     return division_tree(tuple((group.shape(each[1]), group.shape(each[2])) for each in pairs if hinders(*each)))
 
 
-def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[Kernel, str], Tree]) -> Tree:
+def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[KernelIR, str], Tree]) -> Tree:
     """One decision tree for a canonical group. Leaves that lower to the same kernel share it.
 
     `buckets_of` takes a kernel, and a description of it for the generated source.

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from fuser.fusion.group import GroupOp, OpLoweringGroup
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.movement import MOVEMENT, Point
+from fuser.groups.group import GroupOp, OpLoweringGroup
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Check, Kernel, Load, Position, Reduce, Ref, Scan, Scatter, Store
+from fuser.kernel.ir import Assert, KernelIR, Load, Position, Reduce, Ref, Scan, Scatter, Store
 from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, Indirect, dot
 from fuser.symbolic.sizes import Shape, Size
 
 
-def lower(group: OpLoweringGroup) -> Kernel:
+def lower(group: OpLoweringGroup) -> KernelIR:
     lowering = _Lowering(group)
     for op in group.ops:
         if op.op in ("store", "assign"):
@@ -35,7 +35,7 @@ def lower(group: OpLoweringGroup) -> Kernel:
     }
     # Where a leaf's rows have one element, a reduction across them is the only one left.
     reduced = group.space.reduced or next((op.axes for op in lowering.body.ops if isinstance(op, Reduce)), frozenset())
-    empty = Kernel(group.name, group.space.axes, reduced, (), group.facts, frozenset(counts | spans), elements)
+    empty = KernelIR(group.name, group.space.axes, reduced, (), group.facts, frozenset(counts | spans), elements)
     return lowering.body.finish(empty)
 
 
@@ -146,7 +146,7 @@ class _Lowering:
 
     def check(self, ok: Ref, guard: Ref, failure: Failure) -> None:
         ok = self.body.compute("or", ok, self.body.compute("not", guard))
-        self.body.add(Check(dtype=torch.bool, args=(ok,), failure=failure))
+        self.body.add(Assert(dtype=torch.bool, args=(ok,), failure=failure))
 
     def concat(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
         body, axis = self.body, op.attrs["axis"]

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from fuser.kernel import passes
+from fuser.kernel import sweeps
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Cast, Compute, Constant, Kernel, Position, Reduce, Ref
+from fuser.kernel.ir import Apply, Cast, Constant, KernelIR, Position, Reduce, Ref
 from fuser.symbolic.index import Axis, Index
 
 
-def _counts(kernel: Kernel, ref: Ref, axis: Axis) -> bool:
+def _counts(kernel: KernelIR, ref: Ref, axis: Axis) -> bool:
     """Whether the value is the position along `axis`, in a type that holds every position."""
     op = kernel.body[ref]
     if isinstance(op, Cast) and op.dtype == torch.int32 and kernel.facts.less(axis.extent, 1 << 31):
@@ -20,15 +20,15 @@ def _counts(kernel: Kernel, ref: Ref, axis: Axis) -> bool:
     return isinstance(op, Position) and op.index == Index.of(axis)
 
 
-def _total(kernel: Kernel, ref: Ref, axis: Axis, body: Body, moved: dict[Ref, Ref]) -> Ref | None:
+def _total(kernel: KernelIR, ref: Ref, axis: Axis, body: Body, moved: dict[Ref, Ref]) -> Ref | None:
     """Of `where(position == wanted, value, 0)`, through any casts, if `wanted` and `value` are the row's own."""
     match op := kernel.body[ref]:
         case Cast(args=(inner,)) if (total := _total(kernel, inner, axis, body, moved)) is not None:
             return body.cast(total, op.dtype)
-        case Compute(name="select", args=(condition, value, zero)):
+        case Apply(name="select", args=(condition, value, zero)):
             test, otherwise = kernel.body[condition], kernel.body[zero]
             if not (
-                isinstance(test, Compute)
+                isinstance(test, Apply)
                 and test.name == "eq"
                 and isinstance(otherwise, Constant)
                 and otherwise.value == 0
@@ -43,7 +43,7 @@ def _total(kernel: Kernel, ref: Ref, axis: Axis, body: Body, moved: dict[Ref, Re
     return None
 
 
-def fold_one_hot_sums(kernel: Kernel) -> Kernel:
+def fold_one_hot_sums(kernel: KernelIR) -> KernelIR:
     if len(kernel.reduced) != 1 or kernel.crossed or not any(isinstance(op, Position) for op in kernel.body):
         return kernel
     (axis,), body, moved = kernel.reduced, Body(kernel.facts), dict[Ref, Ref]()
@@ -52,6 +52,6 @@ def fold_one_hot_sums(kernel: Kernel) -> Kernel:
         # Added to zero, as a sum would, a negative zero loses its sign.
         moved[ref] = body.copy(op, moved) if total is None else body.compute("add", total, body.constant(0, op.dtype))
     folded = body.finish(kernel)
-    if passes.passes_of(folded):
+    if sweeps.sweeps_of(folded):
         return folded
     return replace(folded, axes=tuple(each for each in kernel.axes if each != axis), reduced=frozenset())

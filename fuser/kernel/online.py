@@ -15,27 +15,27 @@ from collections.abc import Collection
 import torch
 
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Compute, Kernel, Op, Part, Reduce, Ref
+from fuser.kernel.ir import Apply, KernelIR, Op, Part, Reduce, Ref
 
 
-def _difference(kernel: Kernel, op: Op, *wrappers: str) -> tuple[Ref, Ref] | None:
+def _difference(kernel: KernelIR, op: Op, *wrappers: str) -> tuple[Ref, Ref] | None:
     """`(x, c)` if `op` is a float32 sum of `wrapper(x - c)`, with one `c` for the whole row."""
     if not (isinstance(op, Reduce) and op.kind == "sum" and op.dtype == torch.float32):
         return None
     term = kernel.body[op.args[0]]
-    if not (isinstance(term, Compute) and term.name in wrappers and len(set(term.args)) == 1):
+    if not (isinstance(term, Apply) and term.name in wrappers and len(set(term.args)) == 1):
         return None
     match kernel.body[term.args[0]]:
-        case Compute(name="sub", args=(x, centre)) if not kernel.varies[centre] & kernel.reduced:
+        case Apply(name="sub", args=(x, centre)) if not kernel.varies[centre] & kernel.reduced:
             return x, centre
     return None
 
 
-def _sums_distances(kernel: Kernel, op: Op, operands: Collection[tuple[Ref, Ref]]) -> tuple[Ref, Ref] | None:
+def _sums_distances(kernel: KernelIR, op: Op, operands: Collection[tuple[Ref, Ref]]) -> tuple[Ref, Ref] | None:
     """`(x, c)` if `op` is a sum of `x - c`, and that pair is among `operands`."""
     if isinstance(op, Reduce) and op.kind == "sum":
         match kernel.body[op.args[0]]:
-            case Compute(name="sub", args=(x, centre)) if (x, centre) in operands:
+            case Apply(name="sub", args=(x, centre)) if (x, centre) in operands:
                 return x, centre
     return None
 
@@ -44,7 +44,7 @@ def _reduces(op: Op, kind: str, x: Ref) -> bool:
     return isinstance(op, Reduce) and op.kind == kind and op.args == (x,)
 
 
-def fold_dependent_reductions(kernel: Kernel) -> Kernel:
+def fold_dependent_reductions(kernel: KernelIR) -> KernelIR:
     softmax_parts: dict[Ref, tuple[Ref, int]] = {}
     variances: dict[Ref, tuple[Ref, Ref]] = {}
     for ref, op in enumerate(kernel.body):

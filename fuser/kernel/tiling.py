@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fuser.groups.buffer import Buffer
 from fuser.kernel.axes import follow
-from fuser.kernel.ir import Below, Buffer, Kernel, Load, Op, Position, Reduce, Store
+from fuser.kernel.ir import Below, KernelIR, Load, Op, Position, Reduce, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Atom, Axis, Index, Quotient, absolute, divide, magnitude, unflatten
 from fuser.symbolic.route import Route
@@ -26,7 +27,7 @@ def _steps(op: Op, axis: Axis) -> list[Size]:
     return [*starts, op.limit] if isinstance(op, Below) else starts
 
 
-def sizes_to_divide(kernel: Kernel, axis: Axis) -> list[Size]:
+def sizes_to_divide(kernel: KernelIR, axis: Axis) -> list[Size]:
     """What must be a multiple of a vector's length for vectors along `axis` to be whole and aligned.
 
     Constant strides are left out: one operand's odd stride need not slow the others. So are multiples of other entries.
@@ -40,7 +41,7 @@ def sizes_to_divide(kernel: Kernel, axis: Axis) -> list[Size]:
     return found
 
 
-def assume_multiples(kernel: Kernel, multiples: Sequence[Size], length: int) -> Kernel:
+def assume_multiples(kernel: KernelIR, multiples: Sequence[Size], length: int) -> KernelIR:
     """Write each multiple of one of `multiples` with its factor `length` in plain sight, where Triton can use it."""
     bases = [size for size in multiples if exact_quotient(size, length) is None]
 
@@ -66,7 +67,7 @@ def assume_multiples(kernel: Kernel, multiples: Sequence[Size], length: int) -> 
     return replace(kernel, body=tuple(body))
 
 
-def split_lanes(kernel: Kernel, length: int) -> Kernel:
+def split_lanes(kernel: KernelIR, length: int) -> KernelIR:
     """Split `length` lanes off the innermost axis, whose extent is visibly a multiple of it."""
     route = Route(kernel.facts, kernel.axes)
     _, lane = route.split(kernel.axes[-1], length)
@@ -81,7 +82,7 @@ def split_lanes(kernel: Kernel, length: int) -> Kernel:
     return replace(kernel, body=tuple(body))
 
 
-def flatten_axes(kernel: Kernel, runs: Sequence[Sequence[Axis]]) -> tuple[Kernel, list[Axis]]:
+def flatten_axes(kernel: KernelIR, runs: Sequence[Sequence[Axis]]) -> tuple[KernelIR, list[Axis]]:
     """Make one axis of each run. An operand that is contiguous over a whole run needs no division afterwards."""
     route = Route(kernel.facts, kernel.axes)
     flat = [route.new_axis(sizes.product(axis.extent for axis in run)) for run in runs]
@@ -91,7 +92,7 @@ def flatten_axes(kernel: Kernel, runs: Sequence[Sequence[Axis]]) -> tuple[Kernel
     return kernel.with_axes(flat, reduced, route), flat
 
 
-def index_numbers(kernel: Kernel) -> set[Size]:
+def index_numbers(kernel: KernelIR) -> set[Size]:
     """Bounds on the numbers that the kernel's index type must hold.
 
     An offset may wrap around on its way to a result that fits. What is divided or compared may not.
@@ -111,14 +112,14 @@ def index_numbers(kernel: Kernel) -> set[Size]:
 
 
 class Shifted(NamedTuple):
-    kernel: Kernel
+    kernel: KernelIR
     lanes: int
     buffers: frozenset[Buffer]  # They must be aligned.
     start: Index  # the place in its row of the first lane: zero or less
     length: Size  # of a row
 
 
-def shifted_to_vectors(kernel: Kernel) -> Shifted | None:
+def shifted_to_vectors(kernel: KernelIR) -> Shifted | None:
     """Walk rows of any length in aligned vectors, from the one that holds a row's first element.
 
     The kernel's axes are x, r and a lane of extent 1. All that it reads and writes along r must be at one index.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from fuser.formulas import folded, to_formula
-from fuser.kernel.ir import Buffer, Kernel
+from fuser.groups.buffer import Buffer
+from fuser.kernel.ir import KernelIR
 from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Index
@@ -13,7 +14,7 @@ from fuser.symbolic.index import Index
 Footprints = Mapping[Buffer, Formula]
 
 
-def footprints(kernel: Kernel) -> dict[Buffer, Formula]:
+def footprints(kernel: KernelIR) -> dict[Buffer, Formula]:
     """The bytes of each buffer that it touches: one element for each address that it forms, but no more than all."""
     indices: dict[Buffer, dict[Index, None]] = {}
     for op in kernel.accesses:

@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fuser.fusion.group import covered_nodes
 from fuser.graph.blocks import write_over
 from fuser.graph.calls import add_empty, takes_memory
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, Node, Operand, Value, leaves
 from fuser.graph.views import strided_layout
+from fuser.groups.group import covered_nodes
 from fuser.passes.cleanup import remove_dead_nodes, users_of
 from fuser.symbolic import sizes
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.fusion.failures import Condition, conditions_of, fallible_steps
-from fuser.fusion.group import covered_nodes
 from fuser.graph.calls import is_contained
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.groups.group import covered_nodes
 from fuser.passes.anchors import new_store
 from fuser.passes.cleanup import users_of
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.fusion.group import OpLoweringGroup
+from fuser.groups.group import OpLoweringGroup
 from fuser.kernel import ir
 from fuser.kernel.leaves import over_leaves
 from fuser.runtime.errors import UnsupportedError, UsageError
@@ -25,23 +25,23 @@ from fuser.targets.variants import print_variants
 
 
 @dataclass(frozen=True)
-class Target:
+class CodeTarget:
     name: str  # "cpu", "interpreter", or a GPU such as "sm_90"
     device: torch.device
     chip: Chip = CHIPS["sm_90"]
     autotune: bool = False
 
 
-def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target:
+def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> CodeTarget:
     """What a graph does on the CPU beside its GPU work is done in C, whichever Triton target was asked for."""
     if option == "interpreter":
-        return Target(option, device)
+        return CodeTarget(option, device)
     if device.type == "cpu" and (option in ("auto", "cpu") or graph_has_gpu):
-        return Target("cpu", device)
+        return CodeTarget("cpu", device)
     if option == "cpu":
         raise UsageError(f"target='cpu' cannot run tensors on {device}; move them to the CPU or use target='auto'")
     if option in CHIPS:
-        return Target(option, device, CHIPS[option])
+        return CodeTarget(option, device, CHIPS[option])
     with torch.cuda.device(device if device.type == "cuda" and torch.cuda.is_available() else -1):
         gpu = active_gpu()
     if gpu is None:
@@ -51,12 +51,12 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> Target
         )
     if gpu.torch_device_type != device.type:
         raise UsageError(f"target={option!r} runs tensors on {gpu.torch_device_type}, but these are on {device}")
-    return Target(
+    return CodeTarget(
         gpu.target, device, replace(CHIPS.get(gpu.target, CHIPS["sm_90"]), multiprocessors=gpu.multiprocessors)
     )
 
 
-def _buckets(target: Target, kernel: ir.Kernel, comment: str) -> Choice | Variant:
+def _buckets(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> Choice | Variant:
     if not kernel.effects or any(axis.extent == 0 for axis in {*kernel.axes} - kernel.reduced - kernel.crossed):
         return Variant(())
     if target.name == "cpu":
@@ -70,7 +70,7 @@ def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:
     return *(each.buffer.name for each in group.arguments), *map(show, group.symbol_sources)
 
 
-def generate(group: OpLoweringGroup, target: Target) -> Kernel:
+def generate(group: OpLoweringGroup, target: CodeTarget) -> Kernel:
     """The source of every variant. `group` is canonical, so that its symbols are the kernel's scalar parameters."""
     buckets = over_leaves(group, functools.partial(_buckets, target))
     return Kernel(group.name, parameters_of(group), target.device, buckets)

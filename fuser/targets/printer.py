@@ -12,16 +12,16 @@ import torch
 from fuser.formulas import folded, to_formula
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
+from fuser.groups.buffer import Buffer
 from fuser.kernel import traffic
 from fuser.kernel.ir import (
+    Apply,
+    Assert,
     Below,
     Bitcast,
-    Buffer,
     Cast,
-    Check,
-    Compute,
     Constant,
-    Kernel,
+    KernelIR,
     Load,
     Op,
     Position,
@@ -29,7 +29,7 @@ from fuser.kernel.ir import (
     Scan,
     Store,
 )
-from fuser.kernel.passes import Pass, in_loop
+from fuser.kernel.sweeps import RowSweep, in_loop
 from fuser.kernel.traffic import Footprints
 from fuser.loops.buckets import Questions
 from fuser.runtime.errors import CompilerError
@@ -43,11 +43,11 @@ from fuser.symbolic.sizes import Size
 NAME = "KERNEL_NAME"  # stands in until the source is whole, since the name ends in its digest
 
 
-def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
-    return tuple(dict.fromkeys(op.failure for op in kernel.body if isinstance(op, Check)))
+def failures_of(kernel: KernelIR) -> tuple[Failure, ...]:
+    return tuple(dict.fromkeys(op.failure for op in kernel.body if isinstance(op, Assert)))
 
 
-def unique_name(kernel: Kernel, variant: str, *content: object) -> str:
+def unique_name(kernel: KernelIR, variant: str, *content: object) -> str:
     return f"{kernel.name}_{variant}_{hashlib.sha256(repr(content).encode()).hexdigest()[:8]}"
 
 
@@ -57,7 +57,7 @@ class Printer:
     index_type: str
     shares: Size = 1  # how many programs or tasks share a row
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.lines: list[str] = []
         self.depth = 1
@@ -126,15 +126,15 @@ class Printer:
     def emit(self, roots: Iterable[Ref]) -> None:
         """Print the values among `roots`, and all that they or the effects among them need."""
         for ref in self.kernel.needed_for(roots, self.names.__contains__):
-            if not isinstance(op := self.kernel.body[ref], Store | Check):
+            if not isinstance(op := self.kernel.body[ref], Store | Assert):
                 self.define(ref, self.expression(op))
 
-    def invariants(self, each: Pass) -> list[Ref]:
+    def invariants(self, each: RowSweep) -> list[Ref]:
         """What a pass needs that is the same at all of its elements, and so is printed before its loop."""
         needed = self.kernel.needed_for(each.roots, self.names.__contains__)
         return [ref for ref in needed if not in_loop(self.kernel, ref) and ref not in each.reductions]
 
-    def scans_in(self, each: Pass) -> list[Scan]:
+    def scans_in(self, each: RowSweep) -> list[Scan]:
         ops = (self.kernel.body[ref] for ref in self.kernel.needed_for(each.roots, self.names.__contains__))
         return [op for op in ops if isinstance(op, Scan)]
 
@@ -164,7 +164,7 @@ class Printer:
                 return args[0] if op.dtype.itemsize == 1 else self.bitcast(args[0], op.dtype)
             case Scan():
                 return self.scan(op)
-            case Compute():
+            case Apply():
                 return self.compute(op.name, args, self.kernel.body[op.args[-1]].dtype, op.rough)
         raise CompilerError(f"{self.kernel.name} uses {op} before its pass")
 
@@ -182,7 +182,7 @@ class Printer:
         """Print a function that does all the work of its rows."""
         raise NotImplementedError
 
-    def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
+    def stage(self, finished: Sequence[RowSweep], running: RowSweep | None) -> None:
         """Print one launch of a split kernel. Partial results are combined in a fixed order, by whoever needs them."""
         raise NotImplementedError
 

@@ -10,8 +10,8 @@ import torch
 
 from fuser.formulas import to_formula
 from fuser.kernel import traffic
-from fuser.kernel.ir import Kernel
-from fuser.kernel.passes import stages_of
+from fuser.kernel.ir import KernelIR
+from fuser.kernel.sweeps import stages_of
 from fuser.loops.buckets import Questions, decision_tree
 from fuser.runtime.program.records import Choice, Step, Tensor, Variant
 from fuser.targets.printer import Printer
@@ -20,7 +20,7 @@ Scheduler = Callable[[Questions], Sequence[Any]]  # It gives a schedule, or two 
 
 
 def print_variants(
-    kernel: Kernel,
+    kernel: KernelIR,
     choose: Scheduler,
     printer_for: Callable[[Any], Printer],
     device: torch.device,

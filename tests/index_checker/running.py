@@ -78,7 +78,7 @@ class Run:
                 return np.where(args[0] if args else True, numbers.element(op.buffer, self.index(op.index)), -12345)
             case ir.Cast():
                 return numbers.cast(args[0], op.dtype)
-            case ir.Compute():
+            case ir.Apply():
                 return numbers.compute(op.name, args, op.dtype)
             case ir.Reduce() if op.kind in numbers.FOLDS and self.sampled.isdisjoint(op.axes):
                 dims, terms = tuple(self.dims[axis] for axis in op.axes), np.broadcast_to(args[0], self.shape)

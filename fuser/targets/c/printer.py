@@ -14,9 +14,10 @@ import torch
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.reductions import REDUCTIONS
-from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Compute, Load, Partial, Reduce, Ref, Scan, Scatter
-from fuser.kernel.passes import Pass
+from fuser.groups.buffer import Buffer
+from fuser.kernel import sweeps
+from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter
+from fuser.kernel.sweeps import RowSweep
 from fuser.kernel.tiling import runs_along
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, flatten
@@ -44,12 +45,12 @@ class CPrinter(PointwisePrinter):
 
     def whole(self) -> None:
         with self.scratch(), self.each_task(), self.each_row_of_strip():
-            for each in passes.passes_of(self.kernel):
+            for each in sweeps.sweeps_of(self.kernel):
                 self.run_pass(each, "0", self.size(self.steps))
                 self.finish_reductions(each.reductions)
-            self.pointwise(passes.closing_effects(self.kernel))
+            self.pointwise(sweeps.closing_effects(self.kernel))
 
-    def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
+    def stage(self, finished: Sequence[RowSweep], running: RowSweep | None) -> None:
         with self.each_task({"share": self.shares} if running else {}):
             self.combine_partials([ref for each in finished for ref in each.reductions])
             if running:
@@ -60,9 +61,9 @@ class CPrinter(PointwisePrinter):
                         self.line(f"{self.partial(ref, writes=True)} = {self.total(ref)};")
             else:
                 self.elements = sizes.product([self.shares, *(axis.extent for axis in self.parallel)])
-            if not running or not (running.reductions or passes.closes_apart(self.kernel)):
+            if not running or not (running.reductions or sweeps.closes_apart(self.kernel)):
                 with self.scope("if (share == 0) {", "}") if running else nullcontext():
-                    self.pointwise(passes.closing_effects(self.kernel))
+                    self.pointwise(sweeps.closing_effects(self.kernel))
 
     # Loops
 
@@ -101,9 +102,9 @@ class CPrinter(PointwisePrinter):
         """A row's worth of memory for each costly value that two passes need."""
         kernel, length = self.kernel, sizes.product(axis.extent for axis in self.kernel.reduced)
         if self.schedule.by_rows:
-            for ref in sorted(passes.carried(kernel)):
-                ops = (kernel.body[each] for each in kernel.needed_for([ref], lambda r: not passes.in_loop(kernel, r)))
-                if any(isinstance(op, Compute) and ELEMENTWISE[op.name].cost >= WORTH_KEEPING for op in ops):
+            for ref in sorted(sweeps.carried(kernel)):
+                ops = (kernel.body[each] for each in kernel.needed_for([ref], lambda r: not sweeps.in_loop(kernel, r)))
+                if any(isinstance(op, Apply) and ELEMENTWISE[op.name].cost >= WORTH_KEEPING for op in ops):
                     self.kept[ref] = f"kept{ref}"
         for ref, name in self.kept.items():
             self.line(
@@ -182,13 +183,13 @@ class CPrinter(PointwisePrinter):
                     self.line(f"row{ref}[lane] = {self.names[ref]};")
             self.names.update({ref: f"row{ref}[lane]" for ref in arrays})
 
-    def run_pass(self, each: Pass, begin: str, end: str) -> None:
+    def run_pass(self, each: RowSweep, begin: str, end: str) -> None:
         self.per_row(self.invariants(each))
         self.start_totals(each.reductions)
         inner, ops = self.kernel.axes[-1], self.kernel.body
         # A partial result that is the same along the innermost axis is found as a row's total is.
         summed = [ref for ref in each.effects if isinstance(ops[ref], Partial) and inner not in ops[ref].index.axes]
-        each = Pass((*each.reductions, *summed), tuple(ref for ref in each.effects if ref not in summed))
+        each = RowSweep((*each.reductions, *summed), tuple(ref for ref in each.effects if ref not in summed))
         if self.column:
             self.start_accumulators(each.reductions, self.schedule.blocks[inner])
         body = self.kernel.needed_for(each.roots, self.names.__contains__)
@@ -207,7 +208,7 @@ class CPrinter(PointwisePrinter):
         for ref in self.kept.keys() & set(body):
             self.names[ref] = f"{self.kept[ref]}[place]"
 
-    def element(self, each: Pass) -> None:
+    def element(self, each: RowSweep) -> None:
         if self.kept:
             place = flatten([axis for axis in self.kernel.axes if axis in self.kernel.reduced])
             self.line(f"const int64_t place = {self.index(place)};")
@@ -220,7 +221,7 @@ class CPrinter(PointwisePrinter):
             self.combine(ref, f"acc{ref}[lane]", self.names[self.kernel.body[ref].args[0]])
         self.effects(each.effects)
 
-    def row_step(self, each: Pass, inner: Axis) -> None:
+    def row_step(self, each: RowSweep, inner: Axis) -> None:
         self.start_accumulators(each.reductions, LANES)
         self.line("int64_t done = 0;")
         with self.scope(f"for (; done + {LANES} <= {inner}_length; done += {LANES}) {{", "}"):
@@ -238,19 +239,19 @@ class CPrinter(PointwisePrinter):
                     self.combine(ref, f"acc{ref}[lane]", f"acc{ref}[lane + {half}]")
             self.combine(ref, self.total(ref), f"acc{ref}[0]")
 
-    def prefetch(self, each: Pass, inner: Axis) -> None:
+    def prefetch(self, each: RowSweep, inner: Axis) -> None:
         """What a row's first pass streams in. A processor's own prefetching stops at the end of each page."""
-        kernel, first = self.kernel, passes.passes_of(self.kernel)[0]
+        kernel, first = self.kernel, sweeps.sweeps_of(self.kernel)[0]
         rows = set(self.schedule.walked or self.parallel)
         self.names[inner] = f"({inner}_start + done)"
-        for ref in passes.loop_body(kernel, first) if each.reductions[0] in first.reductions else ():
+        for ref in sweeps.loop_body(kernel, first) if each.reductions[0] in first.reductions else ():
             op = kernel.body[ref]
             if isinstance(op, Load) and op.index.is_affine and runs_along(op, inner) and op.index.axes >= rows:
                 for ahead in range(BYTES_AHEAD, BYTES_AHEAD + LANES * op.dtype.itemsize, 64):
                     place = f"{self.index(op.index)} + {ahead // op.dtype.itemsize}"
                     self.line(f"__builtin_prefetch({self.address_of(op.buffer)} + ({place}));")
 
-    def column_step(self, each: Pass, end: str) -> None:
+    def column_step(self, each: RowSweep, end: str) -> None:
         with self.each_column():
             self.element(each)
         if each.reductions:

@@ -11,9 +11,9 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fuser.kernel import crossing, passes
+from fuser.kernel import crossing, sweeps
 from fuser.kernel.axes import crossing_axis, unroll_pieces, unroll_short_axis
-from fuser.kernel.ir import Kernel, Scatter, Store
+from fuser.kernel.ir import KernelIR, Scatter, Store
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, Quotient
@@ -30,7 +30,7 @@ STREAMS, LEAST_STREAMED, MOST_STREAMED_OPS = 4, 1 << 16, 48
 @dataclass(frozen=True)
 class Schedule:
     label: str
-    kernel: Kernel
+    kernel: KernelIR
     blocks: Mapping[Axis, int]
     share: Size | None = None  # how many steps of the reduction one task takes, if several share it
     walked: tuple[
@@ -48,7 +48,7 @@ class Schedule:
         return {axis: ceildiv(axis.extent, self.blocks.get(axis, 1)) for axis in axes if axis not in self.walked}
 
 
-def _colliding_axes(kernel: Kernel) -> frozenset[Axis]:
+def _colliding_axes(kernel: KernelIR) -> frozenset[Axis]:
     """Those along which a scatter may write to one place twice."""
     scatters = ((ref, op) for ref, op in enumerate(kernel.body) if isinstance(op, Scatter))
     return frozenset().union(*(kernel.varies[ref] - _own_terms(op.index) for ref, op in scatters))
@@ -60,7 +60,7 @@ def _own_terms(index: Index) -> set[Axis]:
 
 
 class Scheduler:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.in_one_pass = functools.cache(functools.partial(crossing.in_one_pass, kernel))
         self.in_two_passes = functools.cache(functools.partial(crossing.in_two_passes, kernel))
@@ -85,7 +85,7 @@ class Scheduler:
         return [Schedule("strips", first, {kernel.axes[-1]: SEGMENT}, walked=walked), _choose(second, ask)]
 
 
-def _in_streams(kernel: Kernel) -> Kernel:
+def _in_streams(kernel: KernelIR) -> KernelIR:
     """Have a task reduce several rows that lie far apart, if it reads little else and writes only their totals."""
     if len(kernel.axes) != 2 or len(kernel.reduced) != 1 or kernel.scans or len(kernel.body) > MOST_STREAMED_OPS:
         return kernel
@@ -98,7 +98,7 @@ def _in_streams(kernel: Kernel) -> Kernel:
     return unroll_pieces(kernel, rows, rows.extent // count) if is_streamed else kernel
 
 
-def _choose(kernel: Kernel, ask: Questions) -> Schedule:
+def _choose(kernel: KernelIR, ask: Questions) -> Schedule:
     if colliding := _colliding_axes(kernel):
         # One task walks them in order, as it would reduced axes, so nothing is atomic and the last write wins.
         block = SEGMENT if kernel.axes[-1] in colliding else 256
@@ -111,7 +111,7 @@ def _choose(kernel: Kernel, ask: Questions) -> Schedule:
             return Schedule("transposing", kernel, {across: height, kernel.axes[-1]: 8192 // height})
         return Schedule("pointwise", kernel, dict.fromkeys(kernel.axes[-1:], 4096))
 
-    one_pass = len(passes.passes_of(kernel)) == 1
+    one_pass = len(sweeps.sweeps_of(kernel)) == 1
     if kernel.axes[-1] in kernel.reduced:
         kernel = _in_streams(kernel) if one_pass else kernel
         schedule, least = Schedule("rows", kernel, {kernel.axes[-1]: SEGMENT}), 4

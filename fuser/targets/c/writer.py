@@ -20,7 +20,8 @@ from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
 from fuser.graph.primitives.reductions import REDUCTIONS
-from fuser.kernel.ir import Buffer, Check, Load, Partial, Ref, Scatter, Store
+from fuser.groups.buffer import Buffer
+from fuser.kernel.ir import Assert, Load, Partial, Ref, Scatter, Store
 from fuser.kernel.tiling import runs_along
 from fuser.kernel.traffic import Footprints
 from fuser.runtime.program.code import Code
@@ -134,7 +135,7 @@ class CWriter(Printer):
                     self.address_of(op.buffer)
                     value = self.compute(REDUCTIONS[op.kind].combine, [place, value], op.dtype)
                 self.line("".join(f"if ({self.names[mask]}) " for mask in op.args[1:2]) + f"{place} = {value};")
-            elif isinstance(op, Check):
+            elif isinstance(op, Assert):
                 self.line(f"status |= {value} ? 0 : {1 << failures_of(self.kernel).index(op.failure)};")
 
     def address_of(self, buffer: Buffer, writes: bool = False) -> str:

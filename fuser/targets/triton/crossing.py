@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable
 
 from fuser.kernel import crossing, tiling
-from fuser.kernel.ir import Kernel, Partial
+from fuser.kernel.ir import KernelIR, Partial
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis
@@ -25,13 +25,13 @@ LEAST_STRIP = 8  # rows, so that their partial results are few beside them
 
 
 class CrossingScheduler:
-    def __init__(self, kernel: Kernel, chip: Chip) -> None:
+    def __init__(self, kernel: KernelIR, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip
         self.in_one_pass = functools.cache(lambda strips: self.schedulers(crossing.in_one_pass(kernel, strips), False))
         self.in_two_passes = functools.cache(lambda: self.schedulers(crossing.in_two_passes(kernel), True))
         self.prepared = functools.cache(_prepare)
 
-    def schedulers(self, kernels: tuple[Kernel, Kernel], are_rows_long: bool) -> list[Scheduler]:
+    def schedulers(self, kernels: tuple[KernelIR, KernelIR], are_rows_long: bool) -> list[Scheduler]:
         return [Scheduler(kernels[0], self.chip, are_rows_long), Scheduler(kernels[1], self.chip, is_brief=True)]
 
     def __call__(self, ask: Questions) -> list[Schedule]:
@@ -95,7 +95,7 @@ class CrossingScheduler:
         ), second
 
 
-def _prepare(scheduler: Scheduler, lanes: int, pieces: int, in_strips: bool) -> tuple[Kernel, list[Axis]]:
+def _prepare(scheduler: Scheduler, lanes: int, pieces: int, in_strips: bool) -> tuple[KernelIR, list[Axis]]:
     """The kernel over the axes strip, z, x, c, r and lane. Partial results are combined over x, or else over r."""
     kernel, outer, lane = scheduler.with_lanes(lanes, not in_strips, pieces)
     kept = next(op.index.axes for op in kernel.body if isinstance(op, Partial))

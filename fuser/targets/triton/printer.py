@@ -11,9 +11,10 @@ import torch
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.primitives.reductions import REDUCTIONS
-from fuser.kernel import passes
-from fuser.kernel.ir import Buffer, Load, Op, Partial, Ref, Scan, Store
-from fuser.kernel.passes import Pass
+from fuser.groups.buffer import Buffer
+from fuser.kernel import sweeps
+from fuser.kernel.ir import Load, Op, Partial, Ref, Scan, Store
+from fuser.kernel.sweeps import RowSweep
 from fuser.loops.buckets import Questions
 from fuser.passes.prices import LAUNCH_BYTES
 from fuser.runtime.program.records import Step
@@ -30,16 +31,16 @@ class TritonPrinter(TritonWriter):
         if not self.schedule.looped and self.kernel.reduced:
             self.open_dimension(self.r, "")
         with self.each_tile_of_strip():
-            for number, each in enumerate(passes.passes_of(self.kernel)):
+            for number, each in enumerate(sweeps.sweeps_of(self.kernel)):
                 if self.schedule.looped:  # A pass starts where the last one ended, which is what L2 still holds.
                     self.finish_reductions(self.loop(each, backwards=number % 2 == 1 and not self.kernel.scans))
                 else:
                     self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
                     self.finish_reductions({ref: [self.padded(self.kernel.body[ref])] for ref in each.reductions})
                     self.effects(each.effects)
-            self.effects(passes.closing_effects(self.kernel))
+            self.effects(sweeps.closing_effects(self.kernel))
 
-    def stage(self, finished: Sequence[Pass], running: Pass | None) -> None:
+    def stage(self, finished: Sequence[RowSweep], running: RowSweep | None) -> None:
         self.open_program()
         self.line(f"share = {self.widened('tl.program_id(1)')}")
         self.combine_partials([ref for each in finished for ref in each.reductions])
@@ -47,13 +48,13 @@ class TritonPrinter(TritonWriter):
             self.grid[1], share = self.shares, self.size(self.schedule.share)
             end = f"tl.minimum((share + 1) * {share}, {self.size(self.r.axis.extent)})"
             for ref, state in self.loop(
-                running, f"share * {share}", end, passes.worth_reading_back(self.kernel, finished, running)
+                running, f"share * {share}", end, sweeps.worth_reading_back(self.kernel, finished, running)
             ).items():
                 parts = accumulator_for(self, self.kernel.body[ref]).fold(state)
                 for pointer, part in zip(self.partials(ref, len(parts), "share", writes=True), parts):
                     self.line(f"tl.store({pointer}, {part}{self.mask_argument(self.parallel_axes)})")
-        if (not running or not (running.reductions or passes.closes_apart(self.kernel))) and (
-            closing := passes.closing_effects(self.kernel)
+        if (not running or not (running.reductions or sweeps.closes_apart(self.kernel))) and (
+            closing := sweeps.closing_effects(self.kernel)
         ):
             with self.scope("if share == 0:") if running else nullcontext():
                 self.effects(closing)
@@ -191,7 +192,7 @@ class TritonPrinter(TritonWriter):
         return f"tl.where({mask}, {value}, {accumulator_for(self, op).padding})" if mask else value
 
     def loop(
-        self, each: Pass, start: str = "0", end: str = "", stored: Sequence[Store] = (), backwards: bool = False
+        self, each: RowSweep, start: str = "0", end: str = "", stored: Sequence[Store] = (), backwards: bool = False
     ) -> dict[Ref, list[str]]:
         """Returns each reduction's accumulators. It reads the `stored` values back, and does not compute them."""
         self.emit(self.invariants(each))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fuser.kernel import passes
-from fuser.kernel.ir import Compute, Kernel, Load, Partial
+from fuser.kernel import sweeps
+from fuser.kernel.ir import Apply, KernelIR, Load, Partial
 
 FIXED = 24  # for addresses, masks and the values in passing
 BUDGET = 120  # With 128, a multiprocessor still holds the 16 warps that it takes to keep memory busy.
@@ -13,7 +13,7 @@ def _words(itemsize: int) -> int:
     return max(itemsize // 4, 1)
 
 
-def per_element(kernel: Kernel, whole_rows: bool, lanes: int) -> float:
+def per_element(kernel: KernelIR, whole_rows: bool, lanes: int) -> float:
     """A thread has all its loads in flight at once. With `whole_rows`, it keeps values from one pass to the next.
 
     An element that is not part of a vector takes a whole register, and an address and a mask besides.
@@ -22,9 +22,9 @@ def per_element(kernel: Kernel, whole_rows: bool, lanes: int) -> float:
         op for ref, op in enumerate(kernel.body) if isinstance(op, Load) and kernel.varies[ref] & {*kernel.axes[-1:]}
     )
     loaded = sum(op.dtype.itemsize / 4 if lanes > 1 else _words(op.dtype.itemsize) + 2 for op in loads)
-    kept = sum(_words(kernel.body[ref].dtype.itemsize) for ref in passes.carried(kernel)) if whole_rows else 0
+    kept = sum(_words(kernel.body[ref].dtype.itemsize) for ref in sweeps.carried(kernel)) if whole_rows else 0
     summed = sum(_words(op.dtype.itemsize) for op in kernel.body if isinstance(op, Partial)) if whole_rows else 0
-    drawing = 2 * any(isinstance(op, Compute) and op.name == "philox" for op in kernel.body) if summed else 0
+    drawing = 2 * any(isinstance(op, Apply) and op.name == "philox" for op in kernel.body) if summed else 0
     return max(loaded, kept, 1) + summed + drawing + (kept > 1)
 
 

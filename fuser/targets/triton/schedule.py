@@ -22,9 +22,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuser.formulas import folded, to_formula
-from fuser.kernel import passes, tiling
+from fuser.groups.buffer import Buffer
+from fuser.kernel import sweeps, tiling
 from fuser.kernel.axes import crossing_axis, unroll_pieces
-from fuser.kernel.ir import Buffer, Kernel
+from fuser.kernel.ir import KernelIR
 from fuser.kernel.online import fold_dependent_reductions
 from fuser.loops.buckets import Questions, greatest
 from fuser.passes.prices import LAUNCH_BYTES
@@ -50,7 +51,7 @@ class Dimension:
 @dataclass(frozen=True)
 class Schedule:
     label: str
-    kernel: Kernel  # with one axis for each dimension
+    kernel: KernelIR  # with one axis for each dimension
     dimensions: tuple[Dimension, ...]
     warps: int
     aligned: frozenset[Buffer]
@@ -88,7 +89,7 @@ def extent_of(axes: Iterable[Axis]) -> Size:
 
 
 class Scheduler:
-    def __init__(self, kernel: Kernel, chip: Chip, is_brief: bool = False) -> None:
+    def __init__(self, kernel: KernelIR, chip: Chip, is_brief: bool = False) -> None:
         """`is_brief`: it asks few questions, since its tree of variants will be multiplied by another kernel's."""
         self.kernel, self.chip, self.is_brief = kernel, chip, is_brief
         self.reach = greatest(kernel.reach, kernel.facts)
@@ -133,7 +134,7 @@ class Scheduler:
                     return (length, buffers) if ask.aligned(buffers) else (1, frozenset())
         return 1, frozenset()
 
-    def with_lanes(self, lanes: int, looped: bool, pieces: int) -> tuple[Kernel, tuple[Axis, ...], tuple[Axis, ...]]:
+    def with_lanes(self, lanes: int, looped: bool, pieces: int) -> tuple[KernelIR, tuple[Axis, ...], tuple[Axis, ...]]:
         """The kernel, its outer axes, and the axis of its lanes if it has several."""
         kernel = fold_dependent_reductions(self.kernel) if looped else self.kernel
         if pieces > 1:
@@ -143,7 +144,7 @@ class Scheduler:
             kernel = tiling.split_lanes(kernel, lanes)
         return (kernel, kernel.axes[:-1], kernel.axes[-1:]) if lanes > 1 else (kernel, kernel.axes, ())
 
-    def _prepare(self, lanes: int, looped: bool, pieces: int = 1) -> tuple[Kernel, Axis, Axis, Axis]:
+    def _prepare(self, lanes: int, looped: bool, pieces: int = 1) -> tuple[KernelIR, Axis, Axis, Axis]:
         """The kernel over the axes x, r and lane, any of which may have extent 1."""
         kernel, outer, lane = self.with_lanes(lanes, looped, pieces)
         runs = [[axis for axis in outer if (axis in kernel.reduced) == reduced] for reduced in (False, True)]
@@ -201,7 +202,7 @@ class Scheduler:
 
     def rows(self, ask: Questions) -> Schedule:
         lanes, aligned = self.vector(ask)
-        if not (shape := self.row_in_registers(ask, lanes, None if passes.carried(self.kernel) else 4096)):
+        if not (shape := self.row_in_registers(ask, lanes, None if sweeps.carried(self.kernel) else 4096)):
             return self.long_rows(ask, lanes, aligned)
         (pieces, vectors, most), block = shape, shape.vectors * lanes
         kernel, x, r, lane = self.prepared(lanes, False, pieces)
@@ -238,7 +239,7 @@ class Scheduler:
             ragged=ragged,
         )
         # A second pass over a short row finds it in L2; split, it would be another launch and another read.
-        least = 8192 if len(passes.passes_of(kernel)) == 1 else 16384
+        least = 8192 if len(sweeps.sweeps_of(kernel)) == 1 else 16384
         return self.shared_out(ask, schedule, x.extent, r, least // lanes, block, 1024)
 
     def columns(self, ask: Questions) -> Schedule:
@@ -270,7 +271,7 @@ class Scheduler:
         shares = sizes.minimum(ceildiv(WAVES * self.chip.multiprocessors, programs), most)
         share = sizes.mul(ceildiv(sizes.maximum(ceildiv(r.extent, shares), least), block), block)
         most = max(power_of_two(ceildiv(r.extent, share), most), 2)
-        kernel = passes.with_split_scans(schedule.kernel)
+        kernel = sweeps.with_split_scans(schedule.kernel)
         return replace(
             schedule,
             label=f"split_{schedule.label}",

@@ -13,8 +13,8 @@ from fuser.formulas import folded, to_formula
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
-from fuser.kernel import passes, traffic
-from fuser.kernel.ir import Check, Load, Op, Part, Ref, Scatter, Store
+from fuser.kernel import sweeps, traffic
+from fuser.kernel.ir import Assert, Load, Op, Part, Ref, Scatter, Store
 from fuser.kernel.traffic import Footprints
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import Step
@@ -135,7 +135,7 @@ class TritonWriter(Printer):
     def effects(self, refs: Sequence[Ref]) -> None:
         """Every load comes first. Threads that hold copies of an element must all have read it before one writes."""
         self.emit(refs)
-        if any(passes.overwrites(self.kernel, ref) for ref in refs):
+        if any(sweeps.overwrites(self.kernel, ref) for ref in refs):
             self.line("tl.debug_barrier()")
         for ref in sorted(refs, key=lambda ref: isinstance(self.kernel.body[ref], Store)):
             op, axes = self.kernel.body[ref], self.kernel.varies[ref]
@@ -148,7 +148,7 @@ class TritonWriter(Printer):
                     self.line(f'tl.atomic_{ATOMICS[op.kind]}({self.address(op, axes)}, {value}{mask}, sem="relaxed")')
                 else:
                     self.line(f"tl.store({self.address(op, axes)}, {value}{mask})")
-            elif isinstance(op, Check):
+            elif isinstance(op, Assert):
                 ok = f"{value} | (({mask}) == 0)" if (mask := self.mask(axes)) else value
                 self.line(f"tl.device_assert({ok}, {op.failure.message!r})")
 

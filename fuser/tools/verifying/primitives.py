@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fuser.formulas import to_formula
-from fuser.fusion.group import OpLoweringGroup
 from fuser.graph.primitives.movement import MOVEMENT
+from fuser.groups.group import OpLoweringGroup
 from fuser.runtime.program.formula import evaluate
 from fuser.symbolic.sizes import is_symbolic
 from fuser.tools.verifying.judging import Precision, widened

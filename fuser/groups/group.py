@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from fuser.fusion.space import Space
 from fuser.graph.ir import Node, Value
 from fuser.graph.primitives.dtypes import short_name
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
-from fuser.kernel.ir import Buffer
+from fuser.groups.buffer import Buffer
+from fuser.groups.space import Space
 from fuser.runtime.errors import CompilerError
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts

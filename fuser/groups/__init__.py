@@ -1,0 +1,1 @@
+"""OpLoweringGroups: what fusion planning produces, and lowering consumes."""
