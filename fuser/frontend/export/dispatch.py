@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuser.formulas import folded
-from fuser.frontend.export.cases import Case, Failure, Tracer
-from fuser.frontend.export.coverage import Coverage
-from fuser.frontend.export.space import renamed
+from fuser.frontend.export.arguments.coverage import Coverage
+from fuser.frontend.export.arguments.space import renamed
+from fuser.frontend.export.tracing.cases import Case, Failure, Tracer
 from fuser.runtime.archive.manifest import Entry
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.program import formula

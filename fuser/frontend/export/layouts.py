@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.export.capture import Captured
-from fuser.frontend.export.weight_table import Held, order_of
+from fuser.frontend.export.tracing.capture import Captured
+from fuser.frontend.export.tracing.weight_table import Held, order_of
 from fuser.torch_private.exported_programs import example_of
 
 aten = torch.ops.aten

@@ -20,13 +20,13 @@ from fuser.frontend.builder.elaborate import to_primitives
 from fuser.frontend.builder.parser import parse
 from fuser.frontend.builder.program import BuiltProgram
 from fuser.frontend.export import signatures
-from fuser.frontend.export.capture import Exported, Model
-from fuser.frontend.export.cases import Case, Tracer
+from fuser.frontend.export.arguments.space import Space, renamed
 from fuser.frontend.export.dispatch import Dispatch
 from fuser.frontend.export.layouts import choose_layouts
-from fuser.frontend.export.space import Space, renamed
-from fuser.frontend.export.state import AttributesAreState, State
-from fuser.frontend.export.weight_table import WeightTable
+from fuser.frontend.export.state.keeping import AttributesAreState, State
+from fuser.frontend.export.tracing.capture import Exported, Model
+from fuser.frontend.export.tracing.cases import Case, Tracer
+from fuser.frontend.export.tracing.weight_table import WeightTable
 from fuser.graph.ir import Graph, Origin, Stack, Value
 from fuser.options import Options
 from fuser.runtime.archive.manifest import Branch, Entry, Operand, Slot

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fuser.frontend.export.arguments.space import renamed
 from fuser.frontend.export.sources import Source
-from fuser.frontend.export.space import renamed
 from fuser.options import Options
 from fuser.pipeline import compile_graph
 from fuser.runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from fuser.frontend.export.capture import tensors_by_label
 from fuser.frontend.export.export import export
+from fuser.frontend.export.tracing.capture import tensors_by_label
 from fuser.options import unknown
 from fuser.runtime.archive import files
 from fuser.runtime.errors import UsageError

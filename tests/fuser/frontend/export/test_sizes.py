@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import fuser
-from fuser.frontend.export import cases
+from fuser.frontend.export.tracing import cases
 
 pytestmark = pytest.mark.filterwarnings("error:the (model|program)")
 N, M = Dim("n", min=1, max=64), Dim("m", min=1, max=64)

@@ -14,10 +14,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from fuser.frontend.export import space
-from fuser.frontend.export.observer import Observer
-from fuser.frontend.export.state import State
-from fuser.frontend.export.strides import Layout, seen_in
+from fuser.frontend.export.arguments import space
+from fuser.frontend.export.arguments.strides import Layout, seen_in
+from fuser.frontend.export.state.keeping import State
+from fuser.frontend.export.state.observer import Observer
 from fuser.runtime.archive.calling import label_of
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.torch_private import exported_programs

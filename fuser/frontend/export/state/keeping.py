@@ -8,20 +8,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from fuser.frontend.export import history
-from fuser.frontend.export.attributes import MISSING, Attributes, Change
-from fuser.frontend.export.observer import Observer, RealTensorWritten
-from fuser.frontend.export.writes import as_writes
+from fuser.frontend.export.arguments.space import Point
+from fuser.frontend.export.state.attributes import MISSING, Attributes, Change
+from fuser.frontend.export.state.history import EntryPoint, attributes_of, lasting_change
+from fuser.frontend.export.state.observer import Observer, RealTensorWritten
+from fuser.frontend.export.state.writes import as_writes
 from fuser.runtime.errors import UnsupportedError
 from fuser.torch_private.exported_programs import pytree
-
-if TYPE_CHECKING:
-    from fuser.frontend.export.capture import Model
-    from fuser.frontend.export.space import Point
 
 
 class AttributesAreState(Exception):
@@ -34,16 +31,13 @@ class State:
     def __init__(self, keeps_attributes: bool) -> None:
         """With `keeps_attributes`, every tensor that a model holds is traced as if it were a buffer."""
         self.keeps_attributes = keeps_attributes
-        self.entry_points: list[Model] = []
+        self.entry_points: list[EntryPoint] = []
         self._changes: list[Change] = []
 
-    def attributes(self) -> Attributes:
-        return Attributes(each.function for each in self.entry_points)
-
     @contextlib.contextmanager
-    def left_unchanged(self, model: Model, point: Point) -> Iterator[dict[str, torch.Tensor]]:
+    def left_unchanged(self, model: EntryPoint, point: Point) -> Iterator[dict[str, torch.Tensor]]:
         """Around the export of a model. It gives, by name, the further tensors that need stand-ins."""
-        before, self._changes = self.attributes(), []
+        before, self._changes = attributes_of(self.entry_points), []
         try:
             yield self._others(model, before) if self.keeps_attributes else {}
         except RealTensorWritten:
@@ -57,7 +51,7 @@ class State:
         if self._changes:
             self._judge(model, point)
 
-    def _others(self, model: Model, attributes: Attributes) -> dict[str, torch.Tensor]:
+    def _others(self, model: EntryPoint, attributes: Attributes) -> dict[str, torch.Tensor]:
         is_module = isinstance(model.owner, torch.nn.Module)
         seen = {id(each) for each in (*model.owner.parameters(), *model.owner.buffers())} if is_module else set()
         found: dict[str, torch.Tensor] = {}
@@ -68,10 +62,10 @@ class State:
         return found
 
     def traced_call(
-        self, model: Model, observer: Observer, args: Any, kwargs: Any, stand_ins: Sequence[tuple[Any, Any]]
+        self, model: EntryPoint, observer: Observer, args: Any, kwargs: Any, stand_ins: Sequence[tuple[Any, Any]]
     ) -> Any:
         """`stand_ins` has each of the further tensors, with what stands for it."""
-        before, arguments = self.attributes(), Attributes([(args, kwargs)])
+        before, arguments = attributes_of(self.entry_points), Attributes([(args, kwargs)])
         observer.arguments = pytree.tree_leaves((args, kwargs))
         observer.stand_ins = {id(real): fake for real, fake in stand_ins}
         with observer:
@@ -82,8 +76,8 @@ class State:
         before.restore()
         return result
 
-    def _judge(self, model: Model, point: Point) -> None:
-        if not (change := history.lasting_change(self, model, point, self._changes, self.keeps_attributes)):
+    def _judge(self, model: EntryPoint, point: Point) -> None:
+        if not (change := lasting_change(self.entry_points, model, point, self._changes, self.keeps_attributes)):
             return
         if not self.keeps_attributes and _tensors_in([each.old for each in self._changes]):
             raise AttributesAreState

@@ -6,27 +6,18 @@ import itertools
 import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch.export.graph_signature import InputKind
 
+from fuser.frontend.export.arguments.strides import order_of
+from fuser.frontend.export.tracing.capture import Captured
 from fuser.runtime.archive.calling import overlap
 from fuser.runtime.archive.manifest import Weight
 from fuser.runtime.archive.weights import as_stored, plain_parts
 from fuser.runtime.errors import UnsupportedError
 
-if TYPE_CHECKING:
-    from fuser.frontend.export.capture import Captured
-
 _KINDS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
-
-
-def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its dimensions from the outermost in memory. One with gaps or repeats is made contiguous."""
-    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
-    is_permuted = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
-    return order if is_permuted else tuple(range(tensor.dim()))
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy
 import sympy
 
-from fuser.frontend.export.space import Point, Variable
+from fuser.frontend.export.arguments.space import Point, Variable
 from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula
 

@@ -15,12 +15,18 @@ import torch
 from torch import fx
 
 from fuser.formulas import folded
-from fuser.frontend.export.weight_table import order_of
 from fuser.runtime.program.formula import Formula
 from fuser.torch_private import operators
 from fuser.torch_private.fakes import OpOverload
 
 MAY_COPY = "contiguous", "reshape", "reshape_as", "flatten", "ravel"  # or give a view, if the strides allow
+
+
+def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its dimensions, from the outermost in memory. A tensor with gaps or repeats gets the contiguous order."""
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
+    is_permuted = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
+    return order if is_permuted else tuple(range(tensor.dim()))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fuser.frontend.export.strides import MAY_COPY
+from fuser.frontend.export.arguments.strides import MAY_COPY
 from fuser.torch_private.exported_programs import depends_on_inputs, is_transformed, pytree, version_of
 
 _DATA: Any = torch.Tensor.data

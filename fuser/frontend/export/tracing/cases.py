@@ -14,13 +14,13 @@ import sympy
 import torch
 
 from fuser.formulas import folded
-from fuser.frontend.export.capture import Captured, Exported, Model
-from fuser.frontend.export.coverage import Coverage, Region
-from fuser.frontend.export.retrace import Retraced, retrace
-from fuser.frontend.export.space import Point
-from fuser.frontend.export.state import AttributesAreState
-from fuser.frontend.export.strides import Layout, layouts_for
-from fuser.frontend.export.weight_table import Held, WeightTable
+from fuser.frontend.export.arguments.coverage import Coverage, Region
+from fuser.frontend.export.arguments.space import Point
+from fuser.frontend.export.arguments.strides import Layout, layouts_for
+from fuser.frontend.export.state.keeping import AttributesAreState
+from fuser.frontend.export.tracing.capture import Captured, Exported, Model
+from fuser.frontend.export.tracing.retrace import Retraced, retrace
+from fuser.frontend.export.tracing.weight_table import Held, WeightTable
 from fuser.runtime.archive.calling import operand_name
 from fuser.runtime.errors import CompilerError, UnsupportedError
 from fuser.runtime.program import formula

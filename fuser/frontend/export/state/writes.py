@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.export.attributes import Attributes, Change, items_of, put
-from fuser.frontend.export.observer import Observer, memory_of
+from fuser.frontend.export.state.attributes import Attributes, Change, items_of, put
+from fuser.frontend.export.state.observer import Observer, memory_of
 from fuser.runtime.errors import UnsupportedError
 from fuser.torch_private.exported_programs import pytree, tables_of
 

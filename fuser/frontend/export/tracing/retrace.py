@@ -22,11 +22,11 @@ from fuser.aten.importer.traced_sizes import guard_ones
 from fuser.aten.tracing import whole_interpolation, written_windows
 from fuser.aten.tracing.decompositions import DECOMPOSED
 from fuser.aten.tracing.writes import mark_writes
-from fuser.frontend.export.capture import Captured
+from fuser.frontend.export.arguments.strides import source_of
 from fuser.frontend.export.layouts import convolved, convolves_with
-from fuser.frontend.export.observer import ask_what_is_squeezed
-from fuser.frontend.export.strides import source_of
-from fuser.frontend.export.weight_table import Held
+from fuser.frontend.export.state.observer import ask_what_is_squeezed
+from fuser.frontend.export.tracing.capture import Captured
+from fuser.frontend.export.tracing.weight_table import Held
 from fuser.runtime.archive.weights import strides_of
 from fuser.runtime.errors import UnsupportedError
 from fuser.torch_private import exported_programs, operators

@@ -10,25 +10,36 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
-from fuser.frontend.export.attributes import Attributes, Change, items_of, put
-from fuser.frontend.export.observer import Observer
-from fuser.frontend.export.writes import as_writes
+from fuser.frontend.export.arguments.space import Point, Space
+from fuser.frontend.export.arguments.strides import Layout
+from fuser.frontend.export.state.attributes import Attributes, Change, items_of, put
+from fuser.frontend.export.state.observer import Observer
+from fuser.frontend.export.state.writes import as_writes
 from fuser.torch_private import operators
 from fuser.torch_private.export_tracing import Tracing
 from fuser.torch_private.exported_programs import TorchDispatchMode, failing_quietly, pytree, unset_fake_temporarily
 from fuser.torch_private.fakes import FakeTensor, OpOverload, Symbolic, expression_of
 
-if TYPE_CHECKING:
-    from fuser.frontend.export.capture import Model
-    from fuser.frontend.export.space import Point
-    from fuser.frontend.export.state import State
-
-
 _COUNTING = "aten.arange", "aten.slice"
+
+
+class EntryPoint(Protocol):
+    """A module, a method or a function that is being exported."""
+
+    function: Any
+    owner: Any  # the object that it is a method of, or else the function itself
+    space: Space
+
+    def arguments(self, tracing: Tracing, values: Mapping[Any, Any], layouts: Mapping[int, Layout]) -> Any:
+        """Fake `(args, kwargs)`, with `values` for the variables of its sizes."""
+
+
+def attributes_of(entry_points: Iterable[EntryPoint]) -> Attributes:
+    return Attributes(entry_point.function for entry_point in entry_points)
 
 
 class _Digests(TorchDispatchMode):
@@ -114,14 +125,14 @@ class _Digests(TorchDispatchMode):
 class _Calls:
     """Calls of entry points on fake tensors, with symbols in common."""
 
-    def __init__(self, state: State, keeps_attributes: bool) -> None:
-        self.state, self.keeps_attributes = state, keeps_attributes
+    def __init__(self, entry_points: Sequence[EntryPoint], keeps_attributes: bool) -> None:
+        self.entry_points, self.keeps_attributes = entry_points, keeps_attributes
         self.tracing = Tracing()
         self.digests = _Digests(self.tracing)
 
-    def call(self, model: Model, values: Any, epoch: str) -> Hashable:
+    def call(self, model: EntryPoint, values: Any, epoch: str) -> Hashable:
         """What it returns and what it writes. `epoch` tells its arguments and random numbers from another call's."""
-        digests, observer, before = self.digests, Observer(), self.state.attributes()
+        digests, observer, before = self.digests, Observer(), attributes_of(self.entry_points)
         args, kwargs = model.arguments(self.tracing, values, {})
         observer.arguments, observer.guards_real_tensors = pytree.tree_leaves((args, kwargs)), False
         for position, each in enumerate(observer.arguments):
@@ -155,20 +166,24 @@ def _place(change: Change) -> tuple[int, Any]:
 
 
 def lasting_change(
-    state: State, model: Model, point: Point, changes: Sequence[Change], keeps_attributes: bool
+    entry_points: Sequence[EntryPoint],
+    model: EntryPoint,
+    point: Point,
+    changes: Sequence[Change],
+    keeps_attributes: bool,
 ) -> Change | None:
     """One of the changes that a call at `point` makes, if they may matter to a later call of any entry point."""
-    fresh = state.attributes()
-    laters = [(each, each.space.example) for each in state.entry_points]
+    fresh = attributes_of(entry_points)
+    laters = [(each, each.space.example) for each in entry_points]
     try:
         for later, its_point in laters + [(model, point)] * (point != model.space.example):
-            pair = _Pair(_Calls(state, keeps_attributes), fresh, (model, point), (later, its_point))
+            pair = _Pair(_Calls(entry_points, keeps_attributes), fresh, (model, point), (later, its_point))
             if found := pair.difference():
                 return found
             if later is model and pair.compares_sizes():  # It may do otherwise when they grow or shrink.
                 other = _other_sizes(model, point)
                 for first, second in ((point, other), (other, point)):
-                    pair = _Pair(_Calls(state, keeps_attributes), fresh, (model, first), (model, second))
+                    pair = _Pair(_Calls(entry_points, keeps_attributes), fresh, (model, first), (model, second))
                     is_shrinking = sum(first.values()) > sum(second.values())
                     if (found := pair.difference()) and not (is_shrinking and pair.holds_only_tables):
                         return found
@@ -183,7 +198,7 @@ def _likeliest(changes: Sequence[Change]) -> Change:
     return min(changes, key=lambda each: isinstance(each.key, str) and each.key.startswith("_"))
 
 
-def _other_sizes(model: Model, point: Point) -> Point:
+def _other_sizes(model: EntryPoint, point: Point) -> Point:
     """Twice or half of each, which keeps them as divisible as can be."""
     found = {}
     for symbol, size in point.items():
@@ -200,7 +215,7 @@ class _Pair:
     """An earlier call and a later one, each of an entry point at some sizes."""
 
     def __init__(
-        self, calls: _Calls, fresh: Attributes, earlier: tuple[Model, Point], later: tuple[Model, Point]
+        self, calls: _Calls, fresh: Attributes, earlier: tuple[EntryPoint, Point], later: tuple[EntryPoint, Point]
     ) -> None:
         self.calls, self.fresh = calls, fresh
         self.earlier, self.later = (
