@@ -18,10 +18,10 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 
-from fuser.runtime.archive.weights import plain_parts
 from fuser.runtime.python.autograd import inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
 from fuser.torch_private import running
+from fuser.torch_private.running import plain_parts
 
 Apply = Callable[..., Sequence[Any]]
 

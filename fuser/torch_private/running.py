@@ -6,15 +6,13 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
-
-from fuser.runtime.errors import UnsupportedError
-from fuser.runtime.python.autograd import attention_seeds
+from torch.utils.hooks import RemovableHandle
 
 Operator = torch._ops.OpOverload
 ONEDNN_LINEAR = "mkldnn._linear_pointwise.default"  # (x, weight, bias, activation, its scalars, its algorithm)
@@ -36,12 +34,23 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 is_profiled = torch._C._autograd._profiler_enabled  # by PyTorch's own profiler
 profiler_span = torch._C._profiler._RecordFunctionFast
 
-# PyTorch's own bindings parse their arguments in two thirds of the time that an overload takes.
-_BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
-
 
 def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
+def wraps_tensors(value: Any) -> bool:
+    """Whether it is a subclass that holds other tensors, as a quantised weight does."""
+    return hasattr(value, "__tensor_flatten__")
+
+
+def plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors that a subclass holds, with names such as "weight.scale". A plain tensor is its own one part."""
+    if wraps_tensors(tensor):
+        for attribute in tensor.__tensor_flatten__()[0]:
+            yield from plain_parts(f"{name}.{attribute}", getattr(tensor, attribute))
+    else:
+        yield name, tensor
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -70,26 +79,19 @@ def has_static_address(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
 
 
-def find_op(name: str) -> Callable[..., Any]:
-    op = find_operator(name)
-    if name in attention_seeds.READERS:
-        return attention_seeds.with_seeds_placed(op._op, [each.name for each in op._schema.arguments])
-    return _BINDINGS.get(name) or (op._op if type(op) is Operator else op)
+def is_operator(value: Any) -> bool:
+    """Whether it is one overload of an op, or a higher-order op such as `cond`."""
+    return isinstance(value, Operator | torch._ops.HigherOrderOperator)
 
 
-def find_operator(name: str) -> Any:
-    """The overload itself, or a higher-order op."""
-    try:
-        op = functools.reduce(getattr, name.split("."), torch.ops)
-    except (AttributeError, RuntimeError):
-        op = None
-    if not isinstance(op, Operator | torch._ops.HigherOrderOperator):
-        raise UnsupportedError(f"the program calls torch.ops.{name}; import the library that defines it")
-    return op
+def without_wrapper(op: Any) -> Callable[..., Any]:
+    """The C++ function behind an overload, which is quicker to call. Any other kind of op is returned as it is."""
+    return op._op if type(op) is Operator else op
 
 
-def schema_text(name: str) -> str:
-    return str(op._schema) if isinstance(op := find_operator(name), Operator) else ""
+def schema_of(op: Any) -> Any:
+    """None for a higher-order op."""
+    return op._schema if isinstance(op, Operator) else None
 
 
 def children_of(value: Any) -> list[Any] | None:
@@ -174,13 +176,14 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
-def as_plain_gradient(gradient: Any) -> torch.Tensor:
-    """With its values in its own memory, which an unfinished collective's and a lazy zero's are not."""
+def as_plain_gradient(gradient: Any) -> torch.Tensor | None:
+    """With its values in its own memory, which an unfinished collective's and a lazy zero's are not.
+
+    None for a subclass that cannot turn itself into a plain tensor.
+    """
     if type(gradient) is not torch.Tensor and torch._C._dispatch_keys(gradient).has(torch._C.DispatchKey.Python):
         coerce = getattr(gradient, "__coerce_same_metadata_as_tangent__", None)
-        if coerce is None or (plain := coerce(None, torch.Tensor)) is None:
-            raise UnsupportedError(f"the gradient of a plain tensor is a {type(gradient).__name__}")
-        return plain
+        return coerce and coerce(None, torch.Tensor)
     return gradient.clone() if gradient._is_zerotensor() else without_subclass(gradient)
 
 
@@ -205,6 +208,11 @@ backward_node = torch._C._current_autograd_node
 
 def is_hooked(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def hooks_made() -> int:
+    """How many hooks of any kind the process has registered so far."""
+    return RemovableHandle.next_id
 
 
 def edges_asked_for() -> set[tuple[int, int]]:

@@ -21,6 +21,7 @@ from fuser.runtime.archive.manifest import (
 )
 from fuser.runtime.archive.placement import Placement
 from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError
+from fuser.runtime.operators import schema_text
 from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import Program, variants_of
@@ -28,7 +29,6 @@ from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.freezing import folding
 from fuser.runtime.python.libraries import with_libraries_chosen
 from fuser.runtime.toolchain import Binary, Toolchain, cuda_launcher, gpu, native
-from fuser.torch_private.running import schema_text
 
 # What planning and printing raise on instructions that are each well formed, but do not fit together.
 _MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RuntimeError, CompilerError

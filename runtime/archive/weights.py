@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from fuser.runtime.archive import files
 from fuser.runtime.archive.manifest import Archive, Weight
 from fuser.runtime.errors import UsageError
+from fuser.torch_private.running import plain_parts
 
 Weights: TypeAlias = Mapping[str, torch.Tensor] | files.FileName
 
@@ -48,15 +49,6 @@ def replaced(archive: Archive, weights: Weights) -> Archive:
             raise UsageError(f"{archive.origin}: the weights {first!r} and {name!r} are tied, but were given apart")
     tensors = {key: tensor.clone() if copy else tensor for key, (_, tensor) in given.items()}
     return replace(archive, tensors={**archive.tensors, **tensors})
-
-
-def plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
-    """A subclass that wraps other tensors, such as a quantised weight, is stored as those: "weight.scale", say."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for attribute in tensor.__tensor_flatten__()[0]:
-            yield from plain_parts(f"{name}.{attribute}", getattr(tensor, attribute))
-    else:
-        yield name, tensor
 
 
 def _as_stored(tensor: torch.Tensor, weight: Weight, what: str) -> torch.Tensor:

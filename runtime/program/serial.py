@@ -20,9 +20,10 @@ from typing import Any, TypeVar
 import torch
 
 from fuser.runtime.errors import UnsupportedError, UsageError, unknown_here
+from fuser.runtime.operators import find_operator
 from fuser.runtime.program import code
 from fuser.runtime.program import records as program
-from fuser.torch_private.running import Operator, find_operator
+from fuser.torch_private.running import Operator
 
 T = TypeVar("T")
 TAG = "$"

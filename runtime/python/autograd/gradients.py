@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuser.runtime.errors import AutogradError
+from fuser.runtime.errors import AutogradError, UnsupportedError
 from fuser.torch_private import running
 
 Runner = Callable[[list[Any]], list[Any]]  # It empties its argument.
@@ -83,6 +83,8 @@ def run_backward(
     for bit, gradient in enumerate(gradients):
         if gradient is not None:
             args.append(running.as_plain_gradient(gradient))
+            if args[-1] is None:
+                raise UnsupportedError(f"the gradient of a plain tensor is a {type(gradient).__name__}")
             given |= 1 << bit
     gradients.clear()
     gradient = None

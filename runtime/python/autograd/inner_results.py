@@ -17,7 +17,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, check_backward, run_backward
 from fuser.torch_private import running
@@ -40,7 +39,7 @@ class _Call:
 
     def __init__(self, plan: Gradients, backward: Backward, saved_by: SavedBy, node: Any) -> None:
         self.plan, self.backward, self.saved_by, self.node = plan, backward, saved_by, node
-        self.hooks = RemovableHandle.next_id  # It counts every hook that the process has made.
+        self.hooks = running.hooks_made()
         self.inner: list[tuple[int, weakref.ref[torch.Tensor], tuple[int, int]]] = []
 
     def watched(self) -> int:
@@ -48,7 +47,7 @@ class _Call:
         asked, found = running.edges_asked_for(), 0
         for bit, reference, edge in self.inner:
             result = reference()
-            is_hooked = self.hooks != RemovableHandle.next_id if result is None else running.is_hooked(result)
+            is_hooked = self.hooks != running.hooks_made() if result is None else running.is_hooked(result)
             found |= (is_hooked or edge in asked) << bit
         return found
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
+from fuser.runtime.operators import find_operator
 from fuser.runtime.program.formula import checked_name, to_python
 from fuser.runtime.program.records import (
     Allocate,
@@ -25,11 +28,12 @@ from fuser.runtime.program.records import (
     View,
     While,
 )
+from fuser.runtime.python.autograd import attention_seeds
 from fuser.runtime.python.printing.kernels import KernelPrinter
 from fuser.runtime.python.printing.source import Source, as_sizes, as_tuple
 from fuser.runtime.python.stack import Stack
 from fuser.runtime.python.users_kernel import UsersLaunch
-from fuser.torch_private.running import find_op
+from fuser.torch_private import running
 
 
 class InstructionPrinter:
@@ -120,3 +124,16 @@ class InstructionPrinter:
         else:
             self.assign(loop.results, f"checks.apart(carried, {initial}, {source.hold(loop.owns)})")
         source.line("del carried, history" if loop.history else "del carried")
+
+
+# PyTorch's own bindings parse their arguments in two thirds of the time that an overload takes.
+_BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+
+
+def find_op(name: str) -> Callable[..., Any]:
+    """The quickest way to call the op of this name."""
+    op = find_operator(name)
+    call = _BINDINGS.get(name) or running.without_wrapper(op)
+    if name in attention_seeds.READERS:
+        return attention_seeds.with_seeds_placed(call, [each.name for each in running.schema_of(op).arguments])
+    return call

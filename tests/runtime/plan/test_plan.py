@@ -17,8 +17,8 @@ from fuser.runtime.plan.tasks import POOL, TO_DEVICE, TO_HOST, Mode
 from fuser.runtime.program import records as p
 from fuser.runtime.program.formula import evaluate
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.printing.instructions import find_op
 from fuser.runtime.python.stack import Stack
-from fuser.torch_private.running import find_op
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 KINDS = ("sin", "add", "mm", "mm", "mm", "view", "write", "write", "random", "copy", "push", "if", "while")

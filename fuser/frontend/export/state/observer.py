@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fuser.frontend.export.arguments.strides import MAY_COPY
 from fuser.torch_private.exported_programs import depends_on_inputs, is_transformed, pytree, version_of
+from fuser.torch_private.running import wraps_tensors
 
 _DATA: Any = torch.Tensor.data
 _READS_STRIDES = "is_contiguous", "stride", "as_strided"
@@ -33,9 +34,7 @@ def ask_what_is_squeezed(x: Any, dim: Any = None) -> None:
 
 def memory_of(tensor: torch.Tensor) -> Any:
     """The same for a tensor and its views."""
-    is_plain = (
-        tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__") and not is_transformed(tensor)
-    )
+    is_plain = tensor.layout == torch.strided and not wraps_tensors(tensor) and not is_transformed(tensor)
     return tensor.untyped_storage() if is_plain else id(tensor)
 
 

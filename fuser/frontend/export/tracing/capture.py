@@ -25,6 +25,7 @@ from fuser.torch_private.dynamo import uncompiled
 from fuser.torch_private.export_tracing import Tracing, picks_a_layout
 from fuser.torch_private.exported_programs import pytree
 from fuser.torch_private.fakes import expression_of
+from fuser.torch_private.running import wraps_tensors
 
 Values = Mapping[sympy.Symbol, Any]  # what stands for each variable in one trace
 
@@ -150,7 +151,7 @@ def _check_example(label: str, leaf: Any) -> None:
         raise UsageError(
             f"an example argument is a {type(leaf).__name__}; expected tensors, numbers, text and containers of them"
         )
-    if isinstance(leaf, torch.Tensor) and (leaf.layout != torch.strided or hasattr(leaf, "__tensor_flatten__")):
+    if isinstance(leaf, torch.Tensor) and (leaf.layout != torch.strided or wraps_tensors(leaf)):
         raise UnsupportedError(f"the argument {label!r} is not a plain, dense tensor; pass its parts instead")
 
 
