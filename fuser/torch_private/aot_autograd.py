@@ -15,7 +15,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import graph_compile
-from torch._functorch._aot_autograd import utils as aot_utils
 from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput, PlainAOTOutput
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
 from torch._functorch.partitioners import default_partition
@@ -31,7 +30,7 @@ from fuser.aten.tracing.writes import mark_writes
 from fuser.runtime.python.autograd.gradients import Gradients
 from fuser.runtime.python.autograd.wrapping import Wrapping
 from fuser.torch_private import fakes, totals
-from fuser.torch_private.autograd_function import has_compiled_autograd, whole_of
+from fuser.torch_private.autograd_function import rewrites_backward, whole_of
 
 # Given a joint graph, its number of forward outputs, and which inputs are mutated and which need a gradient.
 Partitioner = Callable[[fx.GraphModule, int, Sequence[int], Sequence[int]], tuple[fx.GraphModule, fx.GraphModule]]
@@ -98,10 +97,6 @@ def _needs_real_graphs(joint: fx.GraphModule, examples: Any) -> bool:
     """A nested region's two halves are called as ATen graphs, and compiled autograd and traced hooks rewrite them."""
     inputs = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
     return not examples or rewrites_backward() or any(isinstance(each, BackwardState) for each in inputs)
-
-
-def rewrites_backward() -> bool:
-    return has_compiled_autograd() or aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
 
 
 def _inputs_behind(joint: fx.GraphModule, kind: type, field: str) -> list[int]:

@@ -15,6 +15,7 @@ from torch import fx
 from torch._dynamo import compiled_autograd
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import compile_lock
+from torch._functorch._aot_autograd import utils as aot_utils
 from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 
@@ -28,6 +29,10 @@ Apply = Callable[..., Sequence[Any]]
 
 def has_compiled_autograd() -> bool:
     return bool(dynamo_config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
+
+
+def rewrites_backward() -> bool:
+    return has_compiled_autograd() or aot_utils.saved_tensors_hooks_are_inlineable(aot_utils.top_saved_tensors_hooks())
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch._guards import TracingContext
 from torch.fx.experimental import _config as sizes_config
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fuser.torch_private.aot_autograd import rewrites_backward
+from fuser.torch_private.autograd_function import rewrites_backward
 
 
 def is_plain_context() -> bool:
