@@ -35,6 +35,8 @@ class Elementwise:
     jumps: bool = False  # It is discontinuous, so half-precision operands are first rounded as eager's were.
     rough_triton: str | None = None  # cheaper float32 code, ample for a result that is rounded to 16 bits
     triton_helper: str = ""  # a function that its Triton code calls
+    # The files of fuser/targets/c/include that its C code needs besides math.h, in the order to include them.
+    c_headers: tuple[str, ...] = ()
     on_bool: str | None = None  # the op that this one amounts to on truth values
 
 

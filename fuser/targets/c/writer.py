@@ -38,7 +38,8 @@ C_TYPES = {each.signature: each.c_memory for each in SPELLINGS.values()}
 @functools.cache
 def header(name: str) -> str:
     """Guarded, as a kernel's own names are prefixed, so that sources can be joined into one library."""
-    guard, text = f"FZ_{name.upper().replace('.', '_')}", resources.files(__package__).joinpath(name).read_text()
+    guard = f"FZ_{name.upper().replace('.', '_')}"
+    text = resources.files(__package__).joinpath("include", name).read_text()
     return f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
 
 
@@ -192,5 +193,6 @@ class CWriter(Printer):
         return f"fzm_float({value})" if target == torch.float32 else f"(int32_t)fzm_bits({value})"
 
     def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
+        self.headers += ELEMENTWISE[name].c_headers
         suffix = "f" if dtype == torch.float32 else ""
         return pick(ELEMENTWISE[name].c, dtype).format(*args, f=suffix, t=dtypes.short_name(dtype))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-HEADER = Path(__file__).resolve().parents[4] / "fuser" / "targets" / "c" / "math.h"
+HEADER = Path(__file__).resolve().parents[4] / "fuser" / "targets" / "c" / "include" / "math.h"
 COMPILER = shutil.which(os.environ.get("CC", "cc"))
 FLAGS = ["-O2", "-march=native", "-ftree-vectorize", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 FLAGS += ["-ffp-contract=off", "-fwrapv", "-Wall", "-Werror=implicit-function-declaration", "-shared", "-fPIC"]
