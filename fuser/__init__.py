@@ -32,7 +32,7 @@ _HOMES = {
     "explain": "fuser.tools.explaining.explain",
     "export": "fuser.frontend.export.export",
     "load": "fuser.loading",
-    "profile": "fuser.profiles",
+    "profile": "fuser.tools.profiles",
     "register_decomposition": "fuser.aten.tracing.decompositions",
     "stats": "fuser.statistics",
     "verify": "fuser.tools.verifying.verify",

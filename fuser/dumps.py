@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fuser.fusion.plan import Fused, Plan
+from fuser.fusion.plan import Fused, FusionPlan
 from fuser.graph.ir import Graph
 from fuser.graph.printing import lines_of
 from fuser.kernel.lower import lower
@@ -43,7 +43,7 @@ class Dump:
     def graph(self, stage: str, graph: Graph) -> None:
         self.write(stage, lines_of(graph))
 
-    def rest(self, plan: Plan, program: Program) -> None:
+    def rest(self, plan: FusionPlan, program: Program) -> None:
         if not self.folder:
             return
         distinct = (step.group.canonical() for step in plan.steps if isinstance(step, Fused))

@@ -13,7 +13,7 @@ from fuser.assembly.building import building
 from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, plan_launches
 from fuser.assembly.lowering import lower_groups
 from fuser.dumps import Dump
-from fuser.fusion.plan import Fused, Plan, plan_fusion
+from fuser.fusion.plan import Fused, FusionPlan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
 from fuser.options import Options
@@ -46,7 +46,7 @@ _log = logging.getLogger("fuser.compiler")
 @dataclass(frozen=True)
 class Compilation:
     graph: Graph
-    plan: Plan  # of its blocks too
+    plan: FusionPlan  # of its blocks too
     kernels: Mapping[Fused, Kernel]
     program: Program
     launches: Sequence[PlannedLaunch]
@@ -74,7 +74,9 @@ def compiling(
     dump, start = Dump(options.dump), time.perf_counter()
     graphs = {block: _prepared(each, dump) for block, each in with_blocks(graph)}
     plans = {block: plan_fusion(each) for block, each in graphs.items()}
-    plan = Plan([s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals])
+    plan = FusionPlan(
+        [s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals]
+    )
     kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
     steps = {}
     for block, each in graphs.items():

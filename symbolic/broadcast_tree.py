@@ -14,7 +14,7 @@ import sympy
 
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
-from fuser.symbolic.sizes import Broadcast, FloorDiv, Size, Step, normal
+from fuser.symbolic.sizes import Broadcast, BroadcastStep, FloorDiv, Size, normal
 
 MOST_LEAVES = 16  # Two unknown pairs make nine. Past the limit, strides that may be zero serve all but the usual case.
 
@@ -29,13 +29,13 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Branch:
+class BroadcastBranch:
     equations: tuple[Equation, ...]  # `then` is for when all of them hold
-    then: Branch | Leaf
-    otherwise: Branch | Leaf
+    then: BroadcastBranch | Leaf
+    otherwise: BroadcastBranch | Leaf
 
 
-def leaves_of(tree: Branch | Leaf) -> Iterator[Leaf]:
+def leaves_of(tree: BroadcastBranch | Leaf) -> Iterator[Leaf]:
     if isinstance(tree, Leaf):
         yield tree
     else:
@@ -45,7 +45,7 @@ def leaves_of(tree: Branch | Leaf) -> Iterator[Leaf]:
 
 def _cases(expressions: Any, facts: Facts) -> list[tuple[Equation, Substitution]]:
     """The outcomes of one innermost undecided pair, equality first. For legal sizes, one of them holds."""
-    steps = sizes.functions_in(expressions, Step)
+    steps = sizes.functions_in(expressions, BroadcastStep)
     pending = sizes.functions_in(expressions, Broadcast) or steps
     if not pending:
         return []
@@ -80,17 +80,17 @@ class _TooMany(Exception):
     pass
 
 
-def broadcast_tree(expressions: tuple[Any, ...], facts: Facts) -> Branch | Leaf:
+def broadcast_tree(expressions: tuple[Any, ...], facts: Facts) -> BroadcastBranch | Leaf:
     """`expressions` are scalars, in tuples to any depth."""
     count = 0
 
-    def grow(expressions: Any, done: tuple[Substitution, ...]) -> Branch | Leaf:
+    def grow(expressions: Any, done: tuple[Substitution, ...]) -> BroadcastBranch | Leaf:
         nonlocal count
-        tree: Branch | Leaf | None = None
+        tree: BroadcastBranch | Leaf | None = None
         for equation, mapping in reversed(_cases(expressions, facts)):
             more = _assuming(equation, mapping)
             subtree = grow(_apply(expressions, more), (*done, *more))
-            tree = subtree if tree is None else Branch((equation,), subtree, tree)
+            tree = subtree if tree is None else BroadcastBranch((equation,), subtree, tree)
         if tree is None and (count := count + 1) > MOST_LEAVES:
             raise _TooMany
         return tree or Leaf(done)
@@ -103,10 +103,10 @@ def broadcast_tree(expressions: tuple[Any, ...], facts: Facts) -> Branch | Leaf:
         while cases := _cases(expressions, facts):
             more = _assuming(*cases[0])
             equations, done, expressions = [*equations, cases[0][0]], (*done, *more), _apply(expressions, more)
-        return Branch(tuple(equations), Leaf(done), Leaf())
+        return BroadcastBranch(tuple(equations), Leaf(done), Leaf())
 
 
-def division_tree(expressions: tuple[Any, ...]) -> Branch | Leaf:
+def division_tree(expressions: tuple[Any, ...]) -> BroadcastBranch | Leaf:
     """One leaf for when every symbol that is divided by a constant divides exactly, as halves of a vector do."""
     divisors: dict[sympy.Symbol, int] = {}
     for division in sorted(sizes.functions_in(expressions, FloorDiv), key=sizes.show):
@@ -119,4 +119,4 @@ def division_tree(expressions: tuple[Any, ...]) -> Branch | Leaf:
     exact = {symbol: sizes.mul(parts[symbol], divisor) for symbol, divisor in divisors.items()}
     values = {parts[symbol]: sizes.floordiv(symbol, divisor) for symbol, divisor in divisors.items()}
     equations = tuple((sizes.mod(symbol, divisor), 0) for symbol, divisor in divisors.items())
-    return Branch(equations, Leaf((exact,), values), Leaf())
+    return BroadcastBranch(equations, Leaf((exact,), values), Leaf())

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import sympy
 
 from fuser.symbolic import sizes
-from fuser.symbolic.sizes import Broadcast, FloorDiv, Max, Min, Mod, Size, Step, memoised, normal, sub
+from fuser.symbolic.sizes import Broadcast, BroadcastStep, FloorDiv, Max, Min, Mod, Size, memoised, normal, sub
 
 Answer: TypeAlias = bool | None
 Interval: TypeAlias = tuple[float, float]  # integers, or an infinity
@@ -145,7 +145,7 @@ def _interval(facts: Facts, size: sympy.Expr) -> Interval:
         return max(lows), max(highs)
     if isinstance(size, Broadcast):
         return max(lows) if max(lows) > 1 or min(lows) > 0 else min(lows), max(highs)
-    if isinstance(size, Step):
+    if isinstance(size, BroadcastStep):
         return 0, 1
     if lows[1] < 0:
         return UNBOUNDED

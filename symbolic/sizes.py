@@ -198,7 +198,7 @@ def broadcast_operands(size: Size) -> frozenset[Size]:
     return frozenset([normal(size)])
 
 
-class Step(IntegerFunction):
+class BroadcastStep(IntegerFunction):
     """How far an operand of size `a` advances along a result of size `b`: 1, or 0 where it is stretched."""
 
     spelling = "step"

@@ -16,7 +16,7 @@ from fuser.assembly.instructions import instruction_for
 from fuser.assembly.launches import PlannedLaunch
 from fuser.graph import blocks, ir
 from fuser.graph.calls import takes_memory
-from fuser.graph.ir import Graph, Node, Opaque, Operand, Value, leaves, map_leaves
+from fuser.graph.ir import Graph, Node, Opaque, OperandRef, Value, leaves, map_leaves
 from fuser.graph.primitives import dtypes
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import (
@@ -43,7 +43,7 @@ from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
 
 Steps = Sequence[PlannedLaunch | Node]
-Scope = blocks.Block | None  # None is the program's own
+Scope = blocks.Subgraph | None  # None is the program's own
 MadeFrom = dict[int, PlannedLaunch | Node]  # by the `id` of each instruction that is a launch or a call
 
 
@@ -112,7 +112,7 @@ class _Assembler:
             return
 
         def argument(leaf: Any) -> Any:
-            return self.argument(node.inputs[leaf.position] if isinstance(leaf, Operand) else leaf)
+            return self.argument(node.inputs[leaf.position] if isinstance(leaf, OperandRef) else leaf)
 
         args, kwargs = map_leaves(argument, (attrs["args"], attrs["kwargs"]))
         tensors = [pair for pair in zip(attrs["paths"], node.outputs) if pair[1] in self.uses or attrs["binds"]]
@@ -270,7 +270,7 @@ def _is_integer(value: Any) -> bool:
     return not isinstance(value, Value | Opaque) and dtypes.of_scalar(value) == torch.int64
 
 
-def _as_declared(given: ir.Input) -> ir.Input:
+def _as_declared(given: ir.GraphInput) -> ir.GraphInput:
     if given.declared is None or not isinstance(given.value, Value):
         return given
     strides = sizes.contiguous_strides(given.declared)
@@ -283,7 +283,7 @@ def _witnesses(value: Value, name: str, label: str, line: str) -> Iterator[Witne
             yield Witness(expression, (what, name, dim), f"{what} {dim} of {label}", line)
 
 
-def _input_witnesses(name: str, given: ir.Input) -> Iterator[Witness]:
+def _input_witnesses(name: str, given: ir.GraphInput) -> Iterator[Witness]:
     label = f"argument {given.label!r}"
     if isinstance(given.value, Value):
         yield from _witnesses(given.value, name, label, given.line)

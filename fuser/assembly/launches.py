@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sympy
 
 from fuser.assembly.lowering import described
-from fuser.fusion.plan import Fused, Plan
+from fuser.fusion.plan import Fused, FusionPlan
 from fuser.fusion.siblings import MOST_PARAMETERS, find_siblings
 from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Node
@@ -52,7 +52,7 @@ def _as_usual(kernel: Kernel, arguments: Sequence[object]) -> Member | None:
 
 
 def plan_launches(
-    graph: Graph, plan: Plan, kernels: Mapping[Fused, Kernel], examples: Examples
+    graph: Graph, plan: FusionPlan, kernels: Mapping[Fused, Kernel], examples: Examples
 ) -> list[PlannedLaunch | Node]:
     keys = {fused: (kernel.name, *usual_arguments(fused, examples)) for fused, kernel in kernels.items()}
     ways = {

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from fuser.assembly import reuse
-from fuser.fusion.plan import Fused, Plan
+from fuser.fusion.plan import Fused, FusionPlan
 from fuser.groups.group import OpLoweringGroup
 from fuser.options import Options
 from fuser.runtime.errors import CompilerError
@@ -28,7 +28,7 @@ def _lower(group: OpLoweringGroup, target: CodeTarget, earlier: Sequence[reuse.E
         raise CompilerError(f"cannot lower {what}: {error!r}\n{group.text}") from error
 
 
-def lower_groups(plan: Plan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:
+def lower_groups(plan: FusionPlan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:
     launches = [step for step in plan.steps if isinstance(step, Fused)]
     canonical = {text: group.canonical() for text, group in {each.group.text: each.group for each in launches}.items()}
     distinct = {canonical[each.group.text].text: each for each in reversed(launches)}

@@ -21,7 +21,7 @@ MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and ta
 DIFFERENT_AXES = "they reduce over different axes"
 
 
-class Access(NamedTuple):
+class BufferAccess(NamedTuple):
     buffer: Value
     offset: Index
 
@@ -32,13 +32,15 @@ class FusionOp:
 
     anchors: tuple[Node, ...]
     space: Space
-    reads: tuple[Access, ...]
-    writes: tuple[Access, ...]
+    reads: tuple[BufferAccess, ...]
+    writes: tuple[BufferAccess, ...]
     ops: int
     crossed: frozenset[Axis] = frozenset()  # what its reductions across the rows are over, if it has any
 
     def along(self, route: Route) -> FusionOp:
-        reads, writes = (tuple(Access(buffer, route(at)) for buffer, at in each) for each in (self.reads, self.writes))
+        reads, writes = (
+            tuple(BufferAccess(buffer, route(at)) for buffer, at in each) for each in (self.reads, self.writes)
+        )
         return FusionOp(
             self.anchors, self.space.along(route), reads, writes, self.ops, frozenset(route.axes(self.crossed))
         )
@@ -79,16 +81,16 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionO
         lowered[group.text] = lower(group)
     kernel = lowered[group.text]
     buffer_of = {argument.buffer: buffer for argument, buffer in zip(group.arguments, buffers)}
-    reads = [Access(buffer_of[op.buffer], op.index) for op in kernel.body if isinstance(op, Load)]
+    reads = [BufferAccess(buffer_of[op.buffer], op.index) for op in kernel.body if isinstance(op, Load)]
     space = Space(group.space.reduced, dict(zip(alignment, group.space.alignment.values())))  # under its axes' numbers
     place = Index() if _scatters(anchor) else dot(space.alignment[anchor], anchor.output.strides or ())
-    written = Access(anchor.output, place)
+    written = BufferAccess(anchor.output, place)
 
     route = _without_divisions(space.axes, tuple(each.offset for each in reads), facts)
     return FusionOp((anchor,), space, tuple(dict.fromkeys(reads)), (written,), len(kernel.body)).along(route)
 
 
-def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[Access, Access]]:
+def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[BufferAccess, BufferAccess]]:
     """Each write with each read of the same memory. In one kernel, the two must be at the same element."""
     written = {each.buffer.memory: each for each in writer.writes}
     return ((written[read.buffer.memory], read) for read in reader.reads if read.buffer.memory in written)

@@ -48,12 +48,12 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FusionPlan:
     steps: list[Fused | Node]
     refusals: list[Refusal]
 
 
-def plan_fusion(graph: Graph) -> Plan:
+def plan_fusion(graph: Graph) -> FusionPlan:
     """`place_anchors` must have run."""
     planner = _Planner(graph)
     for node in graph.nodes:
@@ -151,7 +151,7 @@ class _Planner:
         self.units[second] = fused
         del self.units[first]
 
-    def finish(self) -> Plan:
+    def finish(self) -> FusionPlan:
         find = self.dag.find
         returned = {leaf for leaf in leaves(self.graph.outputs) if isinstance(leaf, Value)}
         steps: list[Fused | Node] = []
@@ -170,7 +170,7 @@ class _Planner:
         def still_apart(refusal: Refusal) -> bool:
             return find(self.maker[refusal.first.output]) != find(self.maker[refusal.second.output])
 
-        return Plan(steps, list(filter(still_apart, self.refusals)))
+        return FusionPlan(steps, list(filter(still_apart, self.refusals)))
 
 
 def _in_graph_order(unit: FusionOp, position: dict[Node, int]) -> Space:

@@ -14,18 +14,18 @@ import sympy
 
 from fuser.graph.calls import Results, add_copy, append_call
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Graph, Input, Node, Opaque, Value, leaves, map_leaves
+from fuser.graph.ir import Graph, GraphInput, Node, Opaque, Value, leaves, map_leaves
 from fuser.graph.views import fills_its_span
 from fuser.passes.cleanup import remove_dead_nodes
 from fuser.symbolic import sizes
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Subgraph:
     graph: Graph
 
 
-Closure = tuple[Block, tuple[Any, ...]]  # with the outer graph's value for each thing that the block captures
+Closure = tuple[Subgraph, tuple[Any, ...]]  # with the outer graph's value for each thing that the block captures
 
 
 def close(
@@ -52,14 +52,14 @@ def close(
         if key in used:
             outside = replace(key) if isinstance(key, Value) else Opaque(f"{key.name} {len(outer.graph.constants)}")
             outer.graph.constants[outside] = constant
-            captured[Input("a constant", key)] = outside
+            captured[GraphInput("a constant", key)] = outside
     graph.inputs, graph.constants = [*graph.inputs[:carried], *captured], {}
     found = _symbols(
         [[each.value for each in graph.inputs], graph.outputs, [(n.attrs, n.outputs) for n in graph.nodes]]
     )
     symbols = sorted(filter(is_outer, found | _symbols(graph.facts.simplify(tuple(found)))), key=sizes.show)
-    graph.inputs += [Input(str(each), each) for each in symbols]
-    return Block(graph), (*captured.values(), *symbols)
+    graph.inputs += [GraphInput(str(each), each) for each in symbols]
+    return Subgraph(graph), (*captured.values(), *symbols)
 
 
 def _separate_outputs(b: Emitter, carried: Sequence[Any]) -> None:
@@ -126,7 +126,7 @@ def _add(b: Emitter, name: str, first: Any, closures: Sequence[Closure], results
     )
 
 
-def with_blocks(graph: Graph) -> Iterator[tuple[Block | None, Graph]]:
+def with_blocks(graph: Graph) -> Iterator[tuple[Subgraph | None, Graph]]:
     """`graph`, and then a copy of each block in it, at any depth. Forward and backward may share a block itself."""
     yield None, graph
     for block in [block for node in graph.nodes if node.op == "call" for block in node.attrs["blocks"]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Node, Operand, Value, leaves, map_leaves
+from fuser.graph.ir import Node, OperandRef, Value, leaves, map_leaves
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.views import dense_strides
 from fuser.symbolic import sizes
@@ -56,7 +56,7 @@ def append_call(
         if not isinstance(leaf, Value):
             return leaf
         inputs.append(leaf)
-        return Operand(len(inputs) - 1)
+        return OperandRef(len(inputs) - 1)
 
     args, kwargs = map_leaves(operand, (tuple(args), kwargs))
     tensors = {path: each for path, each in results if isinstance(each, Value)}

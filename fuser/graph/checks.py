@@ -10,7 +10,7 @@ from fuser.runtime.program.records import Failure
 from fuser.symbolic.sizes import Shape, Size
 
 
-class Check(NamedTuple):
+class ValueCheck(NamedTuple):
     """Every element of `value` is an index below `size`, or with no size is true."""
 
     value: Value
@@ -18,10 +18,10 @@ class Check(NamedTuple):
     failure: Failure
 
 
-def checks_of(node: Node) -> Iterator[Check]:
+def checks_of(node: Node) -> Iterator[ValueCheck]:
     indices = iter(node.inputs[1:])
     if node.op == "checked":
-        yield Check(_unspread(node.inputs[1]), None, node.attrs["failure"])
+        yield ValueCheck(_unspread(node.inputs[1]), None, node.attrs["failure"])
     elif node.op == "gather":
         yield from _of_gather(node.attrs, node.inputs[0].shape, indices)
     for op, _, operand_shape, attrs in node.attrs.get("route", ()):
@@ -29,10 +29,10 @@ def checks_of(node: Node) -> Iterator[Check]:
             yield from _of_gather(dict(attrs), operand_shape, indices)
 
 
-def _of_gather(attrs: Mapping[str, Any], shape: Shape, indices: Iterator[Value]) -> Iterator[Check]:
+def _of_gather(attrs: Mapping[str, Any], shape: Shape, indices: Iterator[Value]) -> Iterator[ValueCheck]:
     for axis, size in zip(attrs["axes"], shape):
         if axis is None:
-            yield Check(_unspread(next(indices)), size, attrs["failure"])
+            yield ValueCheck(_unspread(next(indices)), size, attrs["failure"])
 
 
 def _unspread(value: Value) -> Value:

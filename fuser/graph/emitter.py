@@ -102,8 +102,8 @@ class Emitter:
         return min(never_one, key=sizes.is_symbolic) if never_one else sizes.apply(sizes.Broadcast, a, b)
 
     def step(self, size: Size, target: Size) -> Size:
-        """See `sizes.Step`."""
-        return 1 if self.facts.equal(size, 1) is False else sizes.apply(sizes.Step, size, target)
+        """See `sizes.BroadcastStep`."""
+        return 1 if self.facts.equal(size, 1) is False else sizes.apply(sizes.BroadcastStep, size, target)
 
     def is_one(self, size: Size) -> bool:
         """For ops whose rank depends on it."""

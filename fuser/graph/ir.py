@@ -97,7 +97,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandRef:
     """In a call's arguments: the node's input at this position."""
 
     position: int
@@ -115,7 +115,7 @@ class Stack(Opaque):
 
 
 @dataclass(frozen=True)
-class Input:
+class GraphInput:
     label: str
     value: Value | Scalar | Opaque
     offset: Size = 0  # of a tensor in its storage
@@ -125,7 +125,7 @@ class Input:
 
 @dataclass
 class Graph:
-    inputs: list[Input] = field(default_factory=list)
+    inputs: list[GraphInput] = field(default_factory=list)
     constants: dict[Value | Opaque, Any] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)  # buffers, scalars and constants

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fuser.graph.ir import Graph, Node, Operand, Value
+from fuser.graph.ir import Graph, Node, OperandRef, Value
 from fuser.graph.primitives.dtypes import short_name
 from fuser.symbolic.sizes import is_symbolic, show
 
@@ -18,7 +18,7 @@ def lines_of(graph: Graph) -> Iterator[str]:
     names: dict[Value, str] = {}
 
     def spell(item: Any, node: Node | None = None) -> str:
-        if isinstance(item, Operand) and node:
+        if isinstance(item, OperandRef) and node:
             item = node.inputs[item.position]
         if isinstance(item, Value):
             return names.setdefault(item, f"v{len(names)}")

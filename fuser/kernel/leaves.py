@@ -14,7 +14,7 @@ from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Choice, Variant
 from fuser.symbolic import sizes
-from fuser.symbolic.broadcast_tree import Branch, Leaf, broadcast_tree, division_tree
+from fuser.symbolic.broadcast_tree import BroadcastBranch, Leaf, broadcast_tree, division_tree
 from fuser.symbolic.facts import Facts
 
 Tree = Choice | Variant
@@ -24,9 +24,9 @@ def kernel_of(group: OpLoweringGroup) -> KernelIR:
     return tidy_loops(fold_one_hot_sums(lower(group)))
 
 
-def _tree_of(group: OpLoweringGroup) -> Branch | Leaf:
+def _tree_of(group: OpLoweringGroup) -> BroadcastBranch | Leaf:
     steps = tuple(op.attrs["steps"] for op in group.ops if op.op == "broadcast")
-    if sizes.functions_in(steps, sizes.Step):
+    if sizes.functions_in(steps, sizes.BroadcastStep):
         return broadcast_tree(steps, group.facts)
 
     def hinders(op: str, result: int, operand: int) -> bool:
@@ -45,8 +45,8 @@ def over_leaves(group: OpLoweringGroup, buckets_of: Callable[[KernelIR, str], Tr
     """
     done: dict[tuple[str, Facts], Tree] = {}
 
-    def visit(tree: Branch | Leaf) -> Tree:
-        if isinstance(tree, Branch):
+    def visit(tree: BroadcastBranch | Leaf) -> Tree:
+        if isinstance(tree, BroadcastBranch):
             equations = [("==", to_formula(a), to_formula(b)) for a, b in tree.equations]
             condition = equations[0] if len(equations) == 1 else ("and", *equations)
             return Choice(condition, visit(tree.then), visit(tree.otherwise))

@@ -13,7 +13,7 @@ from dataclasses import replace
 from fuser.graph.blocks import write_over
 from fuser.graph.calls import add_empty, takes_memory
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Graph, Node, Operand, Value, leaves
+from fuser.graph.ir import Graph, Node, OperandRef, Value, leaves
 from fuser.graph.views import strided_layout
 from fuser.groups.group import covered_nodes
 from fuser.passes.cleanup import remove_dead_nodes, users_of
@@ -96,7 +96,7 @@ def _aim(product: Node, view: Value) -> Value:
     """Turn it into its `out=` form."""
     position, attrs = len(product.inputs), product.attrs
     product.inputs += (view,)
-    out = {"op": attrs["op"].replace(".default", ".out"), "kwargs": {**attrs["kwargs"], "out": Operand(position)}}
+    out = {"op": attrs["op"].replace(".default", ".out"), "kwargs": {**attrs["kwargs"], "out": OperandRef(position)}}
     product.attrs = {**attrs, **out, "writes": (position,)}
     product.outputs = (replace(view, node=product),)
     return product.output

@@ -27,11 +27,11 @@ def main_device(program: Program, device_type: str = "cuda") -> torch.device | N
 def plan_program(program: Program, device: torch.device | None) -> Plan:
     """`device` is the main one, if there is any that works asynchronously."""
     parameters = [*(each.name for each in program.inputs), *(each.name for each in program.symbols)]
-    planner = _Planner(program.kernels, program.settings, device)
+    planner = _BlockPlanner(program.kernels, program.settings, device)
     return planner.plan(parameters, program.constants, program.instructions, program.outputs)
 
 
-class _Planner:
+class _BlockPlanner:
     def __init__(self, kernels: Mapping[str, Kernel], settings: Settings, device: torch.device | None) -> None:
         self.kernels, self.settings, self.device = kernels, settings, device
 

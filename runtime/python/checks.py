@@ -11,7 +11,7 @@ import torch
 
 from fuser.runtime.errors import SizeError, UsageError
 from fuser.runtime.program.records import Conform, Failure, Feed, Input, Require
-from fuser.runtime.python.stack import Stack
+from fuser.runtime.python.stack import ProgramStack
 from fuser.runtime.toolchain import DeviceAssertError
 
 
@@ -30,8 +30,8 @@ def check_number(given: Any, parameter: Input) -> int | float:
     raise UsageError(f"argument {parameter.label!r} is this {type(given).__name__}; expected {expected}")
 
 
-def check_stack(given: Any, parameter: Input) -> Stack:
-    if not isinstance(given, Stack):
+def check_stack(given: Any, parameter: Input) -> ProgramStack:
+    if not isinstance(given, ProgramStack):
         raise UsageError(f"argument {parameter.label!r} is a {type(given).__name__}; expected a stack from a program")
     return given
 

@@ -19,7 +19,7 @@ from fuser.runtime.python import counters, cuda_graphs, profiling, watching
 from fuser.runtime.python.devices import Cuda
 from fuser.runtime.python.printing.kernels import Loader
 from fuser.runtime.python.printing.plans import print_program
-from fuser.runtime.python.printing.source import Source
+from fuser.runtime.python.printing.source import PythonSource
 from fuser.runtime.python.watching import Watcher
 from fuser.runtime.toolchain import Toolchain
 from fuser.torch_private.running import is_profiled
@@ -47,7 +47,7 @@ class Executor:
         self._print = partial(
             print_program, program, self.plan, device, Loader(toolchain or Toolchain()), accelerator, trust_inputs
         )
-        self._watchers, self._sources = [*watching.asked_for(settings), *watchers], list[Source]()
+        self._watchers, self._sources = [*watching.asked_for(settings), *watchers], list[PythonSource]()
         self._run = self._printed(self._watchers)
         self.source = "\n".join(self._sources[0].lines)
         if settings.log:

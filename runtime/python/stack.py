@@ -21,7 +21,7 @@ def _spell(form: Any) -> str:
     return f"{form}-d tensor" if isinstance(form, int) else form
 
 
-class Stack:
+class ProgramStack:
     """`len(stack)` is its number of entries. Its other attributes are not part of the public interface."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from fuser.runtime.toolchain.counting import counters
 _FORMAT = 1  # raise it when the cache's entries or the meaning of a `Binary` change
 
 
-class Target(Protocol):
+class Compiler(Protocol):
     """One module per kind of target."""
 
     EXTENSION: str
@@ -141,7 +141,7 @@ def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:
     return [*([each] for each in codes if each not in dealt), *(in_c[first::count] for first in range(count))]
 
 
-def _target(code: Code) -> Target:
+def _target(code: Code) -> Compiler:
     if code.target.partition("-")[0] == "cpu":
         return native
     if code.target == "interpreter":

@@ -7,7 +7,7 @@ import torch
 
 from fuser.aten.rules import shapes
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Input, Value
+from fuser.graph.ir import GraphInput, Value
 from fuser.options import Options
 from fuser.pipeline import compile_graph
 from fuser.symbolic import sizes
@@ -51,7 +51,7 @@ def chain(seed):
         b.graph.facts = b.facts.with_range(symbol, 2)
     shape = rng.choice(((M, N), (M, N), (3, N), (M, 4, N), (6, 10)))
     x = Value(torch.float32, ShapeOrData(shape), b.device, sizes.contiguous_strides(shape))
-    b.graph.inputs = [*(Input(str(each), each) for each in (M, N, K)), Input("x", x)]
+    b.graph.inputs = [*(GraphInput(str(each), each) for each in (M, N, K)), GraphInput("x", x)]
     for _ in range(rng.randint(2, 8)):
         x = moved(rng, b, x)
     b.graph.outputs = [b.store(b.reduce("max", x, range(x.rank)) if rng.random() < 0.2 else x)]

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from fuser.symbolic import sizes
-from fuser.symbolic.broadcast_tree import MOST_LEAVES, Branch, broadcast_tree, division_tree, leaves_of
+from fuser.symbolic.broadcast_tree import MOST_LEAVES, BroadcastBranch, broadcast_tree, division_tree, leaves_of
 from fuser.symbolic.facts import Facts
 
 A, B, C = map(sizes.symbol, "abc")
@@ -14,13 +14,13 @@ def steps(*operands):
     result, found = operands[0], []
     for operand in operands[1:]:
         both = sizes.apply(sizes.Broadcast, result, operand)
-        found += [sizes.apply(sizes.Step, size, both) for size in (result, operand)]
+        found += [sizes.apply(sizes.BroadcastStep, size, both) for size in (result, operand)]
         result = both
     return (*found, result)
 
 
 def in_leaf(tree, expressions, point):
-    while isinstance(tree, Branch):
+    while isinstance(tree, BroadcastBranch):
         tree = tree.then if all(a == b for a, b in sizes.substitute(tree.equations, point)) else tree.otherwise
     for substitution in tree.substitutions:
         expressions = sizes.substitute(expressions, substitution)
@@ -36,7 +36,7 @@ def test_each_leaf_resolves_every_broadcast_rightly(operands):
         if len(set(sizes.substitute(operands, point)) - {1}) > 1:
             continue
         resolved = in_leaf(tree, expressions, point)
-        assert not sizes.functions_in(resolved, sizes.Broadcast, sizes.Step)
+        assert not sizes.functions_in(resolved, sizes.Broadcast, sizes.BroadcastStep)
         (*ours, size), (*theirs, expected) = sizes.substitute((resolved, expressions), point)
         assert size == expected
         for position, (a, b) in enumerate(zip(ours, theirs)):  # Along a result of size 1, any step is right.

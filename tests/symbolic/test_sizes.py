@@ -109,7 +109,7 @@ def test_broadcast_and_step(point):
     expected = point[1] if point[0] == 1 else point[0]
     assert both == sizes.apply(sizes.Broadcast, B, A) == sizes.apply(sizes.Broadcast, both, A)
     assert sizes.substitute(both, values) == expected
-    assert sizes.substitute(sizes.apply(sizes.Step, A, both), values) == (point[0] != 1)
+    assert sizes.substitute(sizes.apply(sizes.BroadcastStep, A, both), values) == (point[0] != 1)
     low, high = Facts().with_range(A, point[0], 5).with_range(B, point[1], 5).interval(both)
     assert low <= expected <= high
 

@@ -18,7 +18,7 @@ from fuser.aten.rules import Unfusible
 from fuser.graph.blocks import Closure, add_if, add_while, close, updates_in_place, write_over
 from fuser.graph.calls import add_empty
 from fuser.graph.emitter import Emitter, on_host
-from fuser.graph.ir import Input, Value, leaves
+from fuser.graph.ir import GraphInput, Value, leaves
 from fuser.graph.views import fills_its_span
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar
@@ -57,7 +57,7 @@ class _Scope:
                 raise Unfusible("tracing has renamed a number that it captures")
             return given
         else:
-            self.b.graph.inputs.append(Input("a captured value", value := given))
+            self.b.graph.inputs.append(GraphInput("a captured value", value := given))
         key = value.pure if isinstance(value, Traced) else value
         self.sources[key] = functools.partial(self.outer.buffers.in_memory, given)
         return value
@@ -120,7 +120,7 @@ def _scan(importer: Importer, node: fx.Node, body: Any, initial: Any, sequences:
     step.inner.write_back(count)
     before = list(map(step.carry, step.placeholders[:count]))
     written = [step.inner.add_input(each, "a loop's result") for each in stacks]
-    step.b.graph.inputs.append(Input("a loop's counter", counter))
+    step.b.graph.inputs.append(GraphInput("a loop's counter", counter))
     step.b.graph.facts = step.b.facts.with_range(counter, 0, importer.b.facts.interval(length)[1])
     step.inner.bound.add(counter)
     rows, others = step.placeholders[count : count + len(sequences)], step.placeholders[count + len(sequences) :]
@@ -133,7 +133,9 @@ def _scan(importer: Importer, node: fx.Node, body: Any, initial: Any, sequences:
     closure = step.close([*outputs, *written, sizes.add(counter, 1)], carried)
 
     test = Emitter(importer.b.device)
-    test.graph.inputs = [Input("a carried value", None)] * (carried - 1) + [Input("a loop's counter", counter)]
+    test.graph.inputs = [GraphInput("a carried value", None)] * (carried - 1) + [
+        GraphInput("a loop's counter", counter)
+    ]
     test.graph.outputs = [on_host("<", True, counter, length)]
     goes_on = close(importer.b, test, carried, {}, importer.bound.__contains__)
     initial = [*buffers.in_memory(initial), *(add_empty(importer.b, each) for each in layouts), 0]

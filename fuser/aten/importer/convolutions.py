@@ -15,7 +15,7 @@ from torch import fx
 from fuser.aten.importer.buffers import Traced
 from fuser.graph.calls import add_call
 from fuser.graph.freezing import is_frozen
-from fuser.graph.ir import Graph, Operand, Value
+from fuser.graph.ir import Graph, OperandRef, Value
 from fuser.graph.views import fills_its_span
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Shape
@@ -88,7 +88,9 @@ def with_batch_norm(importer: Importer, node: fx.Node, op: Any, args: tuple[Any,
         source = source.all_input_nodes[0]
     if source.target is not aten.convolution.default or len(source.users) != 1 or call.op != "call":
         return None
-    image, weight, bias, *rest = (call.inputs[x.position] if isinstance(x, Operand) else x for x in call.attrs["args"])
+    image, weight, bias, *rest = (
+        call.inputs[x.position] if isinstance(x, OperandRef) else x for x in call.attrs["args"]
+    )
     fixed, is_transposed = [weight, *(each.pure for each in (scale, variance) if each)], rest[3]
     if is_transposed or not isinstance(eps, float) or not all(is_frozen(b.graph, each) for each in fixed):
         return None

@@ -17,7 +17,7 @@ from torch import fx
 
 from fuser.aten.rules import rule_for
 from fuser.graph.calls import add_call
-from fuser.graph.checks import Check, checks_of
+from fuser.graph.checks import ValueCheck, checks_of
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, Value
 from fuser.torch_private import operators
@@ -69,14 +69,14 @@ class EarlyChecks:
             for check in checks:
                 self.emit(b, check)
 
-    def must_precede_a_write(self, node: fx.Node, checks: Sequence[Check]) -> bool:
+    def must_precede_a_write(self, node: fx.Node, checks: Sequence[ValueCheck]) -> bool:
         """A scatter with one index writes nothing if that is bad, and what feeds a scatter runs before it anyway."""
         if node in self.partial_writes:
             return any(each.value.numel != 1 for each in checks)
         following = next((each for each in self.partial_writes if node < each), None)
         return following is not None and not _feeds(node, following)
 
-    def emit(self, b: Emitter, check: Check) -> None:
+    def emit(self, b: Emitter, check: ValueCheck) -> None:
         value, size, failure = check
         if size is None:
             passed = b.checked(b.cast(value, torch.int32), value, failure)

@@ -27,7 +27,7 @@ from fuser.aten.tracing.writes import is_a_write
 from fuser.graph.calls import Path, Results, add_call, append_call, returns_a_view
 from fuser.graph.emitter import on_host
 from fuser.graph.freezing import join_products
-from fuser.graph.ir import Graph, Input, Opaque, Origin, Phase, Value, leaves, map_leaves
+from fuser.graph.ir import Graph, GraphInput, Opaque, Origin, Phase, Value, leaves, map_leaves
 from fuser.graph.primitives import dtypes
 from fuser.options import Options
 from fuser.runtime.errors import CompilerError, UnsupportedError
@@ -161,7 +161,7 @@ class Importer:
     def add_input(self, example: torch.Tensor, label: str) -> Traced:
         value = self.buffers.like(example)
         self.graph.frozen |= {value: True} if len(self.graph.inputs) in self.frozen else {}
-        self.graph.inputs.append(Input(label, value, self.buffers.offset(example)))
+        self.graph.inputs.append(GraphInput(label, value, self.buffers.offset(example)))
         if self.b.origin.phase is not Phase.BACKWARD:  # A gradient's size may be one that forward has yet to learn.
             self.bound |= sizes.symbols_of((value.shape, value.strides, self.buffers.offset(example)))
         return Traced(example, value, value)
@@ -182,7 +182,7 @@ class Importer:
         scalar = self.b.scalar(example) if isinstance(example, fakes.Symbolic | int | float) else Opaque(node.name)
         if isinstance(example, torch.SymFloat) and sizes.is_symbolic(scalar) and sizes.symbols_of(scalar) != {scalar}:
             scalar = sizes.float_symbol(f"given{position}")  # Saved for a backward graph, `t + 1` does not tell `t`.
-        self.graph.inputs.append(Input(label, scalar))
+        self.graph.inputs.append(GraphInput(label, scalar))
         self.bound |= sizes.symbols_of(scalar)
         return scalar
 

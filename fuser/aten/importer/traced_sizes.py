@@ -103,7 +103,7 @@ class TracedEmitter(Emitter):
     def step(self, size: Size, target: Size) -> Size:
         if not self._was_one(size):
             return 1
-        return sizes.apply(sizes.Step, size, target) if self._was_one(target) else 0
+        return sizes.apply(sizes.BroadcastStep, size, target) if self._was_one(target) else 0
 
     def is_one(self, size: Size) -> bool:
         if not self.is_guarded(size) and self.facts.equal(size, 1) is None:

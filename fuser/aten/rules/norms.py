@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuser.aten.rules.reductions import Moments, mean, moments
+from fuser.aten.rules.reductions import CentralMoments, mean, moments
 from fuser.aten.rules.registry import Unfusible, along, axes_of, count_of, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
@@ -50,13 +50,13 @@ def _scale_and_shift(b: Emitter, x: Value, scale: Value | None, shift: Value | N
     return b.mul(x, b.widen(scale)) if scale else b.add(x, b.widen(shift)) if shift else x
 
 
-def _statistics(b: Emitter, x: Value, axes: Sequence[int], eps: Scalar) -> tuple[Moments, Value]:
+def _statistics(b: Emitter, x: Value, axes: Sequence[int], eps: Scalar) -> tuple[CentralMoments, Value]:
     """With the reciprocal of the standard deviation."""
     found = moments(b, b.widen(x), axes)
     return found, b.rsqrt(b.add(b.div(found.squares, count_of(x, axes)), eps))
 
 
-def _standardised(b: Emitter, found: Moments, rstd: Value, weight: Value | None, bias: Value | None) -> Value:
+def _standardised(b: Emitter, found: CentralMoments, rstd: Value, weight: Value | None, bias: Value | None) -> Value:
     """`(x - mean) * rstd * weight + bias`, in one step for each element. The weight is the same for many elements."""
     scale = _scale_and_shift(b, b.where(found.is_constant, b.mul(rstd, 0), rstd), weight, None)
     return b.fma(found.offsets, scale, _scale_and_shift(b, b.mul(b.neg(found.error), scale), None, bias))

@@ -90,7 +90,7 @@ def mean(b: Emitter, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype
     return b.narrow(b.div(b.reduce("sum", b.widen(b.cast(x, dtype)), axes, keepdim), count_of(x, axes)), dtype)
 
 
-class Moments(NamedTuple):
+class CentralMoments(NamedTuple):
     """Reduced dimensions are kept. An element's distance from the mean is `offsets - error`."""
 
     mean: Value
@@ -100,7 +100,7 @@ class Moments(NamedTuple):
     is_constant: Value
 
 
-def moments(b: Emitter, x: Value, axes: Sequence[int]) -> Moments:
+def moments(b: Emitter, x: Value, axes: Sequence[int]) -> CentralMoments:
     """By the corrected two-pass algorithm, whose second pass also measures the rounding error of the first.
 
     So constant data has exactly its own value as its mean, and no variance.
@@ -113,7 +113,7 @@ def moments(b: Emitter, x: Value, axes: Sequence[int]) -> Moments:
     error = b.where(isnan(b, total), 0, b.mul(total, share))  # The mean of a row with an infinity stays infinite.
     squares = b.sub(rough, b.minimum(b.mul(total, error), limits.max))
     is_constant = b.lt(squares, b.mul(rough, 8 * limits.eps))  # The error explains every offset.
-    return Moments(b.add(estimate, error), b.where(is_constant, 0, squares), offsets, error, is_constant)
+    return CentralMoments(b.add(estimate, error), b.where(is_constant, 0, squares), offsets, error, is_constant)
 
 
 def _spread(

@@ -22,10 +22,10 @@ from fuser.frontend.builder.source import (
     COMPARISONS,
     Arithmetic,
     Carried,
-    Dimension,
-    Graph,
+    DeclaredDimension,
+    DeclaredInput,
     Name,
-    Parameter,
+    SourceGraph,
     Statement,
     Type,
     spell,
@@ -50,18 +50,18 @@ def _comparisons(method: Callable[..., Any], names: Sequence[str]) -> list[Any]:
     return [functools.partialmethod(method, name, True) for name in names]
 
 
-class Number(_Handle):
+class NumberHandle(_Handle):
     """A size, or another number that is known only when the program runs. Integers take `+ - * // %` and compare."""
 
-    def _combine(self, operator: str, is_left: bool, other: Any) -> Number:
-        if isinstance(other, Tensor):
+    def _combine(self, operator: str, is_left: bool, other: Any) -> NumberHandle:
+        if isinstance(other, TensorHandle):
             return NotImplemented
         depth = 1 + max(self._depth, getattr(other, "_depth", 0))
         if depth > DEEPEST // 2:
             raise UsageError(f"arithmetic on sizes may nest {DEEPEST // 2} deep at most")
         item = Arithmetic(operator, *self._builder._plain((self, other) if is_left else (other, self)))
         self._builder._elaborator.evaluate(item)
-        return Number(self._builder, item, depth)
+        return NumberHandle(self._builder, item, depth)
 
     __add__, __radd__ = (functools.partialmethod(_combine, "+", True), functools.partialmethod(_combine, "+", False))
     __sub__, __rsub__ = (functools.partialmethod(_combine, "-", True), functools.partialmethod(_combine, "-", False))
@@ -75,10 +75,10 @@ class Number(_Handle):
     __hash__ = _Handle.__hash__
 
 
-class Tensor(_Handle):
+class TensorHandle(_Handle):
     """A tensor of a graph being built. It takes `+ - * / @`, and compares."""
 
-    def _apply(self, op: str, is_left: bool, other: Any) -> Tensor:
+    def _apply(self, op: str, is_left: bool, other: Any) -> TensorHandle:
         return self._builder.call(op, *((self, other) if is_left else (other, self)))
 
     __add__, __radd__ = (functools.partialmethod(_apply, "add", True),) * 2
@@ -90,7 +90,7 @@ class Tensor(_Handle):
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = _comparisons(_apply, ("lt", "le", "gt", "ge", "eq", "ne"))
     __hash__ = _Handle.__hash__
 
-    def __neg__(self) -> Tensor:
+    def __neg__(self) -> TensorHandle:
         return self._builder.call("neg", self)
 
     @property
@@ -98,14 +98,15 @@ class Tensor(_Handle):
         return self._builder._elaborator.evaluate(self._item).dtype
 
     @property
-    def shape(self) -> tuple[int | Number, ...]:
+    def shape(self) -> tuple[int | NumberHandle, ...]:
         sizes = enumerate(self._builder._elaborator.evaluate(self._item).shape)
         return tuple(
-            n if isinstance(n, int) else Number(self._builder, Arithmetic("size", self._item, i)) for i, n in sizes
+            n if isinstance(n, int) else NumberHandle(self._builder, Arithmetic("size", self._item, i))
+            for i, n in sizes
         )
 
 
-class Stack(_Handle):
+class StackHandle(_Handle):
     """A stack of a graph being built."""
 
 
@@ -120,33 +121,35 @@ class Builder:
         self._count = 0
         self._hints = NO_HINTS
 
-    def dim(self, name: str, *, min: int = 0, max: int | None = None, multiple_of: int = 1) -> Number:
+    def dim(self, name: str, *, min: int = 0, max: int | None = None, multiple_of: int = 1) -> NumberHandle:
         """Declare a dimension's limits, before any input uses it."""
-        self._elaborator.declare(Dimension(_named(name), min, max, multiple_of))
-        return Number(self, Name(name))
+        self._elaborator.declare(DeclaredDimension(_named(name), min, max, multiple_of))
+        return NumberHandle(self, Name(name))
 
-    def input(self, name: str, shape: Sequence[int | str | Number], dtype: torch.dtype = torch.float32) -> Tensor:
+    def input(
+        self, name: str, shape: Sequence[int | str | NumberHandle], dtype: torch.dtype = torch.float32
+    ) -> TensorHandle:
         """A string in `shape` names a dimension. Inputs that share one must agree on its size."""
         sizes = self._shape(f"the input {name!r}", shape, dtype)
-        self._elaborator.add_input(Parameter(_named(name), dtype, sizes, _callers_line()))
-        return Tensor(self, Name(name))
+        self._elaborator.add_input(DeclaredInput(_named(name), dtype, sizes, _callers_line()))
+        return TensorHandle(self, Name(name))
 
     def _shape(self, what: str, shape: Any, dtype: Any) -> tuple[Any, ...]:
         if isinstance(shape, str) or not isinstance(shape, Sequence) or not isinstance(dtype, torch.dtype):
             raise UsageError(f"{what} needs a list of sizes and a torch.dtype, not {shape!r} and {dtype!r}")
         return tuple(_named(each) if isinstance(each, str) else self._plain(each) for each in shape)
 
-    def stack_input(self, name: str) -> Stack:
+    def stack_input(self, name: str) -> StackHandle:
         """An input that is a stack, as another program has returned it."""
-        self._elaborator.add_input(Parameter(_named(name), ir.Stack))
-        return Stack(self, Name(name))
+        self._elaborator.add_input(DeclaredInput(_named(name), ir.Stack))
+        return StackHandle(self, Name(name))
 
-    def scalar(self, name: str, type: type = float) -> Number:
+    def scalar(self, name: str, type: type = float) -> NumberHandle:
         """An input that is a Python `int` or `float`."""
         if type not in (int, float):
             raise UsageError(f"the scalar {name!r} must be an int or a float, not {type!r}")
-        self._elaborator.add_input(Parameter(_named(name), type))
-        return Number(self, Name(name))
+        self._elaborator.add_input(DeclaredInput(_named(name), type))
+        return NumberHandle(self, Name(name))
 
     def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Apply an op, given by its name or from `torch.ops`. Several results come back as a tuple."""
@@ -161,8 +164,8 @@ class Builder:
         return tuple(map(Name, range(self._count - count, self._count)))
 
     def _handles(self, names: Sequence[Name]) -> tuple[Any, ...]:
-        kinds: dict[type, type] = {ir.Value: Tensor, ir.Stack: Stack}
-        return tuple(kinds.get(type(self._elaborator.evaluate(name)), Number)(self, name) for name in names)
+        kinds: dict[type, type] = {ir.Value: TensorHandle, ir.Stack: StackHandle}
+        return tuple(kinds.get(type(self._elaborator.evaluate(name)), NumberHandle)(self, name) for name in names)
 
     def _record(self, statement: Any, results: Sequence[Any]) -> tuple[Any, ...]:
         names = self._new_names(len(results))
@@ -207,11 +210,11 @@ class Builder:
 
         return write
 
-    def tensor_type(self, shape: Sequence[int | str | Number | None], dtype: torch.dtype = torch.float32) -> Type:
+    def tensor_type(self, shape: Sequence[int | str | NumberHandle | None], dtype: torch.dtype = torch.float32) -> Type:
         """Of a tensor to pop. A size that is None is read from the tensor."""
         return Type(dtype, self._shape("a type", shape, dtype))
 
-    def pop(self, stack: Stack, *types: Any) -> tuple[Any, ...]:
+    def pop(self, stack: StackHandle, *types: Any) -> tuple[Any, ...]:
         """The top entry, given the type of each of its values: `int`, `float`, a `tensor_type`, or a list of them."""
         plain = ir.map_leaves(lambda each: Type(each) if each is int or each is float else each, types)
         results = iter(self.call("pop", stack, *plain))
@@ -231,7 +234,7 @@ class Builder:
             raise AttributeError(unknown_op(op))
         return functools.partial(self.call, op)
 
-    def finish(self, *outputs: Any) -> Graph:
+    def finish(self, *outputs: Any) -> SourceGraph:
         """The graph that returns `outputs`, given one by one or as a list."""
         if len(outputs) == 1 and isinstance(outputs[0], tuple | list):
             outputs = tuple(outputs[0])

@@ -13,9 +13,9 @@ import torch
 
 from fuser.frontend.builder.emitter import BuiltEmitter
 from fuser.frontend.builder.scopes import Scope
-from fuser.frontend.builder.source import COMPARISONS, Body, Branch, Carried, Loop, spell
+from fuser.frontend.builder.source import COMPARISONS, Carried, IfStatement, StatementList, WhileStatement, spell
 from fuser.graph.blocks import add_if, add_while, keeps, updates_in_place, write_over
-from fuser.graph.ir import Input, Origin, Value
+from fuser.graph.ir import GraphInput, Origin, Value
 from fuser.graph.primitives import dtypes
 from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
@@ -29,7 +29,7 @@ Writer = Callable[[], tuple[Any, ...]]
 
 class _Written(NamedTuple):
     scope: Scope
-    body: Body
+    body: StatementList
     outputs: list[Any]
 
 
@@ -84,9 +84,9 @@ def _write(elaborator: Elaborator, writer: Writer, carried: Sequence[tuple[Carri
     try:
         for each, initial in carried:
             elaborator.define(each.name, value := _any_like(scope.b, initial, each.varying))
-            scope.b.graph.inputs.append(Input(str(each.name), value))
+            scope.b.graph.inputs.append(GraphInput(str(each.name), value))
         items = writer()
-        return _Written(scope, Body(tuple(scope.statements), items), _passed(elaborator, items))
+        return _Written(scope, StatementList(tuple(scope.statements), items), _passed(elaborator, items))
     finally:
         elaborator.scope = outer
         elaborator.ended.update(scope.values)
@@ -112,7 +112,9 @@ def _with_paths(values: Sequence[Any]) -> list[Any]:
     return [((position,), value) for position, value in enumerate(values)]
 
 
-def branch(elaborator: Elaborator, test: Any, then: Writer, otherwise: Writer, line: str) -> tuple[Branch, list[Any]]:
+def branch(
+    elaborator: Elaborator, test: Any, then: Writer, otherwise: Writer, line: str
+) -> tuple[IfStatement, list[Any]]:
     """The statement, whose results are yet to be named, and those results."""
     b = elaborator.b
     b.origin = origin = Origin("if", line)
@@ -129,12 +131,12 @@ def branch(elaborator: Elaborator, test: Any, then: Writer, otherwise: Writer, l
     results = [_any_like(b, *each) for each in zip(first.outputs, varying)]
     b.origin = origin
     add_if(b, condition, *blocks, _with_paths(results), from_data=any(varying))
-    return Branch((), test, first.body, second.body, line), results
+    return IfStatement((), test, first.body, second.body, line), results
 
 
 def loop(
     elaborator: Elaborator, carried: Sequence[Carried], condition: Writer, body: Writer, line: str
-) -> tuple[Loop, list[Any]]:
+) -> tuple[WhileStatement, list[Any]]:
     b, count = elaborator.b, len(carried)
     b.origin = origin = Origin("while", line)
     initial = _passed(elaborator, [each.initial for each in carried])
@@ -157,7 +159,7 @@ def loop(
     b.origin = origin
     given = [b.contiguous(each) if isinstance(each, Value) else each for each in initial]
     add_while(b, given, *blocks, _with_paths(results), from_data=any(each.varying for each in carried))
-    return Loop((), tuple(carried), test.body, step.body, line), results
+    return WhileStatement((), tuple(carried), test.body, step.body, line), results
 
 
 def _handed_on(b: BuiltEmitter, carried: Carried, old: Any, new: Any, is_kept: bool) -> Any:

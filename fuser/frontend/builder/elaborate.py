@@ -22,9 +22,19 @@ from fuser.frontend.builder.emitter import BuiltEmitter
 from fuser.frontend.builder.library import call_aten
 from fuser.frontend.builder.ops import OPS
 from fuser.frontend.builder.scopes import Scope
-from fuser.frontend.builder.source import Arithmetic, Body, Branch, Dimension, Loop, Name, Parameter, Statement, Type
+from fuser.frontend.builder.source import (
+    Arithmetic,
+    DeclaredDimension,
+    DeclaredInput,
+    IfStatement,
+    Name,
+    Statement,
+    StatementList,
+    Type,
+    WhileStatement,
+)
 from fuser.graph.emitter import on_host
-from fuser.graph.ir import Graph, Input, Origin, Stack, Value
+from fuser.graph.ir import Graph, GraphInput, Origin, Stack, Value
 from fuser.graph.primitives import dtypes
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program.records import Hints
@@ -69,8 +79,8 @@ class Elaborator:
         self.scope = Scope(BuiltEmitter(device))
         self.ended: set[Name] = set()  # the names of blocks that are finished
         self.views: set[Name] = set()  # the inputs, and what only view ops have made of them
-        self.dimensions: dict[Name, Dimension] = {}
-        self.parameters: list[Parameter] = []
+        self.dimensions: dict[Name, DeclaredDimension] = {}
+        self.parameters: list[DeclaredInput] = []
         self.count = 0  # of statements
 
     @property
@@ -126,7 +136,7 @@ class Elaborator:
             raise UsageError(f"expected a size, but found {source.spell(item)}")
         return value
 
-    def declare(self, dimension: Dimension) -> None:
+    def declare(self, dimension: DeclaredDimension) -> None:
         self.require_top("declare a dimension")
         name, low, high, divisor = dimension.name, dimension.min, dimension.max, dimension.multiple_of
         if any(type(each) is not int for each in (low, high or 0, divisor)) or low < 0 or divisor < 1:
@@ -138,7 +148,7 @@ class Elaborator:
         facts = self.b.facts.with_range(symbol, low, math.inf if high is None else high)
         self.b.graph.facts = facts.with_multiple(symbol, divisor) if divisor > 1 else facts
 
-    def add_input(self, parameter: Parameter) -> None:
+    def add_input(self, parameter: DeclaredInput) -> None:
         """A name that a shape is the first to use is a new dimension."""
         self.require_top("add an input")
         if parameter.dtype is Stack:
@@ -150,7 +160,7 @@ class Elaborator:
                 raise UsageError(f"a tensor may have {MOST_DIMENSIONS} dimensions at most")
             for name in _names_in(parameter.shape):
                 if name not in self.scope:
-                    self.declare(Dimension(name))
+                    self.declare(DeclaredDimension(name))
                 elif name not in self.dimensions:
                     raise UsageError(f"{name} is the name of a value; an input's shape takes dimensions and numbers")
             shape = [self.size(each) for each in parameter.shape]
@@ -160,7 +170,7 @@ class Elaborator:
         self.define(parameter.name, value)
         self.views.add(parameter.name)
         self.parameters.append(parameter)
-        self.b.graph.inputs.append(Input(str(parameter.name.key), value, line=parameter.line))
+        self.b.graph.inputs.append(GraphInput(str(parameter.name.key), value, line=parameter.line))
 
     def run(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], line: str, hints: Hints) -> Any:
         """A result, or a list of them. `record` must follow."""
@@ -187,7 +197,7 @@ class Elaborator:
             raise UsageError(f"{op}({described}): {_first_lines(error)}") from None
         return [each for each in results if each is not None] if isinstance(results, tuple | list) else results
 
-    def record(self, statement: Statement | Branch | Loop, results: Sequence[Any]) -> None:
+    def record(self, statement: Statement | IfStatement | WhileStatement, results: Sequence[Any]) -> None:
         op = statement.op if isinstance(statement, Statement) else f"the {type(statement).__name__.lower()}"
         if len(statement.results) != len(results):
             raise UsageError(f"{op} gives {len(results)} results here, but {len(statement.results)} are named")
@@ -201,14 +211,14 @@ class Elaborator:
         self.scope.statements.append(replace(statement, inferred=_describe(results) if results else ""))
         self.count += 1
 
-    def replay(self, body: Body) -> tuple[Any, ...]:
-        def writer(block: Body) -> control.Writer:
+    def replay(self, body: StatementList) -> tuple[Any, ...]:
+        def writer(block: StatementList) -> control.Writer:
             return functools.partial(self.replay, block)
 
         for step in body.statements:
-            if isinstance(step, Branch):
+            if isinstance(step, IfStatement):
                 _, results = control.branch(self, step.condition, writer(step.then), writer(step.otherwise), step.line)
-            elif isinstance(step, Loop):
+            elif isinstance(step, WhileStatement):
                 _, results = control.loop(self, step.carried, writer(step.condition), writer(step.body), step.line)
             else:
                 results = self.run(step.op, step.args, step.kwargs, step.line, step.hints)
@@ -218,7 +228,7 @@ class Elaborator:
     def is_view(self, item: Any) -> bool:
         return isinstance(item, Name) and item in self.views
 
-    def finish(self, outputs: tuple[Any, ...]) -> source.Graph:
+    def finish(self, outputs: tuple[Any, ...]) -> source.SourceGraph:
         self.require_top("finish a graph")
         for item in outputs:
             if isinstance(value := self.evaluate(item), list | str | torch.dtype | Type) or value is None:
@@ -234,7 +244,7 @@ class Elaborator:
                     f"no input's size tells the dimension {name}; use it alone, or times or plus a known size"
                 )
         declared = sorted(self.dimensions.values(), key=lambda each: str(each.name))
-        return source.Graph(tuple(declared), tuple(self.parameters), tuple(self.scope.statements), outputs)
+        return source.SourceGraph(tuple(declared), tuple(self.parameters), tuple(self.scope.statements), outputs)
 
 
 def checked_hints(stream: Any = "", stream_priority: Any = 0, priority: Any = 0) -> Hints:
@@ -245,14 +255,14 @@ def checked_hints(stream: Any = "", stream_priority: Any = 0, priority: Any = 0)
     return Hints(stream, stream_priority, priority)
 
 
-def to_primitives(graph: source.Graph, device: torch.device) -> Graph:
+def to_primitives(graph: source.SourceGraph, device: torch.device) -> Graph:
     """An output is a view of an input where view ops made it one, and new memory otherwise."""
     elaborator = Elaborator(device)
     for dimension in graph.dimensions:
         elaborator.declare(dimension)
     for parameter in graph.parameters:
         elaborator.add_input(parameter)
-    elaborator.replay(Body(graph.statements, graph.outputs))
+    elaborator.replay(StatementList(graph.statements, graph.outputs))
     b = elaborator.b
     buffers: dict[Name, Value] = {}
     for item in dict.fromkeys(each for each in graph.outputs if isinstance(elaborator.evaluate(each), Value)):

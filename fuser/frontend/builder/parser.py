@@ -24,10 +24,10 @@ from fuser.frontend.builder.source import (
     VERSION,
     Arithmetic,
     Carried,
-    Dimension,
-    Graph,
+    DeclaredDimension,
+    DeclaredInput,
     Name,
-    Parameter,
+    SourceGraph,
     Statement,
     Type,
 )
@@ -72,7 +72,7 @@ def _tokens(text: str) -> Iterator[_Token]:
         yield _Token("end", "", line - 1, len(text.rpartition("\n")[2]) + 1)
 
 
-def parse(text: str | os.PathLike[str]) -> Graph:
+def parse(text: str | os.PathLike[str]) -> SourceGraph:
     """The graph that `text` describes, or that the file at a `Path` does."""
     where = ""
     if isinstance(text, os.PathLike):
@@ -86,10 +86,10 @@ def parse(text: str | os.PathLike[str]) -> Graph:
         raise UsageError(f"expected a graph's text or a Path, but found a {type(text).__name__}")
     if len(text) > MOST_CHARACTERS:
         raise UsageError(f"{where}graph text may have {MOST_CHARACTERS:,} characters at most")
-    return _Parser(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), where).graph()
+    return _GraphParser(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), where).graph()
 
 
-class _Parser:
+class _GraphParser:
     def __init__(self, text: str, where: str) -> None:
         self.lines, self.where, self.stream = text.split("\n"), where, _tokens(text)
         self.token, self.following = next(self.stream), next(self.stream)
@@ -137,7 +137,7 @@ class _Parser:
 
     # Lines
 
-    def graph(self) -> Graph:
+    def graph(self) -> SourceGraph:
         if self.take("version"):
             at, version = (
                 self.token,
@@ -211,17 +211,17 @@ class _Parser:
 
         self.listed(limit, "\n")
         with self.blaming(at):
-            self.elaborator.declare(Dimension(name, **limits))
+            self.elaborator.declare(DeclaredDimension(name, **limits))
 
     def parameter(self) -> None:
         at, name = self.token, self.name()
         self.need(":")
         if self.following.text != "[" and (kind := self.take("int", "float", "stack")):
-            parameter = Parameter(name, {"int": int, "float": float, "stack": Stack}[kind])
+            parameter = DeclaredInput(name, {"int": int, "float": float, "stack": Stack}[kind])
         else:
             dtype = DTYPES[self.take(*DTYPES) or self.expected("a type such as f32[m, n], int, float or stack")]
             self.need("[")
-            parameter = Parameter(
+            parameter = DeclaredInput(
                 name, dtype, tuple(self.listed(lambda: self.value(declares=True), "]")), self.line_of(at)
             )
         with self.blaming(at):

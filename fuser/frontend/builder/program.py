@@ -10,7 +10,7 @@ import torch
 
 from fuser.frontend.builder.elaborate import to_primitives
 from fuser.frontend.builder.parser import parse
-from fuser.frontend.builder.source import Graph
+from fuser.frontend.builder.source import SourceGraph
 from fuser.options import GPUS, Options
 from fuser.pipeline import compile_graph
 from fuser.process import set_for_compiling
@@ -23,7 +23,7 @@ from fuser.runtime.toolchain import active_gpu
 class BuiltProgram:
     """Call it with the graph's inputs, by position or by name. It runs on the device that they are on."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: SourceGraph, options: Options) -> None:
         self._graph, self._options = graph, options
         self._names = [str(each.name.key) for each in graph.parameters]
         self._first_tensor = next(
@@ -81,7 +81,7 @@ def _usual_device(target: str) -> torch.device:
     return torch.device("cpu")
 
 
-def build(graph: Graph | str | os.PathLike[str], **options: Any) -> BuiltProgram:
+def build(graph: SourceGraph | str | os.PathLike[str], **options: Any) -> BuiltProgram:
     """Compile a graph from a `Builder`, or from text, for every size that its dimensions allow."""
     settings = Options.read(options)
-    return BuiltProgram(graph if isinstance(graph, Graph) else parse(graph), settings)
+    return BuiltProgram(graph if isinstance(graph, SourceGraph) else parse(graph), settings)

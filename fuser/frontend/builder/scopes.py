@@ -9,7 +9,7 @@ from typing import Any
 from fuser.frontend.builder.emitter import BuiltEmitter
 from fuser.frontend.builder.source import Name
 from fuser.graph.blocks import Closure, close
-from fuser.graph.ir import Input, Opaque, Value
+from fuser.graph.ir import GraphInput, Opaque, Value
 
 
 class Scope:
@@ -48,7 +48,7 @@ class Scope:
             return value
         if value not in self._sources:
             self._sources[value] = lambda: source
-            self.b.graph.inputs.append(Input(str(name), value))
+            self.b.graph.inputs.append(GraphInput(str(name), value))
         return value
 
     def is_outer(self, symbol: Any) -> bool:

@@ -55,7 +55,7 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
-class Dimension:
+class DeclaredDimension:
     name: Name
     min: int = 0
     max: int | None = None
@@ -71,7 +71,7 @@ class Type:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class DeclaredInput:
     name: Name
     dtype: torch.dtype | type  # `int` or `float` for a number, or `Stack`
     shape: tuple[Any, ...] = ()
@@ -90,17 +90,17 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Body:
-    statements: tuple[Statement | Branch | Loop, ...]
+class StatementList:
+    statements: tuple[Statement | IfStatement | WhileStatement, ...]
     outputs: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Branch:
+class IfStatement:
     results: tuple[Name, ...]
     condition: Any
-    then: Body
-    otherwise: Body
+    then: StatementList
+    otherwise: StatementList
     line: str = ""
     inferred: str = ""
 
@@ -116,49 +116,51 @@ class Carried:
 
 
 @dataclass(frozen=True)
-class Loop:
+class WhileStatement:
     results: tuple[Name, ...]
     carried: tuple[Carried, ...]
-    condition: Body
-    body: Body
+    condition: StatementList
+    body: StatementList
     line: str = ""
     inferred: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Graph:
+class SourceGraph:
     """`str(graph)` is its text, which `fuser.parse` reads back. Its attributes are not part of the public interface."""
 
-    dimensions: tuple[Dimension, ...]
-    parameters: tuple[Parameter, ...]
-    statements: tuple[Statement | Branch | Loop, ...]
+    dimensions: tuple[DeclaredDimension, ...]
+    parameters: tuple[DeclaredInput, ...]
+    statements: tuple[Statement | IfStatement | WhileStatement, ...]
     outputs: tuple[Any, ...]
 
     def __str__(self) -> str:
         lines = [f"version {VERSION}"]
         for each in self.dimensions:
-            limits = {key: value for key, value in vars(each).items() if value != getattr(Dimension, key, each.name)}
+            limits = {
+                key: value for key, value in vars(each).items() if value != getattr(DeclaredDimension, key, each.name)
+            }
             lines += [f"dim {each.name}: {_arguments((), limits)}"] * bool(limits)
         lines.append(f"graph({', '.join(f'{each.name}: {_type(each)}' for each in self.parameters)}):")
-        return "\n".join([*lines, *_lines(Body(self.statements, self.outputs), "return"), ""])
+        return "\n".join([*lines, *_lines(StatementList(self.statements, self.outputs), "return"), ""])
 
     __repr__ = __str__
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and str(self) == str(other)
+        return isinstance(other, SourceGraph) and str(self) == str(other)
 
     def __hash__(self) -> int:
         return hash(str(self))
 
 
-def _lines(body: Body, last: str = "yield") -> Iterator[str]:
+def _lines(body: StatementList, last: str = "yield") -> Iterator[str]:
     for step in body.statements:
         results = f"{', '.join(map(str, step.results))} = " if step.results else ""
         if isinstance(step, Statement):
             hints = {key: value for key, value in vars(step.hints).items() if value}
             head = f"{step.op}({_arguments(step.args, step.kwargs)})" + f" @ {_arguments((), hints)}" * bool(hints)
             rest = []
-        elif isinstance(step, Branch):
+        elif isinstance(step, IfStatement):
             head, rest = f"if {spell(step.condition)}:", [*_lines(step.then), "else:", *_lines(step.otherwise)]
         else:
             head = f"while ({', '.join(map(str, step.carried))}):"
@@ -168,7 +170,7 @@ def _lines(body: Body, last: str = "yield") -> Iterator[str]:
     yield f"  {last} {_arguments(body.outputs, {})}".rstrip()
 
 
-def _type(typed: Parameter | Type) -> str:
+def _type(typed: DeclaredInput | Type) -> str:
     return typed.dtype.__name__.lower() if isinstance(typed.dtype, type) else spell(typed.dtype) + spell(typed.shape)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fuser.formulas import folded
 from fuser.frontend.export.arguments.coverage import Coverage
 from fuser.frontend.export.arguments.space import renamed
-from fuser.frontend.export.tracing.cases import Case, Failure, Tracer
+from fuser.frontend.export.tracing.cases import Case, FailedTrace, Tracer
 from fuser.runtime.archive.manifest import Entry
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.program import formula
@@ -64,7 +64,7 @@ class Dispatch:
                 told.setdefault(what, self._reason(failure))
         return [f"{what}: {reason}" for what, reason in told.items()]
 
-    def _left_out_by(self, failure: Failure) -> Iterator[str]:
+    def _left_out_by(self, failure: FailedTrace) -> Iterator[str]:
         variables, point = self.space.free, failure.point
         eager_fails_too = not isinstance(failure.error, UnsupportedError)
         if eager_fails_too and any(each.is_size and not point[symbol] for symbol, each in variables.items()):
@@ -86,7 +86,7 @@ class Dispatch:
             where = f" where {' and '.join(known)}," if known else ""
             yield f"the program leaves out sizes{where} such as {self.space.shown(point)}"
 
-    def _reason(self, failure: Failure) -> str:
+    def _reason(self, failure: FailedTrace) -> str:
         error = (
             failure.error if isinstance(failure.error, UnsupportedError) else failure.error.__cause__ or failure.error
         )

@@ -20,7 +20,7 @@ from fuser.frontend.builder.elaborate import to_primitives
 from fuser.frontend.builder.parser import parse
 from fuser.frontend.builder.program import BuiltProgram
 from fuser.frontend.export import signatures
-from fuser.frontend.export.arguments.space import Space, renamed
+from fuser.frontend.export.arguments.space import SizeSpace, renamed
 from fuser.frontend.export.dispatch import Dispatch
 from fuser.frontend.export.layouts import choose_layouts
 from fuser.frontend.export.state.keeping import AttributesAreState, State
@@ -38,14 +38,14 @@ USUAL_SIZE = 64  # A built graph has no example, so this stands in when it is ti
 
 
 @dataclass(frozen=True)
-class Source:
+class EntrySource:
     entry: Entry
     # For each of its cases. It makes a new graph each time, since compiling changes it.
     graphs: Sequence[Callable[[Options], tuple[Graph, Examples | None]]]
     names: Mapping[str, str] = field(default_factory=dict)  # what the user calls tracing's symbols
 
 
-def sources_of(entries: Mapping[str, tuple[Any, ...]]) -> tuple[dict[str, Source], WeightTable]:
+def sources_of(entries: Mapping[str, tuple[Any, ...]]) -> tuple[dict[str, EntrySource], WeightTable]:
     """Each entry point is given as `export`'s first arguments."""
     try:
         return _sources(entries, State(keeps_attributes=False))
@@ -54,24 +54,27 @@ def sources_of(entries: Mapping[str, tuple[Any, ...]]) -> tuple[dict[str, Source
     return _sources(entries, State(keeps_attributes=True))
 
 
-def _sources(entries: Mapping[str, tuple[Any, ...]], state: State) -> tuple[dict[str, Source], WeightTable]:
+def _sources(entries: Mapping[str, tuple[Any, ...]], state: State) -> tuple[dict[str, EntrySource], WeightTable]:
     table, found = WeightTable(), {name: _origin(state, *given) for name, given in entries.items()}
-    tracers = {name: Tracer(name, each, table) for name, each in found.items() if not isinstance(each, built.Graph)}
+    tracers = {
+        name: Tracer(name, each, table) for name, each in found.items() if not isinstance(each, built.SourceGraph)
+    }
     choose_layouts((each.first.captured, each.first.weights) for each in tracers.values())
     traced = {name: Dispatch(each, each.cases()) for name, each in tracers.items()}
     for name, each in traced.items():
         for message in each.left_out():
             warnings.warn(f"in the entry point {name!r}, {message}" if len(entries) > 1 else message, stacklevel=4)
     sources = {
-        name: _built(each) if isinstance(each, built.Graph) else _traced(traced[name]) for name, each in found.items()
+        name: _built(each) if isinstance(each, built.SourceGraph) else _traced(traced[name])
+        for name, each in found.items()
     }
     return sources, table
 
 
 def _origin(
     state: State, model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None
-) -> Model | Exported | built.Graph:
-    if not isinstance(model, ExportedProgram | built.Graph | BuiltProgram | str | os.PathLike):
+) -> Model | Exported | built.SourceGraph:
+    if not isinstance(model, ExportedProgram | built.SourceGraph | BuiltProgram | str | os.PathLike):
         return Model(model, args, kwargs, dynamic_shapes, state)
     if dynamic_shapes is not None:
         kind = "an ExportedProgram" if isinstance(model, ExportedProgram) else "a built graph"
@@ -79,17 +82,21 @@ def _origin(
     if isinstance(model, ExportedProgram):
         return Exported(model)
     return (
-        model._graph if isinstance(model, BuiltProgram) else model if isinstance(model, built.Graph) else parse(model)
+        model._graph
+        if isinstance(model, BuiltProgram)
+        else model
+        if isinstance(model, built.SourceGraph)
+        else parse(model)
     )
 
 
-def _traced(dispatch: Dispatch) -> Source:
+def _traced(dispatch: Dispatch) -> EntrySource:
     space, cases = dispatch.space, dispatch.cases
     entry = dispatch.joined([_entry(space, each) for each in cases])
-    return Source(entry, [functools.partial(_graph, space, each) for each in cases], space.names)
+    return EntrySource(entry, [functools.partial(_graph, space, each) for each in cases], space.names)
 
 
-def _graph(space: Space, case: Case, options: Options) -> tuple[Graph, Examples]:
+def _graph(space: SizeSpace, case: Case, options: Options) -> tuple[Graph, Examples]:
     traced, labels = case.retraced, [space.labels[position] for position in case.captured.operands]
     importer = Importer(traced.module, [CPU.type], [*labels, *(each.names[0] for each in traced.weights)], options)
     # What any case of any entry point writes is state.
@@ -103,7 +110,7 @@ def _graph(space: Space, case: Case, options: Options) -> tuple[Graph, Examples]
     return made, b.examples
 
 
-def _entry(space: Space, case: Case) -> Entry:
+def _entry(space: SizeSpace, case: Case) -> Entry:
     def shown(size: Any) -> int | str:
         return int(text) if (text := str(size)).isdecimal() else renamed(text, space.names)
 
@@ -121,7 +128,7 @@ def _entry(space: Space, case: Case) -> Entry:
     )
 
 
-def _built(source: built.Graph) -> Source:
+def _built(source: built.SourceGraph) -> EntrySource:
     graph = to_primitives(source, CPU)
     usual = {sizes.symbol(str(each.name)): _usual(each) for each in source.dimensions}
 
@@ -143,9 +150,9 @@ def _built(source: built.Graph) -> Source:
         {str(each.name): (each.min, each.max) for each in source.dimensions},
         tuple(f"{each.name} % {each.multiple_of} == 0" for each in source.dimensions if each.multiple_of > 1),
     )
-    return Source(entry, [lambda options: (to_primitives(source, CPU), None)])
+    return EntrySource(entry, [lambda options: (to_primitives(source, CPU), None)])
 
 
-def _usual(dimension: built.Dimension) -> int:
+def _usual(dimension: built.DeclaredDimension) -> int:
     step, most = dimension.multiple_of, math.inf if dimension.max is None else dimension.max
     return int(min(-(-max(USUAL_SIZE, dimension.min) // step), most // step if most < math.inf else most)) * step

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.frontend.export.arguments.space import renamed
-from fuser.frontend.export.sources import Source
+from fuser.frontend.export.sources import EntrySource
 from fuser.options import Options
 from fuser.pipeline import compile_graph
 from fuser.runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member
@@ -25,7 +25,7 @@ from fuser.torch_private.running import Operator
 
 
 def build_targets(
-    sources: Mapping[str, Source], each_target: Sequence[Options]
+    sources: Mapping[str, EntrySource], each_target: Sequence[Options]
 ) -> tuple[dict[str, Target], dict[str, bytes]]:
     """The manifest's records of the targets, and the archive's members."""
     members: dict[str, bytes] = {}

@@ -15,7 +15,7 @@ import torch
 
 from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Graph, Input, Node, Opaque, Origin, Value, leaves, map_leaves
+from fuser.graph.ir import Graph, GraphInput, Node, Opaque, Origin, Value, leaves, map_leaves
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.views import dense_strides
 from fuser.passes.cleanup import remove_dead_nodes
@@ -69,7 +69,7 @@ def partition(joint: Joint) -> Halves:
     symbols = sorted(shared.difference(objects), key=sizes.show)
     forward.outputs += [*objects, *symbols]
 
-    inputs = [Input("a saved value", each) for each in (*symbols, *given.values(), *objects)]
+    inputs = [GraphInput("a saved value", each) for each in (*symbols, *given.values(), *objects)]
     backward = Graph([*inputs, *tangents], copier.constants, copier.nodes, gradients, graph.facts)
     kept = {node: it for node, it in graph.traced.items() if not isinstance(it, Value) or it in copier.copies}
     backward.traced = {node: copier.copies[it] if isinstance(it, Value) else it for node, it in kept.items()}

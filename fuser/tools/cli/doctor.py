@@ -21,7 +21,7 @@ class Skipped(Exception):
     """Its absence is no fault."""
 
 
-class Check(NamedTuple):
+class Diagnosis(NamedTuple):
     name: str
     run: Callable[[], str]  # It returns what it found.
     advice: str
@@ -119,19 +119,21 @@ def _gpu_kernel() -> str:
 
 _REPORT = "If the checks above passed, report this as a bug, with this output."
 CHECKS = (
-    Check("torch", _versions, "Run `pip install 'torch>=2.11,<2.15'`."),
-    Check("Triton", _triton, "Install the version that your torch asks for: `pip check` names it."),
-    Check("backend", _backend, "Run `pip install .` in fuser's folder. `fuser.compile` works without that."),
-    Check("variables", _options, "Correct or unset that FUSER_ variable."),
-    Check("cache", _cache, "Set FUSER_CACHE_DIR to a folder that can be written, and FUSER_CACHE_MB to a number."),
-    Check("C compiler", _compiler, "Install gcc or clang, or name one in CC. Triton needs one too."),
-    Check(
+    Diagnosis("torch", _versions, "Run `pip install 'torch>=2.11,<2.15'`."),
+    Diagnosis("Triton", _triton, "Install the version that your torch asks for: `pip check` names it."),
+    Diagnosis("backend", _backend, "Run `pip install .` in fuser's folder. `fuser.compile` works without that."),
+    Diagnosis("variables", _options, "Correct or unset that FUSER_ variable."),
+    Diagnosis("cache", _cache, "Set FUSER_CACHE_DIR to a folder that can be written, and FUSER_CACHE_MB to a number."),
+    Diagnosis("C compiler", _compiler, "Install gcc or clang, or name one in CC. Triton needs one too."),
+    Diagnosis(
         "CPU kernel",
         lambda: _run_kernel("cpu"),
         f"Try another compiler in CC, and a cache on a disk that allows programs. {_REPORT}",
     ),
-    Check("GPU", _gpu, "Triton needs NVIDIA's driver (libcuda.so), a C compiler and Python's headers (python3-dev)."),
-    Check("GPU kernel", _gpu_kernel, f"See that the driver is as new as torch's CUDA. {_REPORT}"),
+    Diagnosis(
+        "GPU", _gpu, "Triton needs NVIDIA's driver (libcuda.so), a C compiler and Python's headers (python3-dev)."
+    ),
+    Diagnosis("GPU kernel", _gpu_kernel, f"See that the driver is as new as torch's CUDA. {_REPORT}"),
 )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from fuser.frontend.builder.elaborate import to_primitives
-from fuser.frontend.builder.source import Graph
+from fuser.frontend.builder.source import SourceGraph
 from fuser.options import Options, unknown
 from fuser.pipeline import compile_graph
 from fuser.runtime.errors import UsageError
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
 
 def _report(arguments: Namespace, model: Any, args: Any = None, kwargs: Any = None) -> Report:
     options = {"target": arguments.target} if arguments.target else {}
-    if isinstance(model, Graph):
+    if isinstance(model, SourceGraph):
         return Report(compilations=[compile_graph(to_primitives(model, torch.device("cpu")), Options.read(options))])
     if isinstance(model, ExportedProgram):
         if model.example_inputs is None:

@@ -38,7 +38,7 @@ _EXAMPLES = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **settings)
 
@@ -65,7 +65,7 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _CommandParser(
         prog="fuserc",
         description="Build a model into a file that runs with no compiler, explain what fuses, or check the machine.",
         epilog=f"examples:\n{''.join(_EXAMPLES.values())}\n{_ENDINGS}",

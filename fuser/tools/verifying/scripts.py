@@ -51,10 +51,11 @@ from pathlib import Path
 
 import torch
 
-from runtime import executor, program, serial
+from fuser.runtime.program import records, serial
+from fuser.runtime.python import executor
 
 launch, operands, expected, allowed = torch.load(Path(__file__).with_suffix(".pt"))
-launch = serial.from_json(launch, program.Program)
+launch = serial.from_json(launch, records.Program)
 launch.constants.update(operands)
 (got,) = executor.Executor(launch)()
 is_same = (got == expected.to(got.dtype)) | (got.isnan() & expected.isnan())

@@ -40,7 +40,7 @@ class _Kept(NamedTuple):
     grad: Tensor | None
 
 
-class State(TorchFunctionMode):
+class StateSnapshot(TorchFunctionMode):
     """As a mode, it finds the tensors that were there before, and keeps a copy of each on the host."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

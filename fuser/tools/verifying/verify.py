@@ -17,7 +17,7 @@ from fuser.options import Options
 from fuser.tools.verifying import whole
 from fuser.tools.verifying.checking import Checker, Fault
 from fuser.tools.verifying.scripts import write_script
-from fuser.tools.verifying.state import State
+from fuser.tools.verifying.state import StateSnapshot
 from fuser.torch_private import dynamo
 
 LINES_SHOWN = 6
@@ -73,7 +73,7 @@ class _Runs:
     """Of the user's function, each from the same state. The first is eager's."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.fn, self.state = fn, State(fn, args, kwargs)
+        self.fn, self.state = fn, StateSnapshot(fn, args, kwargs)
         self.written: list[torch.Tensor] | None = None
         self.eager = self.in_eager(self.state)
 

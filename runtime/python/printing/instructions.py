@@ -30,14 +30,14 @@ from fuser.runtime.program.records import (
 )
 from fuser.runtime.python.autograd import attention_seeds
 from fuser.runtime.python.printing.kernels import KernelPrinter
-from fuser.runtime.python.printing.source import Source, as_sizes, as_tuple
-from fuser.runtime.python.stack import Stack
+from fuser.runtime.python.printing.source import PythonSource, as_sizes, as_tuple
+from fuser.runtime.python.stack import ProgramStack
 from fuser.runtime.python.users_kernel import UsersLaunch
 from fuser.torch_private import running
 
 
 class InstructionPrinter:
-    def __init__(self, source: Source, kernels: KernelPrinter) -> None:
+    def __init__(self, source: PythonSource, kernels: KernelPrinter) -> None:
         self.source, self.kernels = source, kernels
 
     def print(self, instruction: Any, blocks: Sequence[str] = (), known: dict[str, str] | None = None) -> None:
@@ -66,7 +66,7 @@ class InstructionPrinter:
             case Print(template, args, kwargs):
                 line(f"print({hold(template)}.format(*{argument(args)}, **{argument(kwargs)}))")
             case NewStack(name):
-                line(f"{checked_name(name)} = {hold(Stack)}()")
+                line(f"{checked_name(name)} = {hold(ProgramStack)}()")
             case Push(stack, values):
                 line(f"{checked_name(stack)}.entries.append({argument(values)})")
             case Pop(stack, form, results):

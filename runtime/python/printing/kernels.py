@@ -13,7 +13,7 @@ from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula, checked_name, reads_a_tensor, substitute, to_python
 from fuser.runtime.program.records import COUNTERS, Choice, Kernel, Step, Variant, variants_of
 from fuser.runtime.python import counters
-from fuser.runtime.python.printing.source import Source, as_tuple
+from fuser.runtime.python.printing.source import PythonSource, as_tuple
 from fuser.runtime.python.tuning import Tuned
 from fuser.runtime.toolchain import Toolchain
 
@@ -28,7 +28,7 @@ class Loader:
 class KernelPrinter:
     """What it prints expects a local `threads`, for C kernels."""
 
-    def __init__(self, source: Source, kernels: Mapping[str, Kernel], loader: Loader) -> None:
+    def __init__(self, source: PythonSource, kernels: Mapping[str, Kernel], loader: Loader) -> None:
         self.source, self.kernels, self.loader = source, kernels, loader
         self.functions = {name: f"kernel_{number}" for number, name in enumerate(kernels)}
 

@@ -16,7 +16,7 @@ from fuser.runtime.python.devices import Cuda
 from fuser.runtime.python.lanes import Lanes
 from fuser.runtime.python.printing.instructions import InstructionPrinter
 from fuser.runtime.python.printing.kernels import KernelPrinter, Loader
-from fuser.runtime.python.printing.source import Source, as_names, as_sizes
+from fuser.runtime.python.printing.source import PythonSource, as_names, as_sizes
 from fuser.runtime.python.watching import Watcher, watched
 from fuser.torch_private.running import profiler_span
 
@@ -30,7 +30,7 @@ def print_program(
     trust_inputs: bool,
     watchers: Sequence[Watcher] = (),
     names_kernels: bool = False,
-) -> Source:
+) -> PythonSource:
     """It defines `run(args)`. `names_kernels` tells PyTorch's profiler of each launch."""
     printer = _Printer(program, device, loader, accelerator, watchers, names_kernels)
     printer.print_program(plan, trust_inputs)
@@ -60,7 +60,7 @@ class _Printer:
     ) -> None:
         self.program, self.device, self.accelerator = program, device, accelerator
         self.watchers, self.names_kernels = watchers, names_kernels
-        self.source = Source()
+        self.source = PythonSource()
         self.source.namespace |= {checked_name(name): value for name, value in program.constants.items()}
         self.kernels = KernelPrinter(self.source, program.kernels, loader)
         self.instructions = InstructionPrinter(self.source, self.kernels)

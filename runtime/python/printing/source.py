@@ -27,7 +27,7 @@ def as_names(names: Iterable[str]) -> str:
     return as_tuple(map(checked_name, names))
 
 
-class Source:
+class PythonSource:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.origin = ""  # what an error in the next lines is to be blamed on

@@ -18,7 +18,7 @@ from fuser.runtime.program import records as p
 from fuser.runtime.program.formula import evaluate
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.printing.instructions import find_op
-from fuser.runtime.python.stack import Stack
+from fuser.runtime.python.stack import ProgramStack
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 KINDS = ("sin", "add", "mm", "mm", "mm", "view", "write", "write", "random", "copy", "push", "if", "while")
@@ -118,7 +118,7 @@ def interpret(instructions, outputs, values):
             case p.View(result, base):
                 values[result.name] = values[base].as_strided(result.shape, result.strides)
             case p.NewStack(name):
-                values[name] = Stack()
+                values[name] = ProgramStack()
             case p.Push(stack, pushed):
                 values[stack].entries.append(tuple(read(pushed)))
             case p.Pop(stack, _, (result,)):

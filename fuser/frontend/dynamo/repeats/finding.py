@@ -24,7 +24,7 @@ PERIODS_TRIED, CUTS_TRIED = 24, 100
 
 
 @dataclass(frozen=True)
-class Instance:
+class Occurrence:
     nodes: Sequence[fx.Node]
     inputs: Sequence[fx.Node]
     outputs: Sequence[fx.Node]
@@ -42,7 +42,7 @@ def layout_of(value: Any) -> Hashable:
     return value if type(value) is int else type(value).__name__
 
 
-def find_instances(module: fx.GraphModule) -> list[Instance]:
+def find_instances(module: fx.GraphModule) -> list[Occurrence]:
     finder = _Finder([node for node in module.graph.nodes if node.op not in ("placeholder", "output")])
     blocks = sorted(block for run in finder.runs() for block in finder.blocks(*run))
     return [found for block in blocks if (found := finder.instance(*block))]
@@ -117,7 +117,7 @@ class _Finder:
                 return [(each, each + period) for each in range(first, end - period + 1, period)]
         return []
 
-    def instance(self, start: int, end: int) -> Instance | None:
+    def instance(self, start: int, end: int) -> Occurrence | None:
         """None unless only sizes and ordinary tensors go in, and only tensors with memory of their own come out."""
         nodes = self.nodes[start:end]
         operands = [each for node in nodes for each in _operands(node)]
@@ -134,7 +134,7 @@ class _Finder:
             tuple((layout_of(each), getattr(each, "requires_grad", None)) for each in map(example_of, inputs)),
             tuple(map(given.index, given)),
         )
-        return Instance(nodes, inputs, outputs, kind)
+        return Occurrence(nodes, inputs, outputs, kind)
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:

@@ -16,7 +16,7 @@ from torch import fx
 
 from fuser.frontend.dynamo.describing.graphs import fetched
 from fuser.frontend.dynamo.regions import Region, changes_state, replaced
-from fuser.frontend.dynamo.repeats.finding import Instance, find_instances, layout_of
+from fuser.frontend.dynamo.repeats.finding import Occurrence, find_instances, layout_of
 from fuser.frontend.dynamo.repeats.template import Half, Template, trace_template
 from fuser.torch_private import dynamo, fakes, totals
 from fuser.torch_private.context import is_plain_context, modes_restored, settings
@@ -46,7 +46,7 @@ def stamped(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
             del _templates[number]
 
 
-def _with_templates(module: fx.GraphModule) -> list[tuple[Instance, Template]]:
+def _with_templates(module: fx.GraphModule) -> list[tuple[Occurrence, Template]]:
     """It makes the graph's own changes to grad mode and autocast as it goes, so each is traced as it would run."""
     changes = {node for node in module.graph.nodes if changes_state(node)}
     if not (is_plain_context() and all(node.target in dynamo.STATE_CHANGES for node in changes)):

@@ -12,7 +12,7 @@ from torch import fx
 from fuser.aten.importer.joint_graph import phase_of
 from fuser.aten.tracing.decompositions import DECOMPOSED
 from fuser.frontend.dynamo.regions import example_of
-from fuser.frontend.dynamo.repeats.finding import Instance
+from fuser.frontend.dynamo.repeats.finding import Occurrence
 from fuser.graph.ir import Phase, leaves
 from fuser.torch_private import aot_autograd, fakes
 
@@ -42,7 +42,7 @@ class _Done(Exception):
         self.module, self.results = module, results
 
 
-def trace_template(module: fx.GraphModule, instance: Instance) -> Template | None:
+def trace_template(module: fx.GraphModule, instance: Occurrence) -> Template | None:
     """None if the block does what only the whole graph's tracing can follow, or report."""
     graph = fx.Graph()
     copies = {each: graph.placeholder(each.name) for each in instance.inputs}
@@ -66,7 +66,7 @@ def trace_template(module: fx.GraphModule, instance: Instance) -> Template | Non
     return None
 
 
-def _template(aten: fx.GraphModule, results: int | None, instance: Instance) -> Template | None:
+def _template(aten: fx.GraphModule, results: int | None, instance: Occurrence) -> Template | None:
     """`results` is None if it has no backward."""
     given, outputs = aten.graph.find_nodes(op="placeholder"), list(leaves(aten.graph.output_node().args))
     late: set[fx.Node] = set()

@@ -79,7 +79,7 @@ def _constants(term: Formula) -> Iterator[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class SizeRegion:
     """The sizes that meet all the conditions. `point` is among them."""
 
     point: Point
@@ -89,7 +89,7 @@ class Region:
 class Coverage:
     def __init__(self, variables: Mapping[sympy.Symbol, Variable]) -> None:
         self.variables = variables
-        self.regions: list[Region] = []
+        self.regions: list[SizeRegion] = []
         self._covered: set[Any] = set()  # the grids that have no such sizes left
 
     def uncovered(self) -> Point | None:
@@ -110,7 +110,7 @@ class Coverage:
                 break
         return min(found, key=lambda point: sum(max(2 - each, 0) for each in point.values()), default=None)
 
-    def needed(self, regions: Sequence[Region]) -> list[Region]:
+    def needed(self, regions: Sequence[SizeRegion]) -> list[SizeRegion]:
         """Less each one, after the first, whose sizes the others have too."""
         kept = list(regions)
         for region in regions[1:]:
@@ -118,7 +118,7 @@ class Coverage:
             values = {symbol.name: numpy.int64(each) for symbol, each in region.point.items()}
             if any(_holds(each.conditions, values) for each in others):
                 rest = Coverage(self.variables)
-                rest.regions = [*others, Region(region.point, [("not", ("and", True, *region.conditions))])]
+                rest.regions = [*others, SizeRegion(region.point, [("not", ("and", True, *region.conditions))])]
                 kept = kept if rest.uncovered() else others
         return kept
 
@@ -157,7 +157,7 @@ class Coverage:
         rest = sorted({int(each) for each in (*spread, *suggested[:count]) if end <= each <= high})
         return numpy.concatenate([numpy.arange(low, end), numpy.array(rest, dtype=numpy.int64)])
 
-    def extent(self, symbol: sympy.Symbol, regions: Iterable[Region]) -> tuple[int, int | None]:
+    def extent(self, symbol: sympy.Symbol, regions: Iterable[SizeRegion]) -> tuple[int, int | None]:
         """The least and the greatest value that a variable has in these regions, on lines through their points."""
         variable, regions = self.variables[symbol], list(regions)
         if not any(symbol.name in formula.names_in(each) for region in regions for each in region.conditions):

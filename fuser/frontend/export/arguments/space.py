@@ -34,7 +34,7 @@ class Variable:
     is_size: bool = True  # and not an int argument
 
 
-class Space:
+class SizeSpace:
     def __init__(self, leaves: Sequence[Any], labels: Sequence[str]) -> None:
         """`leaves` are examples of all the leaves of the arguments, each with a label."""
         self.leaves, self.labels = leaves, labels
@@ -112,9 +112,9 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
     return re.sub(r"(?<![\w'.])s\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
 
 
-def declared(leaves: Sequence[Any], labels: Sequence[str], dims: Sequence[Mapping[int, Any]]) -> Space:
+def declared(leaves: Sequence[Any], labels: Sequence[str], dims: Sequence[Mapping[int, Any]]) -> SizeSpace:
     """`dims` has the `Dim`s of each leaf, by dimension."""
-    space, named = Space(leaves, labels), dict[str, sympy.Symbol]()
+    space, named = SizeSpace(leaves, labels), dict[str, sympy.Symbol]()
     for position, leaf in enumerate(leaves):
         is_size, shape = isinstance(leaf, torch.Tensor), list(getattr(leaf, "shape", [leaf]))
         for dim, each in dims[position].items():
@@ -145,9 +145,9 @@ def declared(leaves: Sequence[Any], labels: Sequence[str], dims: Sequence[Mappin
     return space
 
 
-def of_program(program: ExportedProgram, traced: Sequence[Any], labels: Sequence[str]) -> Space:
+def of_program(program: ExportedProgram, traced: Sequence[Any], labels: Sequence[str]) -> SizeSpace:
     """`traced` has the program's own stand-in for each leaf, or its constant."""
-    space = Space([_example(each) for each in traced], labels)
+    space = SizeSpace([_example(each) for each in traced], labels)
     places = {
         (position, dim): expression_of(size)
         for position, leaf in enumerate(traced)

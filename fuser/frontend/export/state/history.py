@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fuser.frontend.export.arguments.space import Point, Space
+from fuser.frontend.export.arguments.space import Point, SizeSpace
 from fuser.frontend.export.arguments.strides import Layout
 from fuser.frontend.export.state.attributes import Attributes, Change, items_of, put
 from fuser.frontend.export.state.observer import Observer
@@ -32,7 +32,7 @@ class EntryPoint(Protocol):
 
     function: Any
     owner: Any  # the object that it is a method of, or else the function itself
-    space: Space
+    space: SizeSpace
 
     def arguments(self, tracing: Tracing, values: Mapping[Any, Any], layouts: Mapping[int, Layout]) -> Any:
         """Fake `(args, kwargs)`, with `values` for the variables of its sizes."""

@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from fuser.formulas import folded
-from fuser.frontend.export.arguments.coverage import Coverage, Region
+from fuser.frontend.export.arguments.coverage import Coverage, SizeRegion
 from fuser.frontend.export.arguments.space import Point
 from fuser.frontend.export.arguments.strides import Layout, layouts_for
 from fuser.frontend.export.state.keeping import AttributesAreState
@@ -39,12 +39,12 @@ class Case:
     captured: Captured
     retraced: Retraced
     conditions: Sequence[torch.SymBool]  # what its program is to check, beyond its symbols' ranges
-    region: Region
+    region: SizeRegion
     layout: Formula = True  # the condition on the operands' strides
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedTrace:
     point: Point
     where: sympy.Basic  # the last thing that was found out about the sizes
     error: Exception
@@ -72,23 +72,23 @@ class _Trace:
     def case(self, retraced: Retraced) -> Case:
         return Case(self.captured, retraced, self.tracing.conditions(), self._region(self.tracing.assumptions()))
 
-    def failure(self, error: Exception) -> tuple[Failure, Region]:
+    def failure(self, error: Exception) -> tuple[FailedTrace, SizeRegion]:
         """Sizes that differ may still broadcast, so it tells nothing of a size of 1 that it did not have."""
         environment = self.tracing.environment
         last = environment.last_answer
         last = last if last.free_symbols <= self.space.variables.keys() else sympy.true
         large = [each > 1 for each in self.space.free if each in last.free_symbols and self.point[each] > 1]
         guards = [*self.tracing.assumptions(), *environment.unguarded, last, *large]
-        return Failure(self.point, last, error), self._region(guards)
+        return FailedTrace(self.point, last, error), self._region(guards)
 
-    def _region(self, guards: Sequence[sympy.Basic]) -> Region:
+    def _region(self, guards: Sequence[sympy.Basic]) -> SizeRegion:
         space, values = self.space, self.values
         constants = [sympy.Eq(each, values[each]) for each in space.free if type(values[each]) is int]
         own = [each for each in guards if each.free_symbols <= space.variables.keys()]
         conditions = [each for each in map(space.formula, [*constants, *own]) if each is not True]
         if not formula.evaluate(folded("and", *conditions), {each.name: size for each, size in self.point.items()}):
             raise CompilerError(f"the trace at {space.shown(self.point)} is not right for those very sizes")
-        return Region(self.point, list(dict.fromkeys(conditions)))
+        return SizeRegion(self.point, list(dict.fromkeys(conditions)))
 
     def fixes_a_wide_range(self) -> bool:
         """Whether the model took a size as a Python number, and there are too many such numbers to trace each."""
@@ -104,7 +104,7 @@ class Tracer:
 
     def __init__(self, name: str, origin: Model | Exported, table: WeightTable) -> None:
         self.name, self.origin, self.space, self.table = name, origin, origin.space, table
-        self.failures: list[Failure] = []
+        self.failures: list[FailedTrace] = []
         self.sees_layouts: dict[int, bool] = {}  # of all the cases together
         self.first = _Trace(origin, self.space.example, {})
         self.first.capture(name, table)
@@ -159,7 +159,7 @@ class Tracer:
         coverage.regions += [each.region for each in found]
         while (point := coverage.uncovered() if coverage.regions else self.space.example) is not None:
             if reason := self._reason_to_stop():
-                self.failures.append(Failure(point, sympy.false, UnsupportedError(reason)))
+                self.failures.append(FailedTrace(point, sympy.false, UnsupportedError(reason)))
                 break
             trace, self._traces = _Trace(self.origin, point, layouts), self._traces + 1
             try:

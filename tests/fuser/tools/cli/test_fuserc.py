@@ -178,7 +178,7 @@ def test_a_signal_while_saving_leaves_nothing_and_is_told_by_the_status(number, 
     script = f"""
         import os, signal
         from fuser.tools.cli import main
-        from runtime import files
+        from fuser.runtime.archive import files
 
         def execute(words):
             with files.replacing({str(tmp_path / "out" / "model.fuser")!r}):
