@@ -12,14 +12,14 @@ from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, Us
 from fuser.runtime.interrupts import interrupted_safely
 
 if TYPE_CHECKING:
+    from fuser.assembly.statistics import stats
     from fuser.aten.tracing.decompositions import register_decomposition
     from fuser.frontend.builder.builder import Builder
     from fuser.frontend.builder.parser import parse
     from fuser.frontend.builder.program import build
     from fuser.frontend.dynamo.compile import compile
     from fuser.frontend.export.export import export
-    from fuser.loading import load
-    from fuser.statistics import stats
+    from fuser.frontend.loading import load
     from fuser.tools.explaining.explain import explain
     from fuser.tools.profiles import profile
     from fuser.tools.verifying.verify import verify
@@ -31,10 +31,10 @@ _HOMES = {
     "compile": "fuser.frontend.dynamo.compile",
     "explain": "fuser.tools.explaining.explain",
     "export": "fuser.frontend.export.export",
-    "load": "fuser.loading",
+    "load": "fuser.frontend.loading",
     "profile": "fuser.tools.profiles",
     "register_decomposition": "fuser.aten.tracing.decompositions",
-    "stats": "fuser.statistics",
+    "stats": "fuser.assembly.statistics",
     "verify": "fuser.tools.verifying.verify",
 }
 

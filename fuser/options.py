@@ -11,13 +11,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fuser.runtime.errors import UsageError
-from fuser.targets.triton.chips import CHIPS
 
 if TYPE_CHECKING:
     from fuser.runtime.program.records import Settings
 
 DEVICES = ("cpu", "cuda")  # those that kernels run on
-GPUS = tuple(CHIPS)
+GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")  # each has a row in targets/triton/chips.py
 TARGETS = ("auto", "triton", "interpreter", "cpu", *GPUS)
 CHOICES = {"order": ("dependency", "trace"), "check_values": ("off", "nan", "finite")}
 MODES: dict[str, dict[str, bool]] = {  # `torch.compile`'s, and the options that each switches on

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from fuser.assembly.assemble import MadeFrom, assemble
 from fuser.assembly.building import building
+from fuser.assembly.dumps import Dump
 from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, plan_launches
 from fuser.assembly.lowering import lower_groups
-from fuser.dumps import Dump
+from fuser.assembly.statistics import count_graph
 from fuser.fusion.plan import Fused, FusionPlan, plan_fusion
 from fuser.graph.blocks import with_blocks
 from fuser.graph.ir import Graph
@@ -24,7 +25,6 @@ from fuser.passes.in_place import add_into_scatters, write_scatters_in_place
 from fuser.passes.index_bounds import bound_indices
 from fuser.passes.nesting import nest_sums
 from fuser.runtime.program.records import Kernel, Program
-from fuser.statistics import count_graph
 
 PASSES = (
     remove_dead_nodes,

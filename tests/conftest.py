@@ -15,8 +15,8 @@ import pytest
 import torch
 from performance.checkout import import_paths, use_checkout
 
-from fuser.runtime.plan import plan_program
 from fuser.runtime.plan.checker import check_plan
+from fuser.runtime.plan.planner import plan_program
 
 use_checkout()
 

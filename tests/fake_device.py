@@ -15,8 +15,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fuser.runtime.python.devices import Cuda
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.gpu.devices import Cuda
 from fuser.runtime.toolchain import Toolchain
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.runtime.errors import CompilerError
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Compute, Instruction, Require

@@ -20,7 +20,7 @@ from fuser.runtime.program.records import (
     Result,
     Wait,
 )
-from fuser.runtime.python.users_kernel import UsersLaunch
+from fuser.runtime.python.support.users_kernel import UsersLaunch
 
 _WAIT = "_c10d_functional.wait_tensor.default"
 

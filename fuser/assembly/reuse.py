@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import sympy
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.groups.group import OpLoweringGroup
 from fuser.kernel import ir

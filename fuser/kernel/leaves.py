@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.groups.group import OpLoweringGroup
 from fuser.kernel.axes import tidy_loops
 from fuser.kernel.ir import KernelIR

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from fuser.formulas import folded, to_formula
+from fuser.graph.formulas import folded, to_formula
 from fuser.groups.buffer import Buffer
 from fuser.kernel.ir import KernelIR
 from fuser.runtime.program.formula import Formula

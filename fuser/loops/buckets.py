@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.groups.buffer import Buffer
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Choice, Variant

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fuser.formulas import folded, to_formula
+from fuser.graph.formulas import folded, to_formula
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.groups.buffer import Buffer

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.kernel import traffic
 from fuser.kernel.ir import KernelIR
 from fuser.kernel.sweeps import stages_of

@@ -16,8 +16,8 @@ from fuser.runtime.archive import files
 from fuser.runtime.program.costs import launched_by
 from fuser.runtime.program.formula import evaluate
 from fuser.runtime.program.records import Call, If, Launch, While
-from fuser.runtime.python import profiling
-from fuser.runtime.python.profiling import Sample
+from fuser.runtime.python.observing import profiling
+from fuser.runtime.python.observing.profiling import Sample
 from fuser.tools.terminal import clipped, in_bytes, short_line
 
 ROWS_SHOWN = 16

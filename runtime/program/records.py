@@ -13,7 +13,7 @@ from fuser.runtime.program.formula import Formula, names_in, substitute
 
 HOST = torch.device("cpu")
 OR_LINE = "\n    or "  # joins the lines of an instruction that names several
-COUNTERS = "counters0"  # among a step's arguments; see `fuser.runtime.python.counters`
+COUNTERS = "counters0"  # among a step's arguments; see `fuser.runtime.python.gpu.counters`
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Variant:
     delegates: tuple[Delegate, ...] = ()
     rivals: tuple[
         Variant, ...
-    ] = ()  # They do the same work, and the fastest is taken. See `fuser.runtime.python.tuning`.
+    ] = ()  # They do the same work, and the fastest is taken. See `fuser.runtime.python.gpu.tuning`.
 
     @property
     def codes(self) -> list[Code]:

@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 import torch
 
 from fuser.runtime.errors import UnsupportedError, UsageError, unknown_here
-from fuser.runtime.operators import find_operator
 from fuser.runtime.program import code
 from fuser.runtime.program import records as program
+from fuser.runtime.python.support.operators import find_operator
 from fuser.torch_private.running import Operator
 
 T = TypeVar("T")

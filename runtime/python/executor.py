@@ -12,15 +12,16 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from fuser.runtime.plan import main_device, plan_program
 from fuser.runtime.plan.listing import listing
+from fuser.runtime.plan.planner import main_device, plan_program
 from fuser.runtime.program.records import Call, Program, View, walk
-from fuser.runtime.python import counters, cuda_graphs, profiling, watching
-from fuser.runtime.python.devices import Cuda
+from fuser.runtime.python.gpu import counters, cuda_graphs
+from fuser.runtime.python.gpu.devices import Cuda
+from fuser.runtime.python.observing import profiling, watching
+from fuser.runtime.python.observing.watching import Watcher
 from fuser.runtime.python.printing.kernels import Loader
 from fuser.runtime.python.printing.plans import print_program
 from fuser.runtime.python.printing.source import PythonSource
-from fuser.runtime.python.watching import Watcher
 from fuser.runtime.toolchain import Toolchain
 from fuser.torch_private.running import is_profiled
 

@@ -1,12 +1,12 @@
 """Turns a `Code` into a callable: builds it, caches the binary, and loads it. Triton is imported only on demand."""
 
-from fuser.runtime.toolchain.binary import Binary, BuildError
-from fuser.runtime.toolchain.counting import counters
-from fuser.runtime.toolchain.gpu import Gpu, active_gpu, resources
-from fuser.runtime.toolchain.interpreter import DeviceAssertError
-from fuser.runtime.toolchain.native import c_compiler, c_flags
+from fuser.runtime.toolchain.binaries.binary import Binary, BuildError
+from fuser.runtime.toolchain.binaries.counting import counters
+from fuser.runtime.toolchain.c.native import c_compiler, c_flags
 from fuser.runtime.toolchain.parallel import run_parallel, running
 from fuser.runtime.toolchain.toolchain import Toolchain, batches
+from fuser.runtime.toolchain.triton.gpu import Gpu, active_gpu, resources
+from fuser.runtime.toolchain.triton.interpreter import DeviceAssertError
 
 __all__ = [
     "Binary",

@@ -14,10 +14,11 @@ from typing import Any, Protocol
 
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program.code import Code
-from fuser.runtime.toolchain import gpu, interpreter, native
-from fuser.runtime.toolchain.binary import Binary, BuildError, needing_room
-from fuser.runtime.toolchain.cache import DiskCache
-from fuser.runtime.toolchain.counting import counters
+from fuser.runtime.toolchain.binaries.binary import Binary, BuildError, needing_room
+from fuser.runtime.toolchain.binaries.cache import DiskCache
+from fuser.runtime.toolchain.binaries.counting import counters
+from fuser.runtime.toolchain.c import native
+from fuser.runtime.toolchain.triton import gpu, interpreter
 
 _FORMAT = 1  # raise it when the cache's entries or the meaning of a `Binary` change
 

@@ -1,7 +1,8 @@
 import pytest
 
 from fuser import UsageError
-from fuser.options import Options
+from fuser.options import GPUS, Options
+from fuser.targets.triton.chips import CHIPS
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,10 @@ def test_a_mistake_says_what_was_expected(given, mode, message):
 @pytest.mark.parametrize("spelling", ["sm_90", "SM90", "sm-90", "9.0", 90])
 def test_a_gpu_has_several_spellings(spelling):
     assert Options.read({"target": spelling}).target == "sm_90"
+
+
+def test_every_gpu_that_can_be_named_has_a_cost_model():
+    assert tuple(CHIPS) == GPUS
 
 
 def test_a_keyword_wins_over_a_variable_and_an_empty_variable_is_unset(monkeypatch):

@@ -4,7 +4,7 @@ import functools
 import math
 import random
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.runtime.program import formula
 from fuser.symbolic import sizes
 

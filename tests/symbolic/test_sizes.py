@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.runtime.program import formula
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts

@@ -14,7 +14,7 @@ from fuser.aten.tracing.decompositions import DECOMPOSED, REGISTERED
 from fuser.graph.calls import append_call
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.runtime.errors import UsageError
-from fuser.runtime.python.users_kernel import UsersKernel
+from fuser.runtime.python.support.users_kernel import UsersKernel
 from fuser.torch_private import aot_autograd, dynamo
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from fuser.aten.tracing.assumptions import REMEDY
-from fuser.formulas import to_formula
 from fuser.graph.emitter import Emitter, on_host
+from fuser.graph.formulas import to_formula
 from fuser.graph.ir import leaves
 from fuser.runtime.errors import CompilerError
 from fuser.runtime.program import formula

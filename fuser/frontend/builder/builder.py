@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.builder import control
-from fuser.frontend.builder.elaborate import Elaborator, checked_hints, is_op, unknown_op
 from fuser.frontend.builder.parser import DEEPEST
-from fuser.frontend.builder.source import (
+from fuser.frontend.builder.statements import control
+from fuser.frontend.builder.statements.elaborate import Elaborator, checked_hints, is_op, unknown_op
+from fuser.frontend.builder.statements.source import (
     COMPARISONS,
     Arithmetic,
     Carried,

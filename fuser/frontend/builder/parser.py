@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from fuser.frontend.builder import control
-from fuser.frontend.builder.elaborate import Elaborator, checked_hints, is_op, unknown_op
-from fuser.frontend.builder.source import (
+from fuser.frontend.builder.statements import control
+from fuser.frontend.builder.statements.elaborate import Elaborator, checked_hints, is_op, unknown_op
+from fuser.frontend.builder.statements.source import (
     COMPARISONS,
     CONSTANTS,
     DTYPES,

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.builder.elaborate import to_primitives
 from fuser.frontend.builder.parser import parse
-from fuser.frontend.builder.source import SourceGraph
+from fuser.frontend.builder.statements.elaborate import to_primitives
+from fuser.frontend.builder.statements.source import SourceGraph
+from fuser.frontend.process import set_for_compiling
 from fuser.options import GPUS, Options
 from fuser.pipeline import compile_graph
-from fuser.process import set_for_compiling
 from fuser.runtime.errors import UsageError
 from fuser.runtime.python.autograd.gradients import refuse_tangents
 from fuser.runtime.python.executor import Executor

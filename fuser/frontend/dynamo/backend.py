@@ -15,8 +15,8 @@ from fuser.frontend.dynamo.cache.programs import Found, place_of
 from fuser.frontend.dynamo.calling import overlap, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
 from fuser.frontend.dynamo.corrections import from_data, padded_encoders
+from fuser.frontend.process import set_for_compiling
 from fuser.options import DEVICES, Options
-from fuser.process import set_for_compiling
 from fuser.runtime.program.records import Program
 from fuser.runtime.python.autograd.gradients import Backward, Request, Runner, refuse_tangents
 from fuser.runtime.python.autograd.wrapping import wrapped

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fuser.formulas import folded
 from fuser.frontend.export.arguments.coverage import Coverage
 from fuser.frontend.export.arguments.space import renamed
 from fuser.frontend.export.tracing.cases import Case, FailedTrace, Tracer
+from fuser.graph.formulas import folded
 from fuser.runtime.archive.manifest import Entry
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.program import formula

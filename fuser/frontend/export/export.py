@@ -11,12 +11,12 @@ import torch
 
 from fuser.frontend.export.sources import sources_of
 from fuser.frontend.export.target_build import build_targets
+from fuser.frontend.process import subnormals_kept
 from fuser.options import Options, export_targets
-from fuser.process import subnormals_kept
-from fuser.runtime.archive.instance import Instance, instance_of
 from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
 from fuser.runtime.errors import UsageError
 from fuser.runtime.interrupts import interrupted_safely
+from fuser.runtime.python.loading.instance import Instance, instance_of
 from fuser.runtime.toolchain import active_gpu
 
 

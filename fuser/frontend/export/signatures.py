@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch.export.graph_signature import ConstantArgument, InputKind
 
 from fuser.frontend.export.tracing.capture import Captured
-from fuser.runtime.archive.calling import label_of
 from fuser.runtime.archive.manifest import Branch, Fixed, Slot, Tree
+from fuser.runtime.python.loading.calling import label_of
 from fuser.torch_private import exported_programs
 
 

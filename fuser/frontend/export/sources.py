@@ -15,10 +15,10 @@ from torch.export import ExportedProgram
 
 from fuser.assembly.launches import Examples
 from fuser.aten.importer.importer import Importer
-from fuser.frontend.builder import source as built
-from fuser.frontend.builder.elaborate import to_primitives
 from fuser.frontend.builder.parser import parse
 from fuser.frontend.builder.program import BuiltProgram
+from fuser.frontend.builder.statements import source as built
+from fuser.frontend.builder.statements.elaborate import to_primitives
 from fuser.frontend.export import signatures
 from fuser.frontend.export.arguments.space import SizeSpace, renamed
 from fuser.frontend.export.dispatch import Dispatch

@@ -14,12 +14,13 @@ from fuser.options import Options
 from fuser.pipeline import compile_graph
 from fuser.runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member
 from fuser.runtime.errors import UnsupportedError
-from fuser.runtime.operators import find_operator, schema_text
 from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import Call, Require
-from fuser.runtime.python.users_kernel import UsersLaunch
-from fuser.runtime.toolchain import Toolchain, native, processors, run_parallel
+from fuser.runtime.python.support.operators import find_operator, schema_text
+from fuser.runtime.python.support.users_kernel import UsersLaunch
+from fuser.runtime.toolchain import Toolchain, run_parallel
+from fuser.runtime.toolchain.c import native, processors
 from fuser.torch_private import exported_programs
 from fuser.torch_private.running import Operator
 

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.formulas import folded
+from fuser.graph.formulas import folded
 from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import COUNTERS, Step

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.formulas import folded
+from fuser.graph.formulas import folded
 from fuser.passes.prices import LAUNCH_BYTES
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Step

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuser.formulas import folded
+from fuser.graph.formulas import folded
 from fuser.runtime.program import formula
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula

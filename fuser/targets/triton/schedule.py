@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fuser.formulas import folded, to_formula
+from fuser.graph.formulas import folded, to_formula
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps, tiling
 from fuser.kernel.axes import crossing_axis, unroll_pieces

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fuser.runtime.archive.instance import Instance, entry_of
 from fuser.runtime.archive.manifest import Operand
+from fuser.runtime.python.loading.instance import Instance, entry_of
 from fuser.tools.cli.run import in_one_line, loaded, operands_in
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from fuser.runtime.errors import UsageError
-from fuser.runtime.toolchain.cache import KINDS, DiskCache, size_limit
+from fuser.runtime.toolchain.binaries.cache import KINDS, DiskCache, size_limit
 from fuser.tools.terminal import in_bytes
 
 

@@ -41,11 +41,11 @@ def _versions() -> str:
 
 
 def _triton() -> str:
-    from fuser.runtime.toolchain.optional_triton import has_triton
+    from fuser.runtime.toolchain.triton.optional_triton import has_triton
 
     if not has_triton():
         raise Skipped("it is not installed, so there are only CPU kernels")
-    from fuser.runtime.toolchain import triton_adapter
+    from fuser.runtime.toolchain.triton import triton_adapter
 
     if triton_adapter.always_interprets():
         raise UnsupportedError("TRITON_INTERPRET is set, so Triton compiles nothing; unset it")
@@ -66,7 +66,7 @@ def _options() -> str:
 
 
 def _cache() -> str:
-    from fuser.runtime.toolchain.cache import DiskCache, size_limit
+    from fuser.runtime.toolchain.binaries.cache import DiskCache, size_limit
 
     (folder := DiskCache().folder).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder):
@@ -96,24 +96,24 @@ def _gpu() -> str:
 def _run_kernel(device: str) -> str:
     import torch
 
-    import fuser
+    from fuser.frontend.builder.program import build
 
     x = torch.linspace(-4, 4, 3000, device=device).reshape(3, -1)
-    torch.testing.assert_close(fuser.build(TEST_KERNEL, target="cpu" if device == "cpu" else "triton")(x), x.softmax(1))
+    torch.testing.assert_close(build(TEST_KERNEL, target="cpu" if device == "cpu" else "triton")(x), x.softmax(1))
     return "a softmax was built, and gives eager's values"
 
 
 def _gpu_kernel() -> str:
     import torch
 
-    import fuser
-    from fuser.runtime.toolchain.optional_triton import has_triton
+    from fuser.frontend.builder.program import build
+    from fuser.runtime.toolchain.triton.optional_triton import has_triton
 
     if torch.cuda.is_available():
         return _run_kernel("cuda")
     if not has_triton():
         raise Skipped("there is no Triton")
-    fuser.build("graph(x: f32[8]):\n  y = exp(x)\n  return y", target="sm_90", precompile=True)
+    build("graph(x: f32[8]):\n  y = exp(x)\n  return y", target="sm_90", precompile=True)
     return "one was built for sm_90, and not run"
 
 

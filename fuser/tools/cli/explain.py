@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from fuser.frontend.builder.elaborate import to_primitives
-from fuser.frontend.builder.source import SourceGraph
+from fuser.frontend.builder.statements.elaborate import to_primitives
+from fuser.frontend.builder.statements.source import SourceGraph
 from fuser.options import Options, unknown
 from fuser.pipeline import compile_graph
 from fuser.runtime.errors import UsageError

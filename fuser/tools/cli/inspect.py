@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fuser.runtime.archive import container, files
-from fuser.runtime.archive.calling import labelled_results, leaves_of
 from fuser.runtime.archive.manifest import Archive, Entry, Fixed, Target, source_member
 from fuser.runtime.errors import UsageError
+from fuser.runtime.python.loading.calling import labelled_results, leaves_of
 
 
 def run(arguments: Namespace) -> None:

@@ -25,7 +25,7 @@ from fuser.runtime.program.formula import evaluate
 from fuser.runtime.program.records import Launch, Program, Use
 from fuser.runtime.python.autograd.gradients import Runner
 from fuser.runtime.python.executor import Executor
-from fuser.runtime.python.watching import Values
+from fuser.runtime.python.observing.watching import Values
 from fuser.symbolic.sizes import show
 from fuser.tools.verifying.aten_ops import AtenOps, ops_behind
 from fuser.tools.verifying.judging import Mismatch, Reference, mismatch

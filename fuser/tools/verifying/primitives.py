@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuser.formulas import to_formula
+from fuser.graph.formulas import to_formula
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.groups.group import OpLoweringGroup
 from fuser.runtime.program.formula import evaluate

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fuser.runtime.operators import find_operator
 from fuser.runtime.program.formula import checked_name, to_python
 from fuser.runtime.program.records import (
     Allocate,
@@ -31,8 +30,9 @@ from fuser.runtime.program.records import (
 from fuser.runtime.python.autograd import attention_seeds
 from fuser.runtime.python.printing.kernels import KernelPrinter
 from fuser.runtime.python.printing.source import PythonSource, as_sizes, as_tuple
-from fuser.runtime.python.stack import ProgramStack
-from fuser.runtime.python.users_kernel import UsersLaunch
+from fuser.runtime.python.support.operators import find_operator
+from fuser.runtime.python.support.stack import ProgramStack
+from fuser.runtime.python.support.users_kernel import UsersLaunch
 from fuser.torch_private import running
 
 

@@ -12,9 +12,9 @@ import torch
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula, checked_name, reads_a_tensor, substitute, to_python
 from fuser.runtime.program.records import COUNTERS, Choice, Kernel, Step, Variant, variants_of
-from fuser.runtime.python import counters
+from fuser.runtime.python.gpu import counters
+from fuser.runtime.python.gpu.tuning import Tuned
 from fuser.runtime.python.printing.source import PythonSource, as_tuple
-from fuser.runtime.python.tuning import Tuned
 from fuser.runtime.toolchain import Toolchain
 
 

@@ -7,17 +7,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import torch
 
-from fuser.runtime.plan import Plan, Task
 from fuser.runtime.plan.accesses import written
-from fuser.runtime.plan.tasks import COMPUTE, POOL, Enter, Leave, Mode
+from fuser.runtime.plan.tasks import COMPUTE, POOL, Enter, Leave, Mode, Plan, Task
 from fuser.runtime.program.formula import checked_name, to_python
 from fuser.runtime.program.records import Call, Collective, Feed, Launch, Program, View, Wait
-from fuser.runtime.python.devices import Cuda
-from fuser.runtime.python.lanes import Lanes
+from fuser.runtime.python.gpu.devices import Cuda
+from fuser.runtime.python.gpu.lanes import Lanes
+from fuser.runtime.python.observing.watching import Watcher, watched
 from fuser.runtime.python.printing.instructions import InstructionPrinter
 from fuser.runtime.python.printing.kernels import KernelPrinter, Loader
 from fuser.runtime.python.printing.source import PythonSource, as_names, as_sizes
-from fuser.runtime.python.watching import Watcher, watched
 from fuser.torch_private.running import profiler_span
 
 

@@ -11,7 +11,7 @@ import torch
 from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula, checked_name, to_python
 from fuser.runtime.program.records import Tensor, Use
-from fuser.runtime.python import checks, huge_pages
+from fuser.runtime.python.support import checks, huge_pages
 from fuser.torch_private.running import allocator, reinterpret
 
 

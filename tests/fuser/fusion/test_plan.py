@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fuser
-from fuser.frontend.builder.elaborate import to_primitives
+from fuser.frontend.builder.statements.elaborate import to_primitives
 from fuser.fusion.dag import Dag
 from fuser.fusion.plan import Fused, plan_fusion
 from fuser.graph.primitives.kinds import Kind

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser.runtime.python import tuning
+from fuser.runtime.python.gpu import tuning
 
 pytestmark = pytest.mark.parametrize("target", ["ptxsim"], indirect=True)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuser.runtime.python import counters
+from fuser.runtime.python.gpu import counters
 from fuser.targets.triton.chips import CHIPS
 
 aten = torch.ops.aten

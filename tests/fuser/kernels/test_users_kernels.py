@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.runtime.program.records import Launch
-from fuser.runtime.python.users_kernel import UsersLaunch
+from fuser.runtime.python.support.users_kernel import UsersLaunch
 
 triton = pytest.importorskip("triton")
 tl = triton.language

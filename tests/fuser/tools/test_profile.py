@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fuser
-from fuser.runtime.python import profiling
+from fuser.runtime.python.observing import profiling
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import fuser
 from fuser.runtime.archive import files
 from fuser.runtime.python import libraries
-from fuser.runtime.toolchain import processors
+from fuser.runtime.toolchain.c import processors
 
 IDS = torch.tensor([4, 0, 49, 7, 7])
 

@@ -16,7 +16,7 @@ import fuser
 from fuser.runtime.archive import manifest
 from fuser.runtime.program import code
 from fuser.runtime.program import records as program
-from fuser.runtime.toolchain import processors
+from fuser.runtime.toolchain.c import processors
 
 HERE = Path(__file__).parent
 

@@ -11,14 +11,14 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.runtime.errors import CompilerError
-from fuser.runtime.plan import plan_program
 from fuser.runtime.plan.checker import check_plan
+from fuser.runtime.plan.planner import plan_program
 from fuser.runtime.plan.tasks import POOL, TO_DEVICE, TO_HOST, Mode
 from fuser.runtime.program import records as p
 from fuser.runtime.program.formula import evaluate
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.printing.instructions import find_op
-from fuser.runtime.python.stack import ProgramStack
+from fuser.runtime.python.support.stack import ProgramStack
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 KINDS = ("sin", "add", "mm", "mm", "mm", "view", "write", "write", "random", "copy", "push", "if", "while")

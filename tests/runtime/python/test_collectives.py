@@ -13,8 +13,8 @@ from torch.distributed import _functional_collectives as collectives
 from torch.testing import assert_close
 
 import fuser
-from fuser.runtime.plan import plan_program
 from fuser.runtime.plan.checker import check_plan
+from fuser.runtime.plan.planner import plan_program
 from fuser.runtime.program.records import Call, Collective, Copy, Wait
 from fuser.runtime.python.executor import Executor
 

@@ -14,8 +14,8 @@ from fake_device import FakeDevice
 from torch.testing import assert_close
 
 import fuser
-from fuser.runtime.python import cuda_graphs
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.gpu import cuda_graphs
 
 LAYER = """graph(x: f32[m, 8], w: f32[8, 8]):
   product = mm(x, w) @ stream="side"

@@ -15,7 +15,7 @@ import pytest
 
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.toolchain import Toolchain, c_compiler, run_parallel
-from fuser.runtime.toolchain.cache import DiskCache
+from fuser.runtime.toolchain.binaries.cache import DiskCache
 
 
 def test_counts_builds_but_not_the_load_that_follows(toolchain, codes, counts, restart, tmp_path):
@@ -52,7 +52,7 @@ def test_the_compiler_and_the_processor_are_in_the_key(toolchain, codes, counts,
         wrapper.write_text(f'#!/bin/sh\nexec {real} -DANSWER={answer} "$@"\n')
         wrapper.chmod(0o755)
         assert toolchain.load(code)(1) == answer
-    monkeypatch.setattr("fuser.runtime.toolchain.native._processor", lambda: ["another"])
+    monkeypatch.setattr("fuser.runtime.toolchain.c.native._processor", lambda: ["another"])
     toolchain.build(code)
     assert counts() == (3, 0)
 
@@ -169,6 +169,6 @@ def test_a_full_disk_under_the_compiler_is_a_plain_error(toolchain, codes, tmp_p
     wrapper.write_text(f"#!/bin/sh\nexec {shlex.join(c_compiler())} -S -x c - > /dev/full -o -\n")
     wrapper.chmod(0o755)
     monkeypatch.setenv("CC", str(wrapper))
-    monkeypatch.setattr("fuser.runtime.toolchain.native._is_clang", lambda compiler: False)
+    monkeypatch.setattr("fuser.runtime.toolchain.c.native._is_clang", lambda compiler: False)
     with pytest.raises(UnsupportedError, match=r"no room for temporary files.*TMPDIR"):
         toolchain.build(codes.c())

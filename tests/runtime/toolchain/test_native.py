@@ -9,7 +9,8 @@ import torch
 
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.program.code import Code
-from fuser.runtime.toolchain import BuildError, batches, c_compiler, c_flags, native
+from fuser.runtime.toolchain import BuildError, batches, c_compiler, c_flags
+from fuser.runtime.toolchain.c import native
 
 
 def test_arguments_keep_their_types_and_the_status_comes_back(toolchain, codes):

@@ -12,7 +12,7 @@ from typing import Any
 
 from fuser.assembly.launches import Examples
 from fuser.passes.partition.requests import BackwardGraph
-from fuser.runtime.python.users_kernel import UsersKernel
+from fuser.runtime.python.support.users_kernel import UsersKernel
 from fuser.symbolic import sizes
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import fx
 
+from fuser.assembly.statistics import count_graph
 from fuser.aten.importer.sources import users_line
 from fuser.frontend.dynamo.cache.key import key_of
 from fuser.frontend.dynamo.describing.values import Unhashable
@@ -24,9 +25,8 @@ from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import OR_LINE, Call, variants_of
 from fuser.runtime.python.autograd.wrapping import TracedPrograms
-from fuser.runtime.python.users_kernel import UsersKernel, UsersLaunch
-from fuser.runtime.toolchain.cache import DiskCache
-from fuser.statistics import count_graph
+from fuser.runtime.python.support.users_kernel import UsersKernel, UsersLaunch
+from fuser.runtime.toolchain.binaries.cache import DiskCache
 from fuser.torch_private import dynamo
 from fuser.torch_private.context import SizeGuards
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 
-from fuser.process import set_for_compiling
+from fuser.frontend.process import set_for_compiling
 from fuser.runtime.python.autograd.gradients import Backward, Request, Runner
 
 

@@ -13,8 +13,8 @@ import torch
 from torch.export import ExportedProgram
 
 from fuser.aten.importer.traced_sizes import TracedEmitter
-from fuser.formulas import to_formula
 from fuser.frontend.export.arguments.strides import Layout
+from fuser.graph.formulas import to_formula
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program.formula import Formula
 from fuser.torch_private import exported_programs

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.formulas import folded
+from fuser.graph.formulas import folded
 from fuser.runtime.program.formula import Formula
 from fuser.torch_private import operators
 from fuser.torch_private.fakes import OpOverload

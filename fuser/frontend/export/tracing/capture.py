@@ -18,8 +18,8 @@ from fuser.frontend.export.arguments import space
 from fuser.frontend.export.arguments.strides import Layout, seen_in
 from fuser.frontend.export.state.keeping import State
 from fuser.frontend.export.state.observer import Observer
-from fuser.runtime.archive.calling import label_of
 from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.python.loading.calling import label_of
 from fuser.torch_private import exported_programs
 from fuser.torch_private.dynamo import uncompiled
 from fuser.torch_private.export_tracing import Tracing, picks_a_layout

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 
-from fuser.formulas import folded
 from fuser.frontend.export.arguments.coverage import Coverage, SizeRegion
 from fuser.frontend.export.arguments.space import Point
 from fuser.frontend.export.arguments.strides import Layout, layouts_for
@@ -21,10 +20,11 @@ from fuser.frontend.export.state.keeping import AttributesAreState
 from fuser.frontend.export.tracing.capture import Captured, Exported, Model
 from fuser.frontend.export.tracing.retrace import Retraced, retrace
 from fuser.frontend.export.tracing.weight_table import Held, WeightTable
-from fuser.runtime.archive.calling import operand_name
+from fuser.graph.formulas import folded
 from fuser.runtime.errors import CompilerError, UnsupportedError
 from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula
+from fuser.runtime.python.loading.calling import operand_name
 from fuser.torch_private.export_tracing import Tracing
 from fuser.torch_private.exported_programs import failing_quietly
 

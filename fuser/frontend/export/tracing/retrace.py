@@ -27,8 +27,8 @@ from fuser.frontend.export.layouts import convolved, convolves_with
 from fuser.frontend.export.state.observer import ask_what_is_squeezed
 from fuser.frontend.export.tracing.capture import Captured
 from fuser.frontend.export.tracing.weight_table import Held
-from fuser.runtime.archive.weights import strides_of
 from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.python.loading.weights import strides_of
 from fuser.torch_private import exported_programs, operators
 from fuser.torch_private.aot_autograd import decompositions
 from fuser.torch_private.export_tracing import RECURRENT, Tracing, sizes_may_be_one

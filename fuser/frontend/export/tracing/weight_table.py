@@ -12,10 +12,10 @@ from torch.export.graph_signature import InputKind
 
 from fuser.frontend.export.arguments.strides import order_of
 from fuser.frontend.export.tracing.capture import Captured
-from fuser.runtime.archive.calling import overlap
 from fuser.runtime.archive.manifest import Weight
-from fuser.runtime.archive.weights import as_stored
 from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.python.loading.calling import overlap
+from fuser.runtime.python.loading.weights import as_stored
 from fuser.torch_private.running import plain_parts
 
 _KINDS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR

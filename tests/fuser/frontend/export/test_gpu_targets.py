@@ -9,11 +9,13 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from fuser.runtime.archive import container, placement
+from fuser.runtime.archive import container
 from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.program.records import Program
-from fuser.runtime.toolchain import Binary, cuda_launcher
+from fuser.runtime.python.loading import placement
+from fuser.runtime.toolchain import Binary
+from fuser.runtime.toolchain.triton import cuda_launcher
 
 pytest.importorskip("triton")
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import fuser
-from fuser.runtime.toolchain.cache import DiskCache
+from fuser.runtime.toolchain.binaries.cache import DiskCache
 from fuser.tools.cli.dynamic import parse_dynamic
 from fuser.tools.cli.main import execute
 

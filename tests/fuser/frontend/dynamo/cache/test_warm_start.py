@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import fuser
 from fuser.aten.tracing import decompositions
 from fuser.frontend.dynamo.cache import key
-from fuser.runtime.toolchain.cache import DiskCache
+from fuser.runtime.toolchain.binaries.cache import DiskCache
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""The ops that a statement can name, and the primitives or calls that each becomes."""

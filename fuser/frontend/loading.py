@@ -1,0 +1,39 @@
+"""`fuser.load`. It imports nothing of the compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+
+from fuser.options import Options, target_named
+from fuser.runtime.archive import container
+from fuser.runtime.archive.files import FileName
+from fuser.runtime.python.loading.instance import Instance, loaded
+from fuser.runtime.python.loading.weights import Weights, replaced
+
+
+def load(
+    path: FileName,
+    target: str | None = None,
+    device: torch.device | str | int | None = None,
+    weights: Weights | None = None,
+) -> Instance:
+    """A program that `fuser.export` built. The file holds native code: trust it as you would a shared library.
+
+    `target` and `device` default to the best that runs here. `weights` is a state dict, or the path of a safetensors
+    file, whose tensors replace those of the same names.
+    """
+    name = "auto" if target is None else target_named(target)
+    archive = container.read(path)
+    if weights is not None:
+        archive = replaced(archive, weights)
+    return loaded(archive, None if name == "auto" else name, device, _settings_from_variables())
+
+
+def _settings_from_variables() -> dict[str, Any]:
+    """The executor's options can be changed with no rebuilding."""
+    settings = dataclasses.asdict(Options.read().settings)
+    return {name: value for name, value in settings.items() if os.environ.get(f"FUSER_{name.upper()}", "").strip()}

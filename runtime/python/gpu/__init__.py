@@ -1,0 +1,1 @@
+"""What the executor needs for asynchronous work: streams, CUDA graphs, counters and autotuning."""

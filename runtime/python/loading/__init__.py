@@ -1,0 +1,1 @@
+"""Run an archive on PyTorch tensors: choose a target, place the weights, and make the executors."""

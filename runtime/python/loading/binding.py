@@ -1,0 +1,129 @@
+"""Make an archive ready to run in one place: check its ops, and give each entry point an executor."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fuser.runtime.archive.manifest import (
+    Archive,
+    Branch,
+    Entry,
+    Slot,
+    Target,
+    kernel_member,
+    library_member,
+    program_member,
+)
+from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError
+from fuser.runtime.program import serial
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.records import Program, variants_of
+from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.freezing import folding
+from fuser.runtime.python.libraries import with_libraries_chosen
+from fuser.runtime.python.loading import weights
+from fuser.runtime.python.loading.calling import case_chooser
+from fuser.runtime.python.loading.placement import Placement
+from fuser.runtime.python.support.operators import schema_text
+from fuser.runtime.toolchain import Binary, Toolchain
+from fuser.runtime.toolchain.c import native
+from fuser.runtime.toolchain.triton import cuda_launcher, gpu
+
+# What planning and printing raise on instructions that are each well formed, but do not fit together.
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, RuntimeError, CompilerError
+
+
+class Bound(NamedTuple):
+    choose: Callable[[Sequence[Any]], int]  # the case that serves some operands
+    executors: list[Executor]
+
+
+class _Prebuilt(Toolchain):
+    """Loads what the archive holds, and never builds."""
+
+    def __init__(self, archive: Archive, placement: Placement) -> None:
+        super().__init__()
+        self.archive, self.placement = archive, placement
+        self.libraries: dict[str, ctypes.CDLL] = {}
+        for number, kernels in enumerate(archive.manifest.targets[placement.target].libraries):
+            image = archive.members[library_member(number, placement.instruction_set)]
+            try:
+                library = native.open_library(Binary("library", "cpu", image), self._cache)
+            except OSError as error:
+                raise UnsupportedError(f"{archive.origin}: this system cannot load its C kernels: {error}") from None
+            self.libraries |= dict.fromkeys(kernels, library)
+
+    def load(self, code: Code) -> Callable[..., Any]:
+        archive, placement, target = self.archive, self.placement, self.placement.target
+        if target == "cpu":
+            return native.function_of(code, self.libraries[code.name])
+        cubin, ptx = (archive.members[kernel_member(target, code.name, each)] for each in ("cubin", "ptx"))
+        metadata = dict(archive.manifest.targets[target].kernels[code.name])
+        binary = Binary(code.name, target, cubin, ptx.decode(), metadata=metadata)
+        if placement.through_triton:
+            return gpu.load(code, binary, self._cache, exact=False)
+        return cuda_launcher.load(code, binary, placement.device, placement.from_ptx)
+
+
+def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) -> dict[str, Bound]:
+    """Each case's executor takes its entry point's operands and then its state. The other weights are constants.
+
+    `settings` replace those of the same names that the programs were saved with.
+    """
+    _check_operators(archive, placement.target)
+    constants, toolchain = weights.placed(archive, placement.device, state=False), _Prebuilt(archive, placement)
+    bound: dict[str, Bound] = {}
+    cases = ((name, *each) for name, whole in archive.manifest.entries.items() for each in enumerate(whole.cases))
+    for name, case, entry in cases:
+        member = program_member(placement.target, name, case)
+        try:
+            if not case:
+                bound[name] = Bound(case_chooser(entry), [])
+            program = serial.from_json(archive.members[member], Program, placement.device)
+            _check_agreement(program, entry, archive.manifest.targets[placement.target])
+            program = replace(program, settings=replace(program.settings, **settings))
+            held = enumerate(entry.weights, len(entry.operands))
+            program = folding.bound(program, {i: constants[each] for i, each in held if each in constants}, toolchain)
+            program = with_libraries_chosen(program) if placement.target == "cpu" else program
+            bound[name].executors.append(Executor(program, toolchain))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{archive.origin}: {error}") from None
+        except _MALFORMED as error:
+            raise UsageError(f"{archive.origin}: the file is damaged: in {member}, {error}") from None
+    return bound
+
+
+def _check_operators(archive: Archive, target: str) -> None:
+    for name, built_for in archive.manifest.targets[target].operators.items():
+        try:
+            here = schema_text(name)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{archive.origin}: {error}") from None
+        if here != built_for:
+            raise UnsupportedError(
+                f"{archive.origin}: the op {name} was {built_for!r} when the file was built, but is {here!r} here; "
+                "export the model again"
+            )
+
+
+def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
+    count = len(entry.operands)
+    slots = [each.position for each in serial.parts_of(entry.parameters) if isinstance(each, Slot)]
+    results = [each.position for each in serial.parts_of(entry.result) if isinstance(each, Slot)]
+    branches = [each for each in serial.parts_of((entry.parameters, entry.result)) if isinstance(each, Branch)]
+    if (
+        len(program.inputs) != count + len(entry.weights)
+        or sorted(slots) != [*range(count)]
+        or not all(0 <= each < len(program.outputs) for each in results)
+        or any(len(each.keys) != len(each.children) * (each.kind in ("dict", "namedtuple")) for each in branches)
+    ):
+        raise ValueError("the inputs and outputs are not those of the manifest")
+    held = {name for each in target.libraries for name in each} if target.platform else target.kernels
+    steps = (
+        step for each in program.kernels.values() for variant in variants_of(each.buckets) for step in variant.steps
+    )
+    if missing := [each.code.name for each in steps if each.code.name not in held]:
+        raise ValueError(f"the kernel {missing[0]!r:.100} is not in the manifest")

@@ -1,0 +1,175 @@
+"""From a caller's arguments to a program's inputs, and from its outputs to the caller's result."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fuser.runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
+from fuser.runtime.errors import UsageError
+from fuser.runtime.program import formula
+from fuser.runtime.python.support import checks
+from fuser.torch_private.running import children_of
+
+
+def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    names = list(entry.parameters)
+    if len(args) > entry.by_position or kwargs.keys() != set(names[len(args) :]):
+        shown = [*names[: entry.by_position], *["*"] * (entry.by_position < len(names)), *names[entry.by_position :]]
+        given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
+        raise UsageError(f"the program takes the arguments ({', '.join(shown)}), but was given {given}")
+    operands: list[Any] = [None] * len(entry.operands)
+    for name, value in itertools.chain(zip(names, args), kwargs.items()):
+        _flatten(entry.parameters[name], value, name, operands)
+    return operands
+
+
+def operand_name(position: int) -> str:
+    return f"x{position}"
+
+
+def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
+    """Each case's program checks its arguments itself, so the first is left to name one of a wrong type or rank."""
+    if entry.when is True:
+        return lambda operands: 0
+    names = [operand_name(position) for position in range(len(entry.operands))]
+    tests = "".join(f"{case} if {formula.to_python(each.when)} else " for case, each in enumerate(entry.cases))
+    first_match = eval(f"lambda {', '.join(names)}: {tests}None", dict(formula.NAMESPACE))
+
+    def choose(operands: Sequence[Any]) -> int:
+        try:
+            if (case := first_match(*operands)) is not None:
+                return case
+            value = functools.partial(formula.evaluate, values=dict(zip(names, operands)))
+            broken = next(each for each in entry.requires if not value(each.condition))
+            found = [value(each) for _, each in broken.sources]
+        except (AttributeError, LookupError, TypeError, ArithmeticError, RuntimeError):
+            return 0
+        checks.refuse(broken, (), found)
+
+    return choose
+
+
+def label_of(parent: str, key: object) -> str:
+    return f"{parent}.{key}"
+
+
+def keys_of(branch: Branch) -> Iterable[Any]:
+    return branch.keys or range(len(branch.children))
+
+
+def leaves_of(tree: Tree, label: str) -> Iterator[tuple[str, Slot | Fixed]]:
+    if isinstance(tree, Branch):
+        for key, child in zip(keys_of(tree), tree.children):
+            yield from leaves_of(child, label_of(label, key))
+    else:
+        yield label, tree
+
+
+def labelled_results(entry: Entry) -> dict[str, Slot | Fixed]:
+    """ "output", or "output.0" for an item of a tuple, or "logits" for a field."""
+    has_fields = isinstance(entry.result, Branch) and entry.result.keys
+    return {label.removeprefix("output." * bool(has_fields)): each for label, each in leaves_of(entry.result, "output")}
+
+
+def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
+    match tree:
+        case Slot(position):
+            operands[position] = value
+        case Fixed(constant):
+            if not _is_the_constant(value, constant):
+                raise UsageError(f"argument {label!r} is {_shown(value)}, but was fixed at {constant!r} when exported")
+        case Branch(children=children):
+            for key, child, item in zip(keys_of(tree), children, _items(tree, value, label)):
+                _flatten(child, item, label_of(label, key), operands)
+
+
+def _is_the_constant(value: Any, constant: Any) -> bool:
+    """Equal is not enough: 2 and 2.0, 1 and True, or 0.0 and -0.0 give different results."""
+    for kind in (bool, numbers.Integral):
+        if isinstance(value, kind) != isinstance(constant, kind):
+            return False
+    if isinstance(constant, float):
+        return isinstance(value, numbers.Real) and repr(float(value)) == repr(float(constant))
+    return not isinstance(value, torch.Tensor) and bool(value == constant)
+
+
+def _items(branch: Branch, value: Any, label: str) -> Sequence[Any]:
+    """A class of the model's own may be missing here, so a dict serves in its place."""
+    is_named = branch.kind in ("dict", "namedtuple")
+    items: Sequence[Any] | None
+    if isinstance(value, Mapping):
+        items = [value[key] for key in branch.keys] if is_named and value.keys() == set(branch.keys) else None
+    elif is_named and not isinstance(value, torch.Tensor) and all(hasattr(value, str(key)) for key in branch.keys):
+        items = [getattr(value, key) for key in branch.keys]
+    else:
+        items = value if isinstance(value, tuple | list) else children_of(value)
+    if items is not None and len(items) == len(branch.children):
+        return items
+    expected = f"the keys {list(branch.keys)}" if is_named else f"a {branch.kind} of {len(branch.children)}"
+    raise UsageError(f"argument {label!r} is {_shown(value)}; expected {expected}")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+
+
+def result_of(tree: Tree, outputs: Sequence[Any]) -> Any:
+    if not isinstance(tree, Branch):
+        return outputs[tree.position] if isinstance(tree, Slot) else tree.value
+    items = [result_of(child, outputs) for child in tree.children]
+    if tree.kind == "namedtuple":
+        return _named_tuple(tree.name, tree.keys)(*items)
+    return dict(zip(tree.keys, items)) if tree.kind == "dict" else tuple(items) if tree.kind == "tuple" else items
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def check_apart(entry: Entry, operands: Sequence[Any]) -> None:
+    """It was traced with arguments that share no memory, which matters if it writes one."""
+    for operand, given in zip(entry.operands, operands):
+        if operand.is_written and isinstance(given, torch.Tensor):
+            for other, tensor in zip(entry.operands, operands):
+                if other is not operand and isinstance(tensor, torch.Tensor) and overlap(given, tensor):
+                    raise UsageError(
+                        f"argument {operand.label!r} is written, so it cannot share memory with {other.label!r}"
+                    )
+
+
+def note_writes(entry: Entry, operands: Sequence[Any]) -> None:
+    """Kernels write behind autograd's back, so it is told, and refuses a backward pass that needs the old values."""
+    for operand, given in zip(entry.operands, operands):
+        if operand.is_written and isinstance(given, torch.Tensor):
+            if given.requires_grad and torch.is_grad_enabled():
+                raise UsageError(
+                    f"argument {operand.label!r} requires a gradient, but the program writes it and has none; "
+                    "pass it detached, or call the program under torch.no_grad()"
+                )
+            torch.autograd.graph.increment_version(given)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the stretches of memory that they span meet."""
+    if a.layout != torch.strided or b.layout != torch.strided or a.untyped_storage() is not b.untyped_storage():
+        return False
+    first, second = _span(a), _span(b)
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _span(tensor: torch.Tensor) -> range:
+    start = int(tensor.storage_offset())
+    length = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return range(start * tensor.itemsize, (start + length) * tensor.itemsize)

@@ -1,0 +1,1 @@
+"""Observers of a running program: the log, the check for NaN, and the profiler."""

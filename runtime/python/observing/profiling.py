@@ -1,0 +1,62 @@
+"""Time each instruction while a profile is open. All else, such as counting a kernel's bytes, is left for later."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from fuser.runtime.plan.tasks import Task
+from fuser.runtime.program.costs import Address
+from fuser.runtime.program.records import Allocate, Call, Kernel, Launch
+from fuser.runtime.python.observing.watching import Values
+
+ALIGNMENT = 128  # No variant asks more of an address.
+
+
+class Sample(NamedTuple):
+    task: Task
+    thread: int
+    start: float  # seconds, on the host's clock
+    end: float
+    events: tuple[Any, Any] | None  # around work on a GPU
+    kernels: Mapping[str, Kernel]
+    arguments: tuple[tuple[str, Any], ...]  # of a launch: what its names stood for
+    bytes: int  # of an unfused op's operands and results
+
+
+traces: list[list[Sample]] = []  # those that are open, on any thread: autograd has threads of its own
+
+
+def _bytes(value: Any) -> int:
+    """A broadcast element counts once."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_nested:
+        return 0
+    return min(value.nbytes, value.untyped_storage().nbytes())
+
+
+def _event(device: torch.device) -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+@contextmanager
+def timed(kernels: Mapping[str, Kernel], task: Task, values: Values) -> Iterator[None]:
+    instruction, access = task.instruction, task.access
+    if access.device is None or isinstance(instruction, Allocate):
+        yield
+        return
+    began, start = _event(access.device) if access.device.type == "cuda" else None, time.perf_counter()
+    yield
+    end, events = time.perf_counter(), began and (began, _event(access.device))
+    given = values.items() if isinstance(instruction, Launch) else ()
+    arguments = tuple((name, Address(it.data_ptr() % ALIGNMENT) if torch.is_tensor(it) else it) for name, it in given)
+    touched = (*{*access.reads, *access.defines}, *access.writes) if isinstance(instruction, Call) else ()
+    moved = 0 if access.base and not access.writes else sum(_bytes(values[name]) for name in touched)
+    for trace in traces:
+        trace.append(Sample(task, threading.get_native_id(), start, end, events, kernels, arguments, moved))

@@ -1,0 +1,1 @@
+"""Build C kernels into shared libraries, and load them."""

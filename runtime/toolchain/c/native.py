@@ -1,0 +1,164 @@
+"""The "cpu" target: C, built as a shared library for this very processor and called as a built-in function.
+
+A target such as "cpu-avx2" is the same for any processor that has that instruction set. It knows nothing of Python,
+and is called through ctypes.
+
+A library links no OpenMP runtime. It is handed PyTorch's, since two thread pools would fight over the cores.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.program.code import Code, c_type_of
+from fuser.runtime.toolchain.binaries.binary import Binary, BuildError, needing_room
+from fuser.runtime.toolchain.binaries.cache import DiskCache, program_identity
+from fuser.runtime.toolchain.c import processors, python_entry
+from fuser.torch_private.running import extension_path
+
+EXTENSION = ".c"
+MOST_JOINED = 8  # kernels in a library: by then the start of the compiler is under a tenth of its time
+
+_COMMON_FLAGS = (
+    "-O2",
+    "-fPIC",
+    "-fopenmp-simd",
+    "-fno-math-errno",  # with the next, lets sqrt and selects vectorise, and changes no value
+    "-fno-trapping-math",
+    "-ffp-contract=off",  # a multiply and an add round twice, as in eager
+    "-fwrapv",  # integer tensors wrap
+    "-fno-strict-aliasing",
+    "-Werror=implicit-function-declaration",  # otherwise found only when the library is loaded
+)
+_GCC_FLAGS = (
+    "-ftree-loop-vectorize",
+    "-fvect-cost-model=dynamic",  # at -O2, gcc skips any loop that needs a remainder
+    "-fno-ivopts",  # gcc 12 addresses one array from another's base, and then drops the stores to it as unread
+    "-fno-tree-slp-vectorize",  # outside loops, gcc 12 vectorises the maximum of some truth values wrongly
+)
+_CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
+_LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
+_OMP_PAUSE_SOFT = 1
+_OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's runtime has them too
+
+
+def c_compiler() -> tuple[str, ...]:
+    """The command, which may be several words, as in CC="ccache gcc"."""
+    chosen = os.environ.get("CC", "").strip()
+    for command in [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if program := shutil.which(command[0]):
+            return (program, *command[1:])
+    missing = f"CC is {chosen!r}, which was not found" if chosen else "none of cc, gcc and clang is on the PATH"
+    raise UnsupportedError(
+        f"kernels for the CPU need a C compiler, but {missing}. "
+        'Install gcc or clang, or name one in CC, or pass target="interpreter", which is slow but needs none.'
+    )
+
+
+def c_flags(target: str = "cpu") -> list[str]:
+    """How `c_compiler()` compiles a kernel. Linking adds `-shared` and `-lm`."""
+    return [*_COMMON_FLAGS, *(_CLANG_FLAGS if _is_clang(c_compiler()) else _GCC_FLAGS), *_isa_flags(target)]
+
+
+def fingerprint(code: Code) -> object:
+    compiler = [program_identity(word) or word for word in c_compiler()]
+    flags = _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(code.target)
+    return compiler, flags, python_entry.source_for(code), _processor(), platform.libc_ver()
+
+
+def build(code: Code, path: Path, members: Sequence[Code] = ()) -> Binary:
+    """`members` are those that were `joined` to make `code`. `path` is only for messages: it may have been deleted."""
+    with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
+        library = Path(folder, "kernel.so")
+        entry = "".join(map(python_entry.source_for, members or [code])) if code.target == "cpu" else ""
+        source = f"#line 1 {json.dumps(path.name)}\n{code.source}\n{entry}"
+        command = [*c_compiler(), *c_flags(code.target), *_LINK_FLAGS, "-x", "c", "-", "-o", str(library), "-lm"]
+        in_english = os.environ | {"LC_ALL": "C"}  # so that a full disk can be told from a bug
+        result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", env=in_english)
+        if result.returncode:
+            raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
+        return Binary(code.name, code.target, library.read_bytes())
+
+
+def joined(codes: Sequence[Code]) -> Code:
+    """One library with all of their functions. Starting the compiler costs about as much as a typical kernel."""
+    source = "\n".join(each.source for each in codes)
+    return Code(f"library_{hashlib.sha256(source.encode()).hexdigest()[:16]}", codes[0].target, source, ())
+
+
+def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:
+    library = open_library(binary, cache)
+    return python_entry.function_in(library, code) if code.target == "cpu" else function_of(code, library)
+
+
+def open_library(binary: Binary, cache: DiskCache) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(cache.file(binary.name, ".so", binary.image)))
+    except OSError:  # The cache has no room, has just been deleted, or is on a disk that runs no code.
+        with needing_room(), tempfile.TemporaryDirectory(prefix="fuser-") as folder:
+            (path := Path(folder, f"{hashlib.sha256(binary.image).hexdigest()[:16]}.so")).write_bytes(binary.image)
+            library = ctypes.CDLL(str(path))
+    if openmp := _torch_openmp():
+        library.fuser_use_openmp.restype = None
+        library.fuser_use_openmp(*openmp)
+    return library
+
+
+def function_of(code: Code, library: ctypes.CDLL) -> Callable[..., int]:
+    types = [c_type_of(each.type) for each in code.parameters]
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *types)((code.name, library))
+
+
+@functools.cache
+def _is_clang(compiler: tuple[str, ...]) -> bool:
+    """The name does not tell: on macOS, gcc is clang."""
+    asked = subprocess.run(
+        [*compiler, "--version"], capture_output=True, start_new_session=True
+    )  # out of Ctrl-C's reach
+    return b"clang" in asked.stdout
+
+
+def _isa_flags(target: str) -> list[str]:
+    if target != "cpu":
+        return list(processors.instruction_sets()[target.removeprefix("cpu-")])
+    machine = platform.machine()
+    if machine == "x86_64":
+        return ["-march=native"]
+    # Apple's compiler already assumes its own processors ("arm64"), and older ones refuse `native`.
+    return ["-mcpu=native"] if machine == "aarch64" else []
+
+
+@functools.cache
+def _processor() -> list[str]:
+    """What `native` stands for, since machines of several kinds can share a home folder."""
+    if sys.platform == "darwin":
+        return [subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)]
+    fields = r"^(?:vendor_id|cpu family|model|flags|Features|CPU implementer|CPU part)\s*:.*"
+    return sorted(set(re.findall(fields, Path("/proc/cpuinfo").read_text(), re.MULTILINE)))
+
+
+@functools.cache
+def _torch_openmp() -> tuple[ctypes.c_void_p, ...]:
+    """A search of PyTorch's extension module covers the libraries that it links, whatever they are called."""
+    library = ctypes.CDLL(extension_path())
+    if not all(hasattr(library, name) for name in _OPENMP_FUNCTIONS):
+        return ()
+    if hasattr(library, "omp_pause_resource_all"):
+        # A forked child would wait for ever for the team's threads. Our kernels start them for smaller tensors than
+        # eager does, so they are stopped before a fork. Parent and child then each start their own.
+        os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
+    return tuple(ctypes.cast(library[name], ctypes.c_void_p) for name in _OPENMP_FUNCTIONS)
