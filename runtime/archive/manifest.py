@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -37,6 +37,7 @@ class Branch:
     children: tuple[Slot | Fixed | Branch, ...]
     keys: tuple[Any, ...] = ()  # one for each child of a dict or a named tuple
     name: str = ""  # of a named tuple
+    takes_any_length: bool = False  # a list argument that the model only appends to
 
 
 Tree: TypeAlias = Slot | Fixed | Branch
@@ -54,6 +55,36 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class ViewStep:
+    """`op(tensor, *args, **kwargs)`, or an item of that. A `Slot` among the arguments is a number among the outputs."""
+
+    op: str
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    item: int | None = None
+
+
+@dataclass(frozen=True)
+class ArgumentView:
+    """An output that shares memory with an operand, if the operand's strides allow these steps without a copy."""
+
+    output: int
+    operand: int
+    steps: tuple[ViewStep, ...] = ()
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change to a list, a dict or a dataclass among the caller's arguments."""
+
+    parameter: str
+    path: tuple[int, ...]  # from the parameter to the container: the position of the child to take at each level
+    action: Literal["set", "delete", "append"]
+    key: Any
+    value: Slot | Fixed | Branch  # over the program's outputs
+
+
+@dataclass(frozen=True)
 class Entry:
     """An entry point. Its program takes the operands, and then the weights."""
 
@@ -68,6 +99,8 @@ class Entry:
     when: Formula = True  # whether this case serves the operands, which it calls x0, x1 and so on
     others: tuple[Entry, ...] = ()
     requires: tuple[Require, ...] = ()  # If no case serves them, the first of these that is broken says why.
+    views: tuple[ArgumentView, ...] = ()
+    edits: tuple[Edit, ...] = ()
 
     @property
     def cases(self) -> tuple[Entry, ...]:

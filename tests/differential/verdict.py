@@ -97,10 +97,6 @@ def _compiled(program, target):
     return torch.compile(fn, backend="fuser", dynamic=dynamic, options=options)
 
 
-def _returns_an_argument(result):
-    return not {t.untyped_storage() for t in result.inputs}.isdisjoint(t.untyped_storage() for t in result.outputs)
-
-
 def _is_a_refusal(program, error):
     return isinstance(error, fuser.UnsupportedError) or (
         program.way == "export" and isinstance(error, fuser.UsageError)
@@ -122,8 +118,6 @@ def _attempt(program, target):
         mismatch(got, want, functools.partial(_values_differ, program, call))
         for call, got, want in zip(program.calls, found, wanted)
     ]
-    if program.way == "export" and any(map(_returns_an_argument, wanted)):  # A program may give a copy of it.
-        problems = [each for each in problems if each and not each.startswith(MISPLACED)]
     worst = min(filter(None, problems), key=lambda problem: problem.startswith(MISPLACED), default=None)
     return Verdict("wrong", worst) if worst else Verdict("ok")
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.export.graph_signature import ConstantArgument, InputKind
 
 from fuser.frontend.export.tracing.capture import Captured
-from fuser.runtime.archive.manifest import Branch, Fixed, Slot, Tree
+from fuser.runtime.archive.manifest import Branch, Edit, Fixed, Slot, Tree
 from fuser.runtime.python.loading.calling import label_of
 from fuser.torch_private import exported_programs
 
@@ -19,6 +20,7 @@ class Signature(NamedTuple):
     by_position: int
     labels: list[str]  # of the operands: the leaves of the arguments that are not constants
     result: Tree
+    edits: tuple[Edit, ...]
 
 
 def signature_of(captured: Captured) -> Signature:
@@ -42,7 +44,33 @@ def signature_of(captured: Captured) -> Signature:
     ordered = [*args, *following]
     outputs: Iterator[Tree] = map(Slot, itertools.count())
     result = _tree(program.call_spec.out_spec, "", lambda label: next(outputs))
-    return Signature({name: trees[name] for name in (*ordered, *kwargs)}, len(ordered), labels, result)
+
+    def parameter(position_or_keyword: int | str) -> str:
+        return list(args)[position_or_keyword] if isinstance(position_or_keyword, int) else position_or_keyword
+
+    edits = []
+    if captured.edits:
+        result, stored = _children(result)
+        for ((argument_key, path), action, key), value in zip(captured.edits, _children(stored), strict=True):
+            edits.append(Edit(parameter(argument_key), path, action, key, value))
+    for argument_key, path in captured.open_lists:
+        trees[parameter(argument_key)] = _opened(trees[parameter(argument_key)], path)
+    return Signature({name: trees[name] for name in (*ordered, *kwargs)}, len(ordered), labels, result, tuple(edits))
+
+
+def _children(tree: Tree) -> tuple[Tree, ...]:
+    assert isinstance(tree, Branch)
+    return tree.children
+
+
+def _opened(tree: Tree, path: Sequence[int]) -> Tree:
+    """The tree, in which the list at `path` may have any length."""
+    assert isinstance(tree, Branch)
+    if not path:
+        return replace(tree, takes_any_length=True)
+    children = list(tree.children)
+    children[path[0]] = _opened(children[path[0]], path[1:])
+    return replace(tree, children=tuple(children))
 
 
 def _tree(spec: Any, label: str, leaf: Any) -> Tree:

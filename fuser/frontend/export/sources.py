@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -123,9 +123,10 @@ def _entry(space: SizeSpace, case: Case) -> Entry:
     ]
     weights = tuple(each.names[0] for each in traced.weights)
     conditions = tuple(renamed(str(each), space.names) for each in case.conditions)
-    return Entry(
+    entry = Entry(
         signature.parameters, signature.by_position, tuple(operands), weights, signature.result, {}, conditions
     )
+    return replace(entry, views=tuple(traced.views), edits=signature.edits)
 
 
 def _built(source: built.SourceGraph) -> EntrySource:

@@ -110,12 +110,15 @@ def _check_operators(archive: Archive, target: str) -> None:
 
 
 def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
-    count = len(entry.operands)
+    count, returned = len(entry.operands), (entry.result, entry.edits, entry.views)
     slots = [each.position for each in serial.parts_of(entry.parameters) if isinstance(each, Slot)]
-    results = [each.position for each in serial.parts_of(entry.result) if isinstance(each, Slot)]
+    results = [each.position for each in serial.parts_of(returned) if isinstance(each, Slot)]
+    results += [view.output for view in entry.views]
     branches = [each for each in serial.parts_of((entry.parameters, entry.result)) if isinstance(each, Branch)]
     if (
         len(program.inputs) != count + len(entry.weights)
+        or not all(0 <= view.operand < count for view in entry.views)
+        or not all(edit.parameter in entry.parameters for edit in entry.edits)
         or sorted(slots) != [*range(count)]
         or not all(0 <= each < len(program.outputs) for each in results)
         or any(len(each.keys) != len(each.children) * (each.kind in ("dict", "namedtuple")) for each in branches)

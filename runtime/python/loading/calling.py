@@ -75,7 +75,12 @@ def leaves_of(tree: Tree, label: str) -> Iterator[tuple[str, Slot | Fixed]]:
 def labelled_results(entry: Entry) -> dict[str, Slot | Fixed]:
     """ "output", or "output.0" for an item of a tuple, or "logits" for a field."""
     has_fields = isinstance(entry.result, Branch) and entry.result.keys
-    return {label.removeprefix("output." * bool(has_fields)): each for label, each in leaves_of(entry.result, "output")}
+    prefix = "output." if has_fields else ""
+    found = {label.removeprefix(prefix): leaf for label, leaf in leaves_of(entry.result, "output")}
+    for number, edit in enumerate(entry.edits):  # What the model stores in an argument, as "stored.0.batch.x".
+        label = f"stored.{number}.{edit.parameter}"
+        found.update(leaves_of(edit.value, label if edit.key is None else label_of(label, edit.key)))
+    return found
 
 
 def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
@@ -86,7 +91,7 @@ def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
             if not _is_the_constant(value, constant):
                 raise UsageError(f"argument {label!r} is {_shown(value)}, but was fixed at {constant!r} when exported")
         case Branch(children=children):
-            for key, child, item in zip(keys_of(tree), children, _items(tree, value, label)):
+            for key, child, item in zip(keys_of(tree), children, items_of(tree, value, label)):
                 _flatten(child, item, label_of(label, key), operands)
 
 
@@ -100,10 +105,12 @@ def _is_the_constant(value: Any, constant: Any) -> bool:
     return not isinstance(value, torch.Tensor) and bool(value == constant)
 
 
-def _items(branch: Branch, value: Any, label: str) -> Sequence[Any]:
+def items_of(branch: Branch, value: Any, label: str) -> Sequence[Any]:
     """A class of the model's own may be missing here, so a dict serves in its place."""
     is_named = branch.kind in ("dict", "namedtuple")
     items: Sequence[Any] | None
+    if branch.takes_any_length and isinstance(value, list):
+        return ()
     if isinstance(value, Mapping):
         items = [value[key] for key in branch.keys] if is_named and value.keys() == set(branch.keys) else None
     elif is_named and not isinstance(value, torch.Tensor) and all(hasattr(value, str(key)) for key in branch.keys):

@@ -15,7 +15,7 @@ from fuser.runtime.archive.files import FileName
 from fuser.runtime.archive.manifest import Archive, Entry
 from fuser.runtime.errors import UsageError
 from fuser.runtime.python.autograd.gradients import refuse_tangents
-from fuser.runtime.python.loading import calling, weights
+from fuser.runtime.python.loading import calling, effects, weights
 from fuser.runtime.python.loading.binding import Bound, bind
 from fuser.runtime.python.loading.placement import Placement, place
 
@@ -98,6 +98,8 @@ class Instance:
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         case, outputs = self._run_flat(name, calling.operands_of(self._archive.manifest.entries[name], args, kwargs))
+        if case.edits:
+            effects.edit_arguments(case, {**dict(zip(case.parameters, args)), **kwargs}, outputs)
         return calling.result_of(case.result, outputs)
 
     def _run_flat(self, name: str, operands: Sequence[Any]) -> tuple[Entry, list[Any]]:
@@ -112,7 +114,15 @@ class Instance:
         held = [state[each] for each in entry.weights if each in state] if state else ()
         # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return entry, executor.consume([*operands, *held])
+            try:
+                outputs = executor.consume([*operands, *held])
+            except (IndexError, RuntimeError) as error:
+                if not isinstance(error, UsageError):  # That one means that the arguments were refused.
+                    effects.note_missing_writes(entry, bool(held), error)
+                raise
+        if entry.views:
+            effects.take_views(entry, operands, outputs)
+        return entry, outputs
 
 
 def _entry_named(archive: Archive, name: str | None) -> str:

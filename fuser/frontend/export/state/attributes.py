@@ -101,11 +101,13 @@ class Attributes:
         self._held: dict[int, _Held] = {}
         self._caches: dict[Any, int] = {}  # each `functools.cache`, with the number of times that it has missed
         self._leaves: list[tuple[torch.Tensor, bool]] = []  # each with whether it required a gradient
-        pending, seen = collections.deque((root, "") for root in roots), dict[int, Any]()
+        self._seen: dict[int, tuple[Any, str]] = {}  # by id: every object that was reached, with its name
+        self.names_in_code: set[str] = set()  # the globals and attributes that the user's functions mention
+        pending = collections.deque((root, "") for root in roots)
         while pending:
             value, name = pending.popleft()
-            if id(value) not in seen and not isinstance(value, (*_NUMBERS, torch.Tensor, types.NoneType)):
-                seen[id(value)] = value
+            if id(value) not in self._seen and not isinstance(value, (*_NUMBERS, torch.Tensor, types.NoneType)):
+                self._seen[id(value)] = value, name
                 pending += self._visit(value, name)
             elif type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_leaf:
                 self._leaves.append((value, value.requires_grad))
@@ -113,6 +115,8 @@ class Attributes:
     def _visit(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         if isinstance(value, types.MethodType):
             yield from ((value.__self__, name), (value.__func__, name))
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):  # such as `iterator.__next__`
+            yield value.__self__, name
         elif isinstance(value, staticmethod | classmethod):
             yield value.__func__, name
         elif isinstance(value, _CACHE):
@@ -126,7 +130,9 @@ class Attributes:
                 yield from ((each, value.__name__) for each in (vars(value), *(value.__defaults__ or ())))
                 # A library's globals are its registries and its caches.
                 if "-packages" not in value.__code__.co_filename:
-                    yield from self._visit_globals(value.__globals__, set(_global_names(value.__code__)))
+                    names = set(_global_names(value.__code__))
+                    self.names_in_code |= names
+                    yield from self._visit_globals(value.__globals__, names)
         elif (not isinstance(value, type) or _is_users(value)) and (items := items_of(value)) is not None:
             self._held[id(value)] = _Held(value, name, items)
             yield from ((item, _name(value, name, key)) for key, item in items.items())
@@ -144,8 +150,17 @@ class Attributes:
             held.items.update(found := {name: namespace[name] for name in sorted(names) if name in namespace})
             yield from ((value, name) for name, value in found.items())
 
-    def reaches(self, holder: Any) -> bool:
+    def sees(self, holder: Any) -> bool:
+        """Whether a change to that object's items or attributes would be among `changes`."""
         return id(holder) in self._held
+
+    def objects(self) -> Iterable[tuple[Any, str]]:
+        """All that was reached, but for tensors and numbers, each with its name."""
+        return self._seen.values()
+
+    def places_of(self, value: Any) -> list[tuple[Any, Any]]:
+        """Each holder of `value`, with the key that it has there."""
+        return [(held.holder, key) for held in self._held.values() for key, item in held.items.items() if item is value]
 
     def modules(self) -> Iterator[torch.nn.Module]:
         return (each.holder for each in self._held.values() if isinstance(each.holder, torch.nn.Module))

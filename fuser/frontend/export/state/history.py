@@ -16,7 +16,9 @@ import torch
 
 from fuser.frontend.export.arguments.space import Point, SizeSpace
 from fuser.frontend.export.arguments.strides import Layout
-from fuser.frontend.export.state.attributes import Attributes, Change, items_of, put
+from fuser.frontend.export.state import outside
+from fuser.frontend.export.state.attributes import MISSING, Attributes, Change, items_of, put
+from fuser.frontend.export.state.edits import Path, containers_in
 from fuser.frontend.export.state.observer import Observer
 from fuser.frontend.export.state.writes import as_writes
 from fuser.torch_private import operators
@@ -40,6 +42,24 @@ class EntryPoint(Protocol):
 
 def attributes_of(entry_points: Iterable[EntryPoint]) -> Attributes:
     return Attributes(entry_point.function for entry_point in entry_points)
+
+
+class _AppendOnly:
+    """Stands for a list, to show that the model does not read it: any use but adding to it raises an error."""
+
+    def __init__(self, appended: list[Any]) -> None:
+        self.appended = appended
+        self.append, self.extend = appended.append, appended.extend
+
+    def __iadd__(self, items: Iterable[Any]) -> _AppendOnly:
+        self.extend(items)
+        return self
+
+    def __bool__(self) -> bool:
+        raise TypeError("the list is read")
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("the list is read")
 
 
 class _Digests(TorchDispatchMode):
@@ -84,6 +104,8 @@ class _Digests(TorchDispatchMode):
             return self._tensors.get(id(fake), (None, object()))[1], self.writes.get(fake.untyped_storage())
         if isinstance(value, Symbolic):
             return re.sub(r"\b(u|zuf)\d+", lambda symbol: self.from_data.get(symbol[0], symbol[0]), str(value))
+        if isinstance(value, _AppendOnly):
+            return self.of(value.appended, depth)
         if isinstance(value, slice):
             return self.of((value.start, value.stop, value.step))
         if not callable(value) and depth < 8 and (items := items_of(value)) is not None:
@@ -130,21 +152,39 @@ class _Calls:
         self.tracing = Tracing()
         self.digests = _Digests(self.tracing)
 
-    def call(self, model: EntryPoint, values: Any, epoch: str) -> Hashable:
-        """What it returns and what it writes. `epoch` tells its arguments and random numbers from another call's."""
+    def call(self, model: EntryPoint, values: Any, epoch: str, unreadable: Path | None = None) -> Hashable:
+        """Digests of what the call returns and writes.
+
+        `epoch` tells its arguments and random numbers from another call's. `unreadable` is the place of a list among
+        the arguments, which the model then gets as an `_AppendOnly`.
+        """
         digests, observer, before = self.digests, Observer(), attributes_of(self.entry_points)
         args, kwargs = model.arguments(self.tracing, values, {})
         observer.arguments, observer.guards_real_tensors = pytree.tree_leaves((args, kwargs)), False
         for position, each in enumerate(observer.arguments):
             if isinstance(each, torch.Tensor):
                 digests.name(each, epoch, position)
+        if unreadable:
+            chosen = containers_in(args, kwargs)[unreadable]
+            args, kwargs = pytree.tree_map(
+                lambda x: _AppendOnly(x) if x is chosen else x, (args, kwargs), is_leaf=lambda x: x is chosen
+            )
         digests.epoch, digests.draws = epoch, 0
         with failing_quietly(), self.tracing.running(), digests:
             with observer:
                 result = model.function(*args, **kwargs)
             result, _ = as_writes(before, observer, result, self.keeps_attributes)
         written = frozenset((each, number) for each, number in digests.writes.items() if each in digests.inputs)
-        return digests.of(result), digests.of(observer.arguments), written
+        return digests.of(result), digests.of((args, kwargs)), written
+
+    def first_call(self, model: EntryPoint, values: Any, unreadable: Path | None = None) -> Hashable:
+        """As `call`, but it leaves no mark on the model or on the digests."""
+        before = attributes_of(self.entry_points)
+        try:
+            return self.call(model, values, "first", unreadable)
+        finally:
+            before.restore()
+            self.digests.writes.clear()
 
     def set_state(self, storages: Iterable[Any], number: int | None) -> None:
         """The program keeps these tensors, so whatever they hold is the same for both calls that are compared."""
@@ -165,6 +205,50 @@ def _place(change: Change) -> tuple[int, Any]:
     ) if is_a_hook and change.key in change.holder else change.key
 
 
+def outside_value(entry_points: Sequence[EntryPoint], model: EntryPoint, point: Point, keeps_attributes: bool) -> bool:
+    """Whether a call depends on the clock, or on a random number from Python or NumPy.
+
+    It does not if the model seeds the generator itself, or draws a number and ignores it, as layer dropout does in
+    evaluation mode.
+    """
+    calls, sources = _Calls(entry_points, keeps_attributes), outside.Outside(attributes_of(entry_points))
+    values = model.space.values(calls.tracing, point)
+    try:
+        calls.first_call(model, values)  # It finds which sizes are equal, and so settles how they are spelled.
+    except Exception:  # The model cannot be run in this way. A mere mention of `time` is no reason to refuse it.
+        has_drawn = bool(sources.moved_generator())
+        sources.restore_generators()
+        return has_drawn
+    try:
+        usual, states = calls.first_call(model, values), sources.generator_states()
+        with outside.clock_shifted():
+            if calls.first_call(model, values) != usual:
+                return True
+        if sources.generator_states() == states:
+            return False
+        # Equal results may be chance, as with `if random.random() < 0.01`. A branch on an unknown number fails.
+        sources.restore_generators()
+        with outside.single_draws_replaced(lambda: calls.tracing.unknown(0.0)):
+            return calls.first_call(model, values) != usual or bool(sources.moved_generator())
+    except Exception:
+        return True
+    finally:
+        sources.restore_generators()
+
+
+def only_appends(
+    entry_points: Sequence[EntryPoint], model: EntryPoint, point: Point, path: Path, keeps_attributes: bool
+) -> bool:
+    """Whether the model does nothing else with the list at that place in its arguments."""
+    calls = _Calls(entry_points, keeps_attributes)
+    values = model.space.values(calls.tracing, point)
+    try:
+        calls.first_call(model, values)
+        return calls.first_call(model, values, unreadable=path) == calls.first_call(model, values)
+    except Exception:
+        return False
+
+
 def lasting_change(
     entry_points: Sequence[EntryPoint],
     model: EntryPoint,
@@ -173,6 +257,37 @@ def lasting_change(
     keeps_attributes: bool,
 ) -> Change | None:
     """One of the changes that a call at `point` makes, if they may matter to a later call of any entry point."""
+    found = _change_that_shows(entry_points, model, point, changes, keeps_attributes)
+    grown = {id(holder): holder for holder, _, _, old, _ in changes if type(holder) is list and old is MISSING}
+    if not (found and grown):
+        return found
+    # A log that grows at each call never settles, but does no harm if no entry point reads it.
+    fresh, calls = attributes_of(entry_points), _Calls(entry_points, keeps_attributes)
+    points = [(model, point), *((other, other.space.example) for other in entry_points)]
+    trials = [(other, other.space.values(calls.tracing, its_point)) for other, its_point in points]
+    try:
+        for _ in range(2):  # The first round settles how sizes are spelled.
+            usual = [calls.first_call(*trial) for trial in trials]
+        for log in grown.values():
+            for holder, key in fresh.places_of(log):
+                put(holder, key, _AppendOnly([]))
+        if [calls.first_call(*trial) for trial in trials] != usual:
+            return found
+        return _change_that_shows(entry_points, model, point, changes, keeps_attributes)
+    except Exception:
+        return found
+    finally:
+        fresh.restore()
+
+
+def _change_that_shows(
+    entry_points: Sequence[EntryPoint],
+    model: EntryPoint,
+    point: Point,
+    changes: Sequence[Change],
+    keeps_attributes: bool,
+) -> Change | None:
+    """Compares each entry point's call on the fresh model with its call after one at `point`."""
     fresh = attributes_of(entry_points)
     laters = [(each, each.space.example) for each in entry_points]
     try:

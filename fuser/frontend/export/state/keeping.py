@@ -13,9 +13,11 @@ from typing import Any
 import torch
 
 from fuser.frontend.export.arguments.space import Point
-from fuser.frontend.export.state.attributes import MISSING, Attributes, Change
-from fuser.frontend.export.state.history import EntryPoint, attributes_of, lasting_change
+from fuser.frontend.export.state.attributes import Attributes, Change
+from fuser.frontend.export.state.edits import Arguments, Path, TracedEdit, containers_in, tensors_in
+from fuser.frontend.export.state.history import EntryPoint, attributes_of, lasting_change, only_appends, outside_value
 from fuser.frontend.export.state.observer import Observer, RealTensorWritten
+from fuser.frontend.export.state.outside import Outside
 from fuser.frontend.export.state.writes import as_writes
 from fuser.runtime.errors import UnsupportedError
 from fuser.torch_private.exported_programs import pytree
@@ -32,12 +34,16 @@ class State:
         """With `keeps_attributes`, every tensor that a model holds is traced as if it were a buffer."""
         self.keeps_attributes = keeps_attributes
         self.entry_points: list[EntryPoint] = []
-        self._changes: list[Change] = []
+        # Of the last traced call:
+        self._changes: list[Change] = []  # to the model's attributes, other than writes to its state
+        self._empty_lists: list[Path] = []  # among its arguments, before it ran
+        self.edits: list[TracedEdit] = []  # to the containers among its arguments
 
     @contextlib.contextmanager
     def left_unchanged(self, model: EntryPoint, point: Point) -> Iterator[dict[str, torch.Tensor]]:
         """Around the export of a model. It gives, by name, the further tensors that need stand-ins."""
         before, self._changes = attributes_of(self.entry_points), []
+        outside = Outside(before)
         try:
             yield self._others(model, before) if self.keeps_attributes else {}
         except RealTensorWritten:
@@ -48,8 +54,31 @@ class State:
             ) from None
         finally:
             before.restore()
+            generator = outside.moved_generator()
+            outside.restore_generators()
+        if iterator := outside.moved_iterator():
+            raise UnsupportedError(
+                f"the model takes an item from {iterator}, and a program would repeat that item at every call; "
+                "pass it as an argument, or keep a position in a buffer"
+            )
+        if generator or outside.may_read_the_clock:
+            self._check_repeatable(model, point, generator)
         if self._changes:
             self._judge(model, point)
+            outside.restore_generators()
+
+    def _check_repeatable(self, model: EntryPoint, point: Point, generator: str | None) -> None:
+        if outside_value(self.entry_points, model, point, self.keeps_attributes):
+            what = f"a random number from {generator}" if generator else "the time, or an unseeded random generator"
+            raise UnsupportedError(
+                f"the model uses {what}, and a program would repeat the traced value at every call; "
+                "pass the value in as a tensor, or draw it with PyTorch, as in `torch.rand(())`"
+            )
+
+    def open_lists(self, model: EntryPoint, point: Point) -> list[Path]:
+        """The empty lists among the last traced call's arguments that it only appends to, so that any list will do."""
+        grown = [path for path in self._empty_lists if any(edit.path == path for edit in self.edits)]
+        return [path for path in grown if only_appends(self.entry_points, model, point, path, self.keeps_attributes)]
 
     def _others(self, model: EntryPoint, attributes: Attributes) -> dict[str, torch.Tensor]:
         is_module = isinstance(model.owner, torch.nn.Module)
@@ -64,14 +93,21 @@ class State:
     def traced_call(
         self, model: EntryPoint, observer: Observer, args: Any, kwargs: Any, stand_ins: Sequence[tuple[Any, Any]]
     ) -> Any:
-        """`stand_ins` has each of the further tensors, with what stands for it."""
-        before, arguments = attributes_of(self.entry_points), Attributes([(args, kwargs)])
+        """Returns the model's result, or, if it has edited its arguments, a pair of that and the values it stored.
+
+        `stand_ins` has each of the further tensors, with what stands for it.
+        """
+        before, arguments = attributes_of(self.entry_points), Arguments(args, kwargs)
+        containers = containers_in(args, kwargs).items()
+        self._empty_lists = [path for path, container in containers if isinstance(container, list) and not container]
         observer.arguments = pytree.tree_leaves((args, kwargs))
         observer.stand_ins = {id(real): fake for real, fake in stand_ins}
         with observer:
             result = model.function(*args, **kwargs)
         observer.finish()
-        _check_arguments(arguments, result)
+        self.edits, stored = arguments.edits(result)
+        if self.edits:
+            result = result, stored
         result, self._changes = as_writes(before, observer, result, self.keeps_attributes)
         before.restore()
         return result
@@ -79,7 +115,7 @@ class State:
     def _judge(self, model: EntryPoint, point: Point) -> None:
         if not (change := lasting_change(self.entry_points, model, point, self._changes, self.keeps_attributes)):
             return
-        if not self.keeps_attributes and _tensors_in([each.old for each in self._changes]):
+        if not self.keeps_attributes and tensors_in([each.old for each in self._changes]):
             raise AttributesAreState
         if torch.is_tensor(change.old) and torch.is_tensor(change.new):
             problem = "another shape or type; make it as large as needed, and write to it"
@@ -88,28 +124,3 @@ class State:
             f"the model changes the attribute {change.name!r}, which a later call may depend on, and a program cannot; "
             "keep it in a buffer of a fixed shape, or pass it as an argument and return its new value"
         )
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [each.old for each in Attributes([[value]]).tensors()]
-
-
-def _check_arguments(arguments: Attributes, result: Any) -> None:
-    """A program cannot change the caller's list or dict.
-
-    That loses nothing if the model returns the container, only takes items out, or adds tensors that it returns too.
-    """
-    if not (changes := arguments.changes()):
-        return
-    returned = Attributes([[result]])
-    tensors = {id(each.old) for each in returned.tensors()}
-    shortened = {id(each.holder) for each in changes if each.new is MISSING and isinstance(each.holder, list)}
-    for holder, key, _, old, new in changes:
-        if new is MISSING or id(holder) in shortened or returned.reaches(holder):
-            continue
-        stored = _tensors_in(new)
-        if old is not MISSING or not tensors.issuperset(map(id, stored)):
-            raise UnsupportedError(
-                f"the model stores a {'tensor' if stored else 'value'} in an argument, as its item {key!r}, and a "
-                "program cannot; return that list or dict, work on a copy of it, or write to its tensors with `copy_`"
-            )

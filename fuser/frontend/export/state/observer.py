@@ -86,9 +86,15 @@ class Observer(TorchFunctionMode):
         if name == "max_pool1d" and args and any(map(depends_on_inputs, args[0].shape)):
             return F.max_pool1d_with_indices(*args, **kwargs)[0]  # The one without would fix every size.
         result = func(*args, **kwargs)
+        if name == "contiguous" and result is args[0] and self._is_in_an_argument(result):
+            # PyTorch has returned its operand without recording the op, which would copy an argument of other strides.
+            result = torch.ops.aten.contiguous(torch.ops.aten.alias(result), **kwargs)
         if args and (name in MAY_COPY or name in _READS_STRIDES or (name == "to" and "memory_format" in kwargs)):
             self._note_layout(name, args[0], result, is_plain=len(args) == 1 and not kwargs)
         return result
+
+    def _is_in_an_argument(self, x: torch.Tensor) -> bool:
+        return any(torch.is_tensor(argument) and memory_of(x) == memory_of(argument) for argument in self.arguments)
 
     def _note_layout(self, name: str, x: Any, result: Any, is_plain: bool) -> None:
         for leaf, argument in enumerate(self.arguments):

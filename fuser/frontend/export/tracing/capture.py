@@ -16,6 +16,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 
 from fuser.frontend.export.arguments import space
 from fuser.frontend.export.arguments.strides import Layout, seen_in
+from fuser.frontend.export.state.edits import Path, TracedEdit
 from fuser.frontend.export.state.keeping import State
 from fuser.frontend.export.state.observer import Observer
 from fuser.runtime.errors import UnsupportedError, UsageError
@@ -38,6 +39,8 @@ class Captured:
     positional: Sequence[str] | None = None  # the parameters that the model takes by position
     names: Mapping[str, str] = field(default_factory=dict)  # of the attributes that were exported as buffers
     sees_layouts: Mapping[int, bool] = field(default_factory=dict)  # by leaf: whether only as contiguous or not
+    edits: Sequence[TracedEdit] = ()  # If there are any, the program returns the result and a list of what they store.
+    open_lists: Sequence[Path] = ()  # the list arguments that may have any length
 
     def name_of(self, target: str) -> str:
         """A weight's name as the user knows it."""
@@ -143,7 +146,8 @@ class Model:
                 program = tracing.export(wrapper, *self.arguments(tracing, values, layouts))
         positional = [name for name, p in self.signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names = {f"others.{number}": name for number, name in enumerate(others)}
-        return Captured(program, self.operands, True, positional, names, observer.sees_layouts)
+        lists = state.open_lists(self, point)
+        return Captured(program, self.operands, True, positional, names, observer.sees_layouts, state.edits, lists)
 
 
 def _check_example(label: str, leaf: Any) -> None:

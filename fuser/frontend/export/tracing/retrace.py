@@ -25,8 +25,10 @@ from fuser.aten.tracing.writes import mark_writes
 from fuser.frontend.export.arguments.strides import source_of
 from fuser.frontend.export.layouts import convolved, convolves_with
 from fuser.frontend.export.state.observer import ask_what_is_squeezed
+from fuser.frontend.export.tracing.argument_views import ArgumentViews
 from fuser.frontend.export.tracing.capture import Captured
 from fuser.frontend.export.tracing.weight_table import Held
+from fuser.runtime.archive.manifest import ArgumentView
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.python.loading.weights import strides_of
 from fuser.torch_private import exported_programs, operators
@@ -49,6 +51,7 @@ class Retraced:
     module: fx.GraphModule  # It takes the operands and then the weights, and ends by copying into those that it writes.
     operands: list[tuple[Any, Any, bool]]  # each stand-in, its example, and whether it is written
     weights: list[Held]
+    views: list[ArgumentView]
 
 
 def retrace(
@@ -74,19 +77,24 @@ def retrace(
     used = list(dict.fromkeys(held for parts in read.values() for held in parts))
     relaid = {user: nodes[name] for name, parts in read.items() if parts[0].is_relaid for user in nodes[name].users}
 
+    views: list[ArgumentView] = []
+
     def run(*inputs: Any) -> list[Any]:
         held = dict(zip(used, inputs[len(operands) :]))
         values = {
             name: exported_programs.rebuilt(originals[name], (held[each] for each in read[name])) for name in read
         }
         values |= arguments | dict(zip(operands, inputs))
-        outputs = _Neutral(program.graph_module, tracing, captured.shares_symbols, relaid, operands).run(
-            *map(values.get, nodes)
-        )
+        followed = ArgumentViews(inputs[: len(operands)])
+        interpreter = _Neutral(program.graph_module, tracing, captured.shares_symbols, followed, relaid, operands)
+        outputs = interpreter.run(*map(values.get, nodes))
         for name, value in zip(updated, outputs):
             if name:
                 values[name].copy_(value)
-        return [value for each, value in zip(signature.output_specs, outputs) if each.kind == OutputKind.USER_OUTPUT]
+                followed.note_new_value(values[name], value)
+        results = [value for spec, value in zip(signature.output_specs, outputs) if spec.kind == OutputKind.USER_OUTPUT]
+        views[:], numbers = followed.among(results)
+        return [*results, *numbers]
 
     def stand_in(held: Held) -> torch.Tensor:
         shape = tuple(held.tensor.shape)
@@ -104,7 +112,7 @@ def retrace(
         (each, example_of(getattr(each, "shape", each)), position in written)
         for position, each in enumerate(operands.values())
     ]
-    return Retraced(module, described, used)
+    return Retraced(module, described, used, views)
 
 
 class _Neutral(fx.Interpreter):
@@ -115,6 +123,7 @@ class _Neutral(fx.Interpreter):
         module: fx.GraphModule,
         tracing: Tracing,
         shares_symbols: bool,
+        views: ArgumentViews,
         relaid: Mapping[fx.Node, fx.Node],
         arguments: Container[str] = (),
     ) -> None:
@@ -122,12 +131,12 @@ class _Neutral(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.tracing, self.shares_symbols, self.relaid = tracing, shares_symbols, relaid
-        self.arguments = arguments
+        self.views, self.arguments = views, arguments
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         if isinstance(found, fx.GraphModule):
-            return lambda *inputs: _Neutral(found, self.tracing, self.shares_symbols, {}).run(*inputs)
+            return lambda *inputs: _Neutral(found, self.tracing, self.shares_symbols, self.views, {}).run(*inputs)
         return found
 
     def run_node(self, node: fx.Node) -> Any:
@@ -170,7 +179,7 @@ class _Neutral(fx.Interpreter):
             if written_windows.is_written_unfold(node):
                 return written_windows.unfolded(users_line(node), *args, **kwargs)
             if op is not ATTENTION and not is_picked:
-                return op(*args, **kwargs)
+                return self.views.note(op, args, kwargs, op(*args, **kwargs))
             schema = operators.schema_of(op)
             result = _attention(**dict(zip((each.name for each in schema.arguments), args)), **kwargs)
             return (result, *[None] * (len(schema.returns) - 1)) if is_picked else result

@@ -113,6 +113,12 @@ def counts_beside_a_branch(m, x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
 
+def keeps_a_log(m, x):
+    m.items.append(x.sum(0))
+    m.items += [x.shape[0]]
+    return x + 1
+
+
 def installs_a_hook(m, x):
     if not m.calls:
         m.calls = m.register_forward_pre_hook(lambda *_: None) and 1
@@ -146,7 +152,8 @@ def keeps_a_result_beside_state(m, x):
         *(returns_the_old, assigns_data, writes_data, writes_attributes, assigns_attributes, assigns_in_containers),
         *(counts_for_nobody, caches_a_table, caches_by_size, keeps_a_result_beside_state, assigns_only_a_pair),
         *(counts_beside_a_branch, grows_a_table, installs_a_hook, uses_a_functions_cache, hands_out_its_state),
-        quick=(returns_the_old, assigns_data, assigns_in_containers, caches_a_table, assigns_only_a_pair),
+        keeps_a_log,
+        quick=(returns_the_old, assigns_data, assigns_in_containers, caches_a_table, assigns_only_a_pair, keeps_a_log),
     ),
 )
 def test_state_is_kept(shipped, step):
@@ -210,6 +217,11 @@ def appends(m, x):
     return sum(m.items)
 
 
+def watches_its_log(m, x):
+    m.items.append(x.sum(0))
+    return x * 2 if len(m.items) > 100 else x
+
+
 def grows(m, x):
     m.total = torch.cat([m.total, x[0]])
     return m.total * 1
@@ -244,6 +256,7 @@ def fills_a_set(m, x):
         *[(keeps_the_first, "cache"), (keeps_noise, "cache"), (keeps_old_state, "cache"), (appends, r"items\.\d")],
         *[(grows, "total"), (grows_data, "total"), (writes_an_array, "array"), (fills_a_set, "seen.a")],
         *[(shares_and_writes, "plain"), (notices_a_smaller_size, "calls"), (rescales_its_table, "calls")],
+        (watches_its_log, r"items\.\d"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_by_name(step, name):
@@ -296,27 +309,11 @@ def test_layers_that_set_their_own_attributes_have_no_state(shipped):
     assert_close(program(x), model(x))
 
 
-def test_a_tensor_cannot_be_left_in_an_argument_or_under_one_of_two_names():
-    def step(x, cache):
-        cache["total"] = cache["total"] + x
-        return x * 2
-
-    with pytest.raises(fuser.UnsupportedError, match="stores a tensor in an argument, as its item 'total'"):
-        fuser.export(step, (randn(3), {"total": randn(3)}), targets="cpu")
+def test_a_tensor_cannot_be_assigned_under_one_of_two_names():
     model = Holder(assigns_attributes)
     model.items[0] = model.plain
     with pytest.raises(fuser.UnsupportedError, match=r"'plain' and 'items\.0' are one tensor"):
         fuser.export(model, (randn(2, 3),), targets="cpu")
-
-
-@pytest.mark.parametrize("old", [randn(3), (randn(3), randn(3)), 1], ids=["tensor", "pair", "number"])
-def test_state_in_an_argument_is_refused_even_if_its_value_is_returned(old):
-    def step(x, state):
-        state["h"] = tuple(each + x for each in state["h"]) if isinstance(old, tuple) else state["h"] + 1
-        return x * 2, state["h"]
-
-    with pytest.raises(fuser.UnsupportedError, match="in an argument, as its item 'h'"):
-        fuser.export(step, (randn(3), {"h": old}), targets="cpu")
 
 
 def test_a_model_may_take_items_from_an_argument_and_change_one_that_it_returns():

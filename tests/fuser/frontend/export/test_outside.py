@@ -1,0 +1,82 @@
+"""A value from outside PyTorch is never fixed in silence."""
+
+import io
+import itertools
+import random
+import time
+from random import random as draw
+
+import numpy
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fuser
+
+
+class Holding(torch.nn.Module):
+    def __init__(self, source, step):
+        super().__init__()
+        self.source, self.step = source, step
+
+    def forward(self, x):
+        return self.step(self.source, x)
+
+
+def started(generator):
+    next(generator)
+    return generator
+
+
+def times_the_next(source, x):
+    return x * float(next(source))
+
+
+REFUSED = {
+    "random": (None, lambda _, x: x * random.random(), "Python's `random`"),
+    "a rare branch": (None, lambda _, x: x * 2 if random.random() < 1e-9 else x, "Python's `random`"),
+    "an imported function": (None, lambda _, x: x * 2 if draw() < 1e-9 else x, "Python's `random`"),
+    "numpy": (None, lambda _, x: x + torch.from_numpy(numpy.random.rand(3)), "`numpy.random`"),
+    "a Random": (random.Random(0), lambda source, x: x * source.choice([1] * 99 + [2]), "'source'"),
+    "a Generator": (numpy.random.default_rng(0), lambda source, x: x * source.random(), "'source'"),
+    "a bound draw": (numpy.random.RandomState(0).rand, lambda source, x: x * source(), "'source'"),
+    "a new generator": (None, lambda _, x: x * numpy.random.default_rng().random(), "unseeded"),
+    "the clock": (None, lambda _, x: x * int(time.time()), "the time"),
+    "count": (itertools.count(), times_the_next, "an item from 'source'"),
+    "cycle": (itertools.cycle([1, 2]), times_the_next, "an item from 'source'"),
+    "a list's iterator": (iter([1, 1, 2]), times_the_next, "an item from 'source'"),
+    "map": (map(abs, [1, 1, 2]), times_the_next, "an item from 'source'"),
+    "a generator": (started(n for n in [1, 1, 2]), times_the_next, "an item from 'source'"),
+    "a file": (io.StringIO("1\n2\n"), times_the_next, "an item from 'source'"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused_by_name(name):
+    source, step, message = REFUSED[name]
+    before = random.getstate()
+    with pytest.raises(fuser.UnsupportedError, match=message):
+        fuser.export(Holding(source, step), (torch.ones(3),), targets="cpu")
+    assert random.getstate() == before
+
+
+def drops_layers_only_in_training(_, x, training=False):
+    skips = [numpy.random.uniform(0, 1), random.random()]
+    return x if training and min(skips) < 0.1 else x * 2
+
+
+def seeds_its_generators(_, x):
+    random.seed(1)
+    return x * random.random() * numpy.random.default_rng(2).random()
+
+
+def times_itself(log, x):
+    start = time.perf_counter()
+    log["seconds"] = time.perf_counter() - start
+    return x * 2
+
+
+@pytest.mark.parametrize("step", [drops_layers_only_in_training, seeds_its_generators, times_itself])
+def test_one_that_cannot_change_a_result_is_exported(step):
+    model, x = Holding({"unused": itertools.count()}, step), torch.ones(3)
+    assert_close(fuser.export(model, (x,), targets="cpu")(x), model(x))
