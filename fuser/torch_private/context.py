@@ -49,34 +49,6 @@ def settings() -> list[object]:
     ]
 
 
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-@contextmanager
-def modes_restored() -> Iterator[None]:
-    """A graph enters and leaves them by its own nodes, so a tracing that is given up half way would leave them on."""
-    attention = torch.nn.attention
-    backends, depth, is_cached = (
-        attention._cur_sdpa_kernel_backends(),
-        _autocast_depth(),
-        torch.is_autocast_cache_enabled(),
-    )
-    casts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")}
-    try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            yield
-    finally:
-        attention._sdpa_kernel(backends)
-        torch.set_autocast_cache_enabled(is_cached)
-        for device, (is_on, dtype) in casts.items():
-            torch.set_autocast_enabled(device, is_on)
-            torch.set_autocast_dtype(device, dtype)
-        while _autocast_depth() > depth:
-            torch.autocast_decrement_nesting()
-
-
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Nor do subclasses' own `__torch_function__`s run."""

@@ -12,30 +12,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._export.utils import _compiling_state_context, _special_op_to_preserve_cia
-from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import functional_utils
 from torch._guards import TracingContext, tracing
-from torch._higher_order_ops import effects
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI, dispatch_functionalize
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram, dynamic_shapes
-from torch.export._trace import _ignore_backend_decomps
-from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.fx.experimental import _config, symbolic_shapes
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
-from fuser.aten.tracing.padded_encoders import zeroing_padding
-from fuser.runtime.errors import UnsupportedError
+from fuser.torch_private import patches
 
 aten = torch.ops.aten
 RECURRENT = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
@@ -43,10 +36,8 @@ _TORCH = torch.__path__[0] + os.sep
 _PLUMBING = tuple(_TORCH + each for each in ("__init__.py", "fx/experimental/sym", "fx/experimental/recording.py"))
 
 
-def sizes_may_be_one(may: bool = True) -> Any:
-    """Meanwhile, ops take the way that serves every size, and do not ask which short cut the example allows."""
-    config: Any = _config
-    return config.patch(backed_size_oblivious=may)
+class LayoutChanged(Exception):
+    """The traced function changes an input's shape, strides or storage in place."""
 
 
 def _asker(frame: FrameType | None) -> str:
@@ -153,18 +144,6 @@ def _recurrent_results(x: Any, hidden: Sequence[Any], is_bidirectional: bool, is
     return output.transpose(0, 1) if is_batch_first else output, *(each.new_empty(each.shape) for each in hidden)
 
 
-def _kept_whole(ops: Iterable[Any]) -> Any:
-    return _override_composite_implicit_decomp(dict.fromkeys(ops, _special_op_to_preserve_cia))
-
-
-def _without_a_token(discovering: bool, tokens: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """An op with an effect stays a plain call. Nothing here moves or removes it, and the importer keeps its place."""
-    functional = PythonFunctionalizeAPI()
-    args, kwargs = functional.unwrap_tensors((args, kwargs))
-    with functional.redispatch_to_next():
-        return functional.wrap_tensors(op(*args, **kwargs))
-
-
 def _as_dynamic(number: torch.SymInt) -> Any:
     wrapper = dynamic_shapes._IntWrapper(number)  # type: ignore[arg-type]
     wrapper.dynamism = torch.export.Dim.AUTO
@@ -173,6 +152,7 @@ def _as_dynamic(number: torch.SymInt) -> Any:
 
 class Tracing:
     def __init__(self) -> None:
+        patches.add_shape_rule_for_encoder_layers()
         self.environment = _Environment()
         self.mode = _fake_mode(self.environment)
 
@@ -202,12 +182,30 @@ class Tracing:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Meanwhile, a model runs on fake tensors as it does when it is exported, and nothing is recorded."""
-        with torch.no_grad(), _compiling_state_context(), _kept_whole(RECURRENT), self.mode, enable_python_dispatcher():
+        with (
+            torch.no_grad(),
+            patches.flagged_as_exporting(),
+            patches.composites_kept_whole(RECURRENT),
+            self.mode,
+            enable_python_dispatcher(),
+        ):
             yield
 
     def tensor(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: Any = "cpu") -> Any:
-        with self.mode, sizes_may_be_one():
+        with self.mode, patches.sizes_may_be_one():
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def is_own(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a fake tensor of this tracing."""
+        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self.mode
+
+    def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A fake tensor like a real one, with constant sizes."""
+        return self.mode.from_tensor(tensor, static_shapes=True)
+
+    def resolved(self, symbol: sympy.Symbol) -> sympy.Expr:
+        """The number or the expression that the guards have made it equal to, or else the symbol itself."""
+        return self.environment.replace(symbol)
 
     def unguarded(self) -> Any:
         return self.environment.suppress_guards()
@@ -225,8 +223,8 @@ class Tracing:
     @contextmanager
     def exporting(self) -> Iterator[None]:
         """Meanwhile, tensors are made for `export`. What an op asks there is asked again when it is traced again."""
-        plain, config = self.mode, functorch_config
-        with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        plain = self.mode
+        with patches.data_pointers_refused():
             self.mode = _fake_mode(self.environment, export=True)
         self.environment.ops_are_kept_whole = True
         try:
@@ -240,7 +238,7 @@ class Tracing:
     def export(self, module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
         """`torch.export` uses the symbols of the context that it finds, and takes tensors made of them as they are."""
         args, kwargs = pytree.tree_map_only(torch.SymInt, _as_dynamic, (args, kwargs))
-        with tracing(TracingContext(self.mode)), _kept_whole(RECURRENT), zeroing_padding(module):
+        with tracing(TracingContext(self.mode)), patches.composites_kept_whole(RECURRENT):
             return torch.export.export(module, args, kwargs)
 
     def trace(
@@ -256,7 +254,7 @@ class Tracing:
                 functional_utils.has_metadata_mutation(each, inputs[i], check_only_storage_mutation=False)
                 for i, each in tensors.items()
             ):
-                raise UnsupportedError("the model changes an input's or a buffer's shape or storage in place")
+                raise LayoutChanged
             written.extend(position for position, each in tensors.items() if functional_utils.has_data_mutation(each))
             return outputs, [args[position] for position in written]
 
@@ -269,10 +267,10 @@ class Tracing:
         with (
             torch.no_grad(),
             self.mode,
-            sizes_may_be_one(),
-            _ignore_backend_decomps(),
-            _kept_whole(whole),
-            mock.patch.object(effects, "handle_effects", _without_a_token),
+            patches.sizes_may_be_one(),
+            patches.libraries_switched_off(),
+            patches.composites_kept_whole(whole),
+            patches.effects_without_tokens(),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),
         ):

@@ -1,14 +1,11 @@
-"""The private PyTorch names that exporting uses. Everything here works on torch 2.11 to 2.14."""
+"""Read what `torch.export` is given and what it returns."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-import logging
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -23,37 +20,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.torch_private.fakes import example_in, range_in
 
 __all__ = ["TorchDispatchMode", "pytree", "unset_fake_temporarily"]
 
+# What `torch.export` raises for dynamic sizes that do not fit the model, and for a model that it cannot trace.
+BAD_DECLARATIONS = UserError, symbolic_shapes.ConstraintViolationError
+UNTRACEABLE = TorchDynamoException, UnsupportedOperatorException, symbolic_shapes.GuardOnDataDependentSymNode
+
 
 # What the user declared
-
-
-@contextmanager
-def explaining_export_errors() -> Iterator[None]:
-    """An error in the model's own code is left as it is."""
-    try:
-        yield
-    except (UserError, symbolic_shapes.ConstraintViolationError) as error:
-        cause = " ".join(str(error).partition("Suggested fixes")[0].split())
-        raise UsageError(f"torch.export refused the model or its dynamic sizes: {cause}") from error
-    except (TorchDynamoException, UnsupportedOperatorException, symbolic_shapes.GuardOnDataDependentSymNode) as error:
-        raise UnsupportedError(f"torch.export cannot trace the model: {str(error).strip()}") from error
-    except RuntimeError as error:
-        if strange := re.match(r"Found <class '(.*?)'> in output", str(error)):
-            raise UnsupportedError(
-                f"the model returns a {strange[1]}, which cannot be saved. Return tensors and containers of them, and "
-                "keep a cache in buffers; a `transformers` model returns none with use_cache=False"
-            ) from error
-        if not re.search(r"\bs\d+\b", str(error)):  # the name of a dynamic size
-            raise
-        raise UsageError(
-            f"the model does not take the declared sizes: {str(error).strip()}. "
-            "Dimensions that change together must all be declared dynamic"
-        ) from error
 
 
 def declared_dims(module: Any, args: Any, kwargs: Any, shapes: Any) -> list[dict[int, Any]]:
@@ -154,21 +130,6 @@ def as_node(interpreter: fx.Interpreter, node: fx.Node) -> Any:
 
 
 # Running a model on fake tensors
-
-
-@contextmanager
-def failing_quietly() -> Iterator[None]:
-    """PyTorch logs a traceback when an op refuses its fake operands, though the error is raised too."""
-
-    def hide(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    log.addFilter(hide)
-    try:
-        yield
-    finally:
-        log.removeFilter(hide)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -14,9 +13,8 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import SymNumberMemoDescriptor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -24,12 +22,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
-
-_ENCODER_LAYER = "aten::_transformer_encoder_layer_fwd"
-
-# Before torch 2.14, Dynamo cannot tell this op's shape, and so leaves a whole layer uncompiled in inference.
-if not torch._C._dispatch_has_kernel_for_dispatch_key(_ENCODER_LAYER, "Meta"):
-    torch.library.register_fake(_ENCODER_LAYER, lambda x, *args, **kwargs: x.new_empty(x.shape))
 
 
 def faked(op: Any, args: Any, kwargs: Any) -> Any:
@@ -98,41 +90,6 @@ def symbols_from_data(*values: Any) -> set[sympy.Symbol]:
 
 def may_be_one_by_data(size: Any) -> bool:
     return bool(symbols_from_data(size)) and not statically_known_true(size != 1)
-
-
-def guarded_items_kept() -> Any:
-    """Dynamo guards on the value of a 0-d integer argument, as on a size.
-
-    AOTAutograd would forget that, take its `.item()` for a number from data, and so decide what Dynamo has otherwise.
-    """
-    theirs = SymNumberMemoDescriptor.__get__
-
-    def remembered(memo: Any, tensor: Any, kind: Any = None) -> Any:
-        number = getattr(tensor, "_item_memo", None) if memo._name == "item_memo" else None
-        if isinstance(number, torch.SymInt) and not symbols_from_data(number):
-            tensor._item_memo_epoch = tensor.fake_mode.epoch
-        return theirs(memo, tensor, kind)
-
-    return mock.patch.object(SymNumberMemoDescriptor, "__get__", remembered)
-
-
-@contextmanager
-def convolutions_unguarded() -> Iterator[None]:
-    """To predict a convolution's layout the tracer asks which library would run it, and so guards on its size.
-
-    The CPU's libraries agree on the layout, except for channels-last volumes.
-    """
-    theirs = torch._C._select_conv_backend
-
-    def library_for(*args: Any, **kwargs: Any) -> Any:
-        x, weight = args[:2] or (kwargs["input"], kwargs["weight"])
-        environment = x.fake_mode.shape_env if isinstance(x, FakeTensor) and x.device.type == "cpu" else None
-        agree = environment and torch.channels_last_3d not in map(suggest_memory_format, (x, weight))
-        with environment.suppress_guards() if environment and agree else nullcontext():
-            return theirs(*args, **kwargs)
-
-    with mock.patch.object(torch._C, "_select_conv_backend", library_for):
-        yield
 
 
 def fake_scalar() -> torch.Tensor:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch._decomp import meta_table
 from torch.utils._pytree import tree_flatten_with_path
 
 
@@ -58,32 +56,3 @@ def check(condition: bool | torch.SymBool, message: str) -> None:
 
 def suggest_memory_format(x: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(x)
-
-
-@contextmanager
-def _with_python_kernels(op: Any, kernels: Mapping[DispatchKey, Callable[..., Any]]) -> Iterator[None]:
-    """Only tracing looks at these."""
-    theirs, op.py_kernels = op.py_kernels, dict(kernels)
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        op.py_kernels = theirs
-        op._dispatch_cache.clear()
-
-
-def traced_as(op: Any, steps: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Tracing, and autograd with it, sees `steps` in place of `op`."""
-    return _with_python_kernels(op, dict.fromkeys((DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd), steps))
-
-
-@contextmanager
-def traced_whole(op: Any, allocate_result: Callable[..., Any]) -> Iterator[None]:
-    theirs = meta_table.get(op)
-    meta_table[op] = allocate_result
-    try:
-        with _with_python_kernels(op, {DispatchKey.Meta: allocate_result}):
-            yield
-    finally:
-        del meta_table[op]
-        meta_table.update({op: theirs} if theirs else {})

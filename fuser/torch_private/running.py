@@ -172,6 +172,11 @@ def take_saved(ctx: Any) -> tuple[torch.Tensor, ...]:
     return saved
 
 
+def read_saved_through(node: Any, read: Callable[[Any], tuple[Any, ...]]) -> None:
+    """From now on `node.saved_tensors` is `read(node)`, for every node of its class, which serves one graph."""
+    type(node).saved_tensors = property(read)
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)
 

@@ -10,8 +10,6 @@ from torch import fx
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
-from fuser.torch_private.context import modes_restored
-
 _TRANSFORMS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
 # In PyTorch 2.11, the function that leaves them all at once fails on nested ones.
 _LEAVES = {
@@ -22,15 +20,48 @@ _LEAVES = {
 }
 
 
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 @contextmanager
-def restored_on_failure() -> Iterator[None]:
+def modes_restored(module: fx.GraphModule | None = None) -> Iterator[None]:
+    """Restore grad mode and autocast, which a tracing of `module` that is given up half way would leave changed.
+
+    The choice of attention kernels belongs to the whole process, so it is restored only if `module` changes it.
+    """
+    blocks = [block for block in module.modules() if isinstance(block, fx.GraphModule)] if module else []
+    restores_attention = any(chooses_attention(block.graph) for block in blocks)
+    backends = torch.nn.attention._cur_sdpa_kernel_backends()
+    depth, is_cached = _autocast_depth(), torch.is_autocast_cache_enabled()
+    casts = {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")
+    }
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        if restores_attention:
+            torch.nn.attention._sdpa_kernel(backends)
+        torch.set_autocast_cache_enabled(is_cached)
+        for device, (is_on, dtype) in casts.items():
+            torch.set_autocast_enabled(device, is_on)
+            torch.set_autocast_dtype(device, dtype)
+        while _autocast_depth() > depth:
+            torch.autocast_decrement_nesting()
+
+
+@contextmanager
+def restored_on_failure(module: fx.GraphModule | None = None) -> Iterator[None]:
+    """As `modes_restored`. After an error it also leaves any `vmap`, `grad` or dual level that was entered."""
     functorch, autograd = torch._C._functorch, torch._C._autograd
     depth = functorch.get_dynamic_layer_stack_depth()
     level, nesting = forward_ad._current_level, eager_transforms.JVP_NESTING
     no_hooks = autograd._saved_tensors_hooks_get_disabled_error_message()
     has_tangents, is_inplace_allowed = torch._C._is_fwd_grad_enabled(), functorch.get_inplace_requires_grad_allowed()
     deterministic = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    with modes_restored():
+    with modes_restored(module):
         try:
             yield
         except BaseException:
@@ -58,7 +89,7 @@ def is_transformed(graph: fx.Graph) -> bool:
 
 def chooses_attention(graph: fx.Graph) -> bool:
     """Whether it has a `with sdpa_kernel(...)`."""
-    return any(node.target is torch.nn.attention._sdpa_kernel for node in graph.nodes)
+    return bool(graph.find_nodes(op="call_function", target=torch.nn.attention._sdpa_kernel))
 
 
 def sets_autocast(graph: fx.Graph) -> bool:

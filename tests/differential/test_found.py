@@ -6,7 +6,7 @@ from comparison import on_target
 from differential.programs import Line, Program
 from differential.verdict import check
 
-from fuser.torch_private.dynamo import capturing_sizes_from_data
+from fuser.torch_private.patches import capturing_sizes_from_data
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

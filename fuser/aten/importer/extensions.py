@@ -10,12 +10,13 @@ from torch import fx
 from fuser.aten.importer import mutations
 from fuser.aten.importer.buffers import Traced
 from fuser.aten.rules import Unfusible
-from fuser.aten.tracing.decompositions import DECOMPOSED, REGISTERED
+from fuser.aten.tracing.decompositions import REGISTERED
+from fuser.aten.tracing.table import trace_steps
 from fuser.graph.calls import append_call
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.runtime.errors import UsageError
 from fuser.runtime.python.support.users_kernel import UsersKernel
-from fuser.torch_private import aot_autograd, dynamo
+from fuser.torch_private import dynamo
 
 if TYPE_CHECKING:
     from fuser.aten.importer.importer import Importer
@@ -29,7 +30,7 @@ def _steps(node: fx.Node, operands: list[fx.Node], what: str) -> fx.GraphModule:
         return list(leaves(results))
 
     try:
-        steps = aot_autograd.trace_steps(run, [each.meta["val"] for each in operands], DECOMPOSED)
+        steps = trace_steps(run, [each.meta["val"] for each in operands])
     except Unfusible:
         raise
     except Exception as error:

@@ -36,12 +36,11 @@ def users_name(placeholder: fx.Node) -> str | None:
 
 def as_written(source: str) -> str:
     """`L['self']._modules['fc']._parameters['weight']` is `self.fc.weight` to its author."""
-    source = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", source)
-    return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", source)
+    return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", dynamo.without_tables(source))
 
 
 def is_weight(placeholder: fx.Node, given: object) -> bool:
     """A module's parameter or buffer. One made in inference mode cannot tell when it changes, and so is not."""
     if not isinstance(given, torch.Tensor) or given.is_inference():
         return False
-    return isinstance(given, torch.nn.Parameter) or "._buffers[" in (dynamo.source_name(placeholder) or "")
+    return isinstance(given, torch.nn.Parameter) or dynamo.is_a_buffer(placeholder)

@@ -9,10 +9,11 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
+
+from fuser.torch_private import patches
 
 
 @contextmanager
@@ -20,9 +21,10 @@ def zeroing_padding(model: nn.Module) -> Iterator[None]:
     """For `torch.export`, which runs the model's own Python."""
     encoders = [each for each in model.modules() if type(each).forward is nn.TransformerEncoder.forward]
     nested: list[Any] = [each for each in encoders if getattr(each, "use_nested_tensor", False)]
-    with ExitStack() as patches:
+    with ExitStack() as stack:
         for layer in {layer for each in nested if not each.layers[0].training for layer in each.layers}:
-            patches.enter_context(mock.patch.object(layer, "forward", functools.partial(_padded_layer, layer.forward)))
+            forward = functools.partial(_padded_layer, layer.forward)
+            stack.enter_context(patches.with_attribute(layer, "forward", forward))
         yield
 
 

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fuser.aten.rules.interpolation import MODES
-from fuser.torch_private import operators
+from fuser.torch_private import operators, patches
 
 
 def _with_sizes(op: Any, x: Tensor, counts: Sequence[int] | None, *settings: Any) -> Tensor:
@@ -38,10 +38,10 @@ def _gradient(grad: Tensor, counts: Sequence[int], shape: Sequence[int], *settin
 
 @contextmanager
 def kept_whole() -> Iterator[None]:
-    with ExitStack() as stack:
-        for name in MODES:
-            forward, backward = (getattr(torch.ops.aten, each) for each in (name, f"{name}_backward"))
-            stack.enter_context(operators.traced_as(forward.vec, functools.partial(_with_sizes, forward.default)))
-            stack.enter_context(operators.traced_whole(forward.default, _result))
-            stack.enter_context(operators.traced_whole(backward.default, _gradient))
+    steps, allocators = {}, dict[Any, Any]()
+    for name in MODES:
+        forward, backward = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")
+        steps[forward.vec] = functools.partial(_with_sizes, forward.default)
+        allocators |= {forward.default: _result, backward.default: _gradient}
+    with patches.traced_as(steps), patches.traced_whole(allocators):
         yield

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fuser.aten.importer.sources import as_written, innermost_line
 from fuser.frontend.dynamo.compile import compile_with, trace_frame
 from fuser.runtime.errors import UsageError
-from fuser.torch_private import dynamo
+from fuser.torch_private import dynamo, frames, patches, recompilations
 
 
 class Cause(NamedTuple):
@@ -29,13 +29,13 @@ def check_call(name: str, fn: Any, args: Any, kwargs: Any) -> None:
 
 def _cause(error: BaseException) -> Cause:
     """Dynamo's messages have a title, an explanation, and then pages of hints."""
-    text, frames = str(error).strip(), dynamo.users_stack(error)
+    text, stack = str(error).strip(), recompilations.users_stack(error)
     reason = text.partition("\n")[0]
     if raised := re.search(r"got (\w+(?:Error|Exception)\(.*)", text):
         reason = raised[1]
     elif explanation := re.search(r"Explanation: (.*)", text):
         reason += f": {explanation[1]}"
-    return Cause(reason, innermost_line([(each.filename, each.lineno, each.line) for each in frames]))
+    return Cause(reason, innermost_line([(each.filename, each.lineno, each.line) for each in stack]))
 
 
 class Aside:
@@ -49,33 +49,37 @@ class Aside:
         """In this call, or earlier in this process, of the functions that this call goes through."""
         found: list[Cause] = []
         for code, failures in self.failed_guards.items():
-            reasons = ["it has hit Dynamo's limit, so new cases run uncompiled"] * dynamo.has_hit_the_limit(failures)
+            reasons = ["it has hit Dynamo's limit, so new cases run uncompiled"] * recompilations.has_hit_the_limit(
+                failures
+            )
             reasons += (as_written(re.sub(r"^\S+: |\s+#.*", "", each.partition("\n")[0])) for each in failures)
             line = f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}"
             found += (Cause(each, line) for each in dict.fromkeys(reasons) if each and "BACKEND_MATCH" not in each)
         return found
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        dynamo.reopen()
+        recompilations.reopen(recompilations.at_the_limit())
         try:
-            with dynamo.parts_uncompiled(fn := dynamo.uncompiled(fn)):
+            with recompilations.parts_uncompiled(fn := dynamo.uncompiled(fn)):
                 return compile_with(self.backend, fn, self.dynamic, self.fullgraph, {}, self._around)(*args, **kwargs)
-        except dynamo.TorchDynamoException as error:
+        except frames.TorchDynamoException as error:
             reason, line = _cause(error)
             raise UsageError(f"cannot trace {line or 'the function'}\n  {reason}") from error
         finally:
-            dynamo.reopen(self.failed_guards)
+            recompilations.reopen(self.failed_guards)
             # Later compilations will go on adding to these.
             self.failed_guards = {code: list(each) for code, each in self.failed_guards.items()}
 
     def _around(self, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
-        failures, found = self.failed_guards.setdefault(code, dynamo.failed_guards(code)), list[Cause]()
+        failures, found = self.failed_guards.setdefault(code, recompilations.failed_guards(code)), list[Cause]()
 
         def attempt() -> Any:
             found.clear()
-            with dynamo.noting_breaks(lambda error: found.append(_cause(error))):
+            with patches.graph_breaks_noted(lambda error: found.append(_cause(error))):
                 return trace()
 
-        traced = dynamo.trace_aside(code, lambda: trace_frame(self.dynamic, code, arguments, attempt), failures.append)
+        traced = recompilations.trace_aside(
+            code, lambda: trace_frame(self.dynamic, code, arguments, attempt), failures.append
+        )
         self.breaks += (each for each in dict.fromkeys(found) if each not in self.breaks)
         return traced

@@ -23,7 +23,10 @@ from fuser.runtime.python.autograd.wrapping import wrapped
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.freezing.runner import FrozenRunner
 from fuser.runtime.python.libraries import with_libraries_chosen
+from fuser.torch_private import patches
 from fuser.torch_private.running import has_dual_level
+
+patches.add_shape_rule_for_encoder_layers()
 
 
 @set_for_compiling()

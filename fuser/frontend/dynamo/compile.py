@@ -16,7 +16,8 @@ from fuser.frontend.dynamo.backend import backend
 from fuser.frontend.dynamo.corrections import from_data
 from fuser.options import MODES, Options
 from fuser.runtime.errors import FuserError, UsageError
-from fuser.torch_private import dynamo, fakes
+from fuser.runtime.interrupts import interrupted_safely
+from fuser.torch_private import fakes, frames, patches
 
 
 def compile(
@@ -44,14 +45,31 @@ def compile_with(
     dynamic: bool | None,
     fullgraph: bool,
     options: dict[str, Any],
-    around: dynamo.AroundTracing | None = None,
+    around: frames.AroundTracing | None = None,
 ) -> Any:
     if not callable(model):
         raise UsageError(f"cannot compile a {type(model).__name__}; expected a module or a function")
     if not isinstance(dynamic, bool | None):
         raise UsageError(f"the argument 'dynamic' is {dynamic!r}; expected True, False or None")
     around = around or functools.partial(trace_frame, dynamic)
-    return dynamo.compile_frames(model, backend, options, dynamic, fullgraph, around)
+    with interrupted_safely():
+        return frames.compile_frames(model, backend, options, dynamic, fullgraph, functools.partial(_on_frame, around))
+
+
+def _on_frame(around: frames.AroundTracing, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
+    with interrupted_safely():
+        return around(code, arguments, functools.partial(_with_own_errors, trace))
+
+
+def _with_own_errors(trace: Callable[[], Any]) -> Any:
+    """Dynamo wraps whatever a backend raises. Our errors come out as themselves, so that a caller can catch them."""
+    try:
+        return trace()
+    except frames.BackendCompilerFailed as error:
+        if not isinstance(error.inner_exception, FuserError):
+            raise
+        ours = error.inner_exception
+    raise ours
 
 
 def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
@@ -68,24 +86,24 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
     tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
     try:
         return _trace_through_data(tensors, trace)
-    except (dynamo.UncapturedHigherOrderOpError, dynamo.TorchRuntimeError) as error:
+    except (frames.UncapturedHigherOrderOpError, frames.TorchRuntimeError) as error:
         if not tensors:
             raise
-        is_an_op = isinstance(error, dynamo.TorchRuntimeError)
-    except (AssertionError, IndexError, dynamo.TorchDynamoException) as error:
-        if dynamic or not dynamo.needs_static_views(error):
+        is_an_op = isinstance(error, frames.TorchRuntimeError)
+    except (AssertionError, IndexError, frames.TorchDynamoException) as error:
+        if dynamic or not frames.needs_static_views(error):
             raise
-        with dynamo.changed_sizes_static(), dynamo.sizes_unmarked(_tensors_in(arguments, set())):
+        with patches.changed_sizes_static(), frames.sizes_unmarked(_tensors_in(arguments, set())):
             return _trace_through_data([], trace)
-    with dynamo.changed_sizes_static() if is_an_op else nullcontext():
+    with patches.changed_sizes_static() if is_an_op else nullcontext():
         return _trace_through_data([], trace)
 
 
 def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:
-    with dynamo.sizes_dynamic(dynamic):
+    with frames.sizes_dynamic(dynamic):
         try:
-            with dynamo.capturing_sizes_from_data(), from_data.breaks_allowed():
-                if dynamo.has_compiled(traced := trace()):
+            with patches.capturing_sizes_from_data(), from_data.breaks_allowed():
+                if frames.has_compiled(traced := trace()):
                     return traced
         except from_data.NeedsABreak:
             pass

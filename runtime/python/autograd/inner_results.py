@@ -87,7 +87,7 @@ def _shares(call: _Call, present: _Pass, level: int, given: Sequence[Any]) -> di
     wanted = sum(1 << bit for bit in bits)
     if present.saved is None:  # Detached, since a saved result would lead back to the node that holds this pass.
         present.saved = tuple(t.detach() if t is not None and t.grad_fn else t for t in call.node.saved_tensors)
-        type(call.node).saved_tensors = property(_saved_tensors)
+        running.read_saved_through(call.node, _saved_tensors)
     shares = run_backward(call.backward, call.saved_by(call.node), list(present.gradients), present.complete, wanted)
     present.complete |= wanted
     return dict(zip(bits, shares, strict=True))

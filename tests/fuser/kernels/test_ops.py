@@ -465,7 +465,7 @@ def reached():
         found.decompositions.add(operators.names_of(op)[0])
         return decomposition(*args, **kwargs)
 
-    table = aot_autograd.get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])
+    table = aot_autograd.decompositions_of(DECOMPOSED)
     table = {op: functools.partial(noted, op, each) for op, each in table.items()}
     for row in TABLE.values():
         fn, *inputs = row.build(row.dtypes[0])

@@ -15,9 +15,8 @@ from fuser.aten.importer.importer import Importer
 from fuser.aten.importer.joint_graph import import_joint, phase_of, sums_of_gradients
 from fuser.aten.importer.sources import is_weight, users_name
 from fuser.aten.importer.traced_sizes import guard_ones
-from fuser.aten.tracing.decompositions import DECOMPOSED
 from fuser.frontend.dynamo import regions
-from fuser.frontend.dynamo.aot import returned_views, wrappers
+from fuser.frontend.dynamo.aot import adapted_function, returned_views, wrappers
 from fuser.frontend.dynamo.aot.stand_ins import stand_ins
 from fuser.frontend.dynamo.cache.programs import Place
 from fuser.frontend.dynamo.calling import overlap, replay
@@ -27,6 +26,7 @@ from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
 from fuser.frontend.dynamo.describing.graphs import is_plain
 from fuser.frontend.dynamo.repeats import stamping
 from fuser.frontend.dynamo.rewrites import attention, losses
+from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.passes.partition.halves import Halves, partition
@@ -34,7 +34,7 @@ from fuser.passes.partition.requests import BackwardGraph
 from fuser.pipeline import Compilation, compiling
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request, Runner
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
-from fuser.torch_private import aot_autograd, autograd_function, state
+from fuser.torch_private import aot_autograd, autograd_function, forward_metadata, patches, state
 
 REWRITES = attention.written_out, attention.with_repeated_heads, losses.linear_cross_entropy
 MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
@@ -56,13 +56,11 @@ def compile_traced(
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
-        with state.restored_on_failure(), autograd_function.adapted(stages.around_function):
-            return aot_autograd.trace_to_aten(
-                graph, inputs, stages.forward, stages.backward, stages.partition, DECOMPOSED
-            )
+        with state.restored_on_failure(module), patches.autograd_function_adapted(stages.adapt_function):
+            return trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition)
 
     if options.eager_random:
-        with aot_autograd.keeping_unused_draws():
+        with patches.unused_draws_kept():
             compiled = trace(rewritten)
     else:
         try:
@@ -184,7 +182,7 @@ class _Stages:
 
     def forward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         self.has_merged_inputs = len(examples) != len(self.labels)
-        if mutated := aot_autograd.mutated_inputs():
+        if mutated := forward_metadata.mutated_inputs():
             self.written.update(range(len(self.labels)) if self.has_merged_inputs else mutated)
         if self.halves:
             graph = self.halves.forward
@@ -196,8 +194,8 @@ class _Stages:
             graph = importer.run()
             if self.for_report:
                 importer.keep_traced()
-        views = wrappers.sole_views(graph, aot_autograd.take_over_sole_views())
-        self.plan, updates = aot_autograd.gradients_plan()
+        views = wrappers.sole_views(graph, forward_metadata.take_over_sole_views())
+        self.plan, updates = wrappers.gradients_plan()
         if self.halves and self.whole:
             if not self.has_subclasses:  # The plan would count their parts, which autograd does not see.
                 totals = {position + updates: total for position, total in self.halves.totals.items()}
@@ -205,10 +203,12 @@ class _Stages:
                 self.whole = replace(self.whole, totals=by_place)
                 self.plan = replace(self.plan, levels=self.whole.levels())
             self.run_backward = self.lazy_backward(self.whole)
-        if not self.has_merged_inputs and (found := aot_autograd.plain_wrapping()):
+        if not self.has_merged_inputs and (found := wrappers.plain_wrapping()):
             self.wrapping = wrappers.completed(replace(found, sole_views=views), self.plan, graph, self.halves)
         self.run_forward = self.runner(graph, is_backward=False)
-        run = hiding_views(self.run_forward if self.halves else aot_autograd.recording_views(self.run_forward), views)
+        run = hiding_views(
+            self.run_forward if self.halves else forward_metadata.recording_views(self.run_forward), views
+        )
         return aot_autograd.takes_a_list(run if self.takes_plain_tensors else without_subclasses(run))
 
     def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -218,12 +218,8 @@ class _Stages:
             self.run_backward = self.lazy_backward(self.whole)
         inputs, gradients = [each.value for each in self.whole.graph.inputs], self.whole.gradients
         saved = inputs.index(gradients[0]) if gradients else len(inputs)
-        run = autograd_function.taking_every_gradient(self.run_backward, saved, self.widths, self.sources_of_parts)
+        run = adapted_function.taking_every_gradient(self.run_backward, saved, self.widths, self.sources_of_parts)
         return aot_autograd.takes_a_list(run)
 
-    def around_function(self, apply: autograd_function.Apply) -> autograd_function.Apply:
-        return (
-            autograd_function.relaying(apply, self.plan, self.run_backward)
-            if self.plan and self.run_backward
-            else apply
-        )
+    def adapt_function(self, apply: adapted_function.Apply) -> adapted_function.Apply:
+        return adapted_function.adapted(apply, self.plan, self.run_backward)

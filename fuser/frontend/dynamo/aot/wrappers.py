@@ -6,10 +6,30 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from fuser.graph.ir import Graph, Value
 from fuser.passes.partition.halves import Halves
 from fuser.runtime.python.autograd.gradients import Gradients
 from fuser.runtime.python.autograd.wrapping import Wrapping
+from fuser.torch_private import forward_metadata
+
+
+def plain_wrapping() -> Wrapping | None:
+    """For the forward graph that is being compiled, less its gradients. None if it needs AOTAutograd's wrappers."""
+    if forward_metadata.needs_wrappers():
+        return None
+    return Wrapping(
+        written=tuple(forward_metadata.mutated_inputs()),
+        versioned=tuple(forward_metadata.versioned_inputs()),
+        dynamic=tuple(forward_metadata.dynamic_dimensions().items()),
+    )
+
+
+def gradients_plan() -> tuple[Gradients, int]:
+    """For that graph, less what its partition decides; and the number of outputs before the user's results."""
+    outputs, is_deterministic = forward_metadata.outputs(), torch.are_deterministic_algorithms_enabled()
+    return Gradients(outputs.total, 0, (), outputs.differentiable, outputs.constant, is_deterministic), outputs.updates
 
 
 def sole_views(forward: Graph, results: Sequence[int]) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ def on_failure(
             return compiled(*inputs)
         except (IndexError, RuntimeError) as error:
             if not isinstance(error, UnsupportedError):
-                with suppress(IndexError, RuntimeError, ValueError), state.restored_on_failure():
+                with suppress(IndexError, RuntimeError, ValueError), state.restored_on_failure(module):
                     fx.Interpreter(module).run(*inputs)  # Calling the module would print the error too.
             raise
 

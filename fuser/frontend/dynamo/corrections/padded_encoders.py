@@ -5,7 +5,6 @@ This puts the zeros into the graph. As in eager, they apply only if every sequen
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from torch import fx
@@ -13,7 +12,6 @@ from torch import fx
 from fuser.frontend.dynamo.regions import example_of
 from fuser.torch_private import dynamo, fakes
 
-_LAYERS_WEIGHT = re.compile(r"(.*)(\._modules\['layers'\]|\.layers)\W.*in_proj_weight.*")
 _WEIGHT, _MASK, _MASK_TYPE = 3, 18, 19  # positions among the layer's operands
 _MASKS_KEYS = 1
 
@@ -41,10 +39,10 @@ def _layers_from(first: fx.Node) -> list[fx.Node]:
     """All the layers of an encoder that eager would run with no padding, if `first` is such a one's first."""
     if first.args[_MASK_TYPE:] != (_MASKS_KEYS,):
         return []
-    found = _LAYERS_WEIGHT.fullmatch(dynamo.source_name(first.args[_WEIGHT]) or "")  # type: ignore[arg-type]
-    if not (found and dynamo.has_read(f"{found[1]}.use_nested_tensor")):
+    source = dynamo.encoder_of(dynamo.source_name(first.args[_WEIGHT]) or "")  # type: ignore[arg-type]
+    if not (source and dynamo.has_read(f"{source}.use_nested_tensor")):
         return []
-    encoder, layers = dynamo.value_of(found[1]), [first]
+    encoder, layers = dynamo.value_of(source), [first]
     while len(layers) < len(encoder.layers):
         following = [each for each in layers[-1].users if each.target is first.target and each.args[0] is layers[-1]]
         if not following:

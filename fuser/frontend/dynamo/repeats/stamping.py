@@ -19,7 +19,8 @@ from fuser.frontend.dynamo.regions import Region, changes_state, replaced
 from fuser.frontend.dynamo.repeats.finding import Occurrence, find_instances, layout_of
 from fuser.frontend.dynamo.repeats.template import Half, Template, trace_template
 from fuser.torch_private import dynamo, fakes, totals
-from fuser.torch_private.context import is_plain_context, modes_restored, settings
+from fuser.torch_private.context import is_plain_context, settings
+from fuser.torch_private.state import modes_restored
 
 _library = torch.library.Library("fuser", "FRAGMENT")
 _library.define("stamp(int number, bool is_backward, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
@@ -39,7 +40,7 @@ def stamped(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     regions = [Region(each.nodes, each.outputs, _stamp, (n, *each.inputs)) for n, (each, _) in found.items()]
     _templates.update((number, template) for number, (_, template) in found.items())
     try:
-        with modes_restored():
+        with modes_restored(module):
             yield replaced(module, regions)
     finally:
         for number in found:
@@ -56,10 +57,10 @@ def _with_templates(module: fx.GraphModule) -> list[tuple[Occurrence, Template]]
     starts, ends = ({each.nodes[end]: each for each in instances if counts[each.kind] > 1} for end in (0, -1))
     templates: dict[Hashable, Template | None] = {}
     found, values, state, now = [], dict[fx.Node, Any](), "", str(settings())
-    with modes_restored():
+    with modes_restored(module):
         for node in module.graph.nodes if starts else ():
             if (instance := starts.get(node)) and (instance.kind, state := now) not in templates:
-                with modes_restored():
+                with modes_restored(module):
                     templates[instance.kind, state] = trace_template(module, instance)
             if node in changes:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)

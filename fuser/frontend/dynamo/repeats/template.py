@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.joint_graph import phase_of
-from fuser.aten.tracing.decompositions import DECOMPOSED
 from fuser.frontend.dynamo.regions import example_of
 from fuser.frontend.dynamo.repeats.finding import Occurrence
+from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Phase, leaves
-from fuser.torch_private import aot_autograd, fakes
+from fuser.torch_private import fakes
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def trace_template(module: fx.GraphModule, instance: Occurrence) -> Template | N
         raise _Done(aten, results if isinstance(results, int) else None)
 
     try:
-        aot_autograd.trace_to_aten(fakes.lazy_module(graph, module), examples, stop, stop, stop, DECOMPOSED)
+        trace_to_aten(fakes.lazy_module(graph, module), examples, stop, stop, stop)
     except _Done as done:
         return _template(done.module, done.results, instance)
     except RuntimeError:  # Such as a write to an input that needs a gradient, which here is a leaf.

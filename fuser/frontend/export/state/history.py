@@ -23,8 +23,9 @@ from fuser.frontend.export.state.observer import Observer
 from fuser.frontend.export.state.writes import as_writes
 from fuser.torch_private import operators
 from fuser.torch_private.export_tracing import Tracing
-from fuser.torch_private.exported_programs import TorchDispatchMode, failing_quietly, pytree, unset_fake_temporarily
+from fuser.torch_private.exported_programs import TorchDispatchMode, pytree, unset_fake_temporarily
 from fuser.torch_private.fakes import FakeTensor, OpOverload, Symbolic, expression_of
+from fuser.torch_private.patches import failing_quietly
 
 _COUNTING = "aten.arange", "aten.slice"
 
@@ -83,10 +84,10 @@ class _Digests(TorchDispatchMode):
         return True
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self.tracing.mode:
+        if self.tracing.is_own(tensor):
             return tensor
         if id(tensor) not in self._fakes:
-            fake = self.tracing.mode.from_tensor(tensor, static_shapes=True)
+            fake = self.tracing.fake_of(tensor)
             self._fakes[id(tensor)] = tensor, fake
             self.name(fake, id(tensor))
             self.inputs.add(fake.untyped_storage())

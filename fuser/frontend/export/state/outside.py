@@ -11,18 +11,17 @@ import io
 import operator
 import queue
 import random
-import threading
 import time
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import numpy
 
 from fuser.frontend.export.state.attributes import Attributes
+from fuser.torch_private.per_thread import wrapped
 
 _GLOBAL_GENERATORS = (random, "Python's `random`"), (numpy.random, "`numpy.random`")
 _GENERATORS = random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator
@@ -132,14 +131,9 @@ def _parts_of(iterator: Any) -> Sequence[Any]:
 @contextmanager
 def _replaced(places: Sequence[tuple[Any, str]], call: Callable[..., Any]) -> Iterator[None]:
     """In this thread, each `module.name(...)` becomes `call(original)`."""
-    thread = threading.get_ident()
-
-    def replacement(original: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: call(original) if threading.get_ident() == thread else original(*args, **kwargs)
-
     with ExitStack() as patches:
         for module, name in places:
-            patches.enter_context(mock.patch.object(module, name, replacement(getattr(module, name))))
+            patches.enter_context(wrapped(module, name, lambda original, *args, **kwargs: call(original)))
         yield
 
 

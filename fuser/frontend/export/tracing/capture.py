@@ -14,11 +14,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
+from fuser.aten.tracing.padded_encoders import zeroing_padding
 from fuser.frontend.export.arguments import space
 from fuser.frontend.export.arguments.strides import Layout, seen_in
 from fuser.frontend.export.state.edits import Path, TracedEdit
 from fuser.frontend.export.state.keeping import State
 from fuser.frontend.export.state.observer import Observer
+from fuser.frontend.export.tracing.errors import explaining_export_errors
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.python.loading.calling import label_of
 from fuser.torch_private import exported_programs
@@ -123,7 +125,7 @@ class Model:
         leaves, self.structure = pytree.tree_flatten((args, kwargs))
         for label, leaf in zip(labels, leaves):
             _check_example(label, leaf)
-        with exported_programs.explaining_export_errors():
+        with explaining_export_errors():
             dims = exported_programs.declared_dims(
                 _Wrapper(None, self.signature, print, ()), args, kwargs, dynamic_shapes
             )
@@ -142,7 +144,7 @@ class Model:
                 return state.traced_call(self, observer, args, kwargs, list(zip(others.values(), stand_ins)))
 
             wrapper = _Wrapper(self.owner, self.signature, run, list(others.values()))
-            with exported_programs.explaining_export_errors(), tracing.exporting():
+            with explaining_export_errors(), tracing.exporting(), zeroing_padding(wrapper):
                 program = tracing.export(wrapper, *self.arguments(tracing, values, layouts))
         positional = [name for name, p in self.signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names = {f"others.{number}": name for number, name in enumerate(others)}

@@ -26,7 +26,7 @@ from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.python.loading.calling import operand_name
 from fuser.torch_private.export_tracing import Tracing
-from fuser.torch_private.exported_programs import failing_quietly
+from fuser.torch_private.patches import failing_quietly
 
 # Each case is compiled, so these bound the time and the file for a model that is another graph at every size.
 MOST_TRACES, MOST_OPS, FEWEST_TRACES = 128, 20_000, 16
@@ -93,7 +93,7 @@ class _Trace:
     def fixes_a_wide_range(self) -> bool:
         """Whether the model took a size as a Python number, and there are too many such numbers to trace each."""
         return any(
-            self.tracing.environment.replace(symbol).is_Integer
+            self.tracing.resolved(symbol).is_Integer
             for symbol, each in self.space.free.items()
             if each.high is None or each.high - each.low >= MOST_TRACES
         )
@@ -143,10 +143,12 @@ class Tracer:
         environment, variables = self.first.tracing.environment, self.space.variables
         equalities = (each for each in environment.models_answers if isinstance(each, sympy.Eq))
         asked = {symbol for each in equalities for symbol in each.free_symbols}
-        pairs = sum(size != each and not size.is_Integer for each in variables for size in [environment.replace(each)])
+        pairs = sum(
+            size != each and not size.is_Integer for each in variables for size in [self.first.tracing.resolved(each)]
+        )
         is_large = len(self.first.captured.program.graph.nodes) > _MOST_OPS_UNTIED or pairs > _MOST_PAIRS_UNTIED
         for symbol, variable in variables.items():
-            size = environment.replace(symbol)
+            size = self.first.tracing.resolved(symbol)
             if variable.kind == "named" or size == symbol or not size.free_symbols <= variables.keys():
                 continue
             is_fixed = size.is_Integer and variable.kind == "auto" and symbol not in asked

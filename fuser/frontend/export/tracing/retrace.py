@@ -20,7 +20,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.traced_sizes import guard_ones
 from fuser.aten.tracing import whole_interpolation, written_windows
-from fuser.aten.tracing.decompositions import DECOMPOSED
+from fuser.aten.tracing.table import decomposition_table
 from fuser.aten.tracing.writes import mark_writes
 from fuser.frontend.export.arguments.strides import source_of
 from fuser.frontend.export.layouts import convolved, convolves_with
@@ -32,10 +32,10 @@ from fuser.runtime.archive.manifest import ArgumentView
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.python.loading.weights import strides_of
 from fuser.torch_private import exported_programs, operators
-from fuser.torch_private.aot_autograd import decompositions
-from fuser.torch_private.export_tracing import RECURRENT, Tracing, sizes_may_be_one
+from fuser.torch_private.export_tracing import RECURRENT, LayoutChanged, Tracing
 from fuser.torch_private.exported_programs import example_of, pytree
 from fuser.torch_private.fakes import OpOverload
+from fuser.torch_private.patches import sizes_may_be_one
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
@@ -101,9 +101,12 @@ def retrace(
         return tracing.tensor(shape, strides_of(shape, held.order), held.tensor.dtype)
 
     mark_writes(program.graph_module)
-    table = decompositions([*DECOMPOSED, "cudnn_batch_norm"])
-    with whole_interpolation.kept_whole():
-        module, written = tracing.trace(run, [*operands.values(), *map(stand_in, used)], table, KEPT_WHOLE)
+    table = decomposition_table("cudnn_batch_norm")
+    try:
+        with whole_interpolation.kept_whole():
+            module, written = tracing.trace(run, [*operands.values(), *map(stand_in, used)], table, KEPT_WHOLE)
+    except LayoutChanged:
+        raise UnsupportedError("the model changes an input's or a buffer's shape or storage in place") from None
     _name_defaults(module)
     guard_ones(module)
     for position, held in enumerate(used, len(operands)):

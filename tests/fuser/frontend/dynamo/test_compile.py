@@ -102,7 +102,7 @@ def test_no_mark_is_left_on_a_tensor_and_the_users_own_is_obeyed(since):
 def test_a_call_that_is_cached_runs_none_of_the_front_end(monkeypatch):
     fast = fuser.compile(double)
     fast(torch.randn(3))
-    monkeypatch.setattr("fuser.torch_private.dynamo._Callback.__call__", None)
+    monkeypatch.setattr("fuser.torch_private.frames._Callback.__call__", None)
     assert_close(fast(x := torch.randn(9)), double(x))
 
 

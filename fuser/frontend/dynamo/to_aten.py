@@ -1,0 +1,28 @@
+"""Trace Dynamo's graph, or a block of it, to ATen ops with fuser's decompositions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fuser.aten.importer.early_checks import can_fail
+from fuser.aten.tracing import whole_interpolation
+from fuser.aten.tracing.table import decomposition_table
+from fuser.aten.tracing.writes import mark_writes
+from fuser.torch_private import aot_autograd, patches
+from fuser.torch_private.aot_autograd import GraphCompiler, Partitioner
+
+
+def trace_to_aten(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    forward: GraphCompiler,
+    backward: GraphCompiler,
+    partition: Partitioner,
+) -> Callable[..., Any]:
+    """AOTAutograd calls the last three back. Its graphs are functional, but for a last `copy_` into a mutated input."""
+    mark_writes(module)
+    with whole_interpolation.kept_whole(), patches.unused_checks_kept(can_fail):
+        return aot_autograd.trace(module, inputs, forward, backward, partition, decomposition_table())

@@ -1,0 +1,111 @@
+"""Control how Dynamo traces a Python frame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import walk_tb
+from types import CodeType
+from typing import Any, cast
+
+import torch
+from torch._dynamo import optimize
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import OptimizeContext
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    TorchDynamoException,
+    TorchRuntimeError,
+    UncapturedHigherOrderOpError,
+)
+
+from fuser.torch_private import patches
+from fuser.torch_private.state import restored_on_failure
+
+__all__ = ["BackendCompilerFailed", "TorchDynamoException", "TorchRuntimeError", "UncapturedHigherOrderOpError"]
+
+# It is given a frame's code, its arguments and a function that traces the frame, and returns that function's result.
+AroundTracing = Callable[[CodeType, list[Any], Callable[[], Any]], Any]
+
+
+class _Callback:
+    """What Dynamo calls when no guards match a frame. A call that hits the cache never gets here, so pays nothing."""
+
+    def __init__(self, convert: Callable[..., Any], around: AroundTracing) -> None:
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this to the backend, which keys its cache.
+        self.around = around
+
+    def __call__(self, frame: Any, *rest: Any) -> Any:
+        arguments = [value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars]
+        with compile_lock:  # `around` marks the arguments, which another thread's tracing must not see.
+            return self.around(frame.f_code, arguments, lambda: self.trace(frame, *rest))
+
+    def trace(self, *args: Any) -> Any:
+        with (
+            restored_on_failure(),
+            patches.weak_references_dropped(),
+            patches.convolutions_unguarded(),
+            patches.default_device_seen(),
+            patches.unused_subscripts_kept(),
+        ):
+            return self._torchdynamo_orig_backend(*args)
+
+
+def compile_frames(
+    model: Any,
+    backend: Callable[..., Any],
+    options: dict[str, Any],
+    dynamic: bool | None,
+    fullgraph: bool,
+    around: AroundTracing,
+) -> Any:
+    """`torch.compile`, with each tracing done by `around`. A copy of a compiled module keeps it."""
+    wrapped = torch._TorchCompileWrapper(backend, None, options, dynamic)
+    context = optimize(wrapped, nopython=fullgraph, dynamic=dynamic)
+    if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
+        context.callback = cast(Any, _Callback(cast(Any, context.callback), around))
+    return context(model)
+
+
+def has_compiled(traced: Any) -> bool:
+    """Of a tracing's result. False if Dynamo gave up on the frame, or found nothing in it to compile."""
+    return traced.guarded_code is not None
+
+
+def needs_static_views(error: Exception) -> bool:
+    """Dynamo cannot guard a size of a view's base, or AOTAutograd cannot make one base for arguments that overlap."""
+    in_guards = any(frame.f_code.co_name == "produce_guards_verbose" for frame, _ in walk_tb(error.__traceback__))
+    return in_guards or "size_bytes_is_heap_allocated_" in str(error)
+
+
+def _marks_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes by which `mark_dynamic` and its like tell Dynamo how to trace a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name.startswith("_dynamo_")}
+
+
+@contextmanager
+def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Have Dynamo trace these tensors' sizes as symbols. The marks do not outlast the tracing; the user's own stay."""
+    unmarked = [tensor for tensor in tensors if not _marks_of(tensor)]
+    for tensor in unmarked:
+        vars(tensor).update(_dynamo_weak_dynamic_indices=set(range(tensor.dim())), _has_dynamo_dim_marking=True)
+    try:
+        yield
+    finally:
+        for tensor in unmarked:
+            vars(tensor).pop("_dynamo_weak_dynamic_indices", None)
+            vars(tensor).pop("_has_dynamo_dim_marking", None)
+
+
+@contextmanager
+def sizes_unmarked(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Hide the marks by which the graph before a break makes its results' sizes dynamic in the next."""
+    hidden = [(tensor, _marks_of(tensor)) for tensor in tensors]
+    for tensor, marks in hidden:
+        for name in marks:
+            vars(tensor).pop(name, None)
+    try:
+        yield
+    finally:
+        for tensor, marks in hidden:
+            vars(tensor).update(marks)
