@@ -8,12 +8,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fuser.runtime.errors import UsageError
-
-if TYPE_CHECKING:
-    from fuser.runtime.program.records import Settings
+from fuser.runtime.program.records import Settings
 
 DEVICES = ("cpu", "cuda")  # those that kernels run on
 GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")  # each has a row in targets/triton/chips.py
@@ -96,8 +94,6 @@ class Options:
     @property
     def settings(self) -> Settings:
         """Those that the executor reads."""
-        from fuser.runtime.program.records import Settings  # here, so that `fuserc --help` does not wait for PyTorch
-
         return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 
     @staticmethod

@@ -39,6 +39,7 @@ from fuser.runtime.program.records import (
     View,
     While,
 )
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
 
@@ -94,12 +95,14 @@ class _Assembler:
     def tensor(self, value: Value, name: str = "") -> Tensor:
         shape = tuple(map(self.code.computed, value.shape))
         strides = None if value.strides is None else tuple(map(self.code.computed, value.strides))
-        return Tensor(name or self.name(value), value.dtype, shape, strides, value.device, _weight(value))
+        return Tensor(
+            name or self.name(value), to_plain(value.dtype), shape, strides, to_plain(value.device), _weight(value)
+        )
 
     def argument(self, item: Any) -> Any:
         if isinstance(item, Value | Opaque):
             return Use(self.name(item))
-        return Use(self.code.computed(item)) if sizes.is_symbolic(item) else item
+        return Use(self.code.computed(item)) if sizes.is_symbolic(item) else to_plain(item)
 
     def add(self, instruction: Instruction, step: PlannedLaunch | Node) -> None:
         self.code.add(instruction)
@@ -145,7 +148,7 @@ class _Assembler:
     def control_flow(self, node: Node, args: tuple[Any, ...], results: tuple[Result, ...]) -> If | While:
         (first, *captured), attrs = args, node.attrs
         one, other = (self.inner(block).block(given) for block, given in zip(attrs["blocks"], captured))
-        common = results, node.origin.line, attrs["device"], attrs["synchronises"]
+        common = results, node.origin.line, to_plain(attrs["device"]), attrs["synchronises"]
         if attrs["op"] == "if":
             return If(first.formula if isinstance(first, Use) else first, one, other, *common)
         initial = list(first)
@@ -159,7 +162,7 @@ class _Assembler:
         if self.uses[value] == 1 and (value.op == "store" or is_empty):
             return self.argument(value)
         copy = Result((), self.name(Opaque(f"copy {len(self.names)}")), _weight(value))
-        clone = Call("aten.clone.default", (self.argument(value),), {}, (copy,), line, value.device)
+        clone = Call("aten.clone.default", (self.argument(value),), {}, (copy,), line, to_plain(value.device))
         self.code.add(replace(clone, ordered=False, contained=True))
         return Use(copy.name)
 

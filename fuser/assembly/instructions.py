@@ -20,6 +20,7 @@ from fuser.runtime.program.records import (
     Result,
     Wait,
 )
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.runtime.python.support.users_kernel import UsersLaunch
 
 _WAIT = "_c10d_functional.wait_tensor.default"
@@ -34,7 +35,7 @@ def instruction_for(
 ) -> Instruction:
     """`args`, `kwargs` and `results` are the call's, in the program's names."""
     attrs, line = node.attrs, node.origin.line
-    op, device = attrs["op"], attrs["device"]
+    op, device = attrs["op"], to_plain(attrs["device"])
     match op:
         case "print":
             return Print(args[0], args[1:], kwargs, line, device)
@@ -50,7 +51,8 @@ def instruction_for(
     aliased = (each for each in node.inputs for result in node.outputs if result.base and each.memory is result.memory)
     fields: dict[str, Any] = {
         **{"op": op, "args": args, "kwargs": kwargs, "results": results, "line": line, "hints": node.origin.hints},
-        **{key: attrs[key] for key in ("device", "ordered", "barrier", "synchronises")},
+        "device": device,
+        **{key: attrs[key] for key in ("ordered", "barrier", "synchronises")},
         "writes": tuple(name(node.inputs[position]) for position in attrs["writes"]),
         "base": next(map(name, aliased), ""),
         "contained": is_contained(node),

@@ -12,7 +12,7 @@ from fuser.options import Options, target_named
 from fuser.runtime.archive import container
 from fuser.runtime.archive.files import FileName
 from fuser.runtime.python.loading.instance import Instance, loaded
-from fuser.runtime.python.loading.weights import Weights, replaced
+from fuser.runtime.python.loading.weights import Weights, as_tensors, replaced
 
 
 def load(
@@ -27,7 +27,7 @@ def load(
     file, whose tensors replace those of the same names.
     """
     name = "auto" if target is None else target_named(target)
-    archive = container.read(path)
+    archive = as_tensors(container.read(path))
     if weights is not None:
         archive = replaced(archive, weights)
     return loaded(archive, None if name == "auto" else name, device, _settings_from_variables())

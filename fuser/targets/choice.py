@@ -12,6 +12,7 @@ from fuser.kernel import ir
 from fuser.kernel.leaves import over_leaves
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.program.records import Choice, Kernel, Variant
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.runtime.toolchain import active_gpu
 from fuser.symbolic.sizes import show
 from fuser.targets.c.printer import CPrinter
@@ -73,4 +74,4 @@ def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:
 def generate(group: OpLoweringGroup, target: CodeTarget) -> Kernel:
     """The source of every variant. `group` is canonical, so that its symbols are the kernel's scalar parameters."""
     buckets = over_leaves(group, functools.partial(_buckets, target))
-    return Kernel(group.name, parameters_of(group), target.device, buckets)
+    return Kernel(group.name, parameters_of(group), to_plain(target.device), buckets)

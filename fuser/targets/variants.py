@@ -14,6 +14,7 @@ from fuser.kernel.ir import KernelIR
 from fuser.kernel.sweeps import stages_of
 from fuser.loops.buckets import Questions, decision_tree
 from fuser.runtime.program.records import Choice, Step, Tensor, Variant
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.targets.printer import Printer
 
 Scheduler = Callable[[Questions], Sequence[Any]]  # It gives a schedule, or two that run in turn, or none for no work.
@@ -42,7 +43,8 @@ def print_variants(
             steps += [step] if running else printer.closed(steps.pop(), step)
             workspaces |= printer.workspaces
         tensors = (
-            Tensor(each.name, each.dtype, (to_formula(size),), (1,), device) for each, size in workspaces.items()
+            Tensor(each.name, to_plain(each.dtype), (to_formula(size),), (1,), to_plain(device))
+            for each, size in workspaces.items()
         )
         return Variant(tuple(steps), tuple(tensors))
 

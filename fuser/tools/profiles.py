@@ -18,6 +18,7 @@ from fuser.runtime.program.formula import evaluate
 from fuser.runtime.program.records import Call, If, Launch, While
 from fuser.runtime.python.observing import profiling
 from fuser.runtime.python.observing.profiling import Sample
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.tools.terminal import clipped, in_bytes, short_line
 
 ROWS_SHOWN = 16
@@ -57,8 +58,9 @@ def _spans(samples: Sequence[Sample]) -> Iterator[_Span]:
     firsts: dict[torch.device, Sample] = {}
     moved: dict[Any, int] = {}
     for each in sorted(samples, key=lambda sample: sample.start):
-        instruction, device, key = each.task.instruction, each.task.access.device, (id(each.task), each.arguments)
-        assert device is not None
+        assert each.task.access.device is not None
+        instruction, device = each.task.instruction, to_torch(each.task.access.device)
+        key = id(each.task), each.arguments
         kind = name = type(instruction).__name__.lower()
         if isinstance(instruction, Launch):
             kind, name = "kernel", instruction.kernel

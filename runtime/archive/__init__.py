@@ -1,1 +1,1 @@
-"""A program that was built ahead of time: its file, and running it with no compiler. docs/format.md is the format."""
+"""The file that holds a program built ahead of time. docs/format.md is its format. Nothing here imports PyTorch."""

@@ -14,8 +14,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-import torch
-
 from fuser.runtime.archive import files, tensors
 from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest, members_of
 from fuser.runtime.errors import FuserError, UnsupportedError, UsageError
@@ -32,7 +30,7 @@ _ZIP64_FIELD_BYTES, _PADDING_FIELD = 20, 0xD935
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError, OverflowError
 
 
-def write(archive: Archive, path: files.FileName) -> None:
+def write(archive: Archive[memoryview], path: files.FileName) -> None:
     manifest = serial.to_json(archive.manifest, indent=1).encode()
     if len(manifest) > MOST_MANIFEST_BYTES or sum(map(len, archive.members.values())) > MOST_CODE_BYTES:
         raise UnsupportedError(f"{path}: too much for one file; export fewer targets or entry points to each")
@@ -44,7 +42,7 @@ def write(archive: Archive, path: files.FileName) -> None:
         info = _info(WEIGHTS)
         padding = -(file.tell() + _LOCAL_HEADER.size + len(WEIGHTS) + _ZIP64_FIELD_BYTES + 4) % tensors.ALIGNMENT
         info.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
-        pieces = tensors.pieces(archive.tensors)
+        pieces = tensors.pieces(archive.tensors, archive.manifest.weights)
         with container.open(info, "w", force_zip64=True) as member:
             for page in _in_huge_pages(pieces, file.tell()):
                 member.write(page)
@@ -83,7 +81,7 @@ def _checksums(pieces: Iterable[Any]) -> list[int]:
     return found
 
 
-def read(path: files.FileName) -> Archive:
+def read(path: files.FileName) -> Archive[memoryview]:
     found = files.existing(path)
     try:
         with found.open("rb") as file:
@@ -100,7 +98,7 @@ def _damaged(cause: str) -> UsageError:
     return UsageError(f"the file is damaged or was altered: {cause}")
 
 
-def _read(file: BinaryIO, origin: str) -> Archive:
+def _read(file: BinaryIO, origin: str) -> Archive[memoryview]:
     is_a_zip = file.read(4) == b"PK\3\4"
     if not zipfile.is_zipfile(file):
         raise UsageError("the file is cut short or damaged" if is_a_zip else "it is not a fuser file")
@@ -127,10 +125,10 @@ def _read(file: BinaryIO, origin: str) -> Archive:
         raise _damaged(f"{name!r:.200} is {'missing' if name in names else 'not in its manifest'}")
     memory = _weights(container, file, infos[WEIGHTS], manifest)
     with ThreadPoolExecutor() as pool:
-        blocks = pool.map(zlib.crc32, (block.numpy() for block in memory.split(BLOCK)))
+        blocks = pool.map(zlib.crc32, (memory[start : start + BLOCK] for start in range(0, len(memory), BLOCK)))
         members = {name: checked(name, container.read(name)) for name in sorted(names)}
         checked(WEIGHTS, memory, list(blocks))
-    return Archive(manifest, members, tensors.mapped(memory, manifest.weights), origin)
+    return Archive(manifest, members, tensors.split(memory, manifest.weights), origin)
 
 
 def _check_limits(infos: Mapping[str, zipfile.ZipInfo]) -> None:
@@ -180,7 +178,7 @@ def _manifest(text: bytes) -> Manifest:
     return manifest
 
 
-def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, manifest: Manifest) -> torch.Tensor:
+def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, manifest: Manifest) -> memoryview:
     """The member's bytes: the file's own pages, unless another tool has packed it again and moved or deflated them."""
     if not 8 < info.file_size <= tensors.most_bytes(manifest.weights):
         raise _damaged(f"{WEIGHTS} has {info.file_size:,} bytes, which its manifest does not explain")
@@ -191,5 +189,7 @@ def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, 
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # The kernel may have no huge pages.
                 pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=info.file_size)
-    return torch.frombuffer(bytearray(container.read(info)), dtype=torch.uint8)
+        if start + info.file_size > len(pages):
+            raise _damaged(f"{WEIGHTS} runs past the end of the file")
+        return memoryview(pages)[start : start + info.file_size]
+    return memoryview(bytearray(container.read(info)))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
-
-import torch
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Require
+from fuser.runtime.program.values import DType
 
 FORMAT, VERSION = "fuser", 1
+T = TypeVar("T")
 
 
 # Arguments and results are trees
@@ -48,7 +49,7 @@ class Operand:
     """An input that the caller gives. The program checks it; this describes it."""
 
     label: str
-    dtype: torch.dtype | Literal["int", "float", "stack"]
+    dtype: DType | Literal["int", "float", "stack"]
     shape: tuple[int | str, ...]
     example: tuple[int, ...] | int | float  # its shape when traced, or a number's value
     is_written: bool = False
@@ -112,7 +113,7 @@ class Weight:
     """A parameter, buffer or constant. It is stored as it lies in memory: `weight.permute(order)` is contiguous."""
 
     names: tuple[str, ...]  # several, if it is tied
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[int, ...]
     order: tuple[int, ...]
     key: str  # in the safetensors member. A weight and its transpose have the same one.
@@ -122,6 +123,10 @@ class Weight:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[dim] for dim in self.order)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -145,10 +150,12 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Archive:
+class Archive(Generic[T]):
+    """A file's contents in memory. `T` is what holds a weight: a `memoryview` of its bytes, or a tensor."""
+
     manifest: Manifest
     members: Mapping[str, bytes]  # programs, sources and binaries
-    tensors: Mapping[str, torch.Tensor]  # by `Weight.key`, contiguous, less those that were left out
+    tensors: Mapping[str, T]  # by `Weight.key`, and contiguous. A weight that was left out is absent.
     origin: str  # what messages call it
 
 

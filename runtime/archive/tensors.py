@@ -1,4 +1,7 @@
-"""The safetensors member. The library reads and writes only whole files, and would copy every tensor to do it."""
+"""The safetensors member, as bytes.
+
+The safetensors library is not used here. It reads and writes only whole files, and would copy every tensor to do it.
+"""
 
 from __future__ import annotations
 
@@ -7,58 +10,61 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
 from fuser.runtime.archive.manifest import Weight
 from fuser.runtime.errors import UsageError
 
 ALIGNMENT = 64  # a cache line, which is what matrix libraries want
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _TYPES = {
-    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64", torch.bool: "BOOL",
-    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
-    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "complex64": "C64", "bool": "BOOL",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
+    "uint64": "U64", "uint32": "U32", "uint16": "U16", "uint8": "U8",
 }  # fmt: skip
 
 
-def _described(dtype: torch.dtype, shape: Iterable[int], start: int) -> dict[str, Any]:
-    """A type that the format lacks is stored as its bytes."""
-    name, stored = (_TYPES[dtype], [*shape]) if dtype in _TYPES else ("U8", [*shape, dtype.itemsize])
-    return {"dtype": name, "shape": stored, "data_offsets": [start, start + math.prod(shape) * dtype.itemsize]}
+def _header_entry(weight: Weight, start: int) -> dict[str, Any]:
+    """A type that safetensors lacks is stored as bytes, with one more dimension for the bytes of an element."""
+    dtype, shape = weight.dtype, weight.stored_shape
+    name, stored = (_TYPES[dtype.name], [*shape]) if dtype.name in _TYPES else ("U8", [*shape, dtype.itemsize])
+    return {"dtype": name, "shape": stored, "data_offsets": [start, start + weight.nbytes]}
 
 
-def pieces(tensors: Mapping[str, torch.Tensor]) -> list[Any]:
-    """The header and each tensor's own memory. The format allows no gaps, so those of odd sizes come last."""
-    keys = sorted(tensors, key=lambda key: (-math.gcd(tensors[key].nbytes, ALIGNMENT), key))
+def pieces(contents: Mapping[str, memoryview], weights: Iterable[Weight]) -> list[bytes | memoryview]:
+    """The member, as its header followed by each weight's own memory.
+
+    Safetensors allows no padding between tensors. So the weights whose sizes are multiples of `ALIGNMENT` come first,
+    which keeps those aligned.
+    """
+    by_key = {weight.key: weight for weight in weights}
+    keys = sorted(contents, key=lambda key: (-math.gcd(by_key[key].nbytes, ALIGNMENT), key))
     header, end = {}, 0
     for key in keys:
-        header[key] = _described(tensors[key].dtype, tensors[key].shape, end)
-        end += tensors[key].nbytes
+        header[key] = _header_entry(by_key[key], end)
+        end += by_key[key].nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    flat = (tensors[key].as_strided((tensors[key].numel(),), (1,)).cpu() for key in keys)
-    return [len(text).to_bytes(8, "little") + text, *(each.view(torch.uint8).numpy() for each in flat)]
+    return [len(text).to_bytes(8, "little") + text, *(contents[key] for key in keys)]
 
 
 def most_bytes(weights: Iterable[Weight]) -> int:
-    return _MOST_HEADER_BYTES + sum(math.prod(each.shape) * each.dtype.itemsize for each in weights)
+    """The largest that an undamaged member can be."""
+    return _MOST_HEADER_BYTES + sum(weight.nbytes for weight in weights)
 
 
-def mapped(memory: torch.Tensor, weights: Iterable[Weight]) -> dict[str, torch.Tensor]:
-    """Views of `memory`, each with a storage of its own, as a model's weights have."""
-    length = int.from_bytes(memory[:8].numpy(), "little")
-    header, data = json.loads(memory[8 : 8 + length].numpy().tobytes()), memory[8 + length :]
+def split(member: memoryview, weights: Iterable[Weight]) -> dict[str, memoryview]:
+    """The part of the member that holds each weight, by key. Nothing is copied."""
+    length = int.from_bytes(member[:8], "little")
+    header, data = json.loads(bytes(member[8 : 8 + length])), member[8 + length :]
     found = {}
     for weight in weights:
         match isinstance(header, dict) and header.get(weight.key):
-            case None:
+            case None:  # It was left out.
                 continue
             case {"data_offsets": [int(start), int(end)]} as stored if 0 <= start <= end <= len(
                 data
-            ) and stored == _described(weight.dtype, weight.stored_shape, start):
-                raw = torch.from_numpy(data[start:end].numpy()) if end > start else torch.empty(0, dtype=torch.uint8)
-                found[weight.key] = raw.view(weight.dtype).view(weight.stored_shape)
+            ) and stored == _header_entry(weight, start):
+                found[weight.key] = data[start:end]
             case _:
                 raise UsageError(f"the file is damaged: the weight {weight.key!r} is not stored as its manifest says")
     return found

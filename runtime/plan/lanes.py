@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import torch
-
 from fuser.runtime.plan.dependencies import Dependencies
 from fuser.runtime.plan.tasks import COMPUTE, POOL, THIS_THREAD, TO_DEVICE, TO_HOST, Mode, Task
 from fuser.runtime.program.records import Call, Collective, Conform, Copy, If, Launch, Wait, While
+from fuser.runtime.program.values import Device
 
 # Bytes of a result. Handing work to a thread and getting it back takes about as long as a host op takes to write these.
 WORTH_A_THREAD = 1 << 18
@@ -16,7 +15,7 @@ WORTH_A_THREAD = 1 << 18
 Clock = dict[str, int]  # for each stream, the place in the order of its latest task that is known to come first
 
 
-def choose_lanes(tasks: Sequence[Task], dependencies: Dependencies, main: torch.device | None, use_pool: bool) -> None:
+def choose_lanes(tasks: Sequence[Task], dependencies: Dependencies, main: Device | None, use_pool: bool) -> None:
     for task in tasks:
         instruction, device = task.instruction, task.access.device
         if main is None or device is None or device.type != main.type:
@@ -34,7 +33,7 @@ def choose_lanes(tasks: Sequence[Task], dependencies: Dependencies, main: torch.
             task.lane = producer.lane if producer.lingers else COMPUTE
 
 
-def _pays_to_offload(task: Task, main: torch.device | None) -> bool:
+def _pays_to_offload(task: Task, main: Device | None) -> bool:
     """A large host op would keep a device waiting for launches. With no device, its own threads use the cores."""
     instruction = task.instruction
     if type(instruction) not in (Call, Launch) or task.access.base or task.access.barrier:

@@ -28,6 +28,7 @@ from fuser.runtime.program.records import (
     View,
     While,
 )
+from fuser.runtime.program.values import PlainValue
 
 
 def _joined(items: Iterable[Any]) -> str:
@@ -39,9 +40,11 @@ def _spell(item: Any) -> str:
         case Use(formula):
             return to_python(formula)
         case Tensor(name, dtype, shape):
-            return f"{name}: {str(dtype).removeprefix('torch.')}[{', '.join(map(to_python, shape))}]"
+            return f"{name}: {dtype}[{', '.join(map(to_python, shape))}]"
         case Result(_, name):
             return name
+        case PlainValue():
+            return str(item)
         case tuple() | list():
             return f"[{_joined(item)}]"
     return repr(item).partition("\n")[0]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from fuser.runtime.plan.accesses import access_of
 from fuser.runtime.plan.dependencies import Dependencies
 from fuser.runtime.plan.lanes import choose_lanes, place_events
@@ -14,15 +12,16 @@ from fuser.runtime.plan.memory import plan_memory
 from fuser.runtime.plan.order import choose_order
 from fuser.runtime.plan.tasks import Enter, Leave, Plan, Task
 from fuser.runtime.program.records import If, Instruction, Kernel, Program, Settings, While, walk
+from fuser.runtime.program.values import Device
 
 
-def main_device(program: Program, device_type: str = "cuda") -> torch.device | None:
+def main_device(program: Program, device_type: str = "cuda") -> Device | None:
     """The first accelerator that the program uses. It is made current for a whole call, and alone has side streams."""
     devices = (access_of(each, program.kernels).device for each in walk(program.instructions))
     return next((each for each in devices if each is not None and each.type == device_type), None)
 
 
-def plan_program(program: Program, device: torch.device | None) -> Plan:
+def plan_program(program: Program, device: Device | None) -> Plan:
     """`device` is the main one, if there is any that works asynchronously."""
     parameters = [*(each.name for each in program.inputs), *(each.name for each in program.symbols)]
     planner = _BlockPlanner(program.kernels, program.settings, device)
@@ -30,7 +29,7 @@ def plan_program(program: Program, device: torch.device | None) -> Plan:
 
 
 class _BlockPlanner:
-    def __init__(self, kernels: Mapping[str, Kernel], settings: Settings, device: torch.device | None) -> None:
+    def __init__(self, kernels: Mapping[str, Kernel], settings: Settings, device: Device | None) -> None:
         self.kernels, self.settings, self.device = kernels, settings, device
 
     def plan(

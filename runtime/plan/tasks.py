@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-import torch
-
 from fuser.runtime.program.records import NO_HINTS, Copy, Hints, Instruction, Tensor
+from fuser.runtime.program.values import Device
 
 # The lanes that are not the user's own streams. No name that a user can give has a space.
 THIS_THREAD, POOL = "this thread", "thread pool"
@@ -27,7 +26,7 @@ class Enter:
 
     parameters: tuple[str, ...]
     constants: tuple[str, ...]
-    device: torch.device | None
+    device: Device | None
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Leave:
     """A block's last instruction. It stands for all that the caller's stream will be given."""
 
     outputs: tuple[Any, ...]
-    device: torch.device | None
+    device: Device | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Access:
     keeps: bool = False  # Something may go on holding what it reads.
     ordered: bool = False
     barrier: bool = False
-    device: torch.device | None = None  # None if it touches no tensor's contents
+    device: Device | None = None  # None if it touches no tensor's contents
     synchronises: bool = False
 
 

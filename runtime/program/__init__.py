@@ -1,1 +1,1 @@
-"""A compiled program as plain data."""
+"""A compiled program as plain data, and its JSON. Nothing here imports PyTorch."""

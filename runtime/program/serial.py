@@ -11,33 +11,48 @@ import dataclasses
 import functools
 import json
 import math
+import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import torch
-
 from fuser.runtime.errors import UnsupportedError, UsageError, unknown_here
-from fuser.runtime.program import code
-from fuser.runtime.program import records as program
-from fuser.runtime.python.support.operators import find_operator
-from fuser.torch_private.running import Operator
+from fuser.runtime.program import code, records
+from fuser.runtime.program.traversal import is_record
+from fuser.runtime.program.values import (
+    MEMORY_LAYOUTS,
+    Device,
+    DType,
+    MemoryLayout,
+    OperatorName,
+    PlainValue,
+    TensorBytes,
+)
 
 T = TypeVar("T")
 TAG = "$"
 _KINDS = ("float", "complex", "list", "dict", "torch", "device", "operator", "tensor")
-_TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
 
 
-def to_json(record: Any, indent: int | None = None) -> str:
-    return json.dumps(_encode(record), indent=indent, separators=(",", ": " if indent else ":"))
+def _unchanged(value: Any) -> Any:
+    return value
 
 
-def from_json(text: str | bytes, kind: type[T], device: torch.device | None = None) -> T:
+def to_json(record: Any, indent: int | None = None, convert: Callable[[Any], Any] = _unchanged) -> str:
+    """`convert` is given each object that is not plain data, such as a tensor, and may return a `PlainValue` for it."""
+    return json.dumps(_encode(record, convert), indent=indent, separators=(",", ": " if indent else ":"))
+
+
+def from_json(
+    text: str | bytes,
+    kind: type[T],
+    device: Device | None = None,
+    make_tensor: Callable[[TensorBytes], Any] = _unchanged,
+) -> T:
     """With a `device`, every device that the text names is read as that one."""
-    decode = functools.partial(_decode, _records(kind.__module__), device)
+    decode = functools.partial(_decode, record_classes(kind.__module__), device, make_tensor)
     try:
         record = json.loads(text, object_hook=decode)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -47,76 +62,53 @@ def from_json(text: str | bytes, kind: type[T], device: torch.device | None = No
     return record
 
 
-def parts_of(value: Any) -> Iterator[Any]:
-    """`value`, and all that it holds at any depth."""
-    yield value
-    if dataclasses.is_dataclass(value):
-        value = _fields_of(value)
-    if isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from parts_of(item)
-
-
-def rewritten(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy in which each record has been through `change`, the innermost first."""
-    if dataclasses.is_dataclass(value):
-        kind: Any = type(value)
-        return change(kind(**rewritten(_fields_of(value), change)))
-    if isinstance(value, Mapping):
-        return {key: rewritten(item, change) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return (tuple if isinstance(value, tuple) else list)(rewritten(item, change) for item in value)
-    return value
-
-
-def _fields_of(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-
-
 @functools.cache
-def _records(module: str) -> dict[str, Any]:
-    found = vars(code) | vars(program) | vars(sys.modules[module])
-    return {name: value for name, value in found.items() if dataclasses.is_dataclass(value)}
+def record_classes(module: str) -> dict[str, type]:
+    """By tag: the records of a program, and any others that `module` defines or imports."""
+    found = vars(code) | vars(records) | vars(sys.modules[module])
+    classes = {name: value for name, value in found.items() if isinstance(value, type)}
+    return {
+        name: kind
+        for name, kind in classes.items()
+        if dataclasses.is_dataclass(kind) and not issubclass(kind, PlainValue)
+    }
 
 
-def _tagged(kind: str, value: Any) -> dict[str, Any]:
-    return {TAG: kind, "value": _encode(value)}
+def _encode(value: Any, convert: Callable[[Any], Any]) -> Any:
+    def tagged(kind: str, content: Any) -> dict[str, Any]:
+        return {TAG: kind, "value": _encode(content, convert)}
 
-
-def _encode(value: Any) -> Any:
     match value:
         case None | bool() | int() | str():
             return value
         case float():
-            return value if math.isfinite(value) else _tagged("float", repr(value))
+            return value if math.isfinite(value) else tagged("float", repr(value))
         case complex():
-            return _tagged("complex", repr(value))
+            return tagged("complex", repr(value))
         case tuple():
-            return [_encode(item) for item in value]
+            return [_encode(item, convert) for item in value]
         case list():
-            return _tagged("list", tuple(value))
+            return tagged("list", tuple(value))
         case Mapping() if all(type(key) is str and key != TAG for key in value):
-            return {key: _encode(item) for key, item in value.items()}
+            return {key: _encode(item, convert) for key, item in value.items()}
         case Mapping():
-            return _tagged("dict", tuple(value.items()))
-        case torch.dtype() | torch.layout() | torch.memory_format():
-            return _tagged("torch", str(value).removeprefix("torch."))
-        case torch.device():
-            return _tagged("device", str(value))
-        case Operator():
-            return _tagged("operator", str(value))
-        case torch.Tensor():
-            # Kernels address a constant by its strides, so all the memory that it spans is kept.
-            span = value.numel() and 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
-            memory = value.detach().as_strided((span,), (1,)).resolve_conj().resolve_neg().cpu()
-            data = base64.b64encode(memory.view(torch.uint8).numpy().tobytes()).decode()
-            return _tagged("tensor", (value.dtype, tuple(value.shape), value.stride(), value.device, data))
-    if not (dataclasses.is_dataclass(value) and type(value).__module__.startswith("fuser.runtime.")):
-        raise UnsupportedError(f"this program holds a {type(value).__name__}, which cannot be saved")
-    fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    # A field at its default is left out, unless it is a device, which the reader may want to change.
-    kept = ((field.name, item) for field, item in fields if isinstance(item, torch.device) or item != field.default)
-    return {TAG: type(value).__name__} | {name: _encode(item) for name, item in kept}
+            return tagged("dict", tuple(value.items()))
+        case DType(name) | MemoryLayout(name):
+            return tagged("torch", name)
+        case Device():
+            return tagged("device", str(value))
+        case OperatorName(name):
+            return tagged("operator", name)
+        case TensorBytes(dtype, shape, strides, device, memory):
+            return tagged("tensor", (dtype, shape, strides, device, base64.b64encode(memory).decode()))
+    if is_record(value) and type(value).__module__.startswith("fuser.runtime."):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        # A field at its default is left out, unless it is a device, which the reader may want to change.
+        kept = ((field.name, item) for field, item in fields if isinstance(item, Device) or item != field.default)
+        return {TAG: type(value).__name__} | {name: _encode(item, convert) for name, item in kept}
+    if isinstance(plain := convert(value), PlainValue):
+        return _encode(plain, convert)
+    raise UnsupportedError(f"this program holds a {type(value).__name__}, which cannot be saved")
 
 
 def _tuples(value: Any) -> Any:
@@ -127,36 +119,35 @@ class _List(list[Any]):
     """A list that has been decoded, and so is not to become a tuple."""
 
 
-def _decode(records: Mapping[str, Any], device: torch.device | None, found: dict[str, Any]) -> Any:
-    """One object, whose own objects are decoded already."""
+def _decode(
+    classes: Mapping[str, Any], device: Device | None, make_tensor: Callable[[TensorBytes], Any], found: dict[str, Any]
+) -> Any:
+    """Decode one JSON object. The objects inside it have been decoded already."""
     fields = {name: _tuples(value) for name, value in found.items()}
     if TAG not in fields:
         return fields
     match kind := fields.pop(TAG), fields.get("value"):
-        case str(), _ if kind in records:
+        case str(), _ if kind in classes:
             for name, value in fields.items():
-                if name not in _checks(records[kind]):
+                if name not in _checks(classes[kind]):
                     raise unknown_here(f"a {kind} has the field {name!r:.60}")
-                if not _checks(records[kind])[name](value):
+                if not _checks(classes[kind])[name](value):
                     raise ValueError(f"a {kind} cannot have {name} = {value!r:.60}")
-            return records[kind](**fields)
+            return classes[kind](**fields)
         case "float" | "complex", str(text):
             return float(text) if kind == "float" else complex(text)
         case "list", tuple(items):
             return _List(items)
         case "dict", tuple(pairs):
             return dict(pairs)
-        case "torch", str(name) if isinstance(constant := vars(torch).get(name), _TORCH_CONSTANTS):
-            return constant
+        case "torch", str(name) if re.fullmatch(r"\w+", name):
+            return MemoryLayout(name) if name in MEMORY_LAYOUTS else DType(name)
         case "device", str(name):
-            return device or torch.device(name)
+            return device or Device.parse(name)
         case "operator", str(name):
-            return find_operator(name)
-        case "tensor", (torch.dtype() as dtype, shape, strides, torch.device() as place, str(data)):
-            raw = torch.tensor(bytearray(base64.b64decode(data)), dtype=torch.uint8)
-            return raw.view(dtype).to(place).as_strided(shape, strides)
-        case "torch", str(name):
-            raise UnsupportedError(f"it holds a torch.{name:.60}, which this version of PyTorch lacks")
+            return OperatorName(name)
+        case "tensor", (DType() as dtype, shape, strides, Device() as place, str(data)):
+            return make_tensor(TensorBytes(dtype, shape, strides, place, base64.b64decode(data)))
         case str(), _ if kind not in _KINDS:
             raise unknown_here(f"it holds a {kind!r:.60}")
     raise ValueError(f"cannot read {found!r:.100}")
@@ -168,7 +159,7 @@ def _checks(record: type) -> dict[str, Callable[[Any], bool]]:
 
 
 def _check(annotation: Any) -> Callable[[Any], bool]:
-    """Tells whether a value has the annotated type. The records in it have been checked already."""
+    """A function that tells whether a value has the annotated type. The records in it have been checked already."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation is Any:
         return lambda value: True

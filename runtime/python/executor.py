@@ -22,6 +22,7 @@ from fuser.runtime.python.observing.watching import Watcher
 from fuser.runtime.python.printing.kernels import Loader
 from fuser.runtime.python.printing.plans import print_program
 from fuser.runtime.python.printing.source import PythonSource
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.runtime.toolchain import Toolchain
 from fuser.torch_private.running import is_profiled
 
@@ -58,7 +59,7 @@ class Executor:
                 cuda_graphs.warn_no_graphs(reason)
             else:
                 inputs = [each.name for each in program.inputs]
-                self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, results, device, accelerator)
+                self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, results, to_torch(device), accelerator)
 
     def _printed(self, watchers: Sequence[Watcher], names_kernels: bool = False) -> cuda_graphs.Run:
         self._sources.append(source := self._print(watchers, names_kernels))

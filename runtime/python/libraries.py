@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fuser.runtime.program.records import Call, Conform, Instruction, Launch, Program, Result, Tensor, Use, View
+from fuser.runtime.program.values import FLOAT32
 from fuser.torch_private import running
 
 # These calls take 10 microseconds more to start, which a product repays if it has either of:
@@ -55,7 +56,7 @@ class _Chooser:
         if (constant := self.constant(argument)) is not None:
             return tuple(constant.shape), constant.stride()
         tensor = self.tensors.get(str(argument.formula))
-        return (tensor.shape, tensor.strides) if tensor and tensor.dtype == torch.float32 else ((), None)
+        return (tensor.shape, tensor.strides) if tensor and tensor.dtype == FLOAT32 else ((), None)
 
     def changed(self, instruction: Instruction) -> Iterator[Instruction]:
         match instruction:
@@ -85,7 +86,7 @@ class _Chooser:
         *biases, x, given = product.args
         (shape, strides), constant, bias = self.layout(given), self.constant(given), biases[0] if biases else None
         fits = (
-            (out.device.type, out.dtype, len(product.kwargs)) == ("cpu", torch.float32, 1)
+            (out.device.type, out.dtype, len(product.kwargs)) == ("cpu", FLOAT32, 1)
             and (constant is not None or given.formula in self.weights)
             and [type(each) for each in shape] == [int, int]
             and (not bias or self.layout(bias) == (shape[1:], (1,)))

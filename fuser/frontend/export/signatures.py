@@ -11,7 +11,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 
 from fuser.frontend.export.tracing.capture import Captured
 from fuser.runtime.archive.manifest import Branch, Edit, Fixed, Slot, Tree
-from fuser.runtime.python.loading.calling import label_of
+from fuser.runtime.archive.trees import label_of
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.torch_private import exported_programs
 
 
@@ -33,7 +34,7 @@ def signature_of(captured: Captured) -> Signature:
         position, each = next(arguments)
         if position not in captured.operands:
             assert isinstance(each, ConstantArgument)
-            return Fixed(each.value)
+            return Fixed(to_plain(each.value))
         labels.append(label)
         return Slot(len(labels) - 1)
 

@@ -31,6 +31,7 @@ from fuser.graph.ir import Graph, Origin, Stack, Value
 from fuser.options import Options
 from fuser.runtime.archive.manifest import Branch, Entry, Operand, Slot
 from fuser.runtime.errors import UsageError
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.symbolic import sizes
 
 CPU = torch.device("cpu")  # Every graph is made here. Loading reads each device as the one that the program runs on.
@@ -116,7 +117,7 @@ def _entry(space: SizeSpace, case: Case) -> Entry:
 
     signature, traced = signatures.signature_of(case.captured), case.retraced
     operands = [
-        Operand(label, fake.dtype, tuple(map(shown, fake.shape)), example, written)
+        Operand(label, to_plain(fake.dtype), tuple(map(shown, fake.shape)), example, written)
         if isinstance(fake, torch.Tensor)
         else Operand(label, "int", (), example)
         for label, (fake, example, written) in zip(signature.labels, traced.operands)
@@ -139,7 +140,7 @@ def _built(source: built.SourceGraph) -> EntrySource:
         if not isinstance(value, Value):
             return Operand(label, "int", (), 1) if value.is_integer else Operand(label, "float", (), 1.0)
         shape = tuple(size if isinstance(size, int) else sizes.show(size) for size in value.shape)
-        return Operand(label, value.dtype, shape, sizes.substitute(value.shape, usual))
+        return Operand(label, to_plain(value.dtype), shape, sizes.substitute(value.shape, usual))
 
     results = tuple(map(Slot, range(len(graph.outputs))))
     entry = Entry(

@@ -14,15 +14,16 @@ from fuser.options import Options
 from fuser.pipeline import compile_graph
 from fuser.runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member
 from fuser.runtime.errors import UnsupportedError
-from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import Call, Require
+from fuser.runtime.program.traversal import parts_of, rewritten
+from fuser.runtime.program.values import OperatorName
+from fuser.runtime.python import saving
 from fuser.runtime.python.support.operators import find_operator, schema_text
 from fuser.runtime.python.support.users_kernel import UsersLaunch
 from fuser.runtime.toolchain import Toolchain, run_parallel
 from fuser.runtime.toolchain.c import native, processors
 from fuser.torch_private import exported_programs
-from fuser.torch_private.running import Operator
 
 
 def build_targets(
@@ -39,12 +40,12 @@ def build_targets(
             for name, source in sources.items()
             for case, (graph, examples) in enumerate(make(options) for make in source.graphs)
         }
-        parts = list(serial.parts_of(programs))
+        parts = list(parts_of(programs))
         codes += {each.name: each for each in parts if isinstance(each, Code)}.values()
         schemas[target] = _schemas(parts, target)
         for (name, case), program in programs.items():
-            saved = serial.rewritten(program, functools.partial(_as_saved, sources[name].names))
-            members[program_member(target, name, case)] = serial.to_json(saved).encode()
+            saved = rewritten(program, functools.partial(_as_saved, sources[name].names))
+            members[program_member(target, name, case)] = saving.to_json(saved).encode()
 
     members |= {source_member(each.target, each.name): each.source.encode() for each in codes}
     in_c, sets = [each for each in codes if each.target == "cpu"], tuple(processors.instruction_sets())
@@ -88,7 +89,7 @@ def _as_saved(names: Mapping[str, str], record: Any) -> Any:
 def _schemas(parts: Iterable[Any], target: str) -> dict[str, str]:
     found = {}
     for part in parts:
-        if not isinstance(part, Call | Operator):
+        if not isinstance(part, Call | OperatorName):
             continue
         if isinstance(part, UsersLaunch):
             raise UnsupportedError(

@@ -11,6 +11,7 @@ import torch
 
 from fuser.runtime.archive.manifest import Operand
 from fuser.runtime.python.loading.instance import Instance, entry_of
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.tools.cli.run import in_one_line, loaded, operands_in
 
 
@@ -38,8 +39,9 @@ def _like_the_example(operand: Operand, device: torch.device) -> Any:
     """Of all integers, 1 is the likeliest to serve as an index, a mask and a divisor."""
     if isinstance(operand.dtype, str) or not isinstance(operand.example, tuple):
         return operand.example
-    make = torch.rand if operand.dtype.is_floating_point or operand.dtype.is_complex else torch.ones
-    return make(operand.example).to(device, operand.dtype)
+    dtype = to_torch(operand.dtype)
+    make = torch.rand if dtype.is_floating_point or dtype.is_complex else torch.ones
+    return make(operand.example).to(device, dtype)
 
 
 def _milliseconds(program: Instance, name: str | None, operands: list[Any]) -> float:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import difflib
 import json
-import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fuser.runtime.archive import container, files
 from fuser.runtime.archive.manifest import Archive, Entry, Fixed, Target, source_member
+from fuser.runtime.archive.trees import labelled_results, leaves_of
 from fuser.runtime.errors import UsageError
-from fuser.runtime.python.loading.calling import labelled_results, leaves_of
+from fuser.runtime.program.values import PlainValue
 
 
 def run(arguments: Namespace) -> None:
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(sources, indent=2) if arguments.json else "\n".join(titled))
 
 
-def _sources(archive: Archive, targets: Mapping[str, Target], start: str) -> dict[str, str]:
+def _sources(archive: Archive[memoryview], targets: Mapping[str, Target], start: str) -> dict[str, str]:
     kernels = [(target, name) for target, each in targets.items() for name in each.kernels]
     members = [source_member(target, name) for target, name in kernels if name.startswith(start.lower())]
     if not members:
@@ -40,11 +40,7 @@ def _sources(archive: Archive, targets: Mapping[str, Target], start: str) -> dic
     return {name: archive.members[name].decode(errors="replace") for name in members}
 
 
-def _type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _summary(archive: Archive, targets: Mapping[str, Target]) -> dict[str, Any]:
+def _summary(archive: Archive[memoryview], targets: Mapping[str, Target]) -> dict[str, Any]:
     manifest = archive.manifest
     return {
         "version": manifest.version,
@@ -62,9 +58,9 @@ def _summary(archive: Archive, targets: Mapping[str, Target]) -> dict[str, Any]:
         "weights": [
             {
                 "names": each.names,
-                "dtype": _type_name(each.dtype),
+                "dtype": str(each.dtype),
                 "shape": each.shape,
-                "bytes": math.prod(each.shape) * each.dtype.itemsize,
+                "bytes": each.nbytes,
                 "is_stored": each.key in archive.tensors,
                 "is_state": each.is_state,
             }
@@ -73,14 +69,18 @@ def _summary(archive: Archive, targets: Mapping[str, Target]) -> dict[str, Any]:
     }
 
 
+def _shown(constant: object) -> str:
+    return str(constant) if isinstance(constant, PlainValue) else repr(constant)
+
+
 def _entry(entry: Entry) -> dict[str, Any]:
     leaves = (pair for name, tree in entry.parameters.items() for pair in leaves_of(tree, name))
     return {
         "inputs": {
-            each.label: {"dtype": _type_name(each.dtype), "shape": each.shape, "is_written": each.is_written}
+            each.label: {"dtype": str(each.dtype), "shape": each.shape, "is_written": each.is_written}
             for each in entry.operands
         },
-        "fixed": {label: repr(leaf.value) for label, leaf in leaves if isinstance(leaf, Fixed)},
+        "fixed": {label: _shown(leaf.value) for label, leaf in leaves if isinstance(leaf, Fixed)},
         "dimensions": entry.dimensions,
         "conditions": entry.conditions,
         "cases": len(entry.cases),

@@ -13,8 +13,8 @@ import torch
 from fuser.frontend.loading import load
 from fuser.runtime.archive import files
 from fuser.runtime.archive.manifest import Entry, Slot
+from fuser.runtime.archive.trees import labelled_results
 from fuser.runtime.errors import FuserError, UnsupportedError, UsageError
-from fuser.runtime.python.loading.calling import labelled_results
 from fuser.runtime.python.loading.instance import Instance, entry_of
 from fuser.runtime.python.loading.weights import read_safetensors
 from fuser.tools.cli.user_code import imported

@@ -19,7 +19,7 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import users_line
-from fuser.runtime.program import serial
+from fuser.runtime.python import saving
 from fuser.tools.verifying.aten_ops import AtenOps, callable_of
 from fuser.tools.verifying.checking import Fault
 
@@ -51,11 +51,11 @@ from pathlib import Path
 
 import torch
 
-from fuser.runtime.program import records, serial
-from fuser.runtime.python import executor
+from fuser.runtime.program import records
+from fuser.runtime.python import executor, saving
 
 launch, operands, expected, allowed = torch.load(Path(__file__).with_suffix(".pt"))
-launch = serial.from_json(launch, records.Program)
+launch = saving.from_json(launch, records.Program)
 launch.constants.update(operands)
 (got,) = executor.Executor(launch)()
 is_same = (got == expected.to(got.dtype)) | (got.isnan() & expected.isnan())
@@ -120,7 +120,7 @@ def _contents(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., 
                 )
     program = fault.as_program
     given = {name: each.detach() if torch.is_tensor(each) else each for name, each in program.constants.items()}
-    saved = serial.to_json(replace(program, constants=dict.fromkeys(given, 0)))
+    saved = saving.to_json(replace(program, constants=dict.fromkeys(given, 0)))
     return _WITH_KERNEL.format(kernel=fault.kernel), (saved, given, *fault.mismatch[:2]), ""
 
 

@@ -24,6 +24,7 @@ from fuser.runtime.plan.listing import describe
 from fuser.runtime.plan.tasks import Mode, Plan, Task
 from fuser.runtime.program.records import Call, Collective, Copy, Depth, If, NewStack, Pop, Print, Push, While
 from fuser.runtime.python.gpu.devices import Cuda
+from fuser.runtime.python.support.conversions import memory_spanned
 from fuser.torch_private.running import has_saved_tensor_hooks, has_static_address
 
 MOST_GRAPHS = 16  # of one program; the least recently used goes first
@@ -65,12 +66,6 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory and strides say all about it."""
     is_lazy = tensor.is_neg() or tensor.is_conj()
     return tensor.layout == torch.strided and not (is_lazy or tensor.is_quantized or tensor.is_nested)
-
-
-def _span(tensor: torch.Tensor) -> torch.Tensor:
-    """All the memory from its first element to its last."""
-    length = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided((length,), (1,))
 
 
 def _over(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> torch.Tensor:
@@ -188,12 +183,12 @@ class Replayer:
     def prepare(self, entry: _Entry, args: list[Any], tensors: dict[int, torch.Tensor]) -> None:
         """Copy in the inputs that move, and capture the graph if there is none that reads those copies."""
         for position in [each for each, address in entry.addresses.items() if tensors[each].data_ptr() != address]:
-            if (span := _span(tensors[position])).numel() > MOST_GAPS * tensors[position].numel():
+            if (span := memory_spanned(tensors[position])).numel() > MOST_GAPS * tensors[position].numel():
                 return entry.refuse("an argument is a thin view that moves, and all that it spans would be copied")
             del entry.addresses[position]
             entry.copies[position], entry.replay = torch.empty_like(span), None
         for position, copy in entry.copies.items():
-            copy.copy_(_span(tensors[position]).detach())
+            copy.copy_(memory_spanned(tensors[position]).detach())
         try:
             if entry.replay is None:
                 self.record(entry, args, tensors)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from fuser.runtime.archive.manifest import (
     Archive,
     Branch,
@@ -18,9 +20,10 @@ from fuser.runtime.archive.manifest import (
     program_member,
 )
 from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError
-from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import Program, variants_of
+from fuser.runtime.program.traversal import parts_of
+from fuser.runtime.python import saving
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.freezing import folding
 from fuser.runtime.python.libraries import with_libraries_chosen
@@ -44,7 +47,7 @@ class Bound(NamedTuple):
 class _Prebuilt(Toolchain):
     """Loads what the archive holds, and never builds."""
 
-    def __init__(self, archive: Archive, placement: Placement) -> None:
+    def __init__(self, archive: Archive[torch.Tensor], placement: Placement) -> None:
         super().__init__()
         self.archive, self.placement = archive, placement
         self.libraries: dict[str, ctypes.CDLL] = {}
@@ -68,7 +71,7 @@ class _Prebuilt(Toolchain):
         return cuda_launcher.load(code, binary, placement.device, placement.from_ptx)
 
 
-def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) -> dict[str, Bound]:
+def bind(archive: Archive[torch.Tensor], placement: Placement, settings: Mapping[str, Any]) -> dict[str, Bound]:
     """Each case's executor takes its entry point's operands and then its state. The other weights are constants.
 
     `settings` replace those of the same names that the programs were saved with.
@@ -82,7 +85,7 @@ def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) ->
         try:
             if not case:
                 bound[name] = Bound(case_chooser(entry), [])
-            program = serial.from_json(archive.members[member], Program, placement.device)
+            program = saving.from_json(archive.members[member], Program, placement.device)
             _check_agreement(program, entry, archive.manifest.targets[placement.target])
             program = replace(program, settings=replace(program.settings, **settings))
             held = enumerate(entry.weights, len(entry.operands))
@@ -96,7 +99,7 @@ def bind(archive: Archive, placement: Placement, settings: Mapping[str, Any]) ->
     return bound
 
 
-def _check_operators(archive: Archive, target: str) -> None:
+def _check_operators(archive: Archive[torch.Tensor], target: str) -> None:
     for name, built_for in archive.manifest.targets[target].operators.items():
         try:
             here = schema_text(name)
@@ -111,10 +114,10 @@ def _check_operators(archive: Archive, target: str) -> None:
 
 def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
     count, returned = len(entry.operands), (entry.result, entry.edits, entry.views)
-    slots = [each.position for each in serial.parts_of(entry.parameters) if isinstance(each, Slot)]
-    results = [each.position for each in serial.parts_of(returned) if isinstance(each, Slot)]
+    slots = [each.position for each in parts_of(entry.parameters) if isinstance(each, Slot)]
+    results = [each.position for each in parts_of(returned) if isinstance(each, Slot)]
     results += [view.output for view in entry.views]
-    branches = [each for each in serial.parts_of((entry.parameters, entry.result)) if isinstance(each, Branch)]
+    branches = [each for each in parts_of((entry.parameters, entry.result)) if isinstance(each, Branch)]
     if (
         len(program.inputs) != count + len(entry.weights)
         or not all(0 <= view.operand < count for view in entry.views)

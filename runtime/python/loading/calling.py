@@ -6,15 +6,17 @@ import collections
 import functools
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fuser.runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
+from fuser.runtime.archive.trees import keys_of, label_of, operand_name
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program import formula
 from fuser.runtime.python.support import checks
+from fuser.runtime.python.support.conversions import elements_spanned, to_torch
 from fuser.torch_private.running import children_of
 
 
@@ -28,10 +30,6 @@ def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     for name, value in itertools.chain(zip(names, args), kwargs.items()):
         _flatten(entry.parameters[name], value, name, operands)
     return operands
-
-
-def operand_name(position: int) -> str:
-    return f"x{position}"
 
 
 def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
@@ -56,39 +54,12 @@ def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
     return choose
 
 
-def label_of(parent: str, key: object) -> str:
-    return f"{parent}.{key}"
-
-
-def keys_of(branch: Branch) -> Iterable[Any]:
-    return branch.keys or range(len(branch.children))
-
-
-def leaves_of(tree: Tree, label: str) -> Iterator[tuple[str, Slot | Fixed]]:
-    if isinstance(tree, Branch):
-        for key, child in zip(keys_of(tree), tree.children):
-            yield from leaves_of(child, label_of(label, key))
-    else:
-        yield label, tree
-
-
-def labelled_results(entry: Entry) -> dict[str, Slot | Fixed]:
-    """ "output", or "output.0" for an item of a tuple, or "logits" for a field."""
-    has_fields = isinstance(entry.result, Branch) and entry.result.keys
-    prefix = "output." if has_fields else ""
-    found = {label.removeprefix(prefix): leaf for label, leaf in leaves_of(entry.result, "output")}
-    for number, edit in enumerate(entry.edits):  # What the model stores in an argument, as "stored.0.batch.x".
-        label = f"stored.{number}.{edit.parameter}"
-        found.update(leaves_of(edit.value, label if edit.key is None else label_of(label, edit.key)))
-    return found
-
-
 def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
     match tree:
         case Slot(position):
             operands[position] = value
-        case Fixed(constant):
-            if not _is_the_constant(value, constant):
+        case Fixed(saved):
+            if not _is_the_constant(value, constant := to_torch(saved)):
                 raise UsageError(f"argument {label!r} is {_shown(value)}, but was fixed at {constant!r} when exported")
         case Branch(children=children):
             for key, child, item in zip(keys_of(tree), children, items_of(tree, value, label)):
@@ -133,7 +104,7 @@ def _shown(value: Any) -> str:
 
 def result_of(tree: Tree, outputs: Sequence[Any]) -> Any:
     if not isinstance(tree, Branch):
-        return outputs[tree.position] if isinstance(tree, Slot) else tree.value
+        return outputs[tree.position] if isinstance(tree, Slot) else to_torch(tree.value)
     items = [result_of(child, outputs) for child in tree.children]
     if tree.kind == "namedtuple":
         return _named_tuple(tree.name, tree.keys)(*items)
@@ -178,5 +149,4 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _span(tensor: torch.Tensor) -> range:
     start = int(tensor.storage_offset())
-    length = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return range(start * tensor.itemsize, (start + length) * tensor.itemsize)
+    return range(start * tensor.itemsize, (start + elements_spanned(tensor)) * tensor.itemsize)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from fuser.runtime.archive.manifest import Branch, Edit, Entry, Slot, ViewStep
+from fuser.runtime.archive.trees import keys_of, label_of
 from fuser.runtime.errors import UsageError
-from fuser.runtime.python.loading.calling import items_of, keys_of, label_of, result_of
+from fuser.runtime.python.loading.calling import items_of, result_of
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.runtime.python.support.operators import find_operator
 
 
@@ -26,12 +28,13 @@ def take_views(entry: Entry, operands: Sequence[Any], outputs: list[Any]) -> Non
 def _view(tensor: torch.Tensor, steps: Sequence[ViewStep], outputs: Sequence[Any]) -> torch.Tensor | None:
     """None if the tensor's strides allow no such view, so that eager makes a copy too."""
     for step in steps:
+        kwargs = {name: to_torch(value) for name, value in step.kwargs.items()}
         if step.op == "aten.contiguous.default":
-            if not tensor.is_contiguous(**step.kwargs):
+            if not tensor.is_contiguous(**kwargs):
                 return None
             continue
         try:
-            made = find_operator(step.op)(tensor, *_with_numbers(step.args, outputs), **step.kwargs)
+            made = find_operator(step.op)(tensor, *_with_numbers(step.args, outputs), **kwargs)
         except RuntimeError:
             return None
         tensor = made if step.item is None else made[step.item]
@@ -41,7 +44,7 @@ def _view(tensor: torch.Tensor, steps: Sequence[ViewStep], outputs: Sequence[Any
 def _with_numbers(value: Any, outputs: Sequence[Any]) -> Any:
     if isinstance(value, tuple | list):
         return [_with_numbers(item, outputs) for item in value]
-    return outputs[value.position] if isinstance(value, Slot) else value
+    return outputs[value.position] if isinstance(value, Slot) else to_torch(value)
 
 
 def edit_arguments(entry: Entry, arguments: Mapping[str, Any], outputs: Sequence[Any]) -> None:

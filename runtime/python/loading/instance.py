@@ -15,9 +15,10 @@ from fuser.runtime.archive.files import FileName
 from fuser.runtime.archive.manifest import Archive, Entry
 from fuser.runtime.errors import UsageError
 from fuser.runtime.python.autograd.gradients import refuse_tangents
-from fuser.runtime.python.loading import calling, effects, weights
+from fuser.runtime.python.loading import calling, effects
 from fuser.runtime.python.loading.binding import Bound, bind
 from fuser.runtime.python.loading.placement import Placement, place
+from fuser.runtime.python.loading.weights import as_bytes, placed
 
 T = TypeVar("T")
 
@@ -39,10 +40,13 @@ class Instance:
     """
 
     def __init__(
-        self, archive: Archive, placement: Callable[[], Placement], executors: Callable[[], Mapping[str, Bound]]
+        self,
+        archive: Archive[torch.Tensor],
+        placement: Callable[[], Placement],
+        executors: Callable[[], Mapping[str, Bound]],
     ) -> None:
         self._archive, self._placement, self._executors = archive, placement, executors
-        self._state = _once(lambda: weights.placed(archive, placement().device, state=True))
+        self._state = _once(lambda: placed(archive, placement().device, state=True))
         self._has_run = False
 
     @property
@@ -80,7 +84,8 @@ class Instance:
         """Without `weights`, what the model's state dict holds is left out, to be given to `fuser.load`."""
         archive = self._archive
         kept = {each.key for each in archive.manifest.weights if weights or not each.in_state_dict}
-        container.write(replace(archive, tensors={key: t for key, t in archive.tensors.items() if key in kept}), path)
+        tensors = {key: tensor for key, tensor in archive.tensors.items() if key in kept}
+        container.write(as_bytes(replace(archive, tensors=tensors)), path)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         return functools.partial(self._run, _entry_named(self._archive, name))
@@ -125,7 +130,7 @@ class Instance:
         return entry, outputs
 
 
-def _entry_named(archive: Archive, name: str | None) -> str:
+def _entry_named(archive: Archive[torch.Tensor], name: str | None) -> str:
     """With no name: the only one, or else "forward"."""
     names = archive.manifest.entries
     if name is None and len(names) == 1:
@@ -143,13 +148,16 @@ def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Seq
     return instance._archive.manifest.entries[name], functools.partial(instance._run_flat, name)
 
 
-def instance_of(archive: Archive) -> Instance:
+def instance_of(archive: Archive[torch.Tensor]) -> Instance:
     placement = _once(lambda: place(archive, None, None))
     return Instance(archive, placement, _once(lambda: bind(archive, placement(), {})))
 
 
 def loaded(
-    archive: Archive, target: str | None, device: torch.device | str | int | None, settings: Mapping[str, Any]
+    archive: Archive[torch.Tensor],
+    target: str | None,
+    device: torch.device | str | int | None,
+    settings: Mapping[str, Any],
 ) -> Instance:
     """Whatever keeps it from running here is raised now."""
     placement = place(archive, target, device)

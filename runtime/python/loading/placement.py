@@ -23,7 +23,7 @@ class Placement:
     through_triton: bool = False
 
 
-def place(archive: Archive, target: str | None, device: torch.device | str | int | None) -> Placement:
+def place(archive: Archive[torch.Tensor], target: str | None, device: torch.device | str | int | None) -> Placement:
     """The best that agrees with what is asked: a GPU before the CPU, and the nearest GPU first."""
     targets, wanted = archive.manifest.targets, _device(device)
     held = ", ".join(f"{name} ({each.platform})" if each.platform else name for name, each in targets.items())
@@ -60,7 +60,7 @@ def _gpu(wanted: torch.device | None) -> Placement | None:
     return Placement("sm_{}{}".format(*torch.cuda.get_device_capability(index)), torch.device("cuda", index))
 
 
-def _candidates(archive: Archive, gpu: Placement | None) -> Iterator[Placement]:
+def _candidates(archive: Archive[torch.Tensor], gpu: Placement | None) -> Iterator[Placement]:
     targets = archive.manifest.targets
     if gpu:
         here = _capability(gpu.target)

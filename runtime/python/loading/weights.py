@@ -1,4 +1,4 @@
-"""Replace an archive's weights by name, and put them on a device."""
+"""An archive's weights as PyTorch tensors: make them from its bytes, replace them by name, and put them on a device."""
 
 from __future__ import annotations
 
@@ -12,10 +12,41 @@ import torch
 
 from fuser.runtime.archive import files
 from fuser.runtime.archive.manifest import Archive, Weight
-from fuser.runtime.errors import UsageError
+from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.torch_private.running import plain_parts
 
 Weights: TypeAlias = Mapping[str, torch.Tensor] | files.FileName
+
+
+def as_tensors(archive: Archive[memoryview]) -> Archive[torch.Tensor]:
+    """Nothing is copied. Each tensor has a storage of its own, as a model's weights have."""
+    tensors = {}
+    for weight in archive.manifest.weights:
+        try:
+            dtype = to_torch(weight.dtype)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{archive.origin}: {error}") from None
+        if (memory := archive.tensors.get(weight.key)) is not None:
+            raw = (
+                torch.frombuffer(memory, dtype=torch.uint8)
+                if memory
+                else torch.empty(0, dtype=torch.uint8, device="cpu")
+            )
+            try:
+                tensors[weight.key] = raw.view(dtype).view(weight.stored_shape)
+            except (RuntimeError, TypeError):  # An empty weight's other sizes can be anything, and may overflow.
+                raise UsageError(
+                    f"{archive.origin}: the file is damaged: the weight {weight.key!r} has an impossible shape"
+                ) from None
+    return Archive(archive.manifest, archive.members, tensors, archive.origin)
+
+
+def as_bytes(archive: Archive[torch.Tensor]) -> Archive[memoryview]:
+    """Only the weights that are not on the CPU are copied."""
+    flat = {key: tensor.as_strided((tensor.numel(),), (1,)).cpu() for key, tensor in archive.tensors.items()}
+    contents = {key: tensor.view(torch.uint8).numpy().data for key, tensor in flat.items()}
+    return Archive(archive.manifest, archive.members, contents, archive.origin)
 
 
 def read_safetensors(path: files.FileName) -> dict[str, torch.Tensor]:
@@ -28,7 +59,7 @@ def read_safetensors(path: files.FileName) -> dict[str, torch.Tensor]:
         raise UsageError(f"{path}: it is not a whole safetensors file ({error})") from None
 
 
-def replaced(archive: Archive, weights: Weights) -> Archive:
+def replaced(archive: Archive[torch.Tensor], weights: Weights) -> Archive[torch.Tensor]:
     """The caller's own tensors are copied, so that later changes to them do not reach the program."""
     copy = not isinstance(weights, str | os.PathLike)
     if isinstance(weights, str | os.PathLike):
@@ -54,8 +85,9 @@ def replaced(archive: Archive, weights: Weights) -> Archive:
 def _as_stored(tensor: torch.Tensor, weight: Weight, what: str) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise UsageError(f"{what} must be a dense tensor that has data")
-    if (tensor.dtype, tensor.shape) != (weight.dtype, weight.shape):
-        raise UsageError(f"{what} is {tensor.dtype} {list(tensor.shape)}; expected {weight.dtype} {list(weight.shape)}")
+    dtype = to_torch(weight.dtype)
+    if (tensor.dtype, tensor.shape) != (dtype, weight.shape):
+        raise UsageError(f"{what} is {tensor.dtype} {list(tensor.shape)}; expected {dtype} {list(weight.shape)}")
     return as_stored(tensor, weight.order, copy=False)
 
 
@@ -65,7 +97,7 @@ def as_stored(tensor: torch.Tensor, order: tuple[int, ...], copy: bool) -> torch
     return permuted.clone(memory_format=torch.contiguous_format) if copy else permuted.contiguous()
 
 
-def placed(archive: Archive, device: torch.device, state: bool) -> dict[str, torch.Tensor]:
+def placed(archive: Archive[torch.Tensor], device: torch.device, state: bool) -> dict[str, torch.Tensor]:
     """By first name: either the weights that are only read, or a new copy of those that are written."""
     if missing := [each.names[0] for each in archive.manifest.weights if each.key not in archive.tensors]:
         others = f" and {len(missing) - 1} more" * (len(missing) > 1)

@@ -13,7 +13,9 @@ import torch
 from fuser.runtime.plan.tasks import Task
 from fuser.runtime.program.costs import Address
 from fuser.runtime.program.records import Allocate, Call, Kernel, Launch
+from fuser.runtime.program.values import Device
 from fuser.runtime.python.observing.watching import Values
+from fuser.runtime.python.support.conversions import to_torch
 
 ALIGNMENT = 128  # No variant asks more of an address.
 
@@ -39,9 +41,9 @@ def _bytes(value: Any) -> int:
     return min(value.nbytes, value.untyped_storage().nbytes())
 
 
-def _event(device: torch.device) -> Any:
+def _event(device: Device) -> Any:
     event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
+    event.record(torch.cuda.current_stream(to_torch(device)))
     return event
 
 

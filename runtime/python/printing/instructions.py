@@ -30,6 +30,7 @@ from fuser.runtime.program.records import (
 from fuser.runtime.python.autograd import attention_seeds
 from fuser.runtime.python.printing.kernels import KernelPrinter
 from fuser.runtime.python.printing.source import PythonSource, as_sizes, as_tuple
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.runtime.python.support.operators import find_operator
 from fuser.runtime.python.support.stack import ProgramStack
 from fuser.runtime.python.support.users_kernel import UsersLaunch
@@ -99,10 +100,10 @@ class InstructionPrinter:
         tensor, hold = instruction.tensor, self.source.hold
         name, shape, strides = checked_name(tensor.name), as_sizes(tensor.shape), as_sizes(tensor.strides)
         differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
-        differs += f" or {name}.dtype is not {hold(tensor.dtype)}"
+        differs += f" or {name}.dtype is not {hold(to_torch(tensor.dtype))}"
         repair = f"checks.conform({name}, {shape}, {strides}, {hold(instruction)})"
         if isinstance(instruction, Feed):
-            differs += f" or {name}.device != {hold(tensor.device)} or {name}.is_neg()"
+            differs += f" or {name}.device != {hold(to_torch(tensor.device))} or {name}.is_neg()"
             repair = f"checks.feed({name}, {shape}, {strides}, {hold(instruction)})"
         self.source.line(f"if {differs}: {name} = {repair}")
 

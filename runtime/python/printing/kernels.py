@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import torch
-
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula, checked_name, reads_a_tensor, substitute, to_python
 from fuser.runtime.program.records import COUNTERS, Choice, Kernel, Step, Variant, variants_of
+from fuser.runtime.program.values import Device
 from fuser.runtime.python.gpu import counters
 from fuser.runtime.python.gpu.tuning import Tuned
 from fuser.runtime.python.printing.source import PythonSource, as_tuple
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.runtime.toolchain import Toolchain
 
 
@@ -47,7 +47,7 @@ class KernelPrinter:
             with source.under(f"def {name}_{number}({_parameters(kernel)})"):
                 self.buckets(kernel, candidate, {})
         identity = " ".join(step.code.name for each in candidates for step in each.steps)
-        make = partial(Tuned, identity=identity, device=kernel.device, toolchain=self.loader.toolchain)
+        make = partial(Tuned, identity=identity, device=to_torch(kernel.device), toolchain=self.loader.toolchain)
         source.line(f"{name} = {source.hold(make)}({as_tuple(f'{name}_{i}' for i in range(len(candidates)))})")
         return name
 
@@ -78,12 +78,12 @@ class KernelPrinter:
         self.source.line("return")
 
     def step(
-        self, step: Step, given: Mapping[str, Formula], device: torch.device, known: dict[str, str] | None = None
+        self, step: Step, given: Mapping[str, Formula], device: Device, known: dict[str, str] | None = None
     ) -> None:
         source, launch = self.source, self.launcher(step.code)
         arguments = ", ".join(self.once(substitute(each, given), known) for each in step.grid + step.arguments)
         if step.counters:
-            source.line(f"{COUNTERS} = {source.hold(partial(counters.current, device, step.counters))}()")
+            source.line(f"{COUNTERS} = {source.hold(partial(counters.current, to_torch(device), step.counters))}()")
         if step.code.target == "cpu":
             source.line(
                 f"if status := {launch}(threads, {arguments}): checks.fail({source.hold(step.failures)}, status)"

@@ -11,19 +11,21 @@ from fuser.runtime.plan.accesses import written
 from fuser.runtime.plan.tasks import COMPUTE, POOL, Enter, Leave, Mode, Plan, Task
 from fuser.runtime.program.formula import checked_name, to_python
 from fuser.runtime.program.records import Call, Collective, Feed, Launch, Program, View, Wait
+from fuser.runtime.program.values import Device
 from fuser.runtime.python.gpu.devices import Cuda
 from fuser.runtime.python.gpu.lanes import Lanes
 from fuser.runtime.python.observing.watching import Watcher, watched
 from fuser.runtime.python.printing.instructions import InstructionPrinter
 from fuser.runtime.python.printing.kernels import KernelPrinter, Loader
 from fuser.runtime.python.printing.source import PythonSource, as_names, as_sizes
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.torch_private.running import profiler_span
 
 
 def print_program(
     program: Program,
     plan: Plan,
-    device: torch.device | None,
+    device: Device | None,
     loader: Loader,
     accelerator: Cuda,
     trust_inputs: bool,
@@ -51,7 +53,7 @@ class _Printer:
     def __init__(
         self,
         program: Program,
-        device: torch.device | None,
+        device: Device | None,
         loader: Loader,
         accelerator: Cuda,
         watchers: Sequence[Watcher],
@@ -60,7 +62,7 @@ class _Printer:
         self.program, self.device, self.accelerator = program, device, accelerator
         self.watchers, self.names_kernels = watchers, names_kernels
         self.source = PythonSource()
-        self.source.namespace |= {checked_name(name): value for name, value in program.constants.items()}
+        self.source.namespace |= {checked_name(name): to_torch(value) for name, value in program.constants.items()}
         self.kernels = KernelPrinter(self.source, program.kernels, loader)
         self.instructions = InstructionPrinter(self.source, self.kernels)
         self.blocks: list[Plan] = []  # each is printed as `block_<its place here>`
@@ -76,8 +78,8 @@ class _Printer:
             with source.under(f"def block_{number}{as_names(block.tasks[0].access.defines)}"):
                 _BlockPrinter(self, block).print()
 
-    def on(self, device: torch.device) -> AbstractContextManager[None]:
-        return self.source.under(f"with {self.source.hold(self.accelerator)}.on({self.source.hold(device)})")
+    def on(self, device: Device) -> AbstractContextManager[None]:
+        return self.source.under(f"with {self.source.hold(self.accelerator)}.on({self.source.hold(to_torch(device))})")
 
     def prologue(self, plan: Plan, trust_inputs: bool) -> list[str]:
         """Returns the inputs that the program changes, and of which it may have been fed a copy."""

@@ -12,6 +12,7 @@ from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula, checked_name, to_python
 from fuser.runtime.program.records import Tensor, Use
 from fuser.runtime.python.support import checks, huge_pages
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.torch_private.running import allocator, reinterpret
 
 
@@ -66,13 +67,13 @@ class PythonSource:
                 return as_tuple(map(self.argument, value))
             case dict():
                 return f"{{{', '.join(f'{self.argument(k)}: {self.argument(v)}' for k, v in value.items())}}}"
-        return self.hold(value)
+        return self.hold(to_torch(value))
 
     def allocate(self, tensor: Tensor) -> None:
-        empty = self.hold(allocator(tensor.device), ("allocator", tensor.device))
+        empty = self.hold(allocator(to_torch(tensor.device)), ("allocator", tensor.device))
         if tensor.device.type == "cpu" and tensor.weight >= huge_pages.LEAST_BYTES and huge_pages.IS_AVAILABLE:
             empty = self.hold(huge_pages.empty_strided)
-        layout = f"{as_sizes(tensor.shape)}, {as_sizes(tensor.strides)}, {self.hold(tensor.dtype)}"
+        layout = f"{as_sizes(tensor.shape)}, {as_sizes(tensor.strides)}, {self.hold(to_torch(tensor.dtype))}"
         self.line(f"{checked_name(tensor.name)} = {empty}({layout})")
 
     def run(self) -> None:

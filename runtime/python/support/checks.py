@@ -11,6 +11,7 @@ import torch
 
 from fuser.runtime.errors import SizeError, UsageError
 from fuser.runtime.program.records import Conform, Failure, Feed, Input, Require
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.runtime.python.support.stack import ProgramStack
 from fuser.runtime.toolchain import DeviceAssertError
 
@@ -48,17 +49,17 @@ def refuse_tensor(given: Any, parameter: Input) -> NoReturn:
 
 
 def feed(given: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], wanted: Feed) -> torch.Tensor:
-    expected = wanted.tensor
-    if given.is_meta and given.device != expected.device:
-        raise UsageError(f"{wanted.label} is on {given.device}; expected {expected.device}")
+    device = to_torch(wanted.tensor.device)
+    if given.is_meta and given.device != device:
+        raise UsageError(f"{wanted.label} is on {given.device}; expected {device}")
     # A kernel reads memory, where a lazy negation does not show.
-    return conform(given.detach().resolve_neg().to(expected.device), shape, strides, wanted)
+    return conform(given.detach().resolve_neg().to(device), shape, strides, wanted)
 
 
 def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], wanted: Conform) -> torch.Tensor:
     """`tensor` with the given strides, copied only if some element lies elsewhere."""
-    if tensor.dtype != wanted.tensor.dtype:
-        raise UsageError(f"{wanted.label} has dtype {tensor.dtype}; expected {wanted.tensor.dtype}")
+    if tensor.dtype != (dtype := to_torch(wanted.tensor.dtype)):
+        raise UsageError(f"{wanted.label} has dtype {tensor.dtype}; expected {dtype}")
     if tensor.shape != shape:
         raise SizeError(f"{wanted.label} has shape {list(tensor.shape)}; expected {list(shape)}")
     if not tensor.numel() or all(size == 1 or a == b for size, a, b in zip(shape, tensor.stride(), strides)):

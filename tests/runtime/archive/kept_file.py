@@ -44,20 +44,15 @@ class Model(nn.Module):
 def vocabulary():
     """Each name that a file may hold, with what a reader takes for granted about it."""
     from fuser.runtime.archive import manifest
-    from fuser.runtime.program import code, formula
-    from fuser.runtime.program import records as program
+    from fuser.runtime.program import formula, serial
 
-    records = {name: kind for each in (code, program, manifest) for name, kind in vars(each).items() if is_record(kind)}
+    records = {name: kind for name, kind in serial.record_classes(manifest.__name__).items() if name != "Archive"}
     defaults = {
         f"{name}.{field.name}": "needed" if field.default is dataclasses.MISSING else json_of(field.default)
         for name, kind in records.items()
         for field in dataclasses.fields(kind)
     }
     return defaults | formula._TEMPLATES | dict.fromkeys(formula._CHAINS, "chain")
-
-
-def is_record(kind):
-    return isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind.__name__ != "Archive"
 
 
 def json_of(value):

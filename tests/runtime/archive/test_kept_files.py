@@ -5,7 +5,7 @@ import importlib
 import json
 import re
 import runpy
-from dataclasses import is_dataclass
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,8 +14,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.runtime.archive import manifest
-from fuser.runtime.program import code
-from fuser.runtime.program import records as program
+from fuser.runtime.program import serial
 from fuser.runtime.toolchain.c import processors
 
 HERE = Path(__file__).parent
@@ -41,12 +40,7 @@ def test_it_runs_as_its_model_does(version, target):
 
 
 def test_the_specification_names_every_record(checkout):
-    records = {
-        name
-        for each in (code, program, manifest)
-        for name, kind in vars(each).items()
-        if is_dataclass(kind) and callable(kind)
-    }
+    records = set(serial.record_classes(manifest.__name__))
     assert records - {*re.findall(r"`(\w+)`", (checkout / "docs" / "format.md").read_text())} == {"Archive"}
 
 
@@ -58,3 +52,31 @@ def test_no_name_or_default_of_this_version_changes_and_a_new_field_has_a_defaul
     assert not [
         name for name in now.keys() - kept.keys() if name.partition(".")[0] in records and now[name] == "needed"
     ]
+
+
+def test_it_is_read_planned_and_written_again_with_no_pytorch(run_script, tmp_path):
+    script = f"""
+        import sys
+
+        sys.modules["torch"] = sys.modules["sympy"] = None  # Importing either now fails.
+        from fuser.runtime.archive import container
+        from fuser.runtime.plan.checker import check_plan
+        from fuser.runtime.plan.planner import main_device, plan_program
+        from fuser.runtime.program import records, serial
+        from fuser.tools.cli.main import main
+
+        path = {str(HERE / "version_1.fuser")!r}
+        archive = container.read(path)
+        for name, text in archive.members.items():
+            if name.startswith("programs/"):
+                program = serial.from_json(text, records.Program)
+                check_plan(plan_program(program, main_device(program)))
+                assert serial.to_json(program).encode() == text
+        container.write(archive, {str(tmp_path / "again.fuser")!r})
+        sys.exit(main(["inspect", path]))
+    """
+    assert "input   ids: int64[length]" in run_script(script)
+    with zipfile.ZipFile(HERE / "version_1.fuser") as kept, zipfile.ZipFile(tmp_path / "again.fuser") as again:
+        assert {name: again.read(name) for name in again.namelist()} == {
+            name: kept.read(name) for name in kept.namelist()
+        }

@@ -16,11 +16,13 @@ from fuser.runtime.plan.planner import plan_program
 from fuser.runtime.plan.tasks import POOL, TO_DEVICE, TO_HOST, Mode
 from fuser.runtime.program import records as p
 from fuser.runtime.program.formula import evaluate
+from fuser.runtime.program.values import FLOAT32, Device
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.printing.instructions import find_op
+from fuser.runtime.python.support.conversions import to_torch
 from fuser.runtime.python.support.stack import ProgramStack
 
-CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+CPU, CUDA = Device("cpu"), Device("cuda", 0)
 KINDS = ("sin", "add", "mm", "mm", "mm", "view", "write", "write", "random", "copy", "push", "if", "while")
 
 
@@ -31,7 +33,7 @@ class RandomInstructions:
         self.random, self.numbers = random.Random(seed), itertools.count(3)
 
     def tensor(self, strides=(3, 1)):
-        return p.Tensor(f"t{next(self.numbers)}", torch.float32, (3, 3), strides, CPU, 36)
+        return p.Tensor(f"t{next(self.numbers)}", FLOAT32, (3, 3), strides, CPU, 36)
 
     def call(self, op, *args, kind=p.Call, **fields):
         hints = p.Hints(self.random.choice(["", "", "compute", "left", "right"]), 0, self.random.choice([0, 0, 1, -1]))
@@ -321,7 +323,7 @@ def test_copies_get_streams_and_large_host_work_a_thread():
         return y + looked_up, y.cpu().exp()
 
     with torch._subclasses.FakeTensorMode():
-        x, w = torch.empty(512, 512, device=CUDA), torch.empty(512, 512, device=CUDA)
+        x, w = torch.empty(512, 512, device=to_torch(CUDA)), torch.empty(512, 512, device=to_torch(CUDA))
         (compilation,) = fuser.explain(fn, (x, torch.empty(512, 512), w), target="sm_90", dynamic=False).compilations
     check_plan(plan := plan_program(compilation.program, CUDA))
     copies = {task.lane: task.mode for task in plan.tasks if isinstance(task.instruction, p.Copy)}

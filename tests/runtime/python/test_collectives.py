@@ -17,6 +17,7 @@ from fuser.runtime.plan.checker import check_plan
 from fuser.runtime.plan.planner import plan_program
 from fuser.runtime.program.records import Call, Collective, Copy, Wait
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.support.conversions import to_plain
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or sys.platform != "linux", reason="needs Gloo on loopback")
 
@@ -122,6 +123,6 @@ def test_a_copy_of_a_collectives_result_waits_for_its_end(group):
     with torch._subclasses.FakeTensorMode():
         args = torch.empty(8, device=(cuda := torch.device("cuda", 0))), torch.empty(8)
         (compilation,) = fuser.explain(fn, args, target="sm_90", dynamic=False).compilations
-    check_plan(plan := plan_program(compilation.program, cuda))
+    check_plan(plan := plan_program(compilation.program, to_plain(cuda)))
     wait, copy = (next(task for task in plan.tasks if isinstance(task.instruction, kind)) for kind in (Wait, Copy))
     assert (copy.lane, copy.waits) == ("to host", (wait.number,))

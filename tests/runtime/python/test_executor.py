@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import fuser
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.program.records import Call, Input, Program, Result, Use
-from fuser.runtime.program.serial import from_json, to_json
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.saving import from_json, to_json
 
 
 def block(x, weight):
@@ -53,7 +53,7 @@ def test_a_program_goes_to_json_and_runs_in_a_process_that_has_no_sympy(program,
         import pathlib, sys, torch
         from fuser.runtime.python.executor import Executor
         from fuser.runtime.program.records import Program
-        from fuser.runtime.program.serial import from_json
+        from fuser.runtime.python.saving import from_json
 
         folder = pathlib.Path({str(tmp_path)!r})
         args, want = torch.load(folder / "data.pt")
@@ -71,7 +71,8 @@ def test_a_program_goes_to_json_and_runs_in_a_process_that_has_no_sympy(program,
     ids=repr,
 )
 def test_constants_come_back_from_json_as_they_were(value):
-    assert repr(from_json(to_json(Program((), (), (), {}, {}, (), (value,))), Program).outputs[0]) == repr(value)
+    program = from_json(to_json(Program((), (), (), {}, {}, (), (value,))), Program)
+    assert repr(Executor(program)()[0]) == repr(value)
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,10 @@ from fuser.frontend.dynamo.cache.key import key_of
 from fuser.frontend.dynamo.describing.values import Unhashable
 from fuser.options import Options
 from fuser.runtime.errors import UnsupportedError
-from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import OR_LINE, Call, variants_of
+from fuser.runtime.program.traversal import rewritten
+from fuser.runtime.python import saving
 from fuser.runtime.python.autograd.wrapping import TracedPrograms
 from fuser.runtime.python.support.users_kernel import UsersKernel, UsersLaunch
 from fuser.runtime.toolchain.binaries.cache import DiskCache
@@ -87,8 +88,8 @@ class Place:
         for _, head, body in () if self.is_off else self.entries():
             if head and self.sizes.adopt(head["guards"]):
                 (programs, _, pickled), lines = body.partition(b"\n"), dict(zip(head["lines"], self.lines))
-                traced = _relocated(serial.from_json(programs, TracedPrograms), lines)
-                traced = serial.rewritten(traced, self.with_kernel) if self.users_kernels else traced
+                traced = _relocated(saving.from_json(programs, TracedPrograms), lines)
+                traced = rewritten(traced, self.with_kernel) if self.users_kernels else traced
                 kernels = (k for each in (traced.forward, traced.backward) if each for k in each.kernels.values())
                 codes = (code for kernel in kernels for each in variants_of(kernel.buckets) for code in each.codes)
                 for groups in head["groups"]:
@@ -116,7 +117,7 @@ class Place:
         if self.is_off or self.guards is None:
             return
         try:
-            body = serial.to_json(serial.rewritten(traced, self.without_kernel) if self.users_kernels else traced)
+            body = saving.to_json(rewritten(traced, self.without_kernel) if self.users_kernels else traced)
             pickled = backward_graphs.to_bytes(*backward, self.users_kernels) if backward else b""
         except (UnsupportedError, pickle.PicklingError, RecursionError) as reason:
             _log.info("a graph is not cached, because %s", reason)
@@ -153,4 +154,4 @@ def _relocated(traced: T, lines: Mapping[str, str]) -> T:
             return record
         return replace(record, line=OR_LINE.join(lines.get(each, each) for each in record.line.split(OR_LINE)))
 
-    return traced if all(old == new for old, new in lines.items()) else serial.rewritten(traced, moved)
+    return traced if all(old == new for old, new in lines.items()) else rewritten(traced, moved)

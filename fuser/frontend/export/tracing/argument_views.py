@@ -16,6 +16,7 @@ from torch import fx
 from fuser.frontend.export.arguments.strides import MAY_COPY
 from fuser.frontend.export.state.observer import memory_of
 from fuser.runtime.archive.manifest import ArgumentView, Slot, ViewStep
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.torch_private import operators
 from fuser.torch_private.exported_programs import pytree
 from fuser.torch_private.fakes import OpOverload
@@ -104,5 +105,6 @@ def _steps(
     if name == "expand_as":
         return [ViewStep("aten.expand.default", (shape,))]
     if name in ("contiguous", "to"):
-        return [replace(_CONTIGUOUS, kwargs={key: kwargs[key] for key in kwargs.keys() & {"memory_format"}})]
-    return [ViewStep(str(op), tuple(args[1:]), dict(kwargs), item)]
+        return [replace(_CONTIGUOUS, kwargs={key: to_plain(kwargs[key]) for key in kwargs.keys() & {"memory_format"}})]
+    named = {key: to_plain(value) for key, value in kwargs.items()}
+    return [ViewStep(str(op), tuple(map(to_plain, args[1:])), named, item)]

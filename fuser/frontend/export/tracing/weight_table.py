@@ -16,6 +16,7 @@ from fuser.runtime.archive.manifest import Weight
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.python.loading.calling import overlap
 from fuser.runtime.python.loading.weights import as_stored
+from fuser.runtime.python.support.conversions import to_plain
 from fuser.torch_private.running import plain_parts
 
 _KINDS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
@@ -81,7 +82,7 @@ class WeightTable:
             tensor, order = held.tensor, held.order
             suffix = "" if order == tuple(sorted(order)) else f"@{','.join(map(str, order))}"
             key = keys.setdefault(_identity(tensor.permute(order)), held.names[0] + suffix)
-            layout = tensor.dtype, tuple(tensor.shape), order
+            layout = to_plain(tensor.dtype), tuple(tensor.shape), order
             records[held] = Weight(tuple(held.names), *layout, key, held.in_state_dict, held.is_written)
             if key not in tensors and tensor.untyped_storage().device.type != "meta":
                 tensors[key] = as_stored(tensor, order, copy=True)

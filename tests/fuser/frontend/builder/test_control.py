@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.runtime.program.records import Call, If, Program, While, walk
-from fuser.runtime.program.serial import from_json, to_json
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.python.saving import from_json, to_json
 
 NESTED = """version 1
 graph(x: f32[m, n], steps: int, tape: stack):

@@ -372,7 +372,7 @@ def test_a_torchao_model(scheme, tmp_path):
     model, x = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)).eval(), torch.randn(20, 32)
     quantization.quantize_(model, getattr(quantization, scheme)())
     program = fuser.export(model, (x[:3],), None, [{0: N}], "cpu")
-    assert torch.int8 in {each.dtype for each in program._archive.manifest.weights}
+    assert "int8" in {each.dtype.name for each in program._archive.manifest.weights}
     program.save(tmp_path / "bare.fuser", weights=False)
     for each in (program, fuser.load(tmp_path / "bare.fuser", weights=model.state_dict())):
         assert_close([each(x), each(x[:1])], [model(x), model(x[:1])])

@@ -10,9 +10,11 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.runtime.archive import container
-from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.program.records import Program
+from fuser.runtime.program.traversal import parts_of
+from fuser.runtime.program.values import Device
+from fuser.runtime.python import saving
 from fuser.runtime.python.loading import placement
 from fuser.runtime.toolchain import Binary
 from fuser.runtime.toolchain.triton import cuda_launcher
@@ -74,10 +76,11 @@ def test_every_device_of_a_program_becomes_the_one_that_it_runs_on():
         return torch.linalg.inv(x + torch.eye(3) + torch.tensor([1.0, 2, 3]) + torch.randperm(3))
 
     member = fuser.export(model, (torch.randn(3, 3),), targets="sm_90")._archive.members["programs/sm_90/forward.json"]
-    program = serial.from_json(member, Program, torch.device("meta"))
-    assert {each for each in serial.parts_of(program) if isinstance(each, torch.device)} == {torch.device("meta")}
+    program = saving.from_json(member, Program, torch.device("meta"))
+    assert {each for each in parts_of(program) if isinstance(each, Device)} == {Device("meta")}
+    assert {each.device.type for each in program.constants.values()} == {"meta"}
     (draw,) = (each for each in program.instructions if "randperm" in getattr(each, "op", ""))
-    assert draw.kwargs["device"] == torch.device("meta")
+    assert draw.kwargs["device"] == Device("meta")
 
 
 def test_an_op_that_only_the_cpu_has_is_refused_for_a_gpu():
