@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -15,31 +15,24 @@ from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, pla
 from fuser.assembly.lowering import lower_groups
 from fuser.assembly.statistics import count_graph
 from fuser.fusion.plan import Fused, FusionPlan, plan_fusion
-from fuser.graph.blocks import with_blocks
+from fuser.graph.blocks import Subgraph, with_blocks
 from fuser.graph.ir import Graph
+from fuser.graph.uses import remove_dead_nodes
+from fuser.graph.verify import verify
 from fuser.options import Options
 from fuser.passes.anchors import place_anchors, read_before_writing
-from fuser.passes.cleanup import pass_floats_as_arguments, remove_dead_nodes, unify_sizes
+from fuser.passes.cleanup import pass_floats_as_arguments, unify_sizes
 from fuser.passes.concatenations import write_into_concatenations
-from fuser.passes.in_place import add_into_scatters, write_scatters_in_place
+from fuser.passes.convolutions import fold_batch_norms, run_channels_last
+from fuser.passes.in_place import write_scatters_in_place
 from fuser.passes.index_bounds import bound_indices
 from fuser.passes.nesting import nest_sums
+from fuser.passes.partition.halves import Halves, partition
+from fuser.passes.partition.joint import Joint
+from fuser.passes.prices import prices_for
+from fuser.passes.scatter_sums import add_into_scatters, widen_touched_rows
 from fuser.runtime.program.records import Kernel, Program
 
-PASSES = (
-    remove_dead_nodes,
-    unify_sizes,
-    pass_floats_as_arguments,
-    nest_sums,
-    add_into_scatters,
-    remove_dead_nodes,
-    read_before_writing,
-    place_anchors,
-    remove_dead_nodes,
-    bound_indices,
-    write_scatters_in_place,
-    write_into_concatenations,
-)
 _log = logging.getLogger("fuser.compiler")
 
 
@@ -72,7 +65,10 @@ def compiling(
     """
     options = replace(options, autotune=options.autotune and not ahead_of_time)
     dump, start = Dump(options.dump), time.perf_counter()
-    graphs = {block: _prepared(each, dump) for block, each in with_blocks(graph)}
+    graphs: dict[Subgraph | None, Graph] = {}
+    for block, block_graph in with_blocks(graph):
+        run_passes(block_graph, options, examples or {}, dump, ahead_of_time)
+        graphs[block] = block_graph
     plans = {block: plan_fusion(each) for block, each in graphs.items()}
     plan = FusionPlan(
         [s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals]
@@ -92,9 +88,44 @@ def compiling(
     _log.info("compiled %d groups to %d kernels in %.2f s", len(kernels), len(program.kernels), seconds)
 
 
-def _prepared(graph: Graph, dump: Dump) -> Graph:
-    dump.graph("given", graph)
-    for run_pass in PASSES:
-        run_pass(graph)
-        dump.graph(run_pass.__name__, graph)
-    return graph
+def split_joint(joint: Joint, options: Options) -> Halves:
+    """The passes that must see forward and backward together. Each half is then compiled like any other graph."""
+    if not options.eager_rounding:
+        copies = run_channels_last(joint.graph, has_gradients=True)
+        joint.watched = [copies.get(value, value) for value in joint.watched]  # The caller holds the copy.
+    return partition(joint, prices_for(joint.graph, options.target))
+
+
+def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, ahead_of_time: bool = False) -> None:
+    """Rewrite `graph` in place until it is ready for `plan_fusion`."""
+
+    def run(graph_pass: Callable[..., object], *arguments: object) -> None:
+        graph_pass(graph, *arguments)
+        after_stage(graph_pass.__name__, graph, dump)
+
+    prices = prices_for(graph, options.target)
+    after_stage("given", graph, dump)
+    if not options.eager_rounding:
+        run(fold_batch_norms)
+        run(run_channels_last, ahead_of_time)
+    run(remove_dead_nodes)
+    run(unify_sizes)
+    run(pass_floats_as_arguments)
+    run(nest_sums)
+    run(add_into_scatters)
+    run(remove_dead_nodes)
+    run(widen_touched_rows, prices, examples)
+    run(remove_dead_nodes)
+    run(read_before_writing)
+    run(place_anchors, prices)
+    run(remove_dead_nodes)
+    run(bound_indices)
+    run(write_scatters_in_place)
+    run(write_into_concatenations)
+
+
+def after_stage(stage: str, graph: Graph, dump: Dump) -> None:
+    """With the option `dump`, write the graph and verify it. The tests wrap this, to verify every graph."""
+    if dump.folder:
+        dump.graph(stage, graph)
+        verify(graph, stage)

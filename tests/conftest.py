@@ -1,4 +1,4 @@
-"""What every test shares: a cache of its own, checked plans and kernels, a fresh Dynamo, and a way to run a script."""
+"""What every test shares: a cache of its own, checked graphs, plans and kernels, a fresh Dynamo, a script runner."""
 
 import logging
 import os
@@ -15,6 +15,8 @@ import pytest
 import torch
 from performance.checkout import import_paths, use_checkout
 
+from fuser import pipeline
+from fuser.graph.verify import verify
 from fuser.runtime.plan.checker import check_plan
 from fuser.runtime.plan.planner import plan_program
 
@@ -47,6 +49,18 @@ def every_plan_is_checked():
 @pytest.fixture(autouse=True, scope="session")
 def every_kernel_is_checked():
     with index_checker.watching():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def every_graph_is_verified():
+    after_stage = pipeline.after_stage
+
+    def verified(stage, graph, dump):
+        after_stage(stage, graph, dump)
+        verify(graph, stage)
+
+    with mock.patch.object(pipeline, "after_stage", verified):
         yield
 
 

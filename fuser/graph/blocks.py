@@ -15,8 +15,8 @@ import sympy
 from fuser.graph.calls import Results, add_copy, append_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, GraphInput, Node, Opaque, Value, leaves, map_leaves
+from fuser.graph.uses import remove_dead_nodes
 from fuser.graph.views import fills_its_span
-from fuser.passes.cleanup import remove_dead_nodes
 from fuser.symbolic import sizes
 
 

@@ -41,6 +41,18 @@ def is_contained(call: Node) -> bool:
     return is_dense and bool(_CONTAINED.fullmatch(call.attrs["op"]))
 
 
+def arguments_of(call: Node) -> tuple[Any, ...]:
+    """Its positional arguments, with values in place of `OperandRef`s."""
+    return map_leaves(
+        lambda leaf: call.inputs[leaf.position] if isinstance(leaf, OperandRef) else leaf, call.attrs["args"]
+    )
+
+
+def is_allocation(call: Node) -> bool:
+    """Whether it only returns new memory, as `add_empty` does."""
+    return call.attrs["op"] == "aten.empty_strided.default"
+
+
 def takes_memory(call: Node) -> bool:
     """Whether it has an `out=` form that writes straight into the memory that it is given."""
     return call.attrs["op"] in _PRODUCTS and is_contained(call) and not call.attrs["binds"]

@@ -132,6 +132,8 @@ class Graph:
     facts: Facts = field(default_factory=Facts)
     floats: dict[Any, float] = field(default_factory=dict)  # symbols whose values are known
     frozen: dict[Value, bool] = field(default_factory=dict)  # see `freezing.is_frozen`
+    # For some views, a pure value with the same elements. It is forgotten once dead nodes are removed.
+    viewed: dict[Value, Value] = field(default_factory=dict)
     traced: dict[Any, Any] = field(default_factory=dict)  # for reports: each ATen node's value or scalar, in order
 
 

@@ -15,18 +15,20 @@ from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
+from fuser.graph.uses import Users, users_of
 from fuser.graph.views import dense_strides
-from fuser.passes.cleanup import users_of
-from fuser.passes.prices import LAUNCH_BYTES, WORTH_STORING
+from fuser.passes.prices import Prices
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.symbolic.sizes import typical
 
-DEEPEST, COSTLIEST = 64, 600  # Bounds on one pattern, which keep lowering shallow and kernels quick to compile.
+# Bounds on what one pattern takes in, which keep lowering shallow and kernels quick to compile.
+DEEPEST, COSTLIEST, MOST_BUFFERS = 64, 600, 32
+READING, WRITING_IN_CALLS, ASSIGNING = range(3)  # the turns of `read_before_writing`
 
 
 @dataclass(frozen=True)
-class Price:
-    """Of computing one element from buffers."""
+class _Work:
+    """What it takes to compute one element of a value from buffers."""
 
     instructions: float = 0
     depth: int = 0
@@ -37,50 +39,69 @@ def _elements(value: Value) -> int:
     return max(typical(value.numel), 1)
 
 
-def _expands(node: Node, operand: Value) -> bool:
+def _repeats(node: Node, operand: Value) -> bool:
+    """Whether `node` reads each element of `operand` several times."""
     if node.op == "broadcast":
         return any(step != 1 for step in node.attrs["steps"])
     return node.op in ("window", "gather") and operand is node.inputs[0] and _elements(node.output) > _elements(operand)
 
 
-def _price(node: Node, prices: Mapping[Value, Price]) -> Price:
-    instructions: float = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else node.op in ("concat", "gather")
-    if node.op == "cast" and node.output.device.type == "cpu":
-        types = {node.output.dtype, node.inputs[0].dtype}  # AVX2 cannot do this one, so its loop would not vectorise.
-        instructions = WORTH_STORING * (torch.int64 in types and any(each.is_floating_point for each in types))
-    depth = 0
+def _own_instructions(node: Node, prices: Prices) -> float:
+    if node.op in ELEMENTWISE:
+        return ELEMENTWISE[node.op].cost
+    if node.op == "cast":
+        types = node.output.dtype, node.inputs[0].dtype
+        return prices.int64_conversion if torch.int64 in types and any(t.is_floating_point for t in types) else 0
+    return 1 if node.op in ("concat", "gather") else 0
+
+
+def _work_of(node: Node, known: Mapping[Value, _Work], prices: Prices) -> _Work:
+    instructions, depth = _own_instructions(node, prices), 0
     bytes_from: dict[Value, float] = {}
     for operand in dict.fromkeys(node.inputs):
-        price = Price(1, 0, {operand: operand.dtype.itemsize}) if operand.is_buffer else prices[operand]
-        # A gather's reads are scattered, so each counts however small the table.
+        work = _Work(1, 0, {operand: operand.dtype.itemsize}) if operand.is_buffer else known[operand]
+        # A gather's reads are scattered, so each counts in full however small the table is.
         is_table = node.op == "gather" and operand is node.inputs[0]
         share = 1 if is_table else min(_elements(operand) / _elements(node.output), 1)
-        instructions += min(price.instructions, 2) if node.op == "broadcast" and share < 1 else price.instructions
-        depth = max(depth, price.depth + 1)
-        for buffer, amount in price.bytes_from.items():
+        instructions += min(work.instructions, 2) if node.op == "broadcast" and share < 1 else work.instructions
+        depth = max(depth, work.depth + 1)
+        for buffer, amount in work.bytes_from.items():
             bytes_from[buffer] = max(bytes_from.get(buffer, 0), amount * share)
-    return Price(instructions, depth, bytes_from)
+    return _Work(instructions, depth, bytes_from)
 
 
-def _worth_storing(node: Node, price: Price, users: Sequence[Node]) -> bool:
+def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Prices) -> bool:
     value = node.output
-    if (
-        KIND_OF[node.op] >= Kind.REDUCTION
-        or price.depth > DEEPEST
-        or price.instructions > COSTLIEST
-        or len(price.bytes_from) > 32
-    ):
+    is_too_large = work.depth > DEEPEST or work.instructions > COSTLIEST or len(work.bytes_from) > MOST_BUFFERS
+    if KIND_OF[node.op] >= Kind.REDUCTION or is_too_large:
         return True
-    if any(_expands(node, operand) for operand in node.inputs) and node.op != "gather":
-        return False
-    is_shared, is_expanded = len(users) > 1, any(_expands(user, value) for user in users)
-    reads_more = sum(price.bytes_from.values()) > 1.5 * value.dtype.itemsize
-    if price.instructions > WORTH_STORING:
-        return is_shared or is_expanded
-    return reads_more and (is_shared or (is_expanded and 2 * _elements(value) > LAUNCH_BYTES))
+    if node.op != "gather" and any(_repeats(node, operand) for operand in node.inputs):
+        return False  # Its operand is smaller, and so is the better one to store.
+    is_shared, is_repeated = len(users) > 1, any(_repeats(user, value) for user in users)
+    if work.instructions > prices.worth_storing:
+        return is_shared or is_repeated
+    reads_more_than_its_size = sum(work.bytes_from.values()) > 1.5 * value.dtype.itemsize
+    pays_for_a_launch = 2 * _elements(value) > prices.launch_bytes
+    return reads_more_than_its_size and (is_shared or (is_repeated and pays_for_a_launch))
+
+
+def _costs_no_more_than_a_load(node: Node, work: _Work) -> bool:
+    """Such as a constant, or a slice of a buffer."""
+    is_trivial = not work.bytes_from or (node.op in MOVEMENT and work.instructions <= 1)
+    return is_trivial and KIND_OF[node.op] < Kind.REDUCTION
+
+
+def _readers(value: Value, users: Users) -> Sequence[Node]:
+    """If a value's only user widens it, that cast's users count as its own: it is stored in half the bytes."""
+    match users.get(value, []):
+        case [Node(op="cast") as cast] if cast.output.dtype.itemsize > value.dtype.itemsize:
+            return users.get(cast.output, [])
+        case direct:
+            return direct
 
 
 def new_store(value: Value, node: Node) -> Node:
+    """A store of `value`, which the caller must put in the graph. Reports blame `node` for it."""
     buffer = Value(value.dtype, ShapeOrData(value.shape), value.device, dense_strides(value))
     buffer.node = Node("store", (value,), {}, (buffer,), node.origin)
     return buffer.node
@@ -90,53 +111,54 @@ def read_before_writing(graph: Graph) -> None:
     """Store all that is computed from a buffer's old contents before anything overwrites one.
 
     A pure value is read only when it is stored, which for a result or an assignment's source would be too late.
+    So each node gets a turn, which is never before its operands' turns, and the nodes are sorted by that.
     """
     stores = {node.inputs[0]: node.output for node in graph.nodes if node.op == "store"}
-    turns: dict[Node | None, int] = {}  # 1 from a call that writes in place onward, and 2 from an assignment
-    latest = 0
+    turns: dict[Node, int] = {}
+    latest = READING
+
+    def turn_of(value: Value) -> int:
+        return turns.get(value.node, READING) if value.node else READING
+
     for node in graph.nodes:
+        turn = READING
         if node.op == "assign":
             target, source = node.inputs
             if source not in stores:
                 store = new_store(source, node)
-                turns[store], stores[source] = turns.get(source.node, 0), store.output
-            node.inputs = target, stores[source]
-        is_call = node.op == "call"
-        writes = is_call and node.attrs["barrier"] and any(each.base for each in node.outputs)
-        own = 2 if node.op == "assign" else max(writes, latest * (is_call and node.attrs["ordered"]))
-        turns[node] = max([own, *(turns.get(each.node, 0) for each in node.inputs)])
+                turns[store], stores[source] = turn_of(source), store.output
+            node.inputs, turn = (target, stores[source]), ASSIGNING
+        elif node.op == "call":
+            if node.attrs["barrier"] and any(result.base for result in node.outputs):
+                turn = WRITING_IN_CALLS
+            if node.attrs["ordered"]:
+                turn = max(turn, latest)
+        turns[node] = max([turn, *map(turn_of, node.inputs)])
         latest = max(latest, turns[node])
-    graph.nodes = sorted(filter(None, turns), key=turns.__getitem__)
+    graph.nodes = sorted(turns, key=turns.__getitem__)
 
 
-def place_anchors(graph: Graph) -> None:
+def place_anchors(graph: Graph, prices: Prices) -> None:
     """Afterwards every reduction, scan and scatter has one user, a store."""
     users = users_of(graph)
-    prices: dict[Value, Price] = {}
-    home: dict[Value, Value] = {}
+    known: dict[Value, _Work] = {}
+    buffer_of: dict[Value, Value] = {}
     placed: dict[Node, None] = {}
     for node in graph.nodes:
-        if node in placed:
+        if node in placed:  # a store that has moved up to its value
             continue
-        node.inputs = tuple(home.get(value, value) for value in node.inputs)
+        node.inputs = tuple(buffer_of.get(value, value) for value in node.inputs)
         placed[node] = None
         if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
             continue
         value = node.output
-        price = prices[value] = _price(node, prices) if node.op != "scatter" else Price()
-        its_users = users.get(value, [])
-        # Others may as well read a store that is there anyway, unless they could read its source for no more.
-        is_free = not price.bytes_from or (node.op in MOVEMENT and price.instructions <= 1)
-        is_free = is_free and KIND_OF[node.op] < Kind.REDUCTION
-        store = next((user for user in its_users if user.op == "store" and not is_free), None)
-        # If its only user widens it, it is this that should be stored, in half the bytes.
-        widened = [
-            each.output for each in its_users if each.op == "cast" and each.output.dtype.itemsize > value.dtype.itemsize
-        ]
-        readers = users.get(widened[0], []) if len(its_users) == len(widened) == 1 else its_users
-        if store is None and _worth_storing(node, price, readers):
+        work = known[value] = _Work() if node.op == "scatter" else _work_of(node, known, prices)
+        store = None
+        if not _costs_no_more_than_a_load(node, work):  # Then all its users read a store that is there anyway.
+            store = next((user for user in users.get(value, []) if user.op == "store"), None)
+        if store is None and _worth_storing(node, work, _readers(value, users), prices):
             store = new_store(value, node)
         if store is not None:
             placed[store] = None
-            home[value] = store.output
+            buffer_of[value] = store.output
     graph.nodes = list(placed)

@@ -6,24 +6,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fuser.graph.ir import Graph, Node, Value, leaves
+from fuser.graph.ir import Graph, Value
 from fuser.graph.primitives import dtypes
 from fuser.symbolic import sizes
-
-
-def has_effect(node: Node) -> bool:
-    """Beyond making its outputs. Binding a symbol counts, since no value records who uses one."""
-    return node.op in ("assign", "require") or (node.op == "call" and (node.attrs["ordered"] or node.attrs["binds"]))
-
-
-def remove_dead_nodes(graph: Graph) -> None:
-    live = {leaf for leaf in leaves(graph.outputs) if isinstance(leaf, Value)}
-    kept = []
-    for node in reversed(graph.nodes):
-        if has_effect(node) or not live.isdisjoint(node.outputs):
-            kept.append(node)
-            live.update(node.inputs)
-    graph.nodes = kept[::-1]
 
 
 def unify_sizes(graph: Graph) -> None:
@@ -60,11 +45,3 @@ def pass_floats_as_arguments(graph: Graph) -> None:
             if value in given:
                 node.attrs = {"value": symbols.setdefault(value, sizes.float_symbol(f"float {len(symbols):06}"))}
     graph.floats = {symbol: value for value, symbol in symbols.items()}
-
-
-def users_of(graph: Graph) -> dict[Value, list[Node]]:
-    users: dict[Value, list[Node]] = {}
-    for node in graph.nodes:
-        for value in dict.fromkeys(node.inputs):
-            users.setdefault(value, []).append(node)
-    return users

@@ -14,9 +14,9 @@ from fuser.graph.blocks import write_over
 from fuser.graph.calls import add_empty, takes_memory
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, Node, OperandRef, Value, leaves
+from fuser.graph.uses import remove_dead_nodes, users_of
 from fuser.graph.views import strided_layout
 from fuser.groups.group import covered_nodes
-from fuser.passes.cleanup import remove_dead_nodes, users_of
 from fuser.symbolic import sizes
 
 Users = Mapping[Value, Sequence[Node]]

@@ -8,12 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.fusion.failures import Condition, conditions_of, fallible_steps
-from fuser.graph.calls import is_contained
+from fuser.graph.calls import is_allocation, is_contained
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.groups.group import covered_nodes
 from fuser.passes.anchors import new_store
-from fuser.passes.cleanup import users_of
 
 
 def _memory_read(node: Node) -> set[Value]:
@@ -32,23 +31,10 @@ def _reads(value: Value, memory: Value) -> bool:
     return any(each.is_buffer and each.memory is memory for op in covered_nodes([value.node]) for each in op.inputs)
 
 
-def _is_a_librarys_result(value: Value) -> bool:
-    """Memory that nothing else has."""
-    return value.node is not None and value.op == "call" and is_contained(value.node)
-
-
-def add_into_scatters(graph: Graph) -> None:
-    """A table that is also the last layer's weight gets its rows' gradients added to that layer's, and not to zeros."""
-    users = users_of(graph)
-    for node in (each for each in graph.nodes if each.op == "add"):
-        for table, other in (node.inputs, node.inputs[::-1]):
-            scatter = table.node
-            if scatter and table.op == "scatter" and scatter.origin.op == "embedding_dense_backward":
-                is_alone = users[table] == users[other] == [node] and table.dtype == other.dtype
-                if is_alone and scatter.inputs[0].op == "full" and _is_a_librarys_result(other):
-                    node.op, node.inputs, node.attrs = "scatter", (other, *scatter.inputs[1:]), scatter.attrs
-                    node.origin = scatter.origin
-                    break
+def _is_unshared_call_result(value: Value) -> bool:
+    """Whether a call has made `value` in new memory, which nothing outside the graph refers to."""
+    call = value.node
+    return call is not None and call.op == "call" and (is_contained(call) or is_allocation(call))
 
 
 def write_scatters_in_place(graph: Graph) -> None:
@@ -74,7 +60,7 @@ def write_scatters_in_place(graph: Graph) -> None:
     for node in graph.nodes:
         if _stores_a_scatter(node):
             result, old = node.output, operand_of[node.output]
-            is_ours = (old in operand_of or old.op == "store" or _is_a_librarys_result(old)) and old not in returned
+            is_ours = (old in operand_of or old.op == "store" or _is_unshared_call_result(old)) and old not in returned
             in_place = result in written_back or (is_ours and _is_free(old, result, last_read))
             nodes += _assign(node, in_place, fallible.get(node, set()) if result in written_back else set())
         elif node.op == "assign" and node.inputs[1] in written_back and node.inputs[1] in operand_of:

@@ -1,8 +1,36 @@
-"""The rates at which instructions, bytes and launches are traded. They are an H100's, from its data sheet."""
+"""What work costs on each kind of processor, so that passes can trade instructions, bytes and launches."""
 
-INSTRUCTIONS_PER_BYTE = 9  # of `Elementwise.cost`, which threads get through in the time that memory moves a byte
-WORTH_STORING = 2 * INSTRUCTIONS_PER_BYTE  # A value that costs more than this is computed once, if it has two readers.
-LAUNCH_BYTES = 1 << 16  # One program moves about this much in the time of a launch.
+from __future__ import annotations
 
-# The price of saving a byte for backward, which reads it. Forward may also have to write it, or to hold it for longer.
-HELD_ANYWAY, WRITTEN_ANYWAY, WRITTEN = 10, 11, 20
+from dataclasses import dataclass
+
+from fuser.graph.ir import Graph
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Instructions are counted for one element, in the units of `Elementwise.cost`."""
+
+    instructions_per_byte: float  # how many run in the time that memory takes to move one byte
+    launch_bytes: int  # the bytes that could be moved in the time that one more launch takes
+    int64_conversion: float  # the instructions of a cast between int64 and a float
+    read: int  # The times to read a byte and to write one, in any unit in which both are whole numbers.
+    write: int
+
+    @property
+    def worth_storing(self) -> float:
+        """A value that takes more instructions than this is stored, if it would otherwise be computed twice."""
+        return 2 * self.instructions_per_byte
+
+
+# From an H100's data sheet. A launch is priced by what one block moves in its time.
+GPU_PRICES = Prices(instructions_per_byte=9, launch_bytes=1 << 16, int64_conversion=0, read=10, write=10)
+CPU_PRICES = Prices(instructions_per_byte=9, launch_bytes=1 << 16, int64_conversion=18, read=10, write=10)
+
+LAUNCH_BYTES = GPU_PRICES.launch_bytes
+
+
+def prices_for(graph: Graph, target: str) -> Prices:
+    """`target` is the option. A graph with any tensor on a GPU is priced as a GPU's."""
+    devices = (value.device.type for node in graph.nodes for value in node.outputs)
+    return CPU_PRICES if target in ("auto", "cpu") and "cuda" not in devices else GPU_PRICES

@@ -65,8 +65,8 @@ def convolutions(x):
 def rewriting_small_patterns():
     """Some rewrites pay only for large operands."""
     with (
-        mock.patch("fuser.aten.importer.vectors.LEAST_WEIGHT", 4),
-        mock.patch.multiple("fuser.frontend.dynamo.rewrites.losses", LEAST_LOGITS=4, LEAST_ROWS=1, MOST_CHUNKS=3),
+        mock.patch("fuser.aten.importer.rewrites.one_row.LEAST_WEIGHT", 4),
+        mock.patch.multiple("fuser.aten.importer.losses", LEAST_LOGITS=4, LEAST_ROWS=1, MOST_CHUNKS=3),
     ):
         yield
 

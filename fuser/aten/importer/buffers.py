@@ -77,13 +77,6 @@ class Buffers:
         stored = self._contiguous if contiguous else self._as_in_eager
         return map_leaves(lambda leaf: stored(leaf) if isinstance(leaf, Traced) else leaf, tree)
 
-    def laid_out(self, pure: Value, strides: Shape) -> Value:
-        """A buffer for a library to read."""
-        if pure.is_buffer and pure.strides == strides:
-            return pure
-        self._shared[pure, strides] = self._shared.get((pure, strides)) or self.b.store(pure, strides)
-        return self._shared[pure, strides]
-
     def with_plain_rows(self, tree: Any) -> Any:
         """`tree` with a row's length as the stride of each buffer that is a matrix of one row.
 
@@ -125,6 +118,7 @@ class Buffers:
                 wanted.base = base.memory
                 offset = sizes.sub(self.offset(item.example), self.offset(item.view_of.example))
                 item.buffer = self.b.append("view", [base], [wanted], offset=offset).output
+                self.b.graph.viewed[item.buffer] = item.pure
             elif item.escapes:
                 item.buffer = self.b.store(item.pure, wanted.strides)
             else:

@@ -8,12 +8,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from fuser.aten.importer.buffers import Traced
+from fuser.aten.importer.state import ImportState
+from fuser.aten.importer.unfused import results_of
 from fuser.aten.rules import Unfusible
 from fuser.graph.blocks import Closure, add_if, add_while, close, updates_in_place, write_over
 from fuser.graph.calls import add_empty
@@ -23,14 +25,11 @@ from fuser.graph.views import fills_its_span
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar
 
-if TYPE_CHECKING:
-    from fuser.aten.importer.importer import Importer
-
 
 class _Scope:
     """A traced subgraph on its way to being a block."""
 
-    def __init__(self, outer: Importer, subgraph: Any) -> None:
+    def __init__(self, outer: ImportState, subgraph: Any) -> None:
         self.outer, self.inner = outer, outer.nested(outer.graph.constants[subgraph])
         self.b = self.inner.b
         self.placeholders = list(self.inner.module.graph.find_nodes(op="placeholder"))
@@ -81,39 +80,39 @@ class _Scope:
         return outputs
 
 
-def _cond(importer: Importer, node: fx.Node, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
-    scopes = _Scope(importer, then), _Scope(importer, otherwise)
+def _cond(state: ImportState, node: fx.Node, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+    scopes = _Scope(state, then), _Scope(state, otherwise)
     first, second = (scope.close(scope.run(0, operands)[1]) for scope in scopes)
-    condition = importer.buffers.in_memory(condition)
-    returned, results, from_data = importer.results_of(node)
-    add_if(importer.b, condition, first, second, results, from_data)
+    condition = state.buffers.in_memory(condition)
+    returned, results, from_data = results_of(state, node)
+    add_if(state.b, condition, first, second, results, from_data)
     return returned
 
 
 def _while_loop(
-    importer: Importer, node: fx.Node, condition: Any, body: Any, initial: Any, operands: Any, history: bool = False
+    state: ImportState, node: fx.Node, condition: Any, body: Any, initial: Any, operands: Any, history: bool = False
 ) -> Any:
     if history and not all(isinstance(each, Traced) for each in initial):
         raise Unfusible("it stacks numbers")
-    test, step, count = _Scope(importer, condition), _Scope(importer, body), len(initial)
+    test, step, count = _Scope(state, condition), _Scope(state, body), len(initial)
     if not history:
         step.inner.write_back(count)
     goes_on, (before, after) = test.run(count, operands)[1], step.run(count, operands)
     blocks = test.close(goes_on, count), step.close(after if history else step.handed_on(before, after), count)
-    initial = importer.buffers.in_memory(initial)
-    returned, results, from_data = importer.results_of(node)
-    add_while(importer.b, initial, *blocks, results, from_data, history)
+    initial = state.buffers.in_memory(initial)
+    returned, results, from_data = results_of(state, node)
+    add_while(state.b, initial, *blocks, results, from_data, history)
     return returned
 
 
-def _scan(importer: Importer, node: fx.Node, body: Any, initial: Any, sequences: Any, operands: Any) -> Any:
-    step, count, buffers = _Scope(importer, body), len(initial), importer.buffers
+def _scan(state: ImportState, node: fx.Node, body: Any, initial: Any, sequences: Any, operands: Any) -> Any:
+    step, count, buffers = _Scope(state, body), len(initial), state.buffers
     examples = list(leaves(node.meta["val"]))
     stacks = [each for each in examples[count:] if each is not None]
     if not all(map(buffers.can_fuse, [*stacks, *(each.example for each in sequences)])):
         raise Unfusible("kernels cannot read or write its rows")
     layouts = list(map(buffers.like, stacks))
-    if not all(fills_its_span(each) and sizes.symbols_of(each.shape) <= importer.bound for each in layouts):
+    if not all(fills_its_span(each) and sizes.symbols_of(each.shape) <= state.bound for each in layouts):
         raise Unfusible("only running it tells the size of a row")
 
     length, counter = sequences[0].pure.shape[0], sizes.symbol(f"row{step.inner.depth}")
@@ -121,7 +120,7 @@ def _scan(importer: Importer, node: fx.Node, body: Any, initial: Any, sequences:
     before = list(map(step.carry, step.placeholders[:count]))
     written = [step.inner.add_input(each, "a loop's result") for each in stacks]
     step.b.graph.inputs.append(GraphInput("a loop's counter", counter))
-    step.b.graph.facts = step.b.facts.with_range(counter, 0, importer.b.facts.interval(length)[1])
+    step.b.graph.facts = step.b.facts.with_range(counter, 0, state.b.facts.interval(length)[1])
     step.inner.bound.add(counter)
     rows, others = step.placeholders[count : count + len(sequences)], step.placeholders[count + len(sequences) :]
     read = [_row(step.inner, step.capture(whole), counter, each.meta["val"]) for whole, each in zip(sequences, rows)]
@@ -132,21 +131,21 @@ def _scan(importer: Importer, node: fx.Node, body: Any, initial: Any, sequences:
     carried = count + len(stacks) + 1
     closure = step.close([*outputs, *written, sizes.add(counter, 1)], carried)
 
-    test = Emitter(importer.b.device)
+    test = Emitter(state.b.device)
     test.graph.inputs = [GraphInput("a carried value", None)] * (carried - 1) + [
         GraphInput("a loop's counter", counter)
     ]
     test.graph.outputs = [on_host("<", True, counter, length)]
-    goes_on = close(importer.b, test, carried, {}, importer.bound.__contains__)
-    initial = [*buffers.in_memory(initial), *(add_empty(importer.b, each) for each in layouts), 0]
-    returned, results, from_data = importer.results_of(node)
+    goes_on = close(state.b, test, carried, {}, state.bound.__contains__)
+    initial = [*buffers.in_memory(initial), *(add_empty(state.b, each) for each in layouts), 0]
+    returned, results, from_data = results_of(state, node)
     in_order = [((position,), value) for position, (_, value) in enumerate(results)]
-    add_while(importer.b, initial, goes_on, closure, in_order, from_data)
+    add_while(state.b, initial, goes_on, closure, in_order, from_data)
     return returned
 
 
-def _map(importer: Importer, node: fx.Node, body: Any, sequences: Any, operands: Any) -> Any:
-    return _scan(importer, node, body, (), sequences, operands)
+def _map(state: ImportState, node: fx.Node, body: Any, sequences: Any, operands: Any) -> Any:
+    return _scan(state, node, body, (), sequences, operands)
 
 
 def _view_of_row(b: Emitter, whole: Value, row: Scalar) -> Value:
@@ -155,9 +154,9 @@ def _view_of_row(b: Emitter, whole: Value, row: Scalar) -> Value:
     return b.append("view", [whole], [view], offset=sizes.mul(row, stride)).output
 
 
-def _row(importer: Importer, whole: Traced, row: Scalar, example: torch.Tensor) -> Traced:
+def _row(state: ImportState, whole: Traced, row: Scalar, example: torch.Tensor) -> Traced:
     """Kernels read it in place. So do unfused ops, unless it was traced with other strides."""
-    b, wanted = importer.b, importer.buffers.like(example)
+    b, wanted = state.b, state.buffers.like(example)
     view = _view_of_row(b, whole.pure, row)
     is_as_traced = (view.shape, view.strides) == (wanted.shape, wanted.strides)
     return Traced(example, b.relabel(view, wanted.shape), view if is_as_traced else None, origin=b.origin)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from fuser.aten.importer import mutations
 from fuser.aten.importer.buffers import Traced
+from fuser.aten.importer.state import ImportState
+from fuser.aten.importer.unfused import results_of
 from fuser.aten.rules import Unfusible
 from fuser.aten.tracing.decompositions import REGISTERED
 from fuser.aten.tracing.table import trace_steps
@@ -17,9 +19,6 @@ from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.runtime.errors import UsageError
 from fuser.runtime.python.support.users_kernel import UsersKernel
 from fuser.torch_private import dynamo
-
-if TYPE_CHECKING:
-    from fuser.aten.importer.importer import Importer
 
 
 def _steps(node: fx.Node, operands: list[fx.Node], what: str) -> fx.GraphModule:
@@ -40,11 +39,11 @@ def _steps(node: fx.Node, operands: list[fx.Node], what: str) -> fx.GraphModule:
     return steps
 
 
-def decomposed(importer: Importer, node: fx.Node) -> Any:
+def decomposed(state: ImportState, node: fx.Node) -> Any:
     """It is done here, and not while tracing, so that `fuser.verify` still has the op itself to compare with."""
-    b, origin, operands = importer.b, importer.b.origin, node.all_input_nodes
+    b, origin, operands = state.b, state.b.origin, node.all_input_nodes
     what = f"the decomposition of {node.target}, at {origin.line or 'an unknown line'},"
-    made = importer.inline_steps(node, _steps(node, operands, what), [importer.values[each] for each in operands])
+    made = state.inline_steps(node, _steps(node, operands, what), [state.values[each] for each in operands])
 
     def form(value: Any) -> object:
         return (
@@ -56,33 +55,33 @@ def decomposed(importer: Importer, node: fx.Node) -> Any:
     found = [form(each.example) if isinstance(each, Traced) else each for each in made]
     if found != (expected := list(map(form, leaves(node.meta["val"])))):
         raise UsageError(f"{what} gives {found}; expected {expected}")
-    results, escapes = iter(made), any(each in importer.escaping for each in (node, *node.users))
+    results, escapes = iter(made), any(each in state.escaping for each in (node, *node.users))
 
     def result(example: Any) -> Traced | None:
         if (each := next(results)) is None:
             return None
-        if not importer.buffers.can_fuse(example):
+        if not state.buffers.can_fuse(example):
             return each
-        return Traced(example, importer.as_traced(each.pure, example), escapes=escapes, origin=origin)
+        return Traced(example, state.as_traced(each.pure, example), escapes=escapes, origin=origin)
 
     return map_leaves(result, node.meta["val"])
 
 
-def users_kernel(importer: Importer, node: fx.Node, kwargs: dict[str, Any]) -> Any:
+def users_kernel(state: ImportState, node: fx.Node, kwargs: dict[str, Any]) -> Any:
     """Tracing has made it return changed copies. Such a copy is a store, which fuses with what computes its values."""
-    buffers, given, written = importer.buffers, dict(kwargs["kwargs"]), kwargs["tensors_to_clone"]
+    buffers, given, written = state.buffers, dict(kwargs["kwargs"]), kwargs["tensors_to_clone"]
     if kwargs["tma_descriptor_metadata"] or not all(buffers.can_fuse(given[name].example) for name in written):
         raise Unfusible("it is a Triton kernel that PyTorch must launch")
     for name, is_in_place in zip(written, mutations.written_in_place(node)):
         if not is_in_place:
-            given[name] = importer.b.store(given[name].pure, buffers.like(given[name].example).strides)
+            given[name] = state.b.store(given[name].pure, buffers.like(given[name].example).strides)
     given = buffers.in_memory(given)
-    returned, results, _ = importer.results_of(node)
+    returned, results, _ = results_of(state, node)
     for (name,), value in results:
         value.base = given[name].memory
     operands = [each for each in leaves(given) if isinstance(each, Value)]
     kernel = UsersKernel(*dynamo.launched_by(node)[:2])
     writes = tuple(operands.index(given[name]) for name in written)
     traits = {"kernel": kernel, "barrier": True, "writes": writes, "reason": "it is your own Triton kernel"}
-    append_call(importer.b, kernel.name, (kwargs["grid"], given), {}, results, **traits)
+    append_call(state.b, kernel.name, (kwargs["grid"], given), {}, results, **traits)
     return returned

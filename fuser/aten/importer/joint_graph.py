@@ -12,7 +12,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser.aten.importer.buffers import Traced
 from fuser.aten.importer.checkpointed_writes import repeat_in_backward
-from fuser.aten.importer.importer import LIVE, Importer, is_view
+from fuser.aten.importer.importer import LIVE, Importer
+from fuser.aten.importer.state import is_view
 from fuser.graph.ir import Phase, Value, leaves
 from fuser.passes.partition.joint import Joint
 from fuser.torch_private.totals import TOTALS, is_autograds_sum

@@ -1,7 +1,7 @@
-"""Run convolutions channels-last, which spares the libraries a reordering of each input and result.
+"""Store convolutions' weights channels-last, the layout in which `fuser.passes.convolutions` runs them.
 
-Their weights are stored that way. Each input is copied to that layout and each result back, so the rest of the model
-sees eager's strides. The copies are pure ops, which cancel in the kernels between one convolution and the next.
+The model itself is traced with a contiguous copy of such a weight, so that it sees eager's strides. That copy is a pure
+op, and the pass reads the stored weight in its place.
 """
 
 from __future__ import annotations
@@ -13,41 +13,31 @@ import torch
 from torch import fx
 
 from fuser.frontend.export.tracing.capture import Captured
-from fuser.frontend.export.tracing.weight_table import Held, order_of
-from fuser.torch_private.exported_programs import example_of
+from fuser.frontend.export.tracing.weight_table import Held
+from fuser.passes.convolutions import FEWEST_AHEAD_OF_TIME, TYPES_AHEAD_OF_TIME
 
-aten = torch.ops.aten
-_CONVOLUTIONS = aten.conv2d.default, aten.conv2d.padding, aten.convolution.default
-_TYPES = torch.float32, torch.float16, torch.bfloat16  # For others there is no such kernel.
+_CONVOLUTIONS = torch.ops.aten.conv2d.default, torch.ops.aten.conv2d.padding, torch.ops.aten.convolution.default
 _CONTIGUOUS, _CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 
 
 def choose_layouts(entries: Iterable[tuple[Captured, Mapping[str, Sequence[Held]]]]) -> None:
-    """A weight is laid out anew if every entry point only convolves with it. One alone would not pay for the copies."""
-    readers: dict[Held, list[bool]] = {}
+    """A weight is stored channels-last if all that any entry point does with it is to convolve."""
+    uses: dict[Held, list[bool]] = {}
     for captured, weights in entries:
         for node in captured.program.graph.find_nodes(op="placeholder"):
-            for held in weights.get(node.name, ()):
-                is_plain = len(weights[node.name]) == 1
-                readers.setdefault(held, []).extend(is_plain and convolves_with(each, node) for each in node.users)
-    chosen = [held for held, uses in readers.items() if uses and all(uses) and held.order == _CONTIGUOUS]
-    for held in chosen * (len(chosen) > 1):
-        held.is_relaid = True
+            parts = weights.get(node.name, ())  # A tensor subclass has several.
+            for held in parts:
+                uses.setdefault(held, []).extend(len(parts) == 1 and _convolves_with(user, node) for user in node.users)
+    chosen = [held for held, convolves in uses.items() if convolves and all(convolves) and held.order == _CONTIGUOUS]
+    if len(chosen) < FEWEST_AHEAD_OF_TIME:
+        return
+    for held in chosen:
         if not held.tensor.permute(_CHANNELS_LAST).is_contiguous():
-            held.order = _CHANNELS_LAST
+            held.order, held.is_relaid = _CHANNELS_LAST, True
 
 
-def convolves_with(user: fx.Node, weight: fx.Node) -> bool:
-    if user.target not in _CONVOLUTIONS or [i for i, each in enumerate(user.args) if each is weight] != [1]:
+def _convolves_with(user: fx.Node, weight: fx.Node) -> bool:
+    if user.target not in _CONVOLUTIONS or [i for i, operand in enumerate(user.args) if operand is weight] != [1]:
         return False
     image: Any = user.all_input_nodes[0].meta["val"]
-    return image.dim() == 4 and image.dtype in _TYPES
-
-
-def convolved(node: fx.Node, image: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The result of a convolution whose weight was laid out anew."""
-    op: Any = node.target
-    result = op(image.clone(memory_format=torch.channels_last), *args, **kwargs)
-    traced = node.meta["val"]
-    order = order_of(torch.empty_strided(example_of(traced.shape), example_of(traced.stride()), device="meta"))
-    return result if order == _CHANNELS_LAST else result.clone(memory_format=torch.contiguous_format)
+    return image.dim() == 4 and image.dtype in TYPES_AHEAD_OF_TIME

@@ -10,15 +10,17 @@ from fuser.graph.ir import Node, Phase, Value, leaves
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
-from fuser.passes.cleanup import has_effect
+from fuser.graph.uses import has_effect
 from fuser.passes.partition.joint import Joint
-from fuser.passes.prices import HELD_ANYWAY, WRITTEN, WRITTEN_ANYWAY
+from fuser.passes.prices import Prices
 from fuser.symbolic.sizes import typical
 
+HOLDING = 1  # Added to the price of a byte that forward writes anyway, since saving it keeps it allocated for longer.
 
-def choose_saved(joint: Joint) -> list[Value]:
+
+def choose_saved(joint: Joint, prices: Prices) -> list[Value]:
     """Of equally cheap choices, the one that recomputes least."""
-    costs, network = _Costs(joint), networkx.DiGraph()
+    costs, network = _Costs(joint, prices), networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
     numbers = {value: number for number, value in enumerate(costs.candidates())}
     for value, number in numbers.items():  # An edge with no capacity cannot be cut.
@@ -45,8 +47,8 @@ def _compares_floats(node: Node) -> bool:
 
 
 class _Costs:
-    def __init__(self, joint: Joint) -> None:
-        self.joint = joint
+    def __init__(self, joint: Joint, prices: Prices) -> None:
+        self.joint, self.prices = joint, prices
         nodes = [node for node in joint.graph.nodes if node not in joint.late]
         self.kept = set(map(_unmoved, joint.kept))
         # A recomputed value may be rounded elsewhere than it was, and then would not equal its own maximum.
@@ -113,11 +115,10 @@ class _Costs:
         """None if it must not be saved."""
         if self.recomputes(value) and (value.op == "view" or self.is_checkpointed(value)):
             return None
+        price = self.prices.read  # Backward reads it in any case.
         if value.memory in self.joint.changing:
-            price = WRITTEN
-        elif value.node is None or value in self.held:
-            price = HELD_ANYWAY
-        else:
+            price += self.prices.write  # Forward must copy it.
+        elif value.node is not None and value not in self.held:
             is_written = value in self.written or (value.is_buffer and value.node in self.joint.forward)
-            price = WRITTEN_ANYWAY if is_written else WRITTEN
+            price += HOLDING if is_written else self.prices.write
         return price * max(typical(value.numel), 1) * value.dtype.itemsize

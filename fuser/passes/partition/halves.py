@@ -17,10 +17,11 @@ from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, GraphInput, Node, Opaque, Origin, Value, leaves, map_leaves
 from fuser.graph.primitives.dtypes import SPELLINGS
+from fuser.graph.uses import remove_dead_nodes
 from fuser.graph.views import dense_strides
-from fuser.passes.cleanup import remove_dead_nodes
 from fuser.passes.partition.cut import choose_saved
 from fuser.passes.partition.joint import Joint
+from fuser.passes.prices import Prices
 from fuser.symbolic import sizes
 
 
@@ -44,10 +45,10 @@ class Halves:
         return len(self.forward.outputs) - len(self.tensors) - len(self.objects) - len(self.symbols)
 
 
-def partition(joint: Joint) -> Halves:
+def partition(joint: Joint, prices: Prices) -> Halves:
     """It takes the joint graph apart."""
     graph, saver = joint.graph, _Saver(joint)
-    buffers = {value: saver.buffer_for(value) for value in choose_saved(joint)}
+    buffers = {value: saver.buffer_for(value) for value in choose_saved(joint, prices)}
     targets = [node.inputs[0].memory for node in joint.backward if node.op == "assign"]
     tensors = list(dict.fromkeys([*buffers.values(), *targets, *joint.watched]))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fuser.graph.ir import Graph, Node, Phase, Value, leaves
-from fuser.passes.cleanup import has_effect
+from fuser.graph.uses import has_effect
 
 
 @dataclass

@@ -20,8 +20,8 @@ from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Graph, Node, Value, map_leaves
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.primitives.elementwise import ELEMENTWISE
+from fuser.graph.uses import remove_dead_nodes
 from fuser.graph.views import dense_strides
-from fuser.passes.cleanup import remove_dead_nodes
 from fuser.runtime.python.autograd.gradients import Request
 
 _SCALING = ("mul", "div", "neg", "cast", "narrow", "checked")

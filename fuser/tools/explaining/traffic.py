@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuser.aten.importer.importer import is_view
+from fuser.aten.importer.state import is_view
 from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node, Value, leaves
 from fuser.pipeline import Compilation

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.aten.importer.importer import is_view
+from fuser.aten.importer.state import is_view
 from fuser.graph.ir import leaves
 from fuser.tools.verifying.judging import Precision, widened
 from fuser.torch_private import operators

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fuser
+from fuser.assembly.dumps import Dump
 from fuser.frontend.builder.statements.elaborate import to_primitives
 from fuser.fusion.dag import Dag
 from fuser.fusion.plan import Fused, plan_fusion
@@ -13,15 +14,15 @@ from fuser.graph.primitives.kinds import Kind
 from fuser.kernel.axes import tidy_loops
 from fuser.kernel.ir import Below, Load
 from fuser.kernel.lower import lower
-from fuser.pipeline import PASSES
+from fuser.options import Options
+from fuser.pipeline import run_passes
 from fuser.runtime.errors import CompilerError
 from fuser.symbolic import sizes
 
 
 def plan(signature, *statements):
     graph = to_primitives(fuser.parse("\n".join([f"graph({signature}):", *statements])), torch.device("cpu"))
-    for run_pass in PASSES:
-        run_pass(graph)
+    run_passes(graph, Options(), {}, Dump(""))
     return plan_fusion(graph)
 
 

@@ -124,3 +124,49 @@ def test_one_element_for_each_row_of_a_constant_is_no_scatter(target):
     if target.name == "native":
         with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
             compiled(x, y + 1, torch.randn(5))
+
+
+def moved_bytes(target):
+    return sum(launch.bytes_read + launch.bytes_written for launch in target.gpu.launches)
+
+
+def add_rows(table, i, rows):
+    table.index_add_(0, i, rows)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float16, None)])
+def test_rows_that_are_added_in_half_precision_are_rounded_once_and_no_others_are_touched(target, dtype, dynamic):
+    table, i = torch.randint(-9, 9, (3000, 64)).to(dtype), torch.tensor([5, 2999, 0, 5, 0] + [7] * 95)
+    rows = torch.randint(4, (100, 64)).to(dtype)
+    table[7] = 4096  # Each of its terms would be lost, if they were added one by one in half precision.
+    ours, *rest = target.place((table, i, rows))
+    target.compile(add_rows, dynamic).run(ours, *rest)
+    assert torch.equal(ours.cpu(), table.double().index_add(0, i, rows.double()).to(dtype))
+    assert not target.gpu or moved_bytes(target) < 8 * rows.nbytes < table.nbytes
+
+
+FEW_PLACES = {
+    "embedding": lambda x, i, v: torch.ops.aten.embedding_dense_backward(v.view(2, 3, 40), i.view(2, 3), 2000, 3, True),
+    "columns": lambda x, i, v: x.view(4, 2000, 10).index_add(1, i, v.view(4, 6, 10)),
+    "elements": lambda x, i, v: x.scatter_add(0, i[:, None] + i % 2, v[:, :6]),
+    "apart": lambda x, i, v: torch.ops.aten.index_put(x.view(2000, 10, 4), [i, None, i % 4], v[:, :10], True),
+    "flat": lambda x, i, v: x.T.put(i, v[0, :6], accumulate=True),
+    "integers": lambda x, i, v: x.to(torch.int8).index_reduce(0, i, v.to(torch.int8), "amax"),
+}
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+@pytest.mark.parametrize("way", FEW_PLACES)
+def test_other_scatters_to_a_few_places_of_a_narrow_table(target, way):
+    x, v = (torch.randint(-9, 9, (rows, 40)).bfloat16() * 6 for rows in (2000, 6))
+    report = target.check(FEW_PLACES[way], x, torch.tensor([1, 1998, 1, 3, 0, 1]), v)
+    stored = (value for _, fused in report.groups for value in fused.results)
+    assert not [value for value in stored if value.numel == x.numel() and value.dtype.itemsize == 4]
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+def test_a_bad_index_leaves_a_half_precision_table_as_it_was(target):
+    table, rows = torch.zeros(3000, 64, dtype=torch.bfloat16), torch.ones(2, 64, dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match="out of"):
+        target.compile(add_rows).run(table, torch.tensor([2, 3000]), rows)
+    assert not table.any()

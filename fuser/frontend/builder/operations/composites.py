@@ -94,7 +94,7 @@ COMPOSITES |= {
 @composite("unflatten")
 def unflatten(b: BuiltEmitter, x: Value, dim: int, parts: Sequence[Size]) -> Value:
     axis = axis_of(dim, x.rank)
-    line = b.new_buffer(x.dtype, [x.shape[axis]])  # Its own size must divide, even if the tensor is empty.
+    line = b.full([x.shape[axis]], 0, x.dtype)  # Its own size must divide, even if the tensor is empty.
     return b.reshape(x, (*x.shape[:axis], *RULES["reshape"](b, line, parts).shape, *x.shape[axis + 1 :]))
 
 

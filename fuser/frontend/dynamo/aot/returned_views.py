@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from fuser.aten.importer.importer import is_view
+from fuser.aten.importer.state import is_view
 from fuser.graph.ir import leaves
 from fuser.torch_private import aot_autograd, fakes
 

@@ -25,18 +25,18 @@ from fuser.frontend.dynamo.corrections import foreach, seeded_blocks, unfolds
 from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
 from fuser.frontend.dynamo.describing.graphs import is_plain
 from fuser.frontend.dynamo.repeats import stamping
-from fuser.frontend.dynamo.rewrites import attention, losses
+from fuser.frontend.dynamo.rewrites import attention
 from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
-from fuser.passes.partition.halves import Halves, partition
+from fuser.passes.partition.halves import Halves
 from fuser.passes.partition.requests import BackwardGraph
-from fuser.pipeline import Compilation, compiling
+from fuser.pipeline import Compilation, compiling, split_joint
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request, Runner
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
 from fuser.torch_private import aot_autograd, autograd_function, forward_metadata, patches, state
 
-REWRITES = attention.written_out, attention.with_repeated_heads, losses.linear_cross_entropy
+REWRITES = attention.written_out, attention.with_repeated_heads
 MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
 
 
@@ -175,7 +175,7 @@ class _Stages:
         imported = import_joint(importer, results, mutated, differentiable)
         if self.for_report:
             importer.keep_traced()
-        self.halves = partition(imported)
+        self.halves = split_joint(imported, self.options)
         self.whole = self.backward_graph(joint, self.halves.backward, results, self.halves.sums)
         self.has_subclasses = autograd_function.has_subclasses(joint.graph)
         return stand_ins(importer, self.halves, results)

@@ -1,4 +1,5 @@
-"""Patterns around library calls that pay on whole models.
+"""Rewrites of Dynamo's graph that steer attention into PyTorch's fused call, before autograd takes it apart.
 
-`attention` and `losses` match Dynamo's graph, so that gradients follow. The others match ATen nodes in the importer.
+They are tied to that library call, so they are not passes on our graph, and export and built graphs do not get them.
+Their kin that can wait for ATen ops are in `fuser.aten.importer.rewrites`.
 """

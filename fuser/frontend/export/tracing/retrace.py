@@ -23,7 +23,6 @@ from fuser.aten.tracing import whole_interpolation, written_windows
 from fuser.aten.tracing.table import decomposition_table
 from fuser.aten.tracing.writes import mark_writes
 from fuser.frontend.export.arguments.strides import source_of
-from fuser.frontend.export.layouts import convolved, convolves_with
 from fuser.frontend.export.state.observer import ask_what_is_squeezed
 from fuser.frontend.export.tracing.argument_views import ArgumentViews
 from fuser.frontend.export.tracing.capture import Captured
@@ -172,9 +171,7 @@ class _Neutral(fx.Interpreter):
             # A slice's length is then worked out as it was the first time.
             sizes_may_be_one(False) if name == "slice" and self.shares_symbols else contextlib.nullcontext(),
         ):
-            if (weight := self.relaid.get(node)) and convolves_with(node, weight):
-                return convolved(node, *args, **kwargs)
-            if weight:
+            if weight := self.relaid.get(node):
                 value = self.env[weight]
                 args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: x.contiguous() if x is value else x)
             if name == "contiguous" and source_of(node).name not in self.arguments and _made_a_copy(node):

@@ -35,7 +35,7 @@ class Held:
     in_state_dict: bool = False
     is_read: bool = False
     is_written: bool = False
-    is_relaid: bool = False  # for convolutions that are to run channels-last
+    is_relaid: bool = False  # stored channels-last for its convolutions, though the model's own is contiguous
 
 
 class WeightTable:

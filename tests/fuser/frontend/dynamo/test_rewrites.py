@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import fuser
-from fuser.frontend.dynamo.rewrites import losses
+from fuser.aten.importer import losses
 from fuser.runtime.program.records import Launch
 from fuser.runtime.python.freezing.folding import bound
 from fuser.runtime.toolchain import Toolchain

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fuser
-from fuser.frontend.dynamo.rewrites import losses
+from fuser.aten.importer import losses
 
 
 def agree(fn, *args, dynamic=False):

@@ -5,7 +5,6 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from fuser import pipeline
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -125,6 +124,6 @@ def test_the_ir_is_dumped_after_each_pass_though_the_graph_is_in_the_cache(tmp_p
         torch.compiler.reset()
         fuser.compile(layer, **options)(torch.randn(3, 4))
     dumps = {path.stem[3:]: path.read_text() for path in sorted(tmp_path.glob("graph0/*"))}
-    assert {each.__name__ for each in pipeline.PASSES} < dumps.keys()
+    assert {"remove_dead_nodes", "nest_sums", "place_anchors", "write_into_concatenations"} < dumps.keys()
     assert "= call aten.mm.default(v0, v" in dumps["given"]
     assert all("fn_relu_add_" in dumps[stage] for stage in ("groups", "kernels", "sources", "program"))

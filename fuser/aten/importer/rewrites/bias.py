@@ -5,19 +5,18 @@ On the CPU, `addmm` first fills its result with the bias. cuBLAS adds it for not
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from fuser.aten.importer.buffers import Traced
+from fuser.aten.importer.state import ImportState
+from fuser.aten.importer.unfused import FOR_A_LIBRARY, unfused
 from fuser.aten.rules import rule_for
 from fuser.graph.calls import returns_a_view
 from fuser.torch_private import operators
 from fuser.torch_private.fakes import OpOverload
-
-if TYPE_CHECKING:
-    from fuser.aten.importer.importer import Importer
 
 
 def _only_kernels_read(node: fx.Node) -> bool:
@@ -33,17 +32,17 @@ def _only_kernels_read(node: fx.Node) -> bool:
     return all(map(is_a_kernels, node.users))
 
 
-def added_later(importer: Importer, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    b, example, (bias, *factors) = importer.b, node.meta["val"], args
+def added_later(state: ImportState, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    b, example, (bias, *factors) = state.b, node.meta["val"], args
     fits = (
         example.is_cpu
-        and importer.options.target in ("auto", "cpu")
+        and state.options.target in ("auto", "cpu")
         and example.dtype in (torch.float32, torch.float64)
         and (bias.pure.rank, len(factors), kwargs) == (1, 2, {})
-        and all(importer.buffers.can_fuse(each.example) and each.example.dtype == example.dtype for each in args)
+        and all(state.buffers.can_fuse(each.example) and each.example.dtype == example.dtype for each in args)
         and _only_kernels_read(node)
     )
     if not fits:
         return None
-    product = importer.unfused(node, torch.ops.aten.mm.default, tuple(factors), {}, "a library does it best")
-    return Traced(example, importer.as_traced(b.add(product.pure, bias.pure), example), origin=b.origin)
+    product = unfused(state, node, torch.ops.aten.mm.default, tuple(factors), {}, FOR_A_LIBRARY)
+    return Traced(example, state.as_traced(b.add(product.pure, bias.pure), example), origin=b.origin)
