@@ -1,1 +1,4 @@
-"""The file that holds a program built ahead of time. docs/format.md is its format. Nothing here imports PyTorch."""
+"""The file that holds a program built ahead of time. Nothing here imports PyTorch.
+
+docs/internals/file-format.md specifies the format.
+"""

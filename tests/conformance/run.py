@@ -3,7 +3,8 @@
     python tests/conformance/run.py -k 'diagonal|tril'
     python tests/conformance/run.py --log build/conformance --shard 0/2
 
-A run with a log goes on where the last one stopped. The run that completes the log writes docs/conformance.md.
+A run with a log goes on where the last one stopped. The run that completes the log writes the manual's table of
+operators, docs/internals/conformance.md.
 """
 
 import argparse
@@ -80,8 +81,9 @@ def main(arguments=None):
     print(f"{len(records)} ops, {fused} with no unfused op; samples: {dict(outcomes)}")
     paths = [folder / f"{name}.json" for name in operators()] if folder and is_standard else []
     if paths and all(map(Path.exists, paths)):
-        (ROOT / "docs/conformance.md").write_text(table.page([json.loads(path.read_text()) for path in paths]))
-        print("wrote docs/conformance.md")
+        page = table.page([json.loads(path.read_text()) for path in paths])
+        (ROOT / "docs/internals/conformance.md").write_text(page)
+        print("wrote docs/internals/conformance.md")
     return int(not records or any(outcomes[each] for each in table.FAULTS))
 
 

@@ -11,7 +11,8 @@ SHORT = {"float32": "f32", "bfloat16": "bf16", "int64": "i64", "bool": "bool"}
 PAGE = """\
 # Conformance
 
-`make conformance` writes this page. [Testing](testing.md#conformance) gives the method.
+This is reference data, written by `make conformance`. [Testing](testing.md#conformance) gives the method, and
+[Ops](../ops.md) is the summary for users.
 
 With torch {version}, **{fused} of {operators} operators** match eager with no unfused op, forward or backward.
 

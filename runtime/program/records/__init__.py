@@ -1,7 +1,7 @@
 """The records of a program: kernels, and a list of instructions over named values.
 
 They are frozen dataclasses, and are saved under their class and field names. So to rename one, or to change a default,
-changes the file format. docs/format.md says what may change within a version.
+changes the file format. docs/internals/file-format.md says what may change within a version.
 """
 
 from fuser.runtime.program.records.instructions import (

@@ -41,7 +41,7 @@ def test_it_runs_as_its_model_does(version, target):
 
 def test_the_specification_names_every_record(checkout):
     records = set(serial.record_classes(manifest.__name__))
-    assert records - {*re.findall(r"`(\w+)`", (checkout / "docs" / "format.md").read_text())} == {"Archive"}
+    assert records - {*re.findall(r"`(\w+)`", (checkout / "docs/internals/file-format.md").read_text())} == {"Archive"}
 
 
 def test_no_name_or_default_of_this_version_changes_and_a_new_field_has_a_default():
