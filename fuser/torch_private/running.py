@@ -215,6 +215,17 @@ def is_hooked(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
+def keep_hooks_in(tensor: Any, hooks: dict[int, Any]) -> None:
+    """`register_hook` will add to this dict, which it would otherwise make for itself. The tensor is not a leaf."""
+    if tensor._backward_hooks is None and tensor.grad_fn is not None:
+        tensor._backward_hooks = hooks
+        tensor.grad_fn._register_hook_dict(tensor)
+
+
+def keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def hooks_made() -> int:
     """How many hooks of any kind the process has registered so far."""
     return RemovableHandle.next_id

@@ -47,6 +47,17 @@ CASES = [
         "the gradient of filling a 0-d tensor", "x0.index_fill(0, torch.zeros(1).long(), x1)",
         x0=counting().requires_grad_(), x1=counting().requires_grad_(),
     ),
+    case("a scan in place of a permuted tensor", "x0 * 0.5; v0.cumsum_(1); v1.relu()", x0=counting(3, 4).T),
+    case("a fill in place of a permuted view", "x0.T; v0.masked_fill_(v0 > 2, 1); v1 + 1", True, x0=counting(3, 4)),
+    case(
+        "adding rows to a permuted tensor", "x0 / 4; v0.index_add_(0, torch.arange(3), v0 + 1); v1.movedim(0, 2) * 2",
+        x0=counting(3, 4, 2).mT.requires_grad_(),
+    ),
+    case(
+        "an overflow that cancels",
+        "x0 * x0 - x0 * x0; torch.stack([v0.isnan(), v0.isfinite(), (v0 + 1).float().isnan()])",
+        x0=torch.tensor([2.0, 300.0]).half(),
+    ),
 ]  # fmt: skip
 
 

@@ -48,7 +48,7 @@ def fused(state: ImportState, node: fx.Node, op: OpOverload, args: tuple[Any, ..
         return state.buffers.assign(args[0], results)
 
     def traced(pure: Value, example: torch.Tensor, is_statistic: bool = False) -> Traced:
-        if is_a_write(node) and not base:
+        if (is_a_write(node) or node in state.tested) and not base:
             pure = rounding.as_in_memory(b, pure)
         if is_statistic:  # Whether eager rounds a norm's statistics to its input's type depends on the device.
             pure = b.narrow(pure, example.dtype)

@@ -10,12 +10,36 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from fuser.aten.rules.pointwise import rounded
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.graph.primitives.dtypes import HALVES
 from fuser.graph.primitives.movement import MOVEMENT
+
+_TESTS = "isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num"
+
+
+def tested_for_overflow(graph: fx.Graph) -> set[fx.Node]:
+    """The float16 values that lead to a forward test for NaN or infinity.
+
+    Each is rounded, since an overflow on the way may not show in the last: `h * h - h * h` is NaN in eager.
+    """
+    pending = [node for node in graph.nodes if _is_a_test(node) and node.meta.get("partitioner_tag") != "is_backward"]
+    found: set[fx.Node] = set()
+    while pending:
+        operands = set(pending.pop().all_input_nodes) - found
+        found |= operands
+        pending += operands
+    return {node for node in found if getattr(node.meta.get("val"), "dtype", None) == torch.float16}
+
+
+def _is_a_test(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name in _TESTS or (
+        name in ("eq", "ne") and node.args[0] is node.args[1]
+    )  # `isfinite` is traced as `x == x`.
 
 
 def as_in_memory(b: Emitter, value: Value) -> Value:

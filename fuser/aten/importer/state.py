@@ -63,6 +63,7 @@ class ImportState(abc.ABC):
         self.bound: set[Any] = set()  # the symbols whose values the program knows by now
         self.frozen: Collection[int] = ()  # the positions of the inputs that are the same at each call
         self.has_gradients = mutations.has_gradients(module.graph)
+        self.tested = rounding.tested_for_overflow(module.graph)
         self.escaping = _escaping(module.graph)
         copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self.written_back = _slice_writes_behind([node.args[1] for node in copies])  # over an input

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import operator
 
+import torch
 from torch import fx
+
+from fuser.runtime.errors import SizeError
 
 _WRITES = "fuser_writes"  # a key in a node's "custom" metadata, which tracing copies to the nodes that it becomes
 _ASSIGNMENTS = (
@@ -27,6 +30,12 @@ def writes(node: fx.Node) -> bool:
     by_name = name.startswith("__i") if name.endswith("__") else name.endswith("_")
     by_keyword = node.kwargs.get("out") is not None or node.kwargs.get("inplace") is True
     return by_name or by_keyword or node.target in _ASSIGNMENTS
+
+
+def refuse_boolean_scan(name: str, target: object, line: str) -> None:
+    """Tracing would scan in int64, and convert the result back."""
+    if name in ("cumsum_", "cumprod_") and getattr(target, "dtype", None) == torch.bool:
+        raise SizeError(f"{name} is not implemented for a tensor of torch.bool, at {line or 'an unknown line'}")
 
 
 def is_a_write(node: fx.Node) -> bool:

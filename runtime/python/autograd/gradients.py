@@ -43,6 +43,9 @@ class Gradients:
     constant: tuple[int, ...]  # the tensors among the results that need no gradient
     is_deterministic: bool
     levels: tuple[tuple[int, ...], ...] = ()  # of places in `of_results`; see `inner_results`
+    # For `independent_results`, by place in `of_results`. Both are empty if every two results share work.
+    shares: tuple[int, ...] = ()  # a bit for each result that goes through an op with saved tensors as this one does
+    needs: tuple[int, ...] = ()  # a bit for each saved tensor that its backward program may read
 
 
 def refuse_tangents(values: Sequence[Any]) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from fuser.runtime.python.autograd import independent_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, check_backward, run_backward
 from fuser.torch_private import running
 
@@ -87,25 +88,29 @@ def _shares(call: _Call, present: _Pass, level: int, given: Sequence[Any]) -> di
     wanted = sum(1 << bit for bit in bits)
     if present.saved is None:  # Detached, since a saved result would lead back to the node that holds this pass.
         present.saved = tuple(t.detach() if t is not None and t.grad_fn else t for t in call.node.saved_tensors)
-        running.read_saved_through(call.node, _saved_tensors)
+        share_saved_tensors(call.node)
     shares = run_backward(call.backward, call.saved_by(call.node), list(present.gradients), present.complete, wanted)
     present.complete |= wanted
     return dict(zip(bits, shares, strict=True))
+
+
+def share_saved_tensors(node: Any) -> None:
+    """Each graph's nodes have a class of their own, whose `saved_tensors` this replaces."""
+    if "saved_tensors" not in vars(type(node)):
+        running.read_saved_through(node, _saved_tensors)
 
 
 def _saved_tensors(node: Any) -> tuple[Any, ...]:
     """A checkpoint around the call lets each be unpacked only once in a pass, so the programs of a pass share them."""
     found = getattr(node, "relayed", None)
     is_unpacked = found and found.saved is not None and found.task == running.backward_task()
-    return found.saved if found and is_unpacked else super(type(node), node).saved_tensors
+    return independent_results.saved_tensors(node, found.saved if found and is_unpacked else None)
 
 
-def relayed(plan: Gradients, backward: Backward, saved_by: SavedBy, made: Sequence[Any]) -> Sequence[Any]:
-    """`made` are the results of the graph's node."""
+def add_relays(plan: Gradients, backward: Backward, saved_by: SavedBy, node: Any, results: list[Any]) -> None:
+    """`node` is the graph's. Those of its `results` that are above the lowest level are replaced."""
+    made, call = list(results), _Call(plan, backward, saved_by, node)
     below = [made[plan.of_results[bit]] for bit in plan.levels[0]]
-    if below[0].grad_fn is None:
-        return made
-    results, call = list(made), _Call(plan, backward, saved_by, below[0].grad_fn)
     for level in range(1, len(plan.levels)):
         for bit, result in zip(plan.levels[level - 1], below):
             call.inner.append((bit, weakref.ref(result), (id(result.grad_fn), result.output_nr)))
@@ -113,7 +118,6 @@ def relayed(plan: Gradients, backward: Backward, saved_by: SavedBy, made: Sequen
         below = FuserRelay.apply(call, level, *(made[position] for position in positions), *below)
         for position, result in zip(positions, below):
             results[position] = result
-    return results
 
 
 def take_complete(node: Any) -> int:

@@ -15,6 +15,7 @@ from fuser.runtime.errors import AutogradError
 from fuser.runtime.program.records import Program
 from fuser.runtime.python.autograd import inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
+from fuser.runtime.python.autograd.results import separated
 from fuser.torch_private import running
 
 
@@ -118,6 +119,6 @@ def _with_gradients(plan: Gradients, run_forward: Runner, backward: Backward) ->
             with torch.enable_grad():  # as the traced code did
                 return run(inputs)
         results = Fuser.apply(inputs, *[inputs[position] for position in plan.of_inputs])
-        return inner_results.relayed(plan, backward, _saved_by, results) if plan.levels else results
+        return separated(plan, backward, _saved_by, results) if len(plan.of_results) > 1 else results
 
     return run

@@ -11,6 +11,7 @@ from typing import Any
 
 from fuser.runtime.python.autograd import inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
+from fuser.runtime.python.autograd.results import separated
 from fuser.torch_private import autograd_function, running
 
 Apply = Callable[..., Sequence[Any]]
@@ -22,9 +23,9 @@ def adapted(apply: Apply, plan: Gradients | None, backward: Backward | None) -> 
     if autograd_function.has_compiled_autograd():  # It traces the class as PyTorch made it.
         return apply
     autograd_function.wrap_methods(apply, _forward, _backward)
-    if not (plan and plan.levels and backward):
+    if not (plan and len(plan.of_results) > 1 and backward):
         return apply
-    return lambda *inputs: inner_results.relayed(plan, backward, autograd_function.saved_by, apply(*inputs))
+    return lambda *inputs: separated(plan, backward, autograd_function.saved_by, apply(*inputs))
 
 
 def _forward(original: Callable[..., Any], ctx: Any, *inputs: Any) -> Any:

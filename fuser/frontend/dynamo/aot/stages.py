@@ -19,9 +19,9 @@ from fuser.frontend.dynamo import regions
 from fuser.frontend.dynamo.aot import adapted_function, returned_views, wrappers
 from fuser.frontend.dynamo.aot.stand_ins import stand_ins
 from fuser.frontend.dynamo.cache.programs import Place
-from fuser.frontend.dynamo.calling import overlap, replay
+from fuser.frontend.dynamo.calling import overlap, partial_gradients, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
-from fuser.frontend.dynamo.corrections import foreach, seeded_blocks, unfolds
+from fuser.frontend.dynamo.corrections import foreach, permuted_writes, seeded_blocks, unfolds
 from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
 from fuser.frontend.dynamo.describing.graphs import is_plain
 from fuser.frontend.dynamo.repeats import stamping
@@ -30,6 +30,7 @@ from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.passes.partition.halves import Halves
+from fuser.passes.partition.independence import independence
 from fuser.passes.partition.requests import BackwardGraph
 from fuser.pipeline import Compilation, compiling, split_joint
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request, Runner
@@ -73,12 +74,13 @@ def compile_traced(
     if place and stages.wrapping and stages.run_forward and place.note_guards():
         stages.keep_if_whole()
         compiled = wrapped(stages.wrapping, stages.run_forward, stages.run_backward)
+    compiled = partial_gradients.guarded(compiled, module, stages.has_subclasses)
     compiled = replay.on_failure(compiled, module, inputs, stages.written)
     return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    rules = [foreach.one_by_one, unfolds.as_slices]
+    rules = [foreach.one_by_one, unfolds.as_slices, permuted_writes.through_a_copy]
     if not options.eager_random:
         rules.append(seeded_blocks.with_a_seed)
     if not (options.eager_rounding or state.is_transformed(module.graph)):
@@ -201,7 +203,8 @@ class _Stages:
                 totals = {position + updates: total for position, total in self.halves.totals.items()}
                 by_place = {place: totals[at] for place, at in enumerate(self.plan.of_results) if at in totals}
                 self.whole = replace(self.whole, totals=by_place)
-                self.plan = replace(self.plan, levels=self.whole.levels())
+                shares, needs = independence(self.whole, len(self.halves.symbols), len(self.halves.tensors))
+                self.plan = replace(self.plan, levels=self.whole.levels(), shares=shares, needs=needs)
             self.run_backward = self.lazy_backward(self.whole)
         if not self.has_merged_inputs and (found := wrappers.plain_wrapping()):
             self.wrapping = wrappers.completed(replace(found, sole_views=views), self.plan, graph, self.halves)
@@ -222,4 +225,5 @@ class _Stages:
         return aot_autograd.takes_a_list(run)
 
     def adapt_function(self, apply: adapted_function.Apply) -> adapted_function.Apply:
-        return adapted_function.adapted(apply, self.plan, self.run_backward)
+        plan = self.plan if self.halves and not self.has_subclasses else None  # Only then is it of autograd's results.
+        return adapted_function.adapted(apply, plan, self.run_backward)

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import users_line
+from fuser.aten.tracing.writes import refuse_boolean_scan
 from fuser.frontend.dynamo.regions import example_of
 from fuser.frontend.dynamo.rewrites.matching import are_ordinary, spelling
 from fuser.runtime.errors import SizeError
@@ -29,6 +30,8 @@ def refuse_writes(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if _WRITES.fullmatch(spelling(node)) and _may_overlap(node) and _REFUSAL in (error := _eagers_error(node)):
             raise SizeError(f"{error.partition(':')[2].strip()} At {users_line(node) or 'an unknown line'}")
+        if node.args and spelling(node).startswith("cum"):
+            refuse_boolean_scan(spelling(node), example_of(node.args[0]), users_line(node))
         for target, source in _types_written(node):
             if not torch.can_cast(source, target):
                 line = users_line(node) or "an unknown line"

@@ -21,7 +21,8 @@ from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.traced_sizes import guard_ones
 from fuser.aten.tracing import whole_interpolation, written_windows
 from fuser.aten.tracing.table import decomposition_table
-from fuser.aten.tracing.writes import mark_writes
+from fuser.aten.tracing.writes import mark_writes, refuse_boolean_scan
+from fuser.aten.tracing.written_layouts import loses_its_layout, write_
 from fuser.frontend.export.arguments.strides import source_of
 from fuser.frontend.export.state.observer import ask_what_is_squeezed
 from fuser.frontend.export.tracing.argument_views import ArgumentViews
@@ -178,6 +179,10 @@ class _Neutral(fx.Interpreter):
                 return args[0].clone(memory_format=kwargs.get("memory_format", torch.contiguous_format))
             if written_windows.is_written_unfold(node):
                 return written_windows.unfolded(users_line(node), *args, **kwargs)
+            if name.startswith("cum"):
+                refuse_boolean_scan(name, args[0], users_line(node))
+            if args and loses_its_layout(name, args[0]):
+                return self.views.note(op, args, kwargs, write_(op, *args, **kwargs))
             if op is not ATTENTION and not is_picked:
                 return self.views.note(op, args, kwargs, op(*args, **kwargs))
             schema = operators.schema_of(op)

@@ -134,3 +134,27 @@ def test_a_write_from_another_part_of_its_target_is_not_refused():
 
     x = randn(4)
     assert_close(fuser.compile(fn)(x.clone()), fn(x))
+
+
+def test_a_scan_in_place_of_booleans_is_refused():
+    def fn(x):
+        return (x > 0).cumsum_(0)
+
+    for run in (fn, fuser.compile(fn), lambda x: fuser.export(fn, (x,), targets="cpu")):
+        with pytest.raises(RuntimeError, match="not implemented for"):
+            run(randn(3))
+
+
+def test_a_failure_after_a_custom_op_keeps_earlier_writes_and_does_not_call_it_again():
+    @torch.library.custom_op("fuser_tests::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.shape)
+        return x * 2
+
+    counted.register_fake(torch.empty_like)
+    calls, x = [], torch.zeros(4)
+    with pytest.raises(IndexError) as raised:
+        fuser.compile(lambda x, i: counted(x.add_(1))[i])(x, tensor([9]))
+    assert_close(x, torch.ones(4))
+    assert len(calls) == 1
+    assert "may be missing" in raised.value.__notes__[-1]
