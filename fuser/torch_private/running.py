@@ -231,12 +231,12 @@ def hooks_made() -> int:
     return RemovableHandle.next_id
 
 
-def edges_asked_for() -> set[tuple[int, int]]:
+def edges_asked_for(in_a_hook: bool = False) -> set[tuple[int, int]]:
     """The `inputs` of `torch.autograd.grad`, each as the `id` of its node and its place among that node's results.
 
     The engine does not tell which gradients it captures, so they are read from the call, which may be another thread's.
     """
-    if torch.autograd._is_checkpoint_valid():  # It is a plain `backward()`.
+    if not in_a_hook and torch.autograd._is_checkpoint_valid():  # A running node can tell a plain `backward()`.
         return set()
     code = inspect.unwrap(torch.autograd.grad).__code__
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))

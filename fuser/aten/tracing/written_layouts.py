@@ -15,7 +15,9 @@ import torch
 from fuser.torch_private import fakes
 
 # The writes in place whose functional forms do not lay their results out like their first operands.
-_RELAYING = re.compile(r"(cumsum|cumprod|masked_\w+|index_\w+|scatter\w*|tri[lu]|put|renorm|add(mm|mv|r|bmm)|baddbmm)_")
+_RELAYING = re.compile(
+    r"(cumsum|cumprod|masked_\w+|index_\w+|scatter\w*|tri[lu]|put|renorm|add(mm|mv|r|bmm)|baddbmm|bernoulli|mvlgamma)_"
+)
 
 
 def loses_its_layout(name: str, target: Any) -> bool:

@@ -98,7 +98,7 @@ def _watch(partial: Sequence[tuple[torch.Tensor, str]], results: Sequence[Any]) 
             if (tensor := reference()) is None:
                 continue
             node = tensor.grad_fn  # It keeps its `id` only while it is held.
-            if tensor.retains_grad or (id(node), tensor.output_nr) in running.edges_asked_for():
+            if tensor.retains_grad or (id(node), tensor.output_nr) in running.edges_asked_for(in_a_hook=True):
                 raise AutogradError(_REFUSAL.format("`retain_grad`" if tensor.retains_grad else "`autograd.grad`", why))
 
     for tensor, why in partial:
