@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fuser.graph.ir import Value
-from fuser.passes.cleanup import has_effect
+from fuser.graph.uses import has_effect
 from fuser.passes.partition.requests import BackwardGraph
 
 
