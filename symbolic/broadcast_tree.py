@@ -16,7 +16,9 @@ from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
 from fuser.symbolic.sizes import Broadcast, BroadcastStep, FloorDiv, Size, normal
 
-MOST_LEAVES = 16  # Two unknown pairs make nine. Past the limit, strides that may be zero serve all but the usual case.
+# Two unknown pairs of sizes make nine leaves. Past the limit there are just two: one where all the pairs are equal, and
+# a general one that multiplies each stride by 0 or 1.
+MOST_LEAVES = 16
 
 Substitution = Mapping[sympy.Expr, Size]
 Equation = tuple[Size, Size]
@@ -107,7 +109,7 @@ def broadcast_tree(expressions: tuple[Any, ...], facts: Facts) -> BroadcastBranc
 
 
 def division_tree(expressions: tuple[Any, ...]) -> BroadcastBranch | Leaf:
-    """One leaf for when every symbol that is divided by a constant divides exactly, as halves of a vector do."""
+    """A leaf where each division of a symbol by a constant, such as `n // 2`, is exact, and one for the rest."""
     divisors: dict[sympy.Symbol, int] = {}
     for division in sorted(sizes.functions_in(expressions, FloorDiv), key=sizes.show):
         symbol, divisor = division.args[0].as_coeff_Add()[1], division.args[1]

@@ -43,7 +43,7 @@ class Facts:
         return replace(self, multiples=frozenset(multiples.items()))
 
     def with_equal(self, a: Size, b: Size, keep: Collection[sympy.Symbol] = ()) -> Facts:
-        """Solves for `b` if it is a symbol, or else for `a`, unless that is one to `keep`."""
+        """Records `a == b`. If `b`, or else `a`, is a symbol that is not in `keep`, the other side replaces it."""
         a, b = self.simplify(a), self.simplify(b)
         for symbol, value in ((b, a), (a, b)):
             if isinstance(symbol, sympy.Symbol) and symbol not in keep and symbol not in sizes.symbols_of(value):
@@ -96,7 +96,7 @@ class Facts:
         return True if any(answers) else None if None in answers else False
 
     def divisible(self, a: Size, b: Size) -> Answer:
-        # From here on, each symbol that is a known multiple stands for its quotient.
+        # A symbol `n` that is known to be a multiple of 4 becomes `4 * n`, which puts the factor in plain view.
         exposed = {symbol: symbol * divisor for symbol, divisor in self.multiples}
         top, bottom = sizes.substitute(self.simplify((a, b)), exposed)
         if sizes.exact_quotient(top, bottom) is not None:

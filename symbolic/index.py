@@ -20,7 +20,7 @@ from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
 from fuser.symbolic.sizes import Scalar, Shape, Size, exact_quotient, memoised, show
 
-# With these, an index times a stride fits in 64 bits, even after a GPU's schedule has added a division of its own.
+# Within these limits an index times a stride fits in 64 bits, even after a GPU's schedule has added a division.
 DEEPEST_DIVISION, MOST_ATOMS, GREATEST_COEFFICIENT = 2, 24, 1 << 40
 
 

@@ -30,7 +30,7 @@ class Route:
         return found
 
     def axes(self, axes: Iterable[Axis]) -> list[Axis]:
-        """What has become of `axes`, outer parts first."""
+        """The axes that `axes` have been split into or joined with, outer parts first."""
         return [part for axis in axes for part in unflattened_axes(self(Index.of(axis)))]
 
     def new_axis(self, extent: Size) -> Axis:
@@ -38,6 +38,7 @@ class Route:
         return Axis(self._next - 1, extent)
 
     def send(self, axis: Axis, index: Index) -> None:
+        """From now on the route replaces `axis` by `index`."""
         self.mapping = {old: new.replace({axis: index}, self.facts) for old, new in self.mapping.items()}
         self.mapping[axis], self._carried = index, {}
 

@@ -28,7 +28,7 @@ class ShapeOrData:
 
 @dataclass(frozen=True)
 class ShapeOrDataList:
-    """Of a list of tensors."""
+    """A `ShapeOrData` for each tensor of a list."""
 
     items: tuple[ShapeOrData, ...]
 

@@ -104,7 +104,7 @@ def constant_factor(size: Size) -> int:
 
 
 def greatest_coefficient(size: Size) -> int:
-    """In absolute value."""
+    """The greatest absolute value among the coefficients, the constant term included."""
     return abs(size) if isinstance(size, int) else max(abs(int(each)) for each in size.as_coefficients_dict().values())
 
 
@@ -217,7 +217,7 @@ class HostFunction(sympy.Function):
 
 @functools.cache
 def host_function(spelling: str, integer: bool) -> Any:
-    """Truth values count as integers."""
+    """The SymPy function of that spelling. `integer` says that its result is an integer or a truth value."""
     attributes = {"spelling": spelling, "is_integer": integer or None, "is_real": True}
     return type(f"{spelling}_{'int' if integer else 'float'}", (HostFunction,), attributes)
 

@@ -1,4 +1,4 @@
-"""Describe an entry point's cases: to the program, which chooses among them, and to the user, who may miss some."""
+"""Turn an entry point's cases into the conditions that choose one at a call, and warnings about uncovered sizes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Dispatch:
         self.extents = {symbol: coverage.extent(symbol, coverage.regions) for symbol in self.space.free}
 
     def joined(self, entries: Sequence[Entry]) -> Entry:
-        """One record for those of the cases."""
+        """One manifest record, from a record for each case. It says when each case applies, and why none may."""
         space, cases = self.space, self.cases
         dimensions = {space.variables[symbol].name: each for symbol, each in self.extents.items()}
         if len(cases) == 1 and cases[0].layout is True:
@@ -68,7 +68,7 @@ class Dispatch:
         variables, point = self.space.free, failure.point
         eager_fails_too = not isinstance(failure.error, UnsupportedError)
         if eager_fails_too and any(each.is_size and not point[symbol] for symbol, each in variables.items()):
-            return  # A plain `Dim` allows a size of 0 unasked.
+            return  # A plain `Dim` includes 0, which the user seldom means, so no warning is given.
         outside = [each for each, (low, high) in self.extents.items() if not low <= point[each] <= (high or math.inf)]
         for symbol in outside:
             variable, (low, high) = variables[symbol], self.extents[symbol]
@@ -78,7 +78,7 @@ class Dispatch:
                     f"dimensions that change together must all be declared dynamic: {self._reason(failure)}"
                 ) from failure.error
             yield f"the model lets {variable.name} range only {_range(low, high)}"
-        # Dimensions with no name are declared on the understanding that the model relates them.
+        # `Dim.AUTO` and `Dim.DYNAMIC` leave it to the model to relate sizes, so unrelated ones need no warning.
         if not outside and (not eager_fails_too or any(each.kind == "named" for each in variables.values())):
             known = [f"{each.name} is {point[symbol]}" for symbol, each in variables.items() if point[symbol] < 2]
             if failure.where.free_symbols:

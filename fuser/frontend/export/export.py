@@ -66,7 +66,6 @@ def _entry_points(model: Any, *examples: Any) -> dict[str, tuple[Any, ...]]:
 
 
 def _versions(targets: list[str]) -> dict[str, str]:
-    """For the reader. Loading checks each op's schema instead."""
-    return {
-        name: str(importlib.import_module(name).__version__) for name in ["torch", *["triton"] * (targets != ["cpu"])]
-    }
+    """These are only for a person who inspects the file. Loading checks each op's schema instead."""
+    packages = ["torch"] if targets == ["cpu"] else ["torch", "triton"]
+    return {name: str(importlib.import_module(name).__version__) for name in packages}

@@ -41,7 +41,7 @@ USUAL_SIZE = 64  # A built graph has no example, so this stands in when it is ti
 @dataclass(frozen=True)
 class EntrySource:
     entry: Entry
-    # For each of its cases. It makes a new graph each time, since compiling changes it.
+    # A function for each case. It makes a new graph for each target, since compiling changes a graph.
     graphs: Sequence[Callable[[Options], tuple[Graph, Examples | None]]]
     names: Mapping[str, str] = field(default_factory=dict)  # what the user calls tracing's symbols
 
@@ -100,7 +100,7 @@ def _traced(dispatch: Dispatch) -> EntrySource:
 def _graph(space: SizeSpace, case: Case, options: Options) -> tuple[Graph, Examples]:
     traced, labels = case.retraced, [space.labels[position] for position in case.captured.operands]
     importer = Importer(traced.module, [CPU.type], [*labels, *(each.names[0] for each in traced.weights)], options)
-    # What any case of any entry point writes is state.
+    # A weight is constant unless some case of some entry point writes it.
     importer.frozen = {i for i, each in enumerate(traced.weights, len(labels)) if not each.is_written}
     made, b = importer.run(), importer.b
     b.origin = Origin()

@@ -76,7 +76,11 @@ def build_targets(
 
 
 def _as_saved(names: Mapping[str, str], record: Any) -> Any:
-    """A source is a member of its own. A user's line loses its folder, so that no byte depends on where it lay."""
+    """A record as the file holds it.
+
+    A kernel's source is left out, since it is a member of the archive. A user's line loses its folder, so that the
+    file's bytes do not depend on where the model's code lay.
+    """
     if isinstance(record, Code):
         return replace(record, source="")
     if isinstance(record, Require):

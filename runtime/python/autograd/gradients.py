@@ -15,7 +15,7 @@ import torch
 from fuser.runtime.errors import AutogradError, UnsupportedError
 from fuser.torch_private import running
 
-Runner = Callable[[list[Any]], list[Any]]  # It empties its argument.
+Runner = Callable[[list[Any]], list[Any]]  # It empties the list, so that it can free each item after its last use.
 
 
 class Request(NamedTuple):
@@ -23,7 +23,9 @@ class Request(NamedTuple):
 
     given: int  # the gradients that it takes, after what forward saved
     complete: int = 0  # those of them that already count the result's uses inside the graph
-    wanted: int = 0  # If any, it returns what those uses add to these results' gradients, and not the inputs'.
+    wanted: int = (
+        0  # If not 0, it returns what the uses inside add to these results' gradients, instead of the inputs'.
+    )
 
 
 Backward = Callable[[Request], Runner]  # A program returns None for a gradient that no given one leads to.
@@ -38,11 +40,11 @@ class Gradients:
 
     results: int
     saved: int
-    of_inputs: tuple[int, ...]  # those for which it returns a gradient
-    of_results: tuple[int, ...]  # those whose gradients it takes
+    of_inputs: tuple[int, ...]  # the positions of the inputs for which backward returns a gradient
+    of_results: tuple[int, ...]  # the positions of the results whose gradients backward takes
     constant: tuple[int, ...]  # the tensors among the results that need no gradient
     is_deterministic: bool
-    levels: tuple[tuple[int, ...], ...] = ()  # of places in `of_results`; see `inner_results`
+    levels: tuple[tuple[int, ...], ...] = ()  # each a group of places in `of_results`; see `inner_results`
     # For `independent_results`, by place in `of_results`. Both are empty if every two results share work.
     shares: tuple[int, ...] = ()  # a bit for each result that goes through an op with saved tensors as this one does
     needs: tuple[int, ...] = ()  # a bit for each saved tensor that its backward program may read

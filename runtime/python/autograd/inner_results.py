@@ -22,7 +22,7 @@ from fuser.runtime.python.autograd import independent_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, check_backward, run_backward
 from fuser.torch_private import running
 
-SavedBy = Callable[[Any], list[Any]]  # What forward saved in the graph's node, which keeps it.
+SavedBy = Callable[[Any], list[Any]]  # From the graph's node, the arguments that backward takes before the gradients.
 
 
 class _Pass:
@@ -44,7 +44,10 @@ class _Call:
         self.inner: list[tuple[int, weakref.ref[torch.Tensor], tuple[int, int]]] = []
 
     def watched(self) -> int:
-        """A hook outlives its tensor. So a result that is gone counts if any hook has been made since the call."""
+        """A bit for each inner result whose gradient someone may look at.
+
+        A hook outlives its tensor, so a result that has been dropped counts if any hook was registered since the call.
+        """
         asked, found = running.edges_asked_for(), 0
         for bit, reference, edge in self.inner:
             result = reference()
@@ -60,7 +63,7 @@ class _Call:
 
 
 class FuserRelay(torch.autograd.Function):
-    """It takes the results of a level and of the one below, and returns the first."""
+    """It returns one level's results unchanged. It takes the level below too, only so that it runs before that."""
 
     @staticmethod
     def forward(ctx: Any, call: _Call, level: int, *results: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -101,7 +104,7 @@ def share_saved_tensors(node: Any) -> None:
 
 
 def _saved_tensors(node: Any) -> tuple[Any, ...]:
-    """A checkpoint around the call lets each be unpacked only once in a pass, so the programs of a pass share them."""
+    """Under a checkpoint, saved tensors can be unpacked only once in a pass. So its programs share the result."""
     found = getattr(node, "relayed", None)
     is_unpacked = found and found.saved is not None and found.task == running.backward_task()
     return independent_results.saved_tensors(node, found.saved if found and is_unpacked else None)

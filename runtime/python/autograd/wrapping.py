@@ -44,10 +44,10 @@ def wrapped(wrapping: Wrapping, forward: Runner, backward: Backward | None) -> C
     run = _with_gradients(wrapping.gradients, forward, backward) if wrapping.gradients and backward else None
 
     def call(*inputs: Any) -> Sequence[Any]:
-        if versioned:  # First, since forward may go on to save them.
+        if versioned:  # Before forward, which may save them with their new versions.
             torch.autograd.graph.increment_version([inputs[position] for position in versioned])
         results = run(inputs) if run else running.as_traced(forward, list(inputs))
-        for position, dims in dynamic:  # The graph after a break then has them dynamic too.
+        for position, dims in dynamic:  # Dynamo then traces the code after a graph break with dynamic sizes too.
             running.dynamic_marker()(results[position], dims)
         return results
 
@@ -55,7 +55,8 @@ def wrapped(wrapping: Wrapping, forward: Runner, backward: Backward | None) -> C
 
 
 def hiding_views(run: Runner, positions: Sequence[int]) -> Runner:
-    """These results are views of memory that the caller cannot otherwise see. Autograd would forbid writing to them.
+    """Detach the results that are views of a buffer which the caller never sees. Autograd forbids writing to a view
+    that a custom function returns, where eager's result is an ordinary tensor.
 
     They keep their version counter, so that a write is noticed if the memory has been saved.
     """

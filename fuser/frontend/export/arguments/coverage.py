@@ -20,11 +20,11 @@ from fuser.frontend.export.arguments.space import Point, Variable
 from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula
 
-_GRID = 1 << 22  # points, which are searched in full
-_SPARSE_GRID = 1 << 15  # where even that would be only a sample
+_GRID = 1 << 22  # A grid of up to this many points is searched in full.
+_SPARSE_GRID = 1 << 15  # the number of points to sample from a larger one
 _AXIS = 1 << 17  # values of one variable
 _LARGEST = 1 << 31  # stands for the end of a range that has none
-_PRODUCT_BITS = 48  # of the values that are spread over a grid's axes. Its arithmetic wraps at 64.
+_PRODUCT_BITS = 48  # the most bits in a product of sampled sizes, since NumPy's integers wrap at 64
 _FUNCTIONS: dict[str, Any] = {
     "+": numpy.add, "*": numpy.multiply, "-": numpy.subtract, "/": numpy.true_divide, "floordiv": numpy.floor_divide,
     "mod": numpy.mod, "min": numpy.minimum, "max": numpy.maximum, "==": numpy.equal, "!=": numpy.not_equal,
@@ -64,7 +64,7 @@ def _holds(conditions: Iterable[Formula], values: Mapping[str, Any]) -> Any:
 
 
 def _holds_exactly(conditions: Iterable[Formula], point: Point) -> bool:
-    """In Python's integers. Sizes that a grid finds only because it has overflowed would be traced for ever."""
+    """As `_holds`, in Python's integers. A point that only an overflow left uncovered would be traced for ever."""
     try:
         return formula.evaluate(("and", True, *conditions), {symbol.name: size for symbol, size in point.items()})
     except (ArithmeticError, ValueError):
@@ -90,10 +90,10 @@ class Coverage:
     def __init__(self, variables: Mapping[sympy.Symbol, Variable]) -> None:
         self.variables = variables
         self.regions: list[SizeRegion] = []
-        self._covered: set[Any] = set()  # the grids that have no such sizes left
+        self._covered: set[Any] = set()  # the grids that have been searched, and have no uncovered point
 
     def uncovered(self) -> Point | None:
-        """Sizes that are in no region: as few as can be are 0 or 1, so that their trace serves many others."""
+        """Sizes that are in no region. It avoids 0 and 1 where it can, since a trace at those serves no other size."""
         groups = {frozenset(formula.names_in(each)) for region in self.regions for each in region.conditions}
         groups.add(frozenset().union(*groups))
         found: list[dict[sympy.Symbol, int]] = []
@@ -111,7 +111,7 @@ class Coverage:
         return min(found, key=lambda point: sum(max(2 - each, 0) for each in point.values()), default=None)
 
     def needed(self, regions: Sequence[SizeRegion]) -> list[SizeRegion]:
-        """Less each one, after the first, whose sizes the others have too."""
+        """The regions, without any that the others cover between them. The first is always kept."""
         kept = list(regions)
         for region in regions[1:]:
             others = [each for each in kept if each is not region]
@@ -143,7 +143,10 @@ class Coverage:
         return None if any(_holds_exactly(each.conditions, point) for each in self.regions) else point
 
     def _axis(self, symbol: sympy.Symbol, count: int, farthest: int = _LARGEST) -> Any:
-        """The whole range; or else its least values, some spread over the rest, and those that conditions suggest."""
+        """The values to try for one variable.
+
+        A range of over `count` is sampled: its least values, a spread of others, and those near conditions' constants.
+        """
         variable = self.variables[symbol]
         low, high = variable.low, _LARGEST if variable.high is None else variable.high
         if high - low < count:

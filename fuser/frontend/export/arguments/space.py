@@ -31,7 +31,7 @@ class Variable:
     high: int | None
     example: int
     kind: str  # "named", or "dynamic" or "auto" for `Dim.DYNAMIC` and `Dim.AUTO`
-    is_size: bool = True  # and not an int argument
+    is_size: bool = True  # False for an int argument
 
 
 class SizeSpace:
@@ -40,8 +40,8 @@ class SizeSpace:
         self.leaves, self.labels = leaves, labels
         self.variables: dict[sympy.Symbol, Variable] = {}
         self.sizes: dict[tuple[int, int], sympy.Expr] = {}  # the dynamic ones, by leaf and dimension. An int's is 0.
-        self.ties: dict[sympy.Symbol, sympy.Expr] = {}  # the variables that others have turned out to decide
-        self._declared = Tracing()  # It knows the ranges and nothing else.
+        self.ties: dict[sympy.Symbol, sympy.Expr] = {}  # variables that tracing found to be fixed, or equal to others
+        self._declared = Tracing()  # It has the variables' ranges, and no trace's guards.
 
     def add(self, variable: Variable) -> sympy.Symbol:
         symbol = expression_of(self._declared.symbol(variable.example, variable.low, variable.high))[0]
@@ -73,7 +73,7 @@ class SizeSpace:
     def stand_ins(
         self, tracing: Tracing, values: Mapping[sympy.Symbol, Any], layouts: Mapping[int, Layout], on_cpu: bool
     ) -> list[Any]:
-        """For each leaf. A tensor has no gaps, unless it is in `layouts`."""
+        """A fake value for each leaf. A tensor is dense in its example's order, unless it is in `layouts`."""
         found = []
         for position, leaf in enumerate(self.leaves):
             shape = [
@@ -90,11 +90,11 @@ class SizeSpace:
         return found
 
     def formula(self, expression: sympy.Basic) -> Formula:
-        """Over the free variables."""
+        """The expression as a formula of the free variables."""
         return to_formula(TracedEmitter().scalar(self._declared.wrapped(expression.xreplace(self.ties))))
 
     def source_of(self, symbol: sympy.Symbol) -> tuple[int, int, int, int]:
-        """A leaf and a dimension whose size is `factor * symbol + offset`, and then those two."""
+        """`(leaf, dim, factor, offset)`, where that dimension of that leaf has the size `factor * symbol + offset`."""
         places = (place for place, size in self.sizes.items() if size.free_symbols == {symbol})
         place = min(places, key=lambda each: self.sizes[each] != symbol)
         offset = int(self.sizes[place].subs(symbol, 0))
@@ -104,11 +104,12 @@ class SizeSpace:
         return ", ".join(f"{each.name} = {point[symbol]}" for symbol, each in self.free.items())
 
     def label_of(self, position: int, dim: int) -> str:
-        return self.labels[position] + f".shape[{dim}]" * isinstance(self.leaves[position], torch.Tensor)
+        label = self.labels[position]
+        return f"{label}.shape[{dim}]" if isinstance(self.leaves[position], torch.Tensor) else label
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:
-    """With the user's names for tracing's symbols."""
+    """The text, with the user's names in place of tracing's symbols such as `s0`."""
     return re.sub(r"(?<![\w'.])s\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
 
 

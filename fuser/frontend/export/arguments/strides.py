@@ -32,7 +32,7 @@ def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class Layout:
     order: tuple[int, ...]  # the dimensions, from the outermost in memory
-    gaps: tuple[int | None, ...]  # by dimension: what its stride has beyond the next one's span. None is a stride of 0.
+    gaps: tuple[int | None, ...]  # by dimension: its stride less the span of those inside it, or None if expanded
 
     @classmethod
     def dense_like(cls, tensor: torch.Tensor) -> Layout:
@@ -40,8 +40,8 @@ class Layout:
 
     @classmethod
     def contiguous(cls, rank: int, step: int = 1) -> Layout:
-        """But for a step between its elements."""
-        return cls(tuple(range(rank)), tuple((step - 1) * (dim == rank - 1) for dim in range(rank)))
+        """With a `step` of 2, the layout of `x[..., ::2]`."""
+        return cls(tuple(range(rank)), tuple(step - 1 if dim == rank - 1 else 0 for dim in range(rank)))
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
@@ -75,7 +75,10 @@ class Layout:
 
 
 def layouts_for(example: torch.Tensor, name: str, only_contiguity: bool) -> list[tuple[Layout, Formula]]:
-    """Each with the condition for using it. If the model can tell only whether it is contiguous, two serve for all."""
+    """The layouts to trace an argument in, each with the condition under which a call uses it.
+
+    If the model can tell only whether the argument is contiguous, one trace with gaps serves every other layout.
+    """
     contiguous, own = Layout.contiguous(example.dim()), Layout.of(example)
     found = {own: own.condition(name), contiguous: contiguous.condition(name)}
     if only_contiguity and example.dim():
@@ -85,7 +88,7 @@ def layouts_for(example: torch.Tensor, name: str, only_contiguity: bool) -> list
 
 
 def source_of(node: Any) -> Any:
-    """The node whose memory this one's result may be."""
+    """The node at the start of the chain of views, or possible views, that leads to this one."""
     while isinstance(op := getattr(node, "target", None), OpOverload) and node.args:
         if not any(each.alias_info for each in operators.schema_of(op).returns):
             break

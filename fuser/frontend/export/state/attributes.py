@@ -18,7 +18,7 @@ MISSING: Any = type("Missing", (), {})()
 _NUMBERS = int, float, complex, str, bytes, numpy.generic
 _MOST_ARRAY_BYTES = 64 << 20  # A larger one is a data set, which it would take too long to copy.
 _CACHE: Any = type(functools.cache(print))
-_TABLES = "_parameters", "_buffers", "_modules"  # A module's, whose items are known by their keys alone.
+_TABLES = "_parameters", "_buffers", "_modules"  # A module's dicts, which are left out of the names of their items.
 
 
 class Change(NamedTuple):
@@ -30,7 +30,7 @@ class Change(NamedTuple):
 
 
 def items_of(holder: Any) -> dict[Any, Any] | None:
-    """What it holds now, by key. None for what is not looked into."""
+    """An object's items or attributes, by key. None for an object that is not watched, such as a tensor."""
     if isinstance(holder, dict):
         return dict(dict.items(holder))
     if isinstance(holder, list | tuple | collections.deque):
@@ -65,7 +65,7 @@ def _is_users(kind: Any) -> bool:
 
 
 def put(holder: Any, key: Any, value: Any) -> None:
-    """Past any `__setattr__`, as the item was found. A tuple's items cannot be replaced."""
+    """Set an item or attribute, bypassing any `__setattr__`. `MISSING` deletes it. This fails for a tuple."""
     if isinstance(holder, list | collections.deque):
         holder[key] = value
     elif isinstance(holder, dict):
@@ -166,7 +166,7 @@ class Attributes:
         return (each.holder for each in self._held.values() if isinstance(each.holder, torch.nn.Module))
 
     def tensors(self) -> Iterator[Change]:
-        """Each place that held a tensor, as a change that changes nothing."""
+        """Each place that held a tensor, as a `Change` whose `old` and `new` are both that tensor."""
         for holder, name, items, _ in self._held.values():
             for key, item in items.items():
                 if isinstance(item, torch.Tensor):

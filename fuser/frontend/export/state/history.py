@@ -71,7 +71,7 @@ class _Digests(TorchDispatchMode):
     def __init__(self, tracing: Tracing) -> None:
         super().__init__()
         self.tracing, self.epoch, self.draws = tracing, "", 0
-        self.from_data: dict[str, str] = {}  # Such a size is a new symbol at each call, so it is named by its op.
+        self.from_data: dict[str, str] = {}  # A size from data is a new symbol at each call, so its op names it.
         self.writes: dict[Any, int] = {}  # by storage: all that has been written to it
         self.inputs: set[Any] = set()  # the storages that were there before the call
         self._from_sizes: set[int] = set()  # by id
@@ -132,7 +132,7 @@ class _Digests(TorchDispatchMode):
                 for tensor in pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(each.name)):
                     if isinstance(tensor, torch.Tensor):
                         self.writes[tensor.untyped_storage()] = number
-        # A size that is given in a list is a shape.
+        # A size inside a list is only a shape. One that is passed alone may be used in arithmetic.
         has_a_size = any(isinstance(each, Symbolic) for each in args) and not str(func).startswith(_COUNTING)
         if has_a_size or any(id(each) in self._from_sizes for each in pytree.tree_leaves((args, kwargs))):
             self._from_sizes.update(id(each) for each in pytree.tree_leaves(result) if torch.is_tensor(each))
@@ -291,8 +291,10 @@ def _change_that_shows(
     """Compares each entry point's call on the fresh model with its call after one at `point`."""
     fresh = attributes_of(entry_points)
     laters = [(each, each.space.example) for each in entry_points]
+    if point != model.space.example:
+        laters.append((model, point))
     try:
-        for later, its_point in laters + [(model, point)] * (point != model.space.example):
+        for later, its_point in laters:
             pair = _Pair(_Calls(entry_points, keeps_attributes), fresh, (model, point), (later, its_point))
             if found := pair.difference():
                 return found
@@ -311,11 +313,12 @@ def _change_that_shows(
 
 
 def _likeliest(changes: Sequence[Change]) -> Change:
+    """The one to name in the error: the first whose attribute is public, if there is one."""
     return min(changes, key=lambda each: isinstance(each.key, str) and each.key.startswith("_"))
 
 
 def _other_sizes(model: EntryPoint, point: Point) -> Point:
-    """Twice or half of each, which keeps them as divisible as can be."""
+    """Each size doubled, or else halved, so that it most likely still divides as the model needs."""
     found = {}
     for symbol, size in point.items():
         variable = model.space.variables[symbol]
@@ -341,8 +344,8 @@ class _Pair:
         self.has_one_size = earlier == later
         self.counters: list[Change] = []
         self.written: list[Any] = []
-        # The earlier call left tensors, made with no arithmetic on a size. A longer table of positions is such a one,
-        # and is taken to begin as a shorter one does.
+        # Whether the earlier call left only tensors that it made with no arithmetic on a size, such as a table of
+        # positions. A longer table of that kind is assumed to begin as a shorter one does.
         self.holds_only_tables = False
 
     def difference(self) -> Change | None:
@@ -360,7 +363,7 @@ class _Pair:
         moving = [each for each in fresh.changes() if once.get(_place(each)) != twice[_place(each)]]
         if others := [each for each in moving if type(each.new) not in (int, float)]:
             return _likeliest(others)
-        self.counters = moving  # Each could be anything, and does no harm if nothing is made of it.
+        self.counters = moving  # Numbers that change at each call. They are harmless if no result uses them.
         self._outcome(after_another=False)  # It finds which sizes are equal, and so settles how they are spelled.
         if self._outcome(after_another=True) == self._outcome(after_another=False):
             return None

@@ -28,7 +28,7 @@ class AttributesAreState(Exception):
 
 
 class State:
-    """Of all the entry points, since one may read what another leaves."""
+    """There is one for all the entry points, since one of them may read what another leaves."""
 
     def __init__(self, keeps_attributes: bool) -> None:
         """With `keeps_attributes`, every tensor that a model holds is traced as if it were a buffer."""
@@ -41,7 +41,10 @@ class State:
 
     @contextlib.contextmanager
     def left_unchanged(self, model: EntryPoint, point: Point) -> Iterator[dict[str, torch.Tensor]]:
-        """Around the export of a model. It gives, by name, the further tensors that need stand-ins."""
+        """Wraps the tracing of a model: undoes its changes to itself, and refuses those that a program cannot make.
+
+        It yields, by name, the tensors that need stand-ins although they are neither parameters nor buffers.
+        """
         before, self._changes = attributes_of(self.entry_points), []
         outside = Outside(before)
         try:

@@ -25,7 +25,7 @@ class RealTensorWritten(BaseException):
 
 
 def ask_what_is_squeezed(x: Any, dim: Any = None) -> None:
-    """The result's rank depends on whether these are 1, so here no one way serves both."""
+    """Guard on whether each squeezed size is 1. The result's rank depends on it, so one trace cannot serve both."""
     dims = range(x.dim()) if dim is None or not x.dim() else [dim] if isinstance(dim, int) else dim
     for each in dims:
         if -x.dim() <= each < x.dim() and depends_on_inputs(x.shape[each]):
@@ -33,7 +33,7 @@ def ask_what_is_squeezed(x: Any, dim: Any = None) -> None:
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
-    """The same for a tensor and its views."""
+    """A key that is the same for a tensor and all its views."""
     is_plain = tensor.layout == torch.strided and not wraps_tensors(tensor) and not is_transformed(tensor)
     return tensor.untyped_storage() if is_plain else id(tensor)
 
@@ -41,7 +41,7 @@ def memory_of(tensor: torch.Tensor) -> Any:
 class Observer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.arguments: Sequence[Any] = ()  # their leaves
+        self.arguments: Sequence[Any] = ()  # the leaves of the call's arguments
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of a real tensor
         self.rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by its id: a tensor, and its new `.data`
         self.sees_layouts: dict[int, bool] = {}  # by leaf: whether the model tells only if it is contiguous
@@ -54,7 +54,10 @@ class Observer(TorchFunctionMode):
         return self.rebound[id(tensor)][1] if id(tensor) in self.rebound else tensor
 
     def writes_to(self, tensor: torch.Tensor) -> int:
-        """It grows with each. Versions tell of ops whose names do not, but inference mode keeps none."""
+        """A number that grows with each write to the tensor's memory.
+
+        Writes are counted by ops' names, since inference mode has no versions. Versions catch those that names miss.
+        """
         return self._writes[memory_of(tensor)] + version_of(tensor)
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
@@ -84,7 +87,7 @@ class Observer(TorchFunctionMode):
         if name in ("squeeze", "squeeze_") and args:
             ask_what_is_squeezed(args[0], args[1:] if len(args) > 2 else (*args, kwargs.get("dim"))[1])
         if name == "max_pool1d" and args and any(map(depends_on_inputs, args[0].shape)):
-            return F.max_pool1d_with_indices(*args, **kwargs)[0]  # The one without would fix every size.
+            return F.max_pool1d_with_indices(*args, **kwargs)[0]  # `max_pool1d` would make each size a constant.
         result = func(*args, **kwargs)
         if name == "contiguous" and result is args[0] and self._is_in_an_argument(result):
             # PyTorch has returned its operand without recording the op, which would copy an argument of other strides.

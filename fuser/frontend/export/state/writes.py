@@ -15,7 +15,11 @@ from fuser.torch_private.exported_programs import pytree, tables_of
 
 
 def as_writes(before: Attributes, observer: Observer, result: Any, keeps_attributes: bool) -> tuple[Any, list[Change]]:
-    """The result, and the changes that are left. Without `keeps_attributes`, only to buffers and parameters."""
+    """Returns the call's result, and the changes that could not be turned into writes.
+
+    For example, `self.total = self.total + x` becomes `self.total.copy_(self.total + x)`. Without `keeps_attributes`,
+    this is done only for buffers and parameters.
+    """
     places, changes = list(before.tensors()), before.changes()
     tables = {id(table) for each in before.modules() for table in tables_of(each)}
     writes: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
@@ -55,7 +59,7 @@ def as_writes(before: Attributes, observer: Observer, result: Any, keeps_attribu
 
 
 def _check_left_apart(places: list[Change], writes: Mapping[int, tuple[Any, Any, str]], observer: Observer) -> None:
-    """Two names that are left with one tensor get a copy each, which shows if either is ever written in place."""
+    """After `self.a = self.b`, a program has two copies where eager has one tensor. A write in place would tell."""
     kept = (each for each in places if id(each.old) not in writes)
     final = [*writes.values(), *((t, t, each.name) for each in kept for t in [observer.current(each.old)])]
     for old, new, name in writes.values():
@@ -87,7 +91,7 @@ def _pairs(old: Any, new: Any) -> list[tuple[torch.Tensor, torch.Tensor]] | None
 
 
 def _check_unshared(places: list[Change], assigned: dict[int, list[Change]]) -> None:
-    """A write reaches every name of a tensor, where an assignment reaches one."""
+    """Refuse an assignment to one of two attributes that hold one tensor, since a write would change both."""
     names = collections.defaultdict(list)
     for each in places:
         names[id(each.old)].append(each.name)

@@ -40,13 +40,13 @@ class Captured:
     shares_symbols: bool = False  # It was exported with the very symbols that it is to be traced again with.
     positional: Sequence[str] | None = None  # the parameters that the model takes by position
     names: Mapping[str, str] = field(default_factory=dict)  # of the attributes that were exported as buffers
-    sees_layouts: Mapping[int, bool] = field(default_factory=dict)  # by leaf: whether only as contiguous or not
+    sees_layouts: Mapping[int, bool] = field(default_factory=dict)  # as `Observer.sees_layouts`
     edits: Sequence[TracedEdit] = ()  # If there are any, the program returns the result and a list of what they store.
     open_lists: Sequence[Path] = ()  # the list arguments that may have any length
 
     def name_of(self, target: str) -> str:
         """A weight's name as the user knows it."""
-        return self.names.get(target, target.removeprefix("model." * self.shares_symbols))
+        return self.names.get(target, target.removeprefix("model.") if self.shares_symbols else target)
 
     def weight(self, target: str) -> Any:
         program = self.program
@@ -54,7 +54,7 @@ class Captured:
 
 
 def _signature(function: Callable[..., Any], count: int) -> inspect.Signature:
-    """An op such as `torch.tanh` tells none, so it is taken to have the `count` positional arguments of its example."""
+    """An op such as `torch.tanh` has no signature, so it gets one with its example's `count` positional arguments."""
     try:
         return inspect.signature(function)
     except ValueError:
@@ -114,7 +114,7 @@ class _Wrapper(torch.nn.Module):
 
 
 class Model:
-    """A module, a method or a function."""
+    """A module, a method or a function, which `torch.export` runs afresh for each case."""
 
     def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, state: State) -> None:
         bound, args, kwargs = _bound(model, args, kwargs), tuple(args or ()), dict(kwargs or {})
@@ -178,7 +178,10 @@ class Exported:
         self.sees_layouts = {i: False for i in self.operands if user[i].name in seen}
 
     def capture(self, tracing: Tracing, point: space.Point, values: Values, layouts: Mapping[int, Layout]) -> Captured:
-        """To ask a guard again makes it a guard again. One that PyTorch's ops keep for 0 and 1 they will ask anew."""
+        """Evaluates the program's guards on our symbols, which makes them guards of this trace.
+
+        Those that only rule out a size of 0 or 1 are skipped: an op that needs one will make it again when retraced.
+        """
         general = Tracing()
         symbols = self.space.stand_ins(general, self.space.values(general, self.space.example), {}, on_cpu=True)
         leaves = self.space.stand_ins(tracing, values, layouts, on_cpu=True)

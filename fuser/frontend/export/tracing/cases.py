@@ -30,7 +30,8 @@ from fuser.torch_private.patches import failing_quietly
 
 # Each case is compiled, so these bound the time and the file for a model that is another graph at every size.
 MOST_TRACES, MOST_OPS, FEWEST_TRACES = 128, 20_000, 16
-# Past these, it does not pay to trace each way in which dimensions with no name could broadcast. A pair has three.
+# Two unnamed dimensions that meet in an op make three cases: equal, or either one 1. Past these limits, dimensions that
+# the example has equal are taken to be always equal.
 _MOST_OPS_UNTIED, _MOST_PAIRS_UNTIED = 50, 2
 
 
@@ -51,7 +52,7 @@ class FailedTrace:
 
 
 class _Trace:
-    """One attempt, at some sizes and layouts. Its two halves may fail, and leave their guards."""
+    """One attempt, at some sizes and layouts. If `capture` or `retrace` fails, its guards say at which sizes."""
 
     captured: Captured
     weights: Mapping[str, Sequence[Held]]
@@ -73,7 +74,10 @@ class _Trace:
         return Case(self.captured, retraced, self.tracing.conditions(), self._region(self.tracing.assumptions()))
 
     def failure(self, error: Exception) -> tuple[FailedTrace, SizeRegion]:
-        """Sizes that differ may still broadcast, so it tells nothing of a size of 1 that it did not have."""
+        """The failure, and the sizes at which the model is taken to fail alike.
+
+        A mismatch of two sizes says nothing about a size of 1, which may broadcast. So the region leaves that out.
+        """
         environment = self.tracing.environment
         last = environment.last_answer
         last = last if last.free_symbols <= self.space.variables.keys() else sympy.true
@@ -122,7 +126,7 @@ class Tracer:
         return found
 
     def _note_layouts(self, cases: Sequence[Case]) -> bool:
-        """Whether they can tell more of their arguments' strides than was known."""
+        """Records which arguments' strides these cases can observe. Returns whether any of that is new."""
         seen, before = self.sees_layouts, dict(self.sees_layouts)
         for leaf, only_contiguity in (pair for each in cases for pair in each.captured.sees_layouts.items()):
             seen[leaf] = seen.get(leaf, True) and only_contiguity
@@ -139,7 +143,7 @@ class Tracer:
         return operand_name(self.origin.operands.index(leaf))
 
     def _tie(self) -> None:
-        """`Dim.AUTO` asks tracing whether a size can change, and `Dim.DYNAMIC` which others it is equal to."""
+        """Fix the unnamed dimensions that the first trace found to be constant (`Dim.AUTO` only) or equal to others."""
         environment, variables = self.first.tracing.environment, self.space.variables
         equalities = (each for each in environment.models_answers if isinstance(each, sympy.Eq))
         asked = {symbol for each in equalities for symbol in each.free_symbols}

@@ -57,7 +57,7 @@ class Retraced:
 def retrace(
     captured: Captured, weights: Mapping[str, Sequence[Held]], tracing: Tracing, leaves: Sequence[Any]
 ) -> Retraced:
-    """`leaves` stand for those of the arguments. What is assumed about their sizes is left in `tracing`."""
+    """`leaves` are fake values for the leaves of the arguments. The guards on their sizes are left in `tracing`."""
     program, signature = captured.program, captured.program.graph_signature
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     user = [each.arg for each in signature.input_specs if each.kind == InputKind.USER_INPUT]
@@ -187,7 +187,8 @@ class _Neutral(fx.Interpreter):
                 return self.views.note(op, args, kwargs, op(*args, **kwargs))
             schema = operators.schema_of(op)
             result = _attention(**dict(zip((each.name for each in schema.arguments), args)), **kwargs)
-            return (result, *[None] * (len(schema.returns) - 1)) if is_picked else result
+            unused = [None for _ in schema.returns[1:]]
+            return (result, *unused) if is_picked else result
 
 
 def _hold_to_shapes(result: Any, first: Any) -> None:
@@ -204,7 +205,7 @@ def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def _made_a_copy(node: fx.Node) -> bool:
-    """Whether `contiguous` did, when the model ran. A weight may have had gaps, which it is stored without."""
+    """Whether this `contiguous` copied when the model ran. A weight may have had gaps then, and has none now."""
     before, after = node.all_input_nodes[0].meta["val"], node.meta["val"]
     steps = zip(*map(example_of, (after.shape, before.stride(), after.stride())))
     return any(None not in (size, a, b) and size > 1 and a != b for size, a, b in steps)

@@ -48,9 +48,9 @@ class WeightTable:
         return tuple(name for name, held in self._named.items() if held.in_state_dict and not held.is_read)
 
     def held_by(self, entry: str, captured: Captured) -> dict[str, list[Held]]:
-        """By the name of its placeholder: one, or the plain parts of a subclass.
+        """A program's weights, by the names of their placeholders. A tensor subclass has one for each plain part.
 
-        A name that another entry point's weight has is prefixed with this one's.
+        If another entry point has a different weight of the same name, this one's name gets the prefix `entry.`.
         """
         found: dict[str, list[Held]] = {}
         copies: list[bool] = []
@@ -65,7 +65,8 @@ class WeightTable:
                     copies.append(not tensor.is_meta and torch.equal(namesake.tensor, tensor))
                 while self._named.setdefault(name, held) is not held:
                     name = f"{entry}.{name}"
-                held.names += [name] * (name not in held.names)
+                if name not in held.names:
+                    held.names.append(name)
                 held.in_state_dict |= spec.kind == InputKind.PARAMETER or bool(spec.persistent)
         if copies and all(copies):
             message = f"the entry point {entry!r} has its own copy of another's weights, whose names begin '{entry}.'"
