@@ -1,7 +1,9 @@
-"""The elementwise primitives. A row holds all there is to one: its type rule, its cost and its code on each target.
+"""The elementwise primitives. Each is defined once here, with its type rule, its cost and its code on each target.
 
-A template is one string, or a dict from which the first of the operand type's own name, its category ("float", "int"
-or "bool") and "" is taken. In C, `{f}` is libm's suffix for the type and `{t}` is ours. Operands are always names.
+Code is a template in which `{0}`, `{1}` and `{2}` are the operands. Those are always names, so they may be repeated.
+A template is a string, or a dict of strings by operand type. The most specific key is used: the type's name ("f32"),
+then its category ("float", "int" or "bool"), then "". In C, `{f}` is libm's suffix for the type ("f" for float32, as
+in `sqrtf`) and `{t}` is the type's name, as in `fz_fma_f32`.
 """
 
 from __future__ import annotations
@@ -54,17 +56,20 @@ def define(name: str, arity: int, triton: Template, c: Template | None = None, *
     ELEMENTWISE[name] = Elementwise(name, arity, triton, c or triton, **traits)
 
 
-def library(name: str, arity: int = 1, *, cost: int = 20, ours: bool = False, **traits: Any) -> None:
-    """A function that libdevice and libm both have. `ours`: math.h has a float32 one that vectorises."""
+def library(name: str, arity: int = 1, *, cost: int = 20, c_headers: tuple[str, ...] = (), **traits: Any) -> None:
+    """A function that libdevice and libm both have. With `c_headers`, float32 uses their `fz_NAME_f32` instead."""
     operands = ", ".join(f"{{{i}}}" for i in range(arity))
     c = {"": f"__builtin_{name}{{f}}({operands})"}
-    if ours:
+    if c_headers:
         c["f32"] = f"fz_{name}_f32({operands})"
-    define(name, arity, f"libdevice.{name}({operands})", c, typing=Typing.FLOAT, cost=cost, **traits)
+    define(name, arity, f"libdevice.{name}({operands})", c, typing=FLOAT, cost=cost, c_headers=c_headers, **traits)
 
 
 FLOAT = Typing.FLOAT
 LOG2_E = "1.4426950408889634"
+EXPONENTIALS, LOGARITHMS = ("exponentials.h",), ("logarithms.h",)
+TRIGONOMETRY, INVERSE_TRIGONOMETRY = ("wide.h", "trigonometry.h"), ("inverse_trigonometry.h",)
+POWERS, SPECIAL = ("wide.h", "powers.h"), ("wide.h", "special.h")
 
 define("add", 2, "{0} + {1}", on_bool="or")
 define("sub", 2, "{0} - {1}")
@@ -76,12 +81,12 @@ define(
     "div", 2, {"f32": "tl.div_rn({0}, {1})", "": "{0} / {1}"}, "{0} / {1}",
     typing=FLOAT, cost=4, rough_triton="{0} / {1}",
 )  # fmt: skip
-# On integers these two truncate. A CPU traps on a zero divisor and on the least integer over -1.
+# Integer `quotient` and `fmod` round towards zero. C avoids x / 0 and INT_MIN / -1, on which a CPU traps.
 define("quotient", 2, "{0} // {1}", "{1} == 0 ? 0 : {1} == -1 ? -{0} : {0} / {1}", cost=12)
 define(
     "fmod", 2, {"float": "libdevice.fmod({0}, {1})", "": "{0} % {1}"},
-    {"float": "__builtin_fmod{f}({0}, {1})", "": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}"},
-    cost=12, jumps=True,
+    {"f32": "fz_fmod_f32({0}, {1})", "f64": "__builtin_fmod({0}, {1})", "": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}"},
+    cost=12, jumps=True, c_headers=POWERS,
 )  # fmt: skip
 
 for _name, _sign, _logical in (("maximum", ">=", "or"), ("minimum", "<=", "and")):
@@ -123,25 +128,33 @@ define(
 define("rsqrt", 1, "libdevice.rsqrt({0})", "1 / __builtin_sqrt{f}({0})", typing=FLOAT, cost=4)
 define(
     "sigmoid", 1, "1 / (1 + libdevice.exp(-{0}))", {"f32": "fz_sigmoid_f32({0})", "": "1 / (1 + __builtin_exp(-{0}))"},
-    typing=FLOAT, cost=12, rough_triton=f"1 / (1 + tl.exp2({{0}} * -{LOG2_E}))",
+    typing=FLOAT, cost=12, rough_triton=f"1 / (1 + tl.exp2({{0}} * -{LOG2_E}))", c_headers=EXPONENTIALS,
 )  # fmt: skip
-# For arguments up to 0, where the error of scaling the argument is small beside the greatest result, 1.
+# exp(x) for x <= 0, as in a softmax. Rounding x * log2(e) costs digits only where the result is tiny beside exp(0).
 define(
     "exp_nonpositive", 1, {"f32": f"tl.exp2({{0}} * {LOG2_E})", "": "libdevice.exp({0})"},
-    {"f32": "fz_exp_nonpositive_f32({0})", "": "__builtin_exp({0})"}, typing=FLOAT, cost=8,
+    {"f32": "fz_exp_nonpositive_f32({0})", "": "__builtin_exp({0})"}, typing=FLOAT, cost=8, c_headers=EXPONENTIALS,
 )  # fmt: skip
 for _name in ("erfinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"):  # libm lacks these
-    define(_name, 1, f"libdevice.{_name}({{0}})", f"fz_{_name}_{{t}}({{0}})", typing=FLOAT, cost=40)
+    define(_name, 1, f"libdevice.{_name}({{0}})", f"fz_{_name}_{{t}}({{0}})", typing=FLOAT, cost=40, c_headers=SPECIAL)
 
-library("exp", cost=8, ours=True, rough_triton=f"tl.exp2({{0}} * {LOG2_E})")
-for _name in ("exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
-    library(_name, ours=True)
-for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
-    library(_name, cost=40)
-for _name in ("log2", "log10", "erfc", "lgamma"):
-    library(_name, cost=40)
-for _name in ("pow", "atan2", "hypot"):
-    library(_name, 2, cost=40)
+library("exp", cost=8, c_headers=EXPONENTIALS, rough_triton=f"tl.exp2({{0}} * {LOG2_E})")
+for _names, _arity, _cost, _headers in (
+    ("exp2 expm1 tanh", 1, 20, EXPONENTIALS),
+    ("sinh cosh", 1, 40, EXPONENTIALS),
+    ("log log1p", 1, 20, LOGARITHMS),
+    ("log2 log10", 1, 40, LOGARITHMS),
+    ("sin cos", 1, 20, TRIGONOMETRY),
+    ("tan", 1, 40, TRIGONOMETRY),
+    ("asin acos atan", 1, 40, INVERSE_TRIGONOMETRY),
+    ("atan2", 2, 40, INVERSE_TRIGONOMETRY),
+    ("asinh acosh atanh", 1, 40, ("wide.h", "inverse_hyperbolic.h")),
+    ("erf", 1, 20, ("erf.h",)),
+    ("erfc lgamma", 1, 40, SPECIAL),
+    ("pow hypot", 2, 40, POWERS),
+):
+    for _name in _names.split():
+        library(_name, _arity, cost=_cost, c_headers=_headers)
 library("copysign", 2, cost=1)
 for _name in ("floor", "ceil", "trunc", "rint"):
     library(_name, cost=1, jumps=True)

@@ -1,6 +1,7 @@
-"""The C math header against float64, built with the system compiler as a kernel would be."""
+"""The C maths headers against float64, built as a kernel would be, for this processor and for older ones."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -13,40 +14,51 @@ import numpy as np
 import pytest
 import torch
 
-HEADER = Path(__file__).resolve().parents[4] / "fuser" / "targets" / "c" / "include" / "math.h"
+from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
+from fuser.runtime.toolchain.c import native, processors
+
+INCLUDE = Path(__file__).resolve().parents[4] / "fuser" / "targets" / "c" / "include"
 COMPILER = shutil.which(os.environ.get("CC", "cc"))
-FLAGS = ["-O2", "-march=native", "-ftree-vectorize", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
-FLAGS += ["-ffp-contract=off", "-fwrapv", "-Wall", "-Werror=implicit-function-declaration", "-shared", "-fPIC"]
+# The baseline of x86-64 has no fused multiply-add, and too few vector instructions for every loop.
+TARGETS = [
+    "cpu",
+    *(f"cpu-{name}" for name in processors.supported() if name == "avx2"),
+    pytest.param("cpu-baseline", marks=pytest.mark.slow),
+]
 
 pytestmark = pytest.mark.skipif(COMPILER is None, reason="no C compiler")
 
 ULPS = dict.fromkeys(["exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"], 2) | {"sigmoid": 3}
+ULPS |= dict.fromkeys(["log2", "log10", "sinh", "cosh", "tan", "asin", "acos", "atan"], 2)
+ULPS |= dict.fromkeys(["asinh", "acosh", "atanh", "erfc", "lgamma"], 1)
+BINARY_ULPS = {"atan2": 2, "pow": 1, "hypot": 1, "fmod": 0}
+LGAMMA_FLOOR = 1e-8  # an absolute error, for the zeros among negative arguments
 RARE = {"erfinv": torch.erfinv, "erfcx": torch.special.erfcx}
 RARE |= {"cyl_bessel_i0": torch.special.i0, "cyl_bessel_i1": torch.special.i1}
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
 # Each loop: its input type, its output type and its body.
 VECTOR_LOOPS = {
-    **{name: ("float", "float", f"fz_{name}_f32(x)") for name in [*ULPS, "exp_nonpositive"]},
+    **{name: ("float", "float", f"fz_{name}_f32(x)") for name in [*ULPS, *RARE, "exp_nonpositive"]},
+    **{name: ("float", "float", f"fz_{name}_f32(x, in[n + i])") for name in BINARY_ULPS},
     **{f"from_{half}": ("uint16_t", "float", f"fz_from_{half}(x)") for half in HALVES},
     **{f"to_{half}": ("float", "uint16_t", f"fz_to_{half}(x)") for half in HALVES},
     "fma": ("float", "float", "fz_fma_f32(x, x, -1) + fz_fma_f64(x, 0, 0)"),
     "mixed": ("uint16_t", "uint16_t", "fz_to_bf16(fz_sin_f32(fz_log1p_f32(fz_erf_f32(fz_exp_f32(fz_from_f16(x))))))"),
 }
-SCALAR_LOOPS = {
-    f"{name}_f{bits}": (ctype, ctype, f"fz_{name}_f{bits}(x)")
-    for name in RARE
-    for bits, ctype in ((32, "float"), (64, "double"))
-}
+SCALAR_LOOPS = {f"{name}_f64": ("double", "double", f"fz_{name}_f64(x)") for name in RARE}
 SPECIALS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0, math.inf, -math.inf, math.nan]
 # Where a function overflows, underflows, saturates or changes method.
 EDGES = [2**-149, 2**-126, 2**-25, 0.5**0.5, 2**0.5, 0.7, 1, 4, 10, 18, 20, 87.33655, 88, 88.72284, 103.97208, 128, 150]
+EDGES += [2**-12, 0.5, 2, 8, 9.382414, 10.054195, 89.415985, 2**23, 2**24, 4.0850e36, 2.4570248, 2.7476826, 3.1435809]
 # The floats nearest to multiples of pi / 2, where argument reduction cancels the most bits.
 HARD_ANGLES = [16367173 * 2.0**72, 16367173 * 2.0**73, 252.89821, 505.79642, 21999384576.0, 43998769152.0]
 
 
 class Library:
-    def __init__(self, folder: Path) -> None:
-        lines = [f'#include "{HEADER}"']
+    def __init__(self, folder: Path, target: str) -> None:
+        self.target = target
+        headers = dict.fromkeys(["math.h", *(header for op in ELEMENTWISE.values() for header in op.c_headers)])
+        lines = [f'#include "{INCLUDE / header}"' for header in headers]
         self.line_of = {}
         for name, (source, result, body) in (VECTOR_LOOPS | SCALAR_LOOPS).items():
             pragma = '_Pragma("omp simd")' if name in VECTOR_LOOPS else ""
@@ -57,26 +69,40 @@ class Library:
             self.line_of[name] = len(lines)
         (folder / "loops.c").write_text("\n".join(lines) + "\n")
         clang = "clang" in subprocess.run([COMPILER, "--version"], capture_output=True, text=True).stdout
-        own = ["-Rpass=loop-vectorize"] if clang else ["-fvect-cost-model=dynamic", "-fopt-info-vec"]
-        command = [COMPILER, *FLAGS, *own, "loops.c", "-o", "loops.so", "-lm"]
+        own = ["-Rpass=loop-vectorize"] if clang else ["-fopt-info-vec"]
+        command = [
+            *native.c_compiler(),
+            *native.c_flags(target),
+            *own,
+            "-Wall",
+            "-shared",
+            "loops.c",
+            "-o",
+            "loops.so",
+            "-lm",
+        ]
         built = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr
-        self.remarks, self.binary = built.stderr, ctypes.CDLL(str(folder / "loops.so"))
+        self.remarks, self.loops = built.stderr, ctypes.CDLL(str(folder / "loops.so"))
 
     def __call__(self, name: str, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = torch.empty_like(x, dtype=dtype)
         pointers = ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(out.data_ptr())
-        getattr(self.binary, f"run_{name}")(*pointers, ctypes.c_int64(x.numel()))
+        getattr(self.loops, f"run_{name}")(*pointers, ctypes.c_int64(x.numel()))
         return out
+
+    def binary(self, name: str, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """The loop finds its second operand just after its first."""
+        return self(name, torch.stack([x, y])[0])
 
     def ulps(self, limit: float) -> float:
         fused = self("fma", torch.tensor([1 + 2.0**-12])).item() == 2.0**-11 + 2.0**-24
         return limit if fused else limit + 0.25
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return Library(tmp_path_factory.mktemp("c_math"))
+@pytest.fixture(scope="module", params=TARGETS)
+def run(request, tmp_path_factory):
+    return Library(tmp_path_factory.mktemp("c_math"), request.param)
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +116,12 @@ def floats():
     return torch.from_numpy(np.concatenate(parts))
 
 
-def assert_within(ulps, got, exact, x):
+def assert_within(ulps, got, exact, x, floor=0):
     """NaNs, infinities and signs must be those of `exact` rounded to float32."""
     rounded = exact.float()
     ulp = torch.exp2(exact.abs().clamp(min=2.0**-126).log2().floor() - 23)
-    error = torch.where(rounded.isfinite(), (got - exact).abs() / ulp, torch.where(got == rounded, 0, math.inf))
+    distance = ((got - exact).abs() - floor).clamp(min=0)
+    error = torch.where(rounded.isfinite(), distance / ulp, torch.where(got == rounded, 0, math.inf))
     right = torch.where(rounded.isnan(), got.isnan(), (error <= ulps) & (got.signbit() == rounded.signbit()))
     assert right.all(), f"at {x[~right][:4].tolist()}: {got[~right][:4].tolist()}, not {exact[~right][:4].tolist()}"
 
@@ -104,9 +131,65 @@ def assert_same(got, want):
     assert same.all(), f"{got[~same][:4].tolist()}, not {want[~same][:4].tolist()}"
 
 
+def assert_accurate(run, name, x):
+    floor = LGAMMA_FLOOR * (x < 0) if name == "lgamma" else 0
+    assert_within(run.ulps(ULPS[name]), run(name, x), getattr(torch, name)(x.double()), x, floor)
+
+
 @pytest.mark.parametrize("name", ULPS)
 def test_accuracy(run, floats, name):
-    assert_within(run.ulps(ULPS[name]), run(name, floats), getattr(torch, name)(floats.double()), floats)
+    assert_accurate(run, name, floats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ULPS)
+def test_accuracy_across_all_floats(run, name):
+    """Every 61st float takes a few seconds. FLOAT_STEP=1 tries every one, in a few minutes for each function."""
+    step, chunk = int(os.environ.get("FLOAT_STEP", 61)), 2**16
+    for start in range(-(2**31), 2**31, step * chunk):
+        assert_accurate(
+            run, name, torch.arange(start, min(start + step * chunk, 2**31), step).int().view(torch.float32)
+        )
+
+
+@functools.cache
+def special_pairs():
+    values = torch.tensor([*SPECIALS, 3, -3, 2**24 - 1, 1 - 2**24, 2**-149, -(2**-149), 3e38, -3e38, 1 + 2**-23])
+    return torch.cartesian_prod(values, values)
+
+
+@pytest.mark.parametrize("name", BINARY_ULPS)
+def test_accuracy_with_two_operands(run, floats, name):
+    """Unrelated pairs mostly overflow a power, so some exponents are chosen to spread it over the whole range."""
+    rng = torch.Generator().manual_seed(0)
+    x = floats[::4]
+    others = x[torch.randperm(len(x), generator=rng)], x.roll(1), x.roll(1).round()
+    in_range = (torch.rand(len(x), generator=rng) * 290 - 155) / x.abs().log2()
+    pairs = torch.cat([special_pairs(), *(torch.stack([x, y], 1) for y in (*others, in_range))])
+    x, y = pairs.unbind(1)
+    ulps = BINARY_ULPS[name] and run.ulps(BINARY_ULPS[name])
+    assert_within(ulps, run.binary(name, x, y), getattr(torch, name)(x.double(), y.double()), pairs)
+
+
+def test_whole_results_are_exact(run):
+    """So that, for example, floor(log10(1000)) is 3."""
+    twos, tens = torch.arange(-149.0, 128), torch.arange(0.0, 11)
+    assert_same(run("log2", twos.double().exp2().float()), twos)
+    assert_same(run("log10", (10 ** tens.double()).float()), tens)
+    assert_same(run.binary("pow", torch.full_like(twos, 2), twos), twos.double().exp2().float())
+    bases, exponents = torch.cartesian_prod(torch.arange(-15, 16), torch.arange(7)).unbind(1)
+    assert_same(run.binary("pow", bases.float(), exponents.float()), (bases**exponents).float())
+
+
+@pytest.mark.parametrize("headers", sorted({op.c_headers for op in ELEMENTWISE.values()}), ids="+".join)
+def test_each_primitive_names_the_headers_that_it_needs(headers):
+    lines = [f'#include "{INCLUDE / header}"' for header in ("math.h", "index.h", *headers)]
+    for op in (op for op in ELEMENTWISE.values() if op.c_headers == headers):
+        for dtype, f, t in ((torch.float32, "f", "f32"), (torch.float64, "", "f64")):
+            lines.append(f"double {op.name}_{t}(int x) {{ return {pick(op.c, dtype).format(*'xxx', f=f, t=t)}; }}")
+    command = [COMPILER, "-fsyntax-only", "-Werror=implicit-function-declaration", "-x", "c", "-"]
+    built = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
 
 
 @pytest.mark.parametrize("name", ULPS)
@@ -163,9 +246,9 @@ def rare_arguments(name):
 
 
 @pytest.mark.parametrize("name", RARE)
-def test_rare_float32_functions(run, name):
-    x = rare_arguments(name).float()
-    assert_within(1, run(f"{name}_f32", x), RARE[name](x.double()), x)
+def test_rare_float32_functions(run, floats, name):
+    x = torch.cat([rare_arguments(name).float(), floats[(floats.abs() < 700) & (floats != 0)]])
+    assert_within(1, run(name, x), RARE[name](x.double()), x)
 
 
 def test_erfinv_float64(run):
@@ -185,4 +268,6 @@ def test_rare_float64_functions(run, name):
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64", "arm64"), reason="not a supported CPU")
 @pytest.mark.parametrize("name", VECTOR_LOOPS)
 def test_loop_is_vectorised(run, name):
+    if run.target == "cpu-baseline":
+        pytest.skip("the baseline need only be right")
     assert re.search(rf"loops\.c:{run.line_of[name]}:.*vectorized", run.remarks), run.remarks

@@ -66,9 +66,9 @@ def test_a_fault_in_one_kernel_of_twelve_layers_is_found_and_its_script_shows_it
 
 @pytest.mark.slow
 def test_the_script_shows_a_c_compilers_fault_in_another_process(tmp_path, monkeypatch):
-    (header := tmp_path / "fault.h").write_text("#define __builtin_atanf(x) (__builtin_atanf(x) + 1e-2f)\n")
+    (header := tmp_path / "fault.h").write_text("#define __builtin_fabsf(x) (__builtin_fabsf(x) + 1e-2f)\n")
     monkeypatch.setenv("CC", f"cc -include {header}")
-    script = fuser.verify(lambda x: x.atan() * 2, (torch.randn(3, 5),)).script
+    script = fuser.verify(lambda x: x.abs() * 2, (torch.randn(3, 5),)).script
     env = os.environ | {"PYTHONPATH": os.pathsep.join(import_paths())}
     assert [
         subprocess.run([sys.executable, script], env=env | {"CC": each}).returncode for each in (env["CC"], "cc")
