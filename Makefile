@@ -41,6 +41,7 @@ bench: $(READY)
 	$(BIN)/python tests/performance/full_size.py --dynamic
 	$(BIN)/python tests/performance/speed.py $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
+	$(BIN)/python tests/performance/ops.py
 	$(BIN)/python tests/performance/calls.py
 
 bench-models: $(READY)
