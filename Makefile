@@ -57,7 +57,7 @@ bench-models: $(READY)
 gpu:
 	$(if $(or $(if $(READY),,given),$(wildcard $(READY))),$(BIN)/python,$(PYTHON)) tests/performance/gpu.py --out $(FIGURES) $(ARGS)
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[test,lint]"
 	touch $@

@@ -8,8 +8,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError
-from fuser.runtime.interrupts import interrupted_safely
+try:
+    from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError
+    from fuser.runtime.interrupts import interrupted_safely
+except ModuleNotFoundError as error:
+    if error.name != "fuser.runtime":
+        raise
+    raise ImportError(
+        f"fuser cannot run from {__path__[0]}: `runtime` and `symbolic` there should be symbolic links to the "
+        "folders of those names one level up. Links are lost in a zip file, or if git has core.symlinks=false. "
+        "Either install fuser with `pip install .` and run your program from another folder, or make the links: "
+        "`ln -sf ../runtime ../symbolic fuser/`."
+    ) from None
 
 if TYPE_CHECKING:
     from fuser.assembly.statistics import stats

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 # The least tried first: each of these runs code that nothing but a GPU does. The kernels have all run under ptxsim.
-RISKIEST = ("tests/runtime/toolchain/", "tests/runtime/", "tests/fuser/aot/", "tests/models/")
+RISKIEST = ("tests/runtime/toolchain/", "tests/runtime/", "tests/fuser/frontend/export/", "tests/models/")
 GOOD = ("passed", "skipped", "xfailed")
 
 

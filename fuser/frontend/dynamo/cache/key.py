@@ -8,16 +8,14 @@ import importlib.metadata
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-import fuser
-from fuser import runtime, symbolic
 from fuser.aten.importer.sources import is_weight, users_name
 from fuser.aten.tracing.decompositions import REGISTERED
+from fuser.frontend.dynamo.cache.source_digest import source_digest
 from fuser.frontend.dynamo.describing.graphs import graph_parts, is_plain
 from fuser.frontend.dynamo.describing.values import Unhashable, described
 from fuser.options import Options
@@ -49,13 +47,8 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> s
 
 @functools.cache
 def _versions() -> str:
-    """fuser's own is its source, which a checkout changes far more often than its number."""
-    digest = hashlib.sha256()
-    for package in (Path(each.__path__[0]) for each in (fuser, runtime, symbolic)):  # `rglob` follows no link.
-        for path in sorted([*package.rglob("*.py"), *package.rglob("*.h")]):
-            digest.update(path.read_bytes())
     triton = [each.version for each in importlib.metadata.distributions(name="triton")]
-    return f"{digest.hexdigest()} {torch.__version__} {torch.version.git_version} {triton} {sys.version_info[:2]}"
+    return f"{source_digest()} {torch.__version__} {torch.version.git_version} {triton} {sys.version_info[:2]}"
 
 
 def _gpus(module: fx.GraphModule, options: Options) -> Iterator[object]:

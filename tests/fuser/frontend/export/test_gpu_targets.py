@@ -78,7 +78,6 @@ def test_every_device_of_a_program_becomes_the_one_that_it_runs_on():
     member = fuser.export(model, (torch.randn(3, 3),), targets="sm_90")._archive.members["programs/sm_90/forward.json"]
     program = saving.from_json(member, Program, torch.device("meta"))
     assert {each for each in parts_of(program) if isinstance(each, Device)} == {Device("meta")}
-    assert {each.device.type for each in program.constants.values()} == {"meta"}
     (draw,) = (each for each in program.instructions if "randperm" in getattr(each, "op", ""))
     assert draw.kwargs["device"] == Device("meta")
 

@@ -42,3 +42,7 @@ def test_a_constant_tensor_keeps_its_strides():
         (back,) = saving.from_json(saving.to_json(Use((tensor,))), Use).formula
         assert (back.dtype, back.stride()) == (tensor.dtype, tensor.stride())
         assert torch.equal(back, tensor)
+
+
+def test_a_constant_tensor_is_read_onto_the_given_device():
+    assert saving.from_json(saving.to_json(Use((torch.ones(3),))), Use, torch.device("meta")).formula[0].is_meta
