@@ -27,6 +27,7 @@ MODES: dict[str, dict[str, bool]] = {  # `torch.compile`'s, and the options that
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
+    """An error that suggests the nearest valid choice."""
     valid = list(valid)
     (nearest,) = difflib.get_close_matches(str(given).lower(), valid, n=1, cutoff=0)
     return UsageError(f"unknown {what} {given!r}; did you mean {nearest!r}? The choices are: {', '.join(valid)}")
@@ -42,7 +43,7 @@ def target_named(given: object, valid: Iterable[str] = TARGETS) -> str:
 
 
 def export_targets(given: object) -> list[str]:
-    """From a list, or from one text with commas. Each comes once, and in a fixed order."""
+    """The targets in a list or in a string with commas, without repeats and in a fixed order."""
     valid = ("cpu", *GPUS)
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     names = {target_named(word, valid) for item in items for word in re.findall(r"[^,;\s]+", str(item))}
@@ -93,7 +94,7 @@ class Options:
 
     @property
     def settings(self) -> Settings:
-        """Those that the executor reads."""
+        """The options that the executor reads."""
         return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 
     @staticmethod

@@ -30,5 +30,5 @@ class CompilerError(FuserError):
 
 
 def unknown_here(what: str) -> UnsupportedError:
-    """For a name in stored data."""
+    """The error for a record, a field or an operator in a file that a later fuser must have written."""
     return UnsupportedError(f"{what}, which this version does not know; upgrade fuser")

@@ -1,4 +1,4 @@
-"""Hold Ctrl-C back for the moment in which it would do lasting harm.
+"""Delay Ctrl-C during the moments in which it would do lasting harm.
 
 An import that is cut short leaves its registrations behind, and fails when it is tried again. A context manager that is
 cut short leaves one of PyTorch's modes on. Either would break every later compilation in the process.
@@ -21,10 +21,13 @@ _UNBROKEN = ("_find_and_load", "__enter__", "__exit__")  # the first is `importl
 
 
 def _unbroken(frame: FrameType | None) -> set[FrameType]:
+    """The frames on the stack that must not be interrupted."""
     return {each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name in _UNBROKEN}
 
 
 class _Handler:
+    """Passes SIGINT on to the previous handler if that is safe, and otherwise raises it again a moment later."""
+
     def __init__(self, theirs: Any) -> None:
         self.theirs, self.outer = theirs, _unbroken(inspect.currentframe())  # The caller may be an import itself.
         self.retry: threading.Timer | None = None
@@ -44,7 +47,7 @@ class _Handler:
 
 @contextmanager
 def interrupted_safely() -> Iterator[None]:
-    """Only the main thread gets signals."""
+    """Does nothing outside the main thread, which is the only one that gets signals."""
     theirs = signal.getsignal(signal.SIGINT)
     if (
         threading.current_thread() is not threading.main_thread()

@@ -44,20 +44,24 @@ from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
 
 Steps = Sequence[PlannedLaunch | Node]
-Scope = blocks.Subgraph | None  # None is the program's own
+Scope = blocks.Subgraph | None  # None is the program's top level
 MadeFrom = dict[int, PlannedLaunch | Node]  # by the `id` of each instruction that is a launch or a call
 
 
 def assemble(
     graphs: Mapping[Scope, Graph], steps: Mapping[Scope, Steps], exact_inputs: bool, settings: Settings
 ) -> tuple[Program, MadeFrom]:
-    """Without `exact_inputs`, an input that only unfused ops read may be other than it was traced."""
+    """The program, and the launch or node that each of its instructions came from.
+
+    With `exact_inputs`, the program records the expected layout of every input. Without it, it does so only for the
+    inputs that a kernel or a view addresses by their strides, since an unfused op accepts any layout.
+    """
     assembler = _Assembler(graphs, steps, {}, {}, settings, None)
     return assembler.program(exact_inputs), assembler.made_from
 
 
 class _Assembler:
-    """Of one scope."""
+    """Assembles one scope: the program's top level, or one block of a branch or a loop."""
 
     def __init__(
         self,
@@ -74,7 +78,7 @@ class _Assembler:
         self.code = HostCode(self.graph.facts)
         self.names: dict[Value | Opaque, str] = {}
         self.uses = Counter(leaf for leaf in leaves(self.graph.outputs) if isinstance(leaf, Value))
-        self.relied_on: set[Value] = set()  # Something addresses these by their strides.
+        self.relied_on: set[Value] = set()  # the values that a kernel or a view addresses by their strides
         for step in self.steps:
             if isinstance(step, Node) and _joins(step):
                 self.uses[step.inputs[0]] += 1
@@ -128,7 +132,7 @@ class _Assembler:
             self.add(self.control_flow(node, args, tuple(results)), node)
         else:
             instruction = instruction_for(node, args, kwargs, tuple(results), self.name)
-            if isinstance(instruction, Call) and takes_memory(node):  # It has the layout that we give it, too.
+            if isinstance(instruction, Call) and takes_memory(node):  # An `out=` tensor has our strides already.
                 out, op = self.tensor(node.output), instruction.op.replace(".default", ".out")
                 self.add(replace(instruction, op=op, kwargs=kwargs | {"out": Use(out.name)}, results=(), out=out), node)
                 return
@@ -157,7 +161,7 @@ class _Assembler:
         return While(tuple(initial), one, other, *common, attrs["owns"], attrs["history"])
 
     def own_copy(self, value: Value, line: str) -> Use:
-        """For a loop to change in place."""
+        """A tensor that a loop may change in place: `value` itself if nothing else uses it, or else a clone."""
         is_empty = value.node is not None and value.node.attrs.get("op") == "aten.empty_strided.default"
         if self.uses[value] == 1 and (value.op == "store" or is_empty):
             return self.argument(value)
@@ -179,7 +183,7 @@ class _Assembler:
         writes = tuple(dict.fromkeys(self.name(node.output) for node in nodes if node.op == "assign"))
         in_place = tuple((self.name(f.results[0]), self.name(each)) for f in launch.groups for each in f.overwritable)
         line, hints = launch.groups[0].line, launch.groups[0].hints
-        if self.settings.check_values != "off":  # Any of them may have made the value that a check finds.
+        if self.settings.check_values != "off":  # Any of the launch's ops may have made a bad value.
             line = OR_LINE.join(dict.fromkeys(node.origin.line for node in nodes if node.origin.line))
         self.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints), launch)
 
@@ -198,7 +202,10 @@ class _Assembler:
             self.call(step)
 
     def check_sizes(self, known: Sequence[sympy.Symbol]) -> list[PlannedLaunch | Node]:
-        """Conditions on the inputs' sizes are all checked before any launch. Returns the other steps."""
+        """Emit the checks that need only the `known` symbols, so that they run before any launch.
+
+        Returns the steps that are left.
+        """
         rest = []
         for step in self.steps:
             if isinstance(step, Node) and step.op == "require" and sizes.symbols_of(step.attrs["shown"]) <= {*known}:
@@ -262,6 +269,7 @@ class _Assembler:
 
 
 def _joins(node: Node) -> bool:
+    """Whether it is a view that stands for a buffer once all its pieces are written. It needs no instruction."""
     return node.op == "view" and len(node.inputs) > 1
 
 
@@ -274,6 +282,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def _as_declared(given: ir.GraphInput) -> ir.GraphInput:
+    """The input with the shape that its author declared, before equal sizes were merged."""
     if given.declared is None or not isinstance(given.value, Value):
         return given
     strides = sizes.contiguous_strides(given.declared)

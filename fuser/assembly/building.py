@@ -12,7 +12,7 @@ from fuser.runtime.toolchain import BuildError, Toolchain, batches, running
 
 
 def building(described: Mapping[Code, str], workers: int) -> AbstractContextManager[object]:
-    """They are built while the body runs."""
+    """A context manager, during which the kernels are built on other threads. `described` is for messages."""
     jobs = [partial(_build, batch, described) for batch in batches(described, workers)]
     return running(jobs, workers, "fuser: building kernels")
 

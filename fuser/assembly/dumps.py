@@ -26,7 +26,7 @@ def _new_folder(parent: Path) -> Path:
 
 
 class Dump:
-    """With no folder it does nothing."""
+    """Writes the files of one graph. If `folder` is empty, it does nothing."""
 
     def __init__(self, folder: str) -> None:
         self.numbers = itertools.count()

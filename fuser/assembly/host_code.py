@@ -1,4 +1,4 @@
-"""A program's instructions as they are written, with the size arithmetic and the checks that go between them."""
+"""Collects a block's instructions, and adds the size arithmetic and the size checks that they need."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from fuser.symbolic.sizes import Scalar
 
 
 class Witness(NamedTuple):
-    """An expression whose value can be read at run time."""
+    """A place where the value of a size expression can be read at run time.
+
+    If an input `t0` has shape `[2*s0]`, there is a witness with `value=2*s0` and `reading=("size", "t0", 0)`.
+    """
 
     value: Any
     reading: Formula
@@ -27,6 +30,7 @@ class Witness(NamedTuple):
 
 
 def _literally(text: str) -> str:
+    """Escaped for `str.format`."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -51,7 +55,7 @@ class HostCode:
         return to_formula(value, self._names.__getitem__)
 
     def computed(self, value: Scalar) -> Formula:
-        """Each expression is computed once."""
+        """A constant, or the name of a local that holds the value. Each expression is computed only once."""
         if not sizes.is_symbolic(value):
             return value
         if value not in self._names:
@@ -63,9 +67,13 @@ class HostCode:
         self.add(Compute(self._names[value], formula))
 
     def bind(self, witnesses: Iterable[Witness]) -> list[sympy.Symbol]:
-        """Give each new symbol its value: from a witness of it alone, or else from one that is linear in it."""
+        """Emit code that gives each new symbol its value, and return those symbols.
+
+        A witness of the symbol alone is preferred. Failing that, one that is linear in the symbol is solved for it: a
+        size `2*s0 + 1` gives `s0 = (size - 1) // 2`.
+        """
         pending, before = [each for each in witnesses if sizes.is_symbolic(each.value)], len(self._binders)
-        for alone in (True, False, False):
+        for alone in (True, False, False):  # The third round solves what needs a symbol from the second.
             for witness in pending:
                 unknown = witness.value.free_symbols - self._names.keys()
                 if len(unknown) != 1 or (alone and not witness.value.is_Symbol):
@@ -78,7 +86,7 @@ class HostCode:
         return list(self._binders)[before:]
 
     def require(self, condition: Formula, message: str, shown: Iterable[Scalar], line: str) -> None:
-        """The message goes on to say where each symbol in `shown` came from."""
+        """Emit a check. Its message also says which argument each symbol in `shown` was read from."""
         shown = list(shown)
         self.add(self._requirement(condition, message, list(map(self.formula, shown)), shown, line))
 
@@ -88,6 +96,7 @@ class HostCode:
         return Require(condition, message, tuple(shown), sources, line)
 
     def require_limits(self, symbols: Iterable[sympy.Symbol]) -> None:
+        """Emit checks that each symbol is within its range, and is a multiple of its divisor."""
         for symbol in symbols:
             name, witness = self._names[symbol], self._binders[symbol]
             (low, high), divisor = self.facts.interval(symbol), self.facts.divisor_of(symbol)
@@ -103,7 +112,7 @@ class HostCode:
                     self.require(condition, message, [symbol], witness.line)
 
     def require_agreement(self, witnesses: Iterable[Witness]) -> None:
-        """That each reads as its expression says."""
+        """Emit checks that each witness reads as its expression says, unless it is what gave the symbol its value."""
         for each in witnesses:
             if self._binders.get(each.value) == each:
                 continue

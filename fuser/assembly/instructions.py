@@ -74,6 +74,6 @@ def instruction_for(
 
 
 def _is_collective(node: Node) -> bool:
-    """The forms that write in place stay ordinary calls, in their place."""
+    """A collective that writes in place does not count. It stays an ordinary call, and keeps its order."""
     op = node.attrs["op"] if node.op == "call" else ""
     return op.startswith("_c10d_functional.") and op != _WAIT and not node.attrs["barrier"]

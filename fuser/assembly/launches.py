@@ -1,4 +1,4 @@
-"""From kernels to launches: pack siblings, and list the variants that will be used."""
+"""Turn kernels into launches. On a GPU, independent neighbours share a launch, which is called a pack."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ class PlannedLaunch:
     kernel: Kernel
     groups: Sequence[Fused]  # several, if the kernel is a pack
     members: Sequence[Kernel]  # each group's own kernel
-    usual: Variant | None  # what the example's sizes choose, if they are known
-    is_followed: bool = False  # Its last group runs after the others, and not beside them.
+    usual: Variant | None  # the variant that the example's sizes choose, if they are known
+    is_followed: bool = False  # Its last group is chained: it runs once the others have finished.
 
 
 def costs_of(launch: PlannedLaunch, examples: Examples) -> list[Cost] | None:
-    """What it launches when its symbols have these values; None if one that matters has none. Nothing is run."""
+    """The grid and bytes of each step, at these values of the symbols. None if a symbol has no value."""
     symbols = (symbol for each in launch.groups for symbol in each.group.symbol_sources if symbol.is_integer)
     if any(examples.get(symbol) is None for symbol in symbols):
         return None
@@ -42,11 +42,12 @@ def costs_of(launch: PlannedLaunch, examples: Examples) -> list[Cost] | None:
 
 
 def usual_arguments(fused: Fused, examples: Examples) -> tuple[object, ...]:
-    """Tensors are taken to be aligned. A scalar with no example is None."""
+    """Stand-ins for a kernel's arguments in the example call: aligned addresses, and each scalar or None."""
     return *[Address()] * len(fused.buffers), *map(examples.get, fused.group.symbol_sources)
 
 
 def _as_usual(kernel: Kernel, arguments: Sequence[object]) -> Member | None:
+    """The kernel with the variant that these arguments choose, or None if they do not decide it."""
     way = way_through(kernel, arguments)
     return way and Member(kernel, *way)
 
@@ -61,7 +62,10 @@ def plan_launches(
     usual = {fused: way for fused, key in keys.items() if (way := ways[key])}
 
     def kind_of(fused: Fused) -> Hashable | None:
-        """A pack has the most warps and registers of any member, so its members should be much alike."""
+        """Groups may share a pack only if this is equal, and never if it is None.
+
+        A pack takes the most warps and registers of any member, so its members should be much alike.
+        """
         steps = usual[fused].variant.steps if fused in usual else ()
         if not steps or steps[0].code.target == "cpu":  # A call on the CPU costs too little to be worth it.
             return None
@@ -92,7 +96,10 @@ def plan_launches(
 def _follow(
     launches: list[PlannedLaunch | Node], groups: Sequence[Fused], usual: Mapping[Fused, Member], examples: Examples
 ) -> bool:
-    """Have a small reduction done by the launch before it, if that reduces too: a loss after its rows, for instance."""
+    """Try to chain a small reduction to the previous launch, and return whether that was done.
+
+    The previous launch must be a reduction too. For example, the mean of a loss is chained to the rows' losses.
+    """
     before = launches[-1] if launches else None
     if not isinstance(before, PlannedLaunch) or before.is_followed or len(groups) > 1:
         return False
@@ -119,7 +126,7 @@ def _follow(
 
 
 def codes_to_build(launches: Sequence[PlannedLaunch], options: Options) -> dict[Code, str]:
-    """Before the first call. Each comes with words for it."""
+    """What to build before the first call, each with a description for error messages."""
     wanted: dict[Code, str] = {}
     for launch in launches:
         every = (variant for kernel in (launch.kernel, *launch.members) for variant in variants_of(kernel.buckets))

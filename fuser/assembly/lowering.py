@@ -1,4 +1,4 @@
-"""Lower the distinct groups of a plan, side by side."""
+"""Generate a kernel for each distinct group of a plan, on several threads."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def described(fused: Fused, name: str) -> str:
 
 
 def _lower(group: OpLoweringGroup, target: CodeTarget, earlier: Sequence[reuse.Earlier], what: str) -> Kernel:
-    """A worker reads nothing but its arguments."""
+    """Runs on a worker thread, and so reads nothing but its arguments."""
     try:
         return reuse.reused(group, earlier) or generate(group, target)
     except Exception as error:

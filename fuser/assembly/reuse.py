@@ -1,7 +1,8 @@
-"""Serve a group in which some sizes are 1 with the kernel of an earlier one in which they were symbols.
+"""Reuse a kernel for dynamic sizes when the same group comes again with some of those sizes equal to 1.
 
-Dynamo traces again whenever a dynamic size turns out to be 1, so without this a batch of one would stall on kernels
-that are no better than those at hand. A kernel is reused only if, with those sizes put in, it lowers to the same IR.
+Dynamo traces again whenever a dynamic size turns out to be 1. Without this, a batch of one would wait for new kernels
+that are no better than those already built. A kernel is reused only if its group, with the 1s put in, lowers to the
+same IR as the new group.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ _earlier: dict[Hashable, deque[Earlier]] = {}
 
 
 def _kind(group: OpLoweringGroup, target: CodeTarget) -> Hashable:
+    """A key that a general group and its special cases have in common."""
     return target, group.label, tuple((each.buffer, len(each.strides)) for each in group.arguments)
 
 
@@ -41,7 +43,8 @@ def remember(group: OpLoweringGroup, target: CodeTarget, kernel: Kernel) -> None
     if group.symbol_sources:
         with _lock:
             known = _earlier.setdefault(_kind(group, target), deque(maxlen=REMEMBERED))
-            known.extend([(group, kernel)] * all(each.text != group.text for each, _ in known))
+            if all(earlier.text != group.text for earlier, _ in known):
+                known.append((group, kernel))
 
 
 def candidates(group: OpLoweringGroup, target: CodeTarget) -> list[Earlier]:
@@ -95,7 +98,10 @@ def _stays_inside(group: OpLoweringGroup) -> bool:
 
 
 def _do_the_same(a: ir.KernelIR, b: ir.KernelIR) -> bool:
-    """Whatever the order of their ops. A body adds no op twice, so equal effects get equal refs in it."""
+    """Whether two kernels have the same effects, whatever the order of their ops.
+
+    A `Body` holds each op once. So when both are copied into one, equal effects get equal refs.
+    """
     body, effects = Body(b.facts), []
     for kernel in (a, b):
         moved: dict[ir.Ref, ir.Ref] = {}
@@ -109,7 +115,7 @@ def reused(group: OpLoweringGroup, earlier: Sequence[Earlier]) -> Kernel | None:
     for general, kernel in earlier:
         if (values := _symbols(general, group)) is None:
             continue
-        # Vectors run along the innermost loop. With that gone, a kernel of its own is worth the wait.
+        # A kernel is vectorised along its innermost loop. If that loop now has one element, a new kernel is faster.
         loops = kernel_of(general).axes
         collapses = any(sizes.substitute(axis.extent, values) == 1 for axis in loops[-1:])
         if collapses and sizes.typical(sizes.product(group.loop_ranges)) > FEW_ELEMENTS:

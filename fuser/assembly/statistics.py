@@ -15,7 +15,7 @@ _counts: Counter[str] = Counter()
 @dataclass(frozen=True)
 class Stats:
     graphs: int
-    groups: int  # each counts, even where several share a kernel or a launch
+    groups: int  # Groups that share a kernel or a launch are counted separately.
     kernels_compiled: int
     cache_hits: int  # kernels that were found already built, in memory or on disk
     graphs_cached: int  # those of `graphs` whose programs were found on disk

@@ -34,6 +34,6 @@ def load(
 
 
 def _settings_from_variables() -> dict[str, Any]:
-    """The executor's options can be changed with no rebuilding."""
+    """The executor's options that a `FUSER_*` variable sets. They replace those that the file was built with."""
     settings = dataclasses.asdict(Options.read().settings)
     return {name: value for name, value in settings.items() if os.environ.get(f"FUSER_{name.upper()}", "").strip()}

@@ -14,7 +14,10 @@ from fuser.runtime.interrupts import interrupted_safely
 
 @contextmanager
 def subnormals_kept() -> Iterator[None]:
-    """`set_flush_denormal` reaches Python's own arithmetic, and would put zeros in a program that outlasts it."""
+    """Undo `torch.set_flush_denormal(True)` for a while.
+
+    It affects Python's own arithmetic too, so a tiny constant would be compiled into the program as zero.
+    """
     is_flushing = sys.float_info.min / 2 == 0
     try:
         if is_flushing:
@@ -28,7 +31,7 @@ def subnormals_kept() -> Iterator[None]:
 @contextmanager
 def set_for_compiling() -> Iterator[None]:
     with interrupted_safely(), subnormals_kept(), ExitStack() as restore:
-        if gc.isenabled():  # Compiling makes many objects that last, and each full pass would walk them all.
+        if gc.isenabled():  # Compiling makes many long-lived objects, which each full collection would walk.
             restore.callback(gc.enable)
             gc.disable()
         yield

@@ -31,7 +31,7 @@ def to_formula(value: Scalar, name_of: Callable[[sympy.Symbol], str] = sizes.sho
 
 
 def folded(operator: str, *operands: Formula) -> Formula:
-    """The formula, less whatever can be worked out now."""
+    """The formula `(operator, *operands)`, with its constant operands folded."""
     known = [each for each in operands if isinstance(each, int)]
     unknown = [each for each in operands if not isinstance(each, int)]
     if operator == "if" and isinstance(operands[0], int):

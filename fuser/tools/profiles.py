@@ -22,7 +22,7 @@ from fuser.runtime.python.support.conversions import to_torch
 from fuser.tools.terminal import clipped, in_bytes, short_line
 
 ROWS_SHOWN = 16
-COPIED = {"cpu": 1 << 26, "cuda": 1 << 28}  # bytes, more than a cache holds
+COPIED = {"cpu": 1 << 26, "cuda": 1 << 28}  # the bytes copied to measure bandwidth: more than a cache holds
 
 
 class _Span(NamedTuple):
@@ -51,6 +51,7 @@ def _copy_bandwidth(device: torch.device) -> float:
 
 
 def _share_of_a_copy(moved: int, seconds: float, device: torch.device) -> float | None:
+    """Its bandwidth, as a fraction of that of a plain copy on the device."""
     return moved / seconds / _copy_bandwidth(device) if moved and seconds and device.type in COPIED else None
 
 
@@ -83,7 +84,7 @@ def _spans(samples: Sequence[Sample]) -> Iterator[_Span]:
 
 
 class Trace:
-    """Print it, or save it."""
+    """What `fuser.profile` recorded. Print it for a table, or save it for a timeline."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
@@ -108,7 +109,8 @@ class Trace:
             share = _share_of_a_copy(moved, seconds, first.device)
             figures = f"{seconds * 1e3:9.3f} {seconds / total:6.0%} {len(spans):6} {in_bytes(moved):>9}"
             lines.append(f"{figures} {'' if share is None else f'{share:.0%}':>10}  {first.name}")
-            lines += [f"{'':48}{short_line(first.line)}"] * bool(first.line)
+            if first.line:
+                lines.append(f"{'':48}{short_line(first.line)}")
         if rest := rows[ROWS_SHOWN:]:
             lines.append(f"{sum(row[0] for row in rest) * 1e3:9.3f} in {len(rest)} more")
         return clipped(lines)

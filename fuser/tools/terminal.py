@@ -23,7 +23,7 @@ def short_line(line: str) -> str:
 
 
 def clipped(lines: Iterable[str]) -> str:
-    """A user's text may hold characters that would steer the terminal."""
+    """The lines, cut to the terminal's width. Control characters, which a user's text may hold, become spaces."""
     width = max(shutil.get_terminal_size((WIDTH, 0)).columns, 80)
     printable = ("".join(each if each.isprintable() else " " for each in line).rstrip() for line in lines)
     return "\n".join(line if len(line) <= width else f"{line[: width - 3]}..." for line in printable)

@@ -22,7 +22,7 @@ from fuser.runtime.program import serial
 MANIFEST, CHECKSUMS, WEIGHTS = "manifest.json", "checksums.json", "weights.safetensors"
 MOST_MANIFEST_BYTES = 16 << 20
 MOST_CODE_BYTES = 1 << 30  # all members but the weights, unpacked
-BLOCK = 16 << 20  # A checksum covers this much, so that threads can share the weights.
+BLOCK = 16 << 20  # A checksum covers this many bytes, so that several threads can check the weights.
 
 _HUGE_PAGE = 2 << 20  # Products with weights in such pages took 7% less time.
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra fields
@@ -51,7 +51,10 @@ def write(archive: Archive[memoryview], path: files.FileName) -> None:
 
 
 def _in_huge_pages(pieces: Iterable[Any], offset: int) -> Iterator[bytearray]:
-    """Cut where the file's huge pages end. Linux caches a file in pages as large as the writes that made it."""
+    """The pieces, joined and cut again at each multiple of `_HUGE_PAGE` in the file, which is now at `offset`.
+
+    Linux caches a file in pages as large as the writes that made it, so this lets the weights be mapped in huge pages.
+    """
     page = bytearray()
     for rest in (memoryview(each) for each in pieces):
         while len(rest) >= (room := _HUGE_PAGE - (offset + len(page)) % _HUGE_PAGE):
@@ -62,7 +65,7 @@ def _in_huge_pages(pieces: Iterable[Any], offset: int) -> Iterator[bytearray]:
 
 
 def _info(name: str) -> zipfile.ZipInfo:
-    """Its date is the format's earliest, so that the same archive gives the same bytes."""
+    """The date is left at zip's earliest, so that the same archive always gives the same bytes."""
     info = zipfile.ZipInfo(name)
     info.create_system, info.external_attr = 3, 0o100644 << 16
     return info
@@ -106,12 +109,13 @@ def _read(file: BinaryIO, origin: str) -> Archive[memoryview]:
     infos = {info.filename: info for info in container.infolist() if not info.filename.endswith("/")}
     if MANIFEST not in infos:
         is_pt2 = any(name.endswith("/archive_format") for name in infos)
-        raise UsageError("it is not a fuser file" + "; make one from it with `fuserc compile`" * is_pt2)
+        hint = "; make one from it with `fuserc compile`" if is_pt2 else ""
+        raise UsageError(f"it is not a fuser file{hint}")
     _check_limits(infos)
     text = container.read(MANIFEST)
     _check_version(text)
-    for name in sorted({CHECKSUMS, WEIGHTS} - infos.keys()):
-        raise _damaged(f"it has no {name}")
+    if absent := {CHECKSUMS, WEIGHTS} - infos.keys():
+        raise _damaged(f"it has no {min(absent)}")
     checksums = json.loads(container.read(CHECKSUMS))
 
     def checked(name: str, content: Any, found: list[int] | None = None) -> Any:
@@ -121,7 +125,8 @@ def _read(file: BinaryIO, origin: str) -> Archive[memoryview]:
 
     manifest = _manifest(checked(MANIFEST, text))
     names = members_of(manifest)
-    for name in sorted(names ^ infos.keys() - {MANIFEST, CHECKSUMS, WEIGHTS}):
+    if odd := names ^ (infos.keys() - {MANIFEST, CHECKSUMS, WEIGHTS}):
+        name = min(odd)
         raise _damaged(f"{name!r:.200} is {'missing' if name in names else 'not in its manifest'}")
     memory = _weights(container, file, infos[WEIGHTS], manifest)
     with ThreadPoolExecutor() as pool:
@@ -132,7 +137,7 @@ def _read(file: BinaryIO, origin: str) -> Archive[memoryview]:
 
 
 def _check_limits(infos: Mapping[str, zipfile.ZipInfo]) -> None:
-    """From the zip's directory, so before anything is unpacked."""
+    """The sizes come from the zip's directory, so nothing has been unpacked yet."""
     for name in (MANIFEST, CHECKSUMS):
         if name in infos and (size := infos[name].file_size) > MOST_MANIFEST_BYTES:
             raise UsageError(f"its {name} has {size:,} bytes, and the limit is {MOST_MANIFEST_BYTES:,}")
@@ -143,7 +148,7 @@ def _check_limits(infos: Mapping[str, zipfile.ZipInfo]) -> None:
 
 
 def _check_version(text: bytes) -> None:
-    """These two fields are all that a later version is sure to keep."""
+    """Reads only `format` and `version`, the two fields that every later version keeps."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError):
@@ -179,7 +184,7 @@ def _manifest(text: bytes) -> Manifest:
 
 
 def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, manifest: Manifest) -> memoryview:
-    """The member's bytes: the file's own pages, unless another tool has packed it again and moved or deflated them."""
+    """The member's bytes. They are mapped from the file, unless another tool has misaligned or compressed them."""
     if not 8 < info.file_size <= tensors.most_bytes(manifest.weights):
         raise _damaged(f"{WEIGHTS} has {info.file_size:,} bytes, which its manifest does not explain")
     file.seek(info.header_offset)

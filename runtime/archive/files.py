@@ -28,7 +28,7 @@ def path_of(name: FileName) -> Path:
 
 
 def existing(name: FileName) -> Path:
-    """A file that has something in it."""
+    """The path, if it is a file that is not empty."""
     path = path_of(name)
     if not os.path.isfile(path):
         raise UsageError(f"{name}: {'it is not a file' if os.path.exists(path) else 'there is no such file'}")
@@ -38,7 +38,7 @@ def existing(name: FileName) -> Path:
 
 
 def writable(name: FileName) -> Path:
-    """Where `name` leads, if a file can be put there."""
+    """The path with links resolved, if a file can be written there."""
     path = Path(os.path.realpath(path_of(name)))
     if os.path.exists(path) and not path.is_file():
         raise UsageError(f"{name}: cannot write it, since it is not a file")
@@ -49,9 +49,10 @@ def writable(name: FileName) -> Path:
 
 @contextmanager
 def replacing(name: FileName) -> Iterator[BinaryIO]:
-    """An earlier file stays whole until the block has ended, and after that for whoever has it mapped.
+    """Write a draft beside the file, and rename it over the file when the block ends.
 
-    The new one has its permissions. It is written as a draft beside it, and locked until it has been renamed.
+    So an earlier file stays whole until then, and stays valid afterwards for whoever has it mapped. The new file gets
+    the earlier one's permissions. The draft is locked for as long as it is being written.
     """
     path = writable(name)
     _remove_abandoned_drafts(path.parent)
@@ -85,7 +86,7 @@ def _copy_permissions(earlier: Path, draft: Path) -> None:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """A process that is killed leaves its draft, but loses its lock. An empty draft may be about to be locked."""
+    """A killed process leaves its draft behind, unlocked. A new, empty draft may just not be locked yet."""
     with suppress(OSError):
         for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 32)):
             with suppress(OSError), draft.open("rb") as file:

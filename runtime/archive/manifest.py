@@ -46,7 +46,7 @@ Tree: TypeAlias = Slot | Fixed | Branch
 
 @dataclass(frozen=True)
 class Operand:
-    """An input that the caller gives. The program checks it; this describes it."""
+    """Describes an input that the caller gives, for `fuserc`. The program has its own checks."""
 
     label: str
     dtype: DType | Literal["int", "float", "stack"]
@@ -95,7 +95,7 @@ class Entry:
     weights: tuple[str, ...]
     result: Slot | Fixed | Branch
     dimensions: Mapping[str, tuple[int, int | None]]  # the least and greatest of each name in the operands' shapes
-    conditions: tuple[str, ...] = ()  # what else those must meet
+    conditions: tuple[str, ...] = ()  # other conditions on those names, as text for the reader
     # A model that does different things at different sizes has a program for each case. This record is the first case.
     when: Formula = True  # whether this case serves the operands, which it calls x0, x1 and so on
     others: tuple[Entry, ...] = ()
@@ -117,7 +117,7 @@ class Weight:
     shape: tuple[int, ...]
     order: tuple[int, ...]
     key: str  # in the safetensors member. A weight and its transpose have the same one.
-    in_state_dict: bool  # Only these can be left out.
+    in_state_dict: bool  # Only such a weight can be left out of the file.
     is_state: bool = False  # The program writes it, so each instance has a copy.
 
     @property
@@ -135,7 +135,7 @@ class Target:
     operators: Mapping[str, str]  # each unfused op, with its schema
     platform: str = ""  # of C kernels: "Linux x86_64"
     instruction_sets: tuple[str, ...] = ()  # of C kernels, from the baseline up
-    libraries: tuple[tuple[str, ...], ...] = ()  # the C kernels that each holds
+    libraries: tuple[tuple[str, ...], ...] = ()  # the names of the C kernels in each shared library
 
 
 @dataclass(frozen=True)

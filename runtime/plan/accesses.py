@@ -1,4 +1,4 @@
-"""What each kind of instruction reads, writes and makes. The rest of the analysis hardly looks at kinds."""
+"""What each kind of instruction reads, writes and defines. The rest of the planner works mostly from this."""
 
 from __future__ import annotations
 
@@ -92,7 +92,8 @@ def _of_call(call: Call) -> Access:
         uses=reads + _sizes(*allocates),
         defines=_made((*call.results, *allocates)),
         reads=reads,
-        writes=(*call.writes, call.base) if isinstance(call, Wait) else call.writes,  # Only then is it all there.
+        # A collective's result is complete only after its `Wait`, so that counts as a write.
+        writes=(*call.writes, call.base) if isinstance(call, Wait) else call.writes,
         allocates=allocates,
         base=call.base,
         keeps=not call.contained,
@@ -104,7 +105,7 @@ def _of_call(call: Call) -> Access:
 
 
 def _of_blocks(instruction: If | While, kernels: Mapping[str, Kernel]) -> Access:
-    """It does to its operands whatever its blocks do to their parameters."""
+    """A branch or a loop does to its operands whatever its blocks do to their parameters."""
     carried: tuple[Any, ...] = instruction.initial if isinstance(instruction, While) else ()
     reads = [*(names_in(instruction.condition) if isinstance(instruction, If) else uses_in(carried))]
     writes: list[str] = []
@@ -130,7 +131,7 @@ def _of_blocks(instruction: If | While, kernels: Mapping[str, Kernel]) -> Access
 
 
 def written(accesses: Iterable[Access]) -> set[str]:
-    """The values that a run of instructions changes, itself or through a view."""
+    """The values that a sequence of instructions changes, directly or through a view."""
     root: dict[str, str] = {}
     found: set[str] = set()
     for access in accesses:

@@ -1,7 +1,7 @@
-"""Prove that a plan is safe, by other means than made it.
+"""Prove that a plan is safe, independently of the code that made it. The tests run it on every plan.
 
-It believes what each instruction says that it reads and writes, and nothing else. From the lanes, events and joins it
-builds the whole happens-before relation, and holds against that every pair of tasks that touch the same memory.
+It trusts only each instruction's `Access`. From the lanes, events and joins it builds the whole happens-before
+relation, and checks against it every pair of tasks that touch the same memory. A *root* is the name of an allocation.
 """
 
 from __future__ import annotations
@@ -41,14 +41,14 @@ class _Checker:
         self.issued, self.traced = plan.tasks, sorted(plan.tasks, key=lambda task: task.number)
         self.place = {task.number: position for position, task in enumerate(plan.tasks)}
         self.finished = self.happens_before()
-        # By the name that the memory first had: each task that touches it, in trace order, and whether it writes.
+        # For each root: each task that touches it, in trace order, and whether it writes.
         self.touches: defaultdict[str, list[tuple[Task, bool]]] = defaultdict(list)
         self.roots: dict[str, list[str]] = {}
         for task in self.traced:
             self.note_touches(task)
 
     def happens_before(self) -> dict[int, int]:
-        """For each task, the set of those that are done before its work begins, as bits."""
+        """For each task, a bit set of the tasks that have finished before its work begins."""
         finished: dict[int, int] = {}
         host, streams = 0, defaultdict[str, int](int)
 
@@ -99,7 +99,10 @@ class _Checker:
         return self.place[first.number] < self.place[second.number]
 
     def is_safe(self, first: Task, second: Task) -> bool:
-        """Whether `second` may touch memory after `first`. Only a copy leaves a stream at work on the host's memory."""
+        """Whether `second` may touch memory after `first`.
+
+        A host task need not wait for a stream, unless the stream runs a copy: no other device work touches host memory.
+        """
         if second.mode is Mode.HOST and first.lingers and not isinstance(first.instruction, Copy):
             return self.is_issued_before(first, second)
         return self.is_done_before(first, second)
@@ -142,9 +145,11 @@ class _Checker:
     def check_races(self) -> None:
         for root, touches in self.touches.items():
             for position, (writer, writes) in enumerate(touches):
+                if not writes:
+                    continue
                 earlier = ((other, writer) for other, _ in touches[:position])
                 later = ((writer, other) for other, _ in touches[position + 1 :])
-                for first, second in (*earlier, *later) if writes else ():
+                for first, second in (*earlier, *later):
                     if not self.is_safe(first, second):
                         _reject(second, f"races with {first.number} on {root}")
         for wait in (task for task in self.traced if isinstance(task.instruction, Wait)):
@@ -153,22 +158,24 @@ class _Checker:
     def check_collective(self, wait: Task) -> None:
         """Between its start and its wait, nothing else touches its result."""
         (start, _), *others = self.touches[self.roots[wait.access.base][0]]
-        for task, _ in others if isinstance(start.instruction, Collective) else ():
+        if not isinstance(start.instruction, Collective):
+            return
+        for task, _ in others:
             if not isinstance(task.instruction, Wait) and not self.is_safe(wait, task):
                 _reject(task, f"touches the result of {start.number} before it is waited for")
 
     def check_stacks(self) -> None:
         frozen: set[str] = set()
         for task in self.traced:
-            if not isinstance(task.instruction, Push | Pop | If | While) and frozen & {
-                *self.roots_of(task.access.writes)
-            }:
+            writes_one = not frozen.isdisjoint(self.roots_of(task.access.writes))
+            if writes_one and not isinstance(task.instruction, Push | Pop | If | While):
                 _reject(task, "writes to a value that has been on a stack")
             if isinstance(task.instruction, Push | Pop):
                 values = task.access.reads[1:] + task.access.defines
                 frozen.update(root for root in self.roots_of(values) if root != _GIVEN)
 
     def check_hand_overs(self) -> None:
+        """A result may take the memory of a value only if nothing can use that value any more."""
         taken: set[str] = set()
         for task in self.issued:
             for result, dead in task.takes.items():
@@ -190,12 +197,17 @@ class _Checker:
         return is_allowed and self.roots_of(task.access.reads).count(operand) == 1
 
     def check_allocator(self) -> None:
-        """It gives freed memory straight back to the stream that made it, unless it has been told of another."""
+        """PyTorch's allocator reuses freed memory at once on the stream that allocated it.
+
+        So a value that another stream uses must have been shared with that stream.
+        """
         told: set[tuple[str, str]] = set()
         for task in self.issued:
             told.update((root, task.lane) for root in self.roots_of(task.shares) if root != _GIVEN)
             told.update((name, task.lane) for name in task.shares)
-            for name in (*task.access.reads, *task.access.writes) if task.lingers else ():
+            if not task.lingers:
+                continue
+            for name in (*task.access.reads, *task.access.writes):
                 for root in self.roots.get(name, ()):
                     maker = self.touches[root][0][0]
                     is_foreign = maker.mode is not Mode.HOST and maker.lane != task.lane

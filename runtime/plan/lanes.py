@@ -1,4 +1,4 @@
-"""Put each task on a lane, which is a stream, the thread pool or the calling thread, and make the lanes meet safely."""
+"""Put each task on a lane (a stream, the thread pool or the calling thread), and synchronise the lanes."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from fuser.runtime.plan.tasks import COMPUTE, POOL, THIS_THREAD, TO_DEVICE, TO_H
 from fuser.runtime.program.records import Call, Collective, Conform, Copy, If, Launch, Wait, While
 from fuser.runtime.program.values import Device
 
-# Bytes of a result. Handing work to a thread and getting it back takes about as long as a host op takes to write these.
+# In bytes of results. Handing an op to a thread and back takes about as long as the op takes to write so many.
 WORTH_A_THREAD = 1 << 18
 
-Clock = dict[str, int]  # for each stream, the place in the order of its latest task that is known to come first
+Clock = dict[str, int]  # for each stream, the place of its latest task that is known to have finished
 
 
 def choose_lanes(tasks: Sequence[Task], dependencies: Dependencies, main: Device | None, use_pool: bool) -> None:
@@ -28,13 +28,18 @@ def choose_lanes(tasks: Sequence[Task], dependencies: Dependencies, main: Device
             task.lane = task.hints.stream
         elif isinstance(instruction, Copy):
             task.lane = TO_HOST if instruction.to_host else TO_DEVICE
-        elif isinstance(instruction, Conform):  # beside its producer, so that no other stream waits for that too soon
+        elif isinstance(instruction, Conform):
+            # It goes on its producer's stream, so that no other stream has to wait for the producer yet.
             producer = tasks[max(dependencies.hazards[task.number])]
             task.lane = producer.lane if producer.lingers else COMPUTE
 
 
 def _pays_to_offload(task: Task, main: Device | None) -> bool:
-    """A large host op would keep a device waiting for launches. With no device, its own threads use the cores."""
+    """Whether a host op should run in the thread pool.
+
+    On the calling thread, a large one would keep the GPU waiting for launches. With no GPU nothing is gained, since the
+    op's own threads fill the cores.
+    """
     instruction = task.instruction
     if type(instruction) not in (Call, Launch) or task.access.base or task.access.barrier:
         return False
@@ -45,7 +50,10 @@ def _pays_to_offload(task: Task, main: Device | None) -> bool:
 
 
 def place_events(tasks: Sequence[Task], dependencies: Dependencies) -> None:
-    """`tasks` are in their final order. Nothing waits for an event that its earlier waits imply."""
+    """Fill in `waits`, `joins`, `shares` and `records`. `tasks` are in their final order.
+
+    No task waits for an event that its lane's earlier waits already imply.
+    """
     placer = _EventPlacer(tasks, dependencies)
     for position in range(len(tasks)):
         placer.place(position)
@@ -59,7 +67,7 @@ def _advance(clock: Clock, other: Clock) -> None:
 
 
 class _EventPlacer:
-    """With vector clocks, over places in the order."""
+    """Keeps a vector clock for the host and for each stream. A *place* is an index into the final order."""
 
     def __init__(self, tasks: Sequence[Task], dependencies: Dependencies) -> None:
         self.tasks, self.dependencies = tasks, dependencies
@@ -67,12 +75,13 @@ class _EventPlacer:
         self.host: Clock = {}
         self.streams: dict[str, Clock] = {}
         self.clocks: dict[int, Clock] = {}  # by place
-        self.behind: dict[int, set[int]] = {}  # by number: the device work that a task is, or has not waited for
-        self.unjoined: set[int] = set()
-        self.shared: set[tuple[str, str]] = set()
+        # By task number: the places of the unfinished device work that whatever follows the task must wait for.
+        self.behind: dict[int, set[int]] = {}
+        self.unjoined: set[int] = set()  # the numbers of the pooled tasks that may still be running
+        self.shared: set[tuple[str, str]] = set()  # (value, lane)
 
     def catch_up(self, clock: Clock, needed: Iterable[int]) -> list[int]:
-        """The numbers of the fewest tasks to wait for, so that all of `needed` are done."""
+        """Advance `clock` past the places `needed`. Returns the numbers of the fewest tasks to wait for to do that."""
         tasks, clocks = self.tasks, self.clocks
         latest = {tasks[each].lane: each for each in sorted(needed)}
         missing = [each for lane, each in latest.items() if clock.get(lane, -1) < each]
@@ -93,8 +102,10 @@ class _EventPlacer:
             self.behind[task.number] = needed
             return
 
-        # A side stream starts behind the caller's, and the caller's ends behind them all.
-        needed.update((each for each in self.clocks if self.tasks[each].lingers) if is_last else [0] * bool(position))
+        if is_last:  # The caller's stream waits for all the others.
+            needed.update(place for place in self.clocks if self.tasks[place].lingers)
+        elif position > 0:  # A side stream waits for what the caller's stream had been given before the call.
+            needed.add(0)
         _advance(clock := self.streams.setdefault(task.lane, {}), self.host)
         task.waits = tuple(sorted(self.catch_up(clock, needed)))
         clock[task.lane] = position
@@ -107,6 +118,6 @@ class _EventPlacer:
             _advance(self.host, clock)
 
     def is_foreign(self, name: str, lane: str) -> bool:
-        """Whether another stream's allocator has yet to hear that this one uses it."""
+        """Whether the value was allocated on another stream, and has not yet been shared with `lane`."""
         makers = (self.by_number[memory.maker] for memory in self.dependencies.memories_of([name]))
         return (name, lane) not in self.shared and any(m.mode is not Mode.HOST and m.lane != lane for m in makers)

@@ -105,7 +105,7 @@ def _remarks(task: Task) -> str:
         "waits for": task.waits,
         "shares": task.shares,
         "reuses": task.takes.values(),
-        "records": ["an event"] * task.records,
+        "records": ["an event"] if task.records else [],
         "frees": task.frees,
     }
     return "; ".join(f"{what} {', '.join(map(str, items))}" for what, items in remarks.items() if items)

@@ -1,7 +1,7 @@
-"""When each value is freed, and which results take over the memory of dead ones.
+"""Decide when each value is freed, and which results reuse the memory of dead values.
 
-Memory changes hands only if the block alone has ever had it: never an input, an output, a pushed value, or an operand
-of an op that might have kept it.
+Only memory that is private to the block is reused: never an input, an output, a pushed value, or an operand of an op
+that might have kept a reference to it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from fuser.runtime.plan.dependencies import Dependencies, Memory
 from fuser.runtime.plan.tasks import POOL, Enter, Task
 from fuser.runtime.program.records import Call, Compute, Launch, Tensor
 
-SMALL = 1 << 12  # bytes; a dead buffer no larger is worth holding for as long as it takes to find a use for it
+SMALL = 1 << 12  # bytes. A dead buffer up to this size is kept until a use for it comes.
 
 
 def plan_memory(tasks: Sequence[Task], dependencies: Dependencies, reuse: bool) -> None:
@@ -26,10 +26,10 @@ def plan_memory(tasks: Sequence[Task], dependencies: Dependencies, reuse: bool) 
     live = {name for task in tasks if not isinstance(task.instruction, Compute) for name in task.access.defines}
     live -= {*start.constants, *tasks[-1].access.uses}
     for task in reversed(tasks):
-        # A pooled task's results arrive where it is joined.
-        arriving = [by_number[each] for each in task.joins if by_number[each].lane == POOL] + [task] * (
-            task.lane != POOL
-        )
+        # A pooled task's results arrive where it is joined, and any other task's at once.
+        arriving = [by_number[number] for number in task.joins if by_number[number].lane == POOL]
+        if task.lane != POOL:
+            arriving.append(task)
         mentioned = [*task.access.uses, *task.takes.values(), *(name for t in arriving for name in t.access.defines)]
         task.frees = tuple(sorted(live.intersection(mentioned)))
         live.difference_update(task.frees)
@@ -44,7 +44,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _private(tasks: Sequence[Task], dependencies: Dependencies) -> Iterator[tuple[str, Task]]:
-    """Each value whose memory only one lane of this block has seen, with the last task to use that memory."""
+    """Each value whose memory only one lane of this block has used, with the last task to use it."""
     users: defaultdict[Memory, list[Task]] = defaultdict(list)
     for task in tasks:
         for memory in dependencies.memories_of(task.access.uses + task.access.defines):
@@ -59,7 +59,12 @@ def _private(tasks: Sequence[Task], dependencies: Dependencies) -> Iterator[tupl
 
 
 def _hand_over(tasks: Sequence[Task], dependencies: Dependencies) -> None:
-    """A dead buffer is held only until something else is allocated, so reuse never raises the peak."""
+    """Fill in `takes`.
+
+    A result first tries to overwrite an operand that dies in the same launch, and then a dead buffer of the same
+    layout. Dead buffers are given up as soon as anything else is allocated, so that reuse does not raise the peak. Only
+    small ones are kept for longer.
+    """
     dying: defaultdict[int, list[str]] = defaultdict(list)
     for name, last in _private(tasks, dependencies):
         dying[last.number].append(name)

@@ -1,8 +1,15 @@
-"""Dependency order: a list schedule that leaves trace order only for a reason.
+"""Choose the order of a block's tasks by list scheduling.
 
-Of the tasks that are ready it takes, in turn: those that cost nothing; those of higher priority; those that lead to the
-next collective or pooled task, so that it starts early; and those that free as much as they allocate. A task that would
-wait for such slow work goes last.
+A *slow* task is a collective or a task for the thread pool. The host starts it, goes on with other work, and waits for
+it later. Of the tasks that are ready, the scheduler takes first:
+
+1. those that do no work: size arithmetic, views and layout checks;
+2. those that the author gave a higher priority;
+3. those that the next slow task depends on, so that it starts early;
+4. those that free at least as much memory as they allocate;
+5. the earliest in the trace.
+
+A task that has to wait for a slow one is put last, until `COVER` other tasks have run beside the slow one.
 """
 
 from __future__ import annotations
@@ -15,24 +22,29 @@ from fuser.runtime.plan.dependencies import OUTSIDE, Dependencies, Memory
 from fuser.runtime.plan.tasks import POOL, Task
 from fuser.runtime.program.records import Collective, Compute, Conform, View, Wait
 
-MOST_IN_FLIGHT = 2  # Slow tasks are started early only so many at a time, since each holds its result's memory.
-COVER = 4  # the tasks that may be pulled ahead of a wait; any more would be better kept for the next one
+# No slow task is started early while this many are running, since each holds the memory of its result.
+MOST_IN_FLIGHT = 2
+# How many tasks are moved ahead of a wait to hide it. Any more are better kept to hide the next wait.
+COVER = 4
 
 
 def choose_order(tasks: Sequence[Task], dependencies: Dependencies) -> list[Task]:
+    """Schedule with and without rule 4, and take the order with the lower peak of memory."""
     usage = _Usage(tasks, dependencies)
     orders = (_Scheduler(tasks, dependencies, usage, thrifty).run() for thrifty in (False, True))
     return [tasks[number] for number in _with_late_views(min(orders, key=usage.peak), tasks, dependencies)]
 
 
 class _Usage:
-    """Which tasks need which of the block's own memory."""
+    """Which tasks use each allocation that the block makes, and how large it is."""
 
     def __init__(self, tasks: Sequence[Task], dependencies: Dependencies) -> None:
         self.weight: dict[Memory, int] = {}
         self.allocated = [0] * len(tasks)
         for task in tasks:
-            for each in () if task.access.base else task.access.allocates or getattr(task.instruction, "results", ()):
+            if task.access.base:
+                continue
+            for each in task.access.allocates or getattr(task.instruction, "results", ()):
                 self.weight[Memory(task.number, each.name)] = each.weight
                 self.allocated[task.number] += each.weight
         self.needs = [
@@ -61,20 +73,24 @@ class _Scheduler:
         self.tasks, self.dependencies, self.usage, self.thrifty = tasks, dependencies, usage, thrifty
         self.unmet = [len(each) for each in dependencies.before]
         self.users = {memory: set(users) for memory, users in usage.users.items()}
-        self.ready: list[tuple[tuple[int, ...], int]] = []  # A task is entered again whenever its rank may improve.
+        self.ready: list[tuple[tuple[int, ...], int]] = []  # a heap of (rank, task number)
         self.done: dict[int, None] = {}
         self.slow = deque(t.number for t in tasks if t.lane == POOL or isinstance(t.instruction, Collective))
         self.stalls = {number: self.stalled_by(tasks[number]) for number in self.slow}
         self.stalled = {each for stalled in self.stalls.values() for each in stalled}
-        self.in_flight: dict[int, int] = {}  # with how many tasks have run beside each
-        self.covered: set[int] = set()
+        self.in_flight: dict[int, int] = {}  # for each slow task that is running, how many tasks have run since
+        self.covered: set[int] = set()  # the stalled tasks that need be put off no longer
         self.urgent: set[int] = set()
 
     def stalled_by(self, slow: Task) -> set[int]:
+        """The tasks that have to wait for `slow` to finish."""
         later = self.dependencies.after[slow.number]
         return {each for each in later if slow.lane == POOL or isinstance(self.tasks[each].instruction, Wait)}
 
     def rank(self, number: int) -> tuple[int, ...]:
+        """The lowest runs first: (0 if free, 2 if it would stall, else 1; minus the priority; the reason; the
+        position).
+        """
         task = self.tasks[number]
         if number in self.stalled:
             if number not in self.covered:
@@ -87,16 +103,18 @@ class _Scheduler:
         return 1, -task.hints.priority, reason, number
 
     def saves_memory(self, task: Task) -> bool:
-        """A write to an input is never brought forward, lest an error in an earlier op find it already changed."""
+        """A write to an input never counts. Moved earlier, it could take effect before an earlier op raises."""
         freed = sum(self.usage.weight[each] for each in self.usage.needs[task.number] if len(self.users[each]) == 1)
         writes_outside = OUTSIDE in self.dependencies.memories_of(task.access.writes)
         return freed >= max(self.usage.allocated[task.number], 1) and not writes_outside
 
     def offer(self, number: int) -> None:
+        """Queue a task if it is ready. Its older entries in the queue are skipped when they come up."""
         if not self.unmet[number] and number not in self.done:
             heapq.heappush(self.ready, (self.rank(number), number))
 
-    def hurry_next_slow_task(self) -> None:
+    def start_next_slow_task_early(self) -> None:
+        """Mark the next slow task, and all that it depends on, as urgent, unless enough are running already."""
         while self.slow and self.slow[0] in self.done:
             self.slow.popleft()
         pending = [self.slow[0]] if self.slow and len(self.in_flight) < MOST_IN_FLIGHT else []
@@ -107,6 +125,7 @@ class _Scheduler:
                 pending += self.dependencies.before[number]
 
     def follow_slow_tasks(self, number: int) -> None:
+        """Update the record of the slow tasks that are running, now that task `number` has been scheduled."""
         for slow in list(self.in_flight):
             self.in_flight[slow] += not isinstance(self.tasks[number].instruction, Compute | View | Conform | Wait)
             if number in self.stalls[slow] or self.in_flight[slow] == COVER:
@@ -117,7 +136,7 @@ class _Scheduler:
                 del self.in_flight[slow]
         if self.stalls.get(number):
             self.in_flight[number] = 0
-        self.hurry_next_slow_task()
+        self.start_next_slow_task_early()
 
     def run(self) -> list[int]:
         self.offer(0)
@@ -137,7 +156,10 @@ class _Scheduler:
 
 
 def _with_late_views(order: Sequence[int], tasks: Sequence[Task], dependencies: Dependencies) -> list[int]:
-    """Views of all the weights are ready from the start, but would delay the first launch."""
+    """Move each view to just before its first use.
+
+    The views of all the weights are ready from the start, and making them then would delay the first launch.
+    """
     placed: dict[int, None] = {}
     for number in order:
         pending = [] if isinstance(tasks[number].instruction, View) else [number]

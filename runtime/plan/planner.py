@@ -1,4 +1,4 @@
-"""The analysis of a program, done once: its dependencies, and from them the order, streams, events and frees."""
+"""Plan a program, once: find its dependencies, and from them the lanes, the order, the events and the frees."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from fuser.runtime.program.values import Device
 
 
 def main_device(program: Program, device_type: str = "cuda") -> Device | None:
-    """The first accelerator that the program uses. It is made current for a whole call, and alone has side streams."""
+    """The first GPU that the program uses. It is current for the whole call, and only it has side streams."""
     devices = (access_of(each, program.kernels).device for each in walk(program.instructions))
     return next((each for each in devices if each is not None and each.type == device_type), None)
 
 
 def plan_program(program: Program, device: Device | None) -> Plan:
-    """`device` is the main one, if there is any that works asynchronously."""
+    """`device` is the program's `main_device`."""
     parameters = [*(each.name for each in program.inputs), *(each.name for each in program.symbols)]
     planner = _BlockPlanner(program.kernels, program.settings, device)
     return planner.plan(parameters, program.constants, program.instructions, program.outputs)

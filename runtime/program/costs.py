@@ -1,4 +1,4 @@
-"""What a kernel launches for given arguments, found without running it."""
+"""Find which steps a kernel would launch for given arguments, and their costs, without running it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fuser.runtime.program.records import Choice, Kernel, Variant
 
 
 class Address(NamedTuple):
-    """Stands for a tensor."""
+    """Stands in for a tensor. A kernel's conditions ask only for its address, to test its alignment."""
 
     value: int = 0
 
@@ -20,7 +20,7 @@ class Address(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Of one launch, by the cost model."""
+    """One launch, with the cost model's estimate of the bytes that it moves."""
 
     code: Code
     grid: tuple[int, ...]
@@ -28,7 +28,10 @@ class Cost(NamedTuple):
 
 
 def way_through(kernel: Kernel, arguments: Sequence[object]) -> tuple[tuple[Formula, ...], Variant] | None:
-    """The conditions that hold on the way to a variant. None if one is about an argument that is None."""
+    """The conditions that lead to the variant for these arguments, and that variant.
+
+    None if a condition needs an argument that is None.
+    """
     values = dict(zip(kernel.parameters, arguments, strict=True))
     conditions: list[Formula] = []
     tree = kernel.buckets

@@ -44,7 +44,7 @@ _TEMPLATES = {
 
 
 def multiplier(divisor: int, width: int) -> int:
-    """As a signed integer of `width` bits, which is how every launcher takes it."""
+    """The constant by which a kernel divides by `divisor`, as a signed integer of `width` bits."""
     bits = (((1 << (divisor - 1).bit_length()) - divisor) << width) // divisor + 1 if divisor > 0 else 0
     return bits - (bits >> (width - 1) << width)
 
@@ -53,7 +53,7 @@ NAMESPACE = {"math": math, "multiplier": multiplier}
 
 
 def checked_name(name: str) -> str:
-    """Names of values end in a digit, so they hide nothing that generated source relies on."""
+    """A value's name must end in a digit, so that it cannot shadow a name that the printed source relies on."""
     if not re.fullmatch(r"[a-z]+[0-9]+", name):
         raise UsageError(f"the program names a value {name!r}; expected letters and then digits")
     return name

@@ -1,7 +1,8 @@
 """Run a program.
 
-It is planned once, and printed as straight-line Python, so a call does only integer arithmetic, allocation and
-launches. All state is in local variables: any number of threads may call. For a profiler it is printed again.
+It is planned once and printed as straight-line Python, so that a call does only integer arithmetic, allocation and
+launches. A call keeps all its state in local variables, so any number of threads may call at once. Under a profiler, a
+second copy with timers in it is printed and run instead.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from fuser.runtime.plan.planner import main_device, plan_program
 from fuser.runtime.program.records import Call, Program, View, walk
 from fuser.runtime.python.gpu import counters, cuda_graphs
 from fuser.runtime.python.gpu.devices import Cuda
+from fuser.runtime.python.gpu.obstacles import obstacle, warn_no_graphs
 from fuser.runtime.python.observing import profiling, watching
 from fuser.runtime.python.observing.watching import Watcher
 from fuser.runtime.python.printing.kernels import Loader
@@ -38,9 +40,9 @@ class Executor:
         watchers: Sequence[Watcher] = (),
         results: int | None = None,
     ) -> None:
-        """`trust_inputs` is for a caller that has checked their types and layouts itself, as Dynamo's guards do.
+        """`trust_inputs` skips the checks of the inputs, for a caller that has made them, as Dynamo's guards do.
 
-        Of a forward program's outputs, all but the first `results` are saved for backward.
+        `results` is for a forward program: its outputs after that many are only saved for backward.
         """
         accelerator, settings = accelerator or Cuda(), program.settings
         device = main_device(program, accelerator.device_type)
@@ -55,8 +57,8 @@ class Executor:
         if settings.log:
             watching.log.info("a new program\n%s", self)
         if settings.cuda_graphs and device and not self._watchers:
-            if reason := cuda_graphs.obstacle(self.plan):
-                cuda_graphs.warn_no_graphs(reason)
+            if reason := obstacle(self.plan):
+                warn_no_graphs(reason)
             else:
                 inputs = [each.name for each in program.inputs]
                 self._run = cuda_graphs.Replayer(self._run, self.plan, inputs, results, to_torch(device), accelerator)
@@ -72,7 +74,7 @@ class Executor:
 
     @cached_property
     def _run_named(self) -> cuda_graphs.Run:
-        """The profiler sees a CUDA graph's kernels by itself."""
+        """For PyTorch's profiler. A CUDA graph is kept, since the profiler sees its kernels anyway."""
         return self._run if isinstance(self._run, cuda_graphs.Replayer) else self._printed(self._watchers, True)
 
     def __str__(self) -> str:
@@ -91,7 +93,7 @@ class Executor:
             raise
 
     def _blame(self, error: BaseException) -> None:
-        """Name the instruction and each one around it, and let go of the values that the traceback would keep."""
+        """Add a note naming the failed instruction, and clear our frames, so that the traceback holds no tensors."""
         for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
             source = next((each for each in self._sources if each.namespace is frame.f_globals), None)
             if source and (origin := source.origins.get(line)):

@@ -1,7 +1,8 @@
-"""Choose the CPU's library for each product with a weight, and pack a constant weight as that library wants it.
+"""Choose the CPU library for each product with a weight, and pack constant weights as that library wants them.
 
 PyTorch sends float32 products to MKL, which is slow on AMD's processors. oneDNN, which PyTorch also carries, takes
-about half the time on those that have AVX-512. It depends on the machine, and so is done when a program is loaded.
+about half the time on those that have AVX-512. The choice depends on the machine, so it is made when a program is
+loaded.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ from fuser.runtime.program.records import Call, Conform, Instruction, Launch, Pr
 from fuser.runtime.program.values import FLOAT32
 from fuser.torch_private import running
 
-# These calls take 10 microseconds more to start, which a product repays if it has either of:
-LEAST_WEIGHT = 1 << 18  # elements
+# These libraries take 10 microseconds longer to start. A product repays that if it reaches either limit.
+LEAST_WEIGHT = 1 << 18  # elements of the weight
 LEAST_WORK = 1 << 24  # multiplications
 
 
 def with_libraries_chosen(program: Program, weights: Collection[str] = ()) -> Program:
-    """`weights` are inputs. Packing makes a second copy of a constant, and so needs the setting `freeze`."""
+    """`weights` names the inputs that are weights. Packing copies a constant, so it is done only under `freeze`."""
     libraries = torch.backends
     if not (libraries.mkl.is_available() and libraries.mkldnn.is_available() and libraries.mkldnn.enabled):
         return program
@@ -42,9 +43,10 @@ class _Chooser:
         self.prefers_onednn = prefers_onednn() and not program.settings.eager_rounding
         self.conformed = {each.tensor.name for each in program.instructions if isinstance(each, Conform)}
         self.tensors = {each.name: each.expected for each in program.inputs if each.expected}
-        self.weights = set(weights)  # with their views
+        self.weights = set(weights)  # and their views, once those are seen
 
     def held(self, tensor: torch.Tensor) -> Use:
+        """Add the tensor to the program's constants."""
         self.constants[name := f"packed{len(self.constants)}"] = tensor
         return Use(name)
 
@@ -64,7 +66,8 @@ class _Chooser:
                 self.tensors |= {each.name: each for each in made}
             case View(tensor, base):
                 self.tensors[tensor.name] = tensor
-                self.weights.update([tensor.name] * (base in self.weights))
+                if base in self.weights:
+                    self.weights.add(tensor.name)
             case Conform(tensor) | Call(out=Tensor() as tensor):
                 self.tensors[tensor.name] = tensor
         match instruction:
@@ -82,7 +85,10 @@ class _Chooser:
                 yield instruction
 
     def linear(self, product: Call, out: Tensor) -> tuple[Any, ...] | None:
-        """Views to make first, an op and its arguments: for a weight with at most a bias for each column."""
+        """Replace `x @ weight`, with or without a bias for each column, by a library's linear op.
+
+        Returns the views to make first, the op, and then its arguments. None if the product is better left alone.
+        """
         *biases, x, given = product.args
         (shape, strides), constant, bias = self.layout(given), self.constant(given), biases[0] if biases else None
         fits = (
@@ -93,7 +99,8 @@ class _Chooser:
         )
         if not fits or (shape[0] * shape[1] < LEAST_WEIGHT and shape[0] * out.weight // 4 < LEAST_WORK):
             return None
-        is_dense = strides in ((shape[1], 1), (1, shape[0])) and self.layout(x)[1] == (shape[0], 1)  # Or it copies.
+        # oneDNN would copy an operand that is not dense.
+        is_dense = strides in ((shape[1], 1), (1, shape[0])) and self.layout(x)[1] == (shape[0], 1)
         if self.prefers_onednn and is_dense:
             if constant is not None:
                 return (), running.ONEDNN_LINEAR, x, self.held(constant.T), bias, "none", [], ""
@@ -101,12 +108,15 @@ class _Chooser:
             view = View(turned, given.formula, 0)
             return (view,), running.ONEDNN_LINEAR, x, Use(turned.name), bias, "none", [], ""
         if self.may_pack and constant is not None and isinstance(rows := out.shape[0], int) and rows > 1:
-            made = running.packed_for_mkl(constant.T.contiguous(), rows)  # It packs for one number of rows.
+            made = running.packed_for_mkl(constant.T.contiguous(), rows)  # MKL packs for one number of rows.
             return (), running.MKL_LINEAR, x, self.held(made), self.held(constant.T), bias, rows
         return None
 
     def convolution(self, x: Use, given: Any, bias: Any, *rest: Any) -> tuple[Any, ...] | None:
-        """oneDNN's result is channels-last, so a `Conform` must follow, in case another layout is expected."""
+        """The arguments for oneDNN's convolution, or None.
+
+        Its result is always channels-last, so the caller makes sure that a `Conform` follows.
+        """
         (stride, padding, dilation, transposed, _, groups), weight = rest, self.constant(given)
         shape, _ = self.layout(x)
         if weight is None or transposed or len(shape) != 4 or not all(isinstance(each, int) for each in shape):

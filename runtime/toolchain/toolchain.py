@@ -24,7 +24,7 @@ _FORMAT = 1  # raise it when the cache's entries or the meaning of a `Binary` ch
 
 
 class Compiler(Protocol):
-    """One module per kind of target."""
+    """What the modules `native`, `gpu` and `interpreter` each provide."""
 
     EXTENSION: str
 
@@ -45,7 +45,7 @@ class _Kernel:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-# By folder too, so that a folder holds every kernel that was built with it.
+# Keyed by the cache folder too, so that every kernel that is used with a folder gets written to it.
 _kernels: dict[tuple[Path, str], _Kernel] = {}
 
 
@@ -77,14 +77,14 @@ class Toolchain:
         return found.metadata["choice"] if found else None
 
     def build_batch(self, codes: Sequence[Code]) -> None:
-        """As `build` on each of one of `batches`, but the C kernels that are missing take one run of the compiler."""
+        """Build one of `batches`. The C kernels that are not cached yet take one run of the compiler together."""
         built = self._build_joined(codes) if len(codes) > 1 else ()
         for code in codes:
             if code not in built:
                 self.build(code)
 
     def _build_joined(self, codes: Sequence[Code]) -> list[Code]:
-        """Those that it built. After a failure there are none, and building each alone finds the one at fault."""
+        """Returns the kernels that it built. After a failure it returns none, and each is then built alone."""
         kernels = {code: self._kernel(code) for code in codes}
         with ExitStack() as locks, suppress(BuildError), needing_room():
             for kernel in sorted(kernels.values(), key=lambda each: each.key):
@@ -110,22 +110,24 @@ class Toolchain:
         kernel = self._kernel(code)
         with kernel.lock:
             if kernel.launcher is None:
-                kernel.launcher = _target(code).load(code, kernel.binary or self._build(code, kernel), self._cache)
+                kernel.launcher = _compiler_for(code).load(
+                    code, kernel.binary or self._build(code, kernel), self._cache
+                )
             return kernel.launcher
 
     def source_path(self, code: Code) -> Path:
         """Where to read the source, or to set a breakpoint in it."""
-        return self._cache.file(code.name, _target(code).EXTENSION, code.source.encode())
+        return self._cache.file(code.name, _compiler_for(code).EXTENSION, code.source.encode())
 
     def _kernel(self, code: Code) -> _Kernel:
-        key = hashlib.sha256(repr((_FORMAT, code, _target(code).fingerprint(code))).encode()).hexdigest()
+        key = hashlib.sha256(repr((_FORMAT, code, _compiler_for(code).fingerprint(code))).encode()).hexdigest()
         return _kernels.setdefault((self._cache.folder, key), _Kernel(key))
 
     def _build(self, code: Code, kernel: _Kernel) -> Binary:
         kernel.binary = kernel.binary or self._cache.get(kernel.key)
         if kernel.binary is None:
             with needing_room():
-                kernel.binary = _target(code).build(code, self.source_path(code))
+                kernel.binary = _compiler_for(code).build(code, self.source_path(code))
             counters.count_compilation()
             self._cache.put(kernel.key, kernel.binary)
         else:
@@ -134,7 +136,7 @@ class Toolchain:
 
 
 def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:
-    """Jobs for `build_batch`: each Triton kernel alone, and C kernels of distinct names dealt out among the workers."""
+    """Jobs for `build_batch`. Each Triton kernel is a job, and the C kernels are divided among the workers."""
     codes = list(codes)
     in_c = list({each.name: each for each in codes if each.target == "cpu"}.values())
     count = min(len(in_c), workers * -(-len(in_c) // (workers * native.MOST_JOINED)))
@@ -142,7 +144,7 @@ def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:
     return [*([each] for each in codes if each not in dealt), *(in_c[first::count] for first in range(count))]
 
 
-def _target(code: Code) -> Compiler:
+def _compiler_for(code: Code) -> Compiler:
     if code.target.partition("-")[0] == "cpu":
         return native
     if code.target == "interpreter":

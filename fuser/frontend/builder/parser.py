@@ -59,7 +59,7 @@ class _Located(UsageError):
 
 
 def _tokens(text: str) -> Iterator[_Token]:
-    """Line ends count only outside brackets, and only after something."""
+    """A line's end is a token only outside brackets, and only if the line is not empty."""
     line, start, open_brackets, last = 1, 0, 0, "newline"
     for match in _TOKEN.finditer(text + "\n"):
         kind = str(match.lastgroup)
@@ -139,10 +139,8 @@ class _GraphParser:
 
     def graph(self) -> SourceGraph:
         if self.take("version"):
-            at, version = (
-                self.token,
-                self.number() if self.token.kind == "number" else self.expected("a version number"),
-            )
+            at = self.token
+            version = self.number() if at.kind == "number" else self.expected("a version number")
             if version != VERSION:
                 self.fail(f"this text has version {version}, and this fuser reads version {VERSION}", at)
             self.need("\n")
@@ -171,8 +169,10 @@ class _GraphParser:
         return self.advance()
 
     def block(self, keyword: str = "") -> tuple[Any, ...]:
-        for text in (keyword, ":", "\n")[not keyword :]:
-            self.need(text)
+        if keyword:
+            self.need(keyword)
+        self.need(":")
+        self.need("\n")
         self.statements("yield")
         return tuple(self.listed(self.value, "\n"))
 
@@ -194,7 +194,10 @@ class _GraphParser:
             self.need("=")
             given[key] = self.value()
 
-        self.listed(hint, "\n") if self.take("@") else self.need("\n")
+        if self.take("@"):
+            self.listed(hint, "\n")
+        else:
+            self.need("\n")
         with self.blaming(at):
             return checked_hints(**given)
 
@@ -295,7 +298,7 @@ class _GraphParser:
         return int(text) if text.isdecimal() else float(text)
 
     def value(self, declares: bool = False) -> Any:
-        """`declares`: in an input's shape, where a name may be new."""
+        """With `declares`, the value is in an input's shape, where a new name declares a dimension."""
         at, outer = self.token, self.depth
         item = self.chain(0, declares)
         self.depth = outer

@@ -60,14 +60,14 @@ class BuiltProgram:
         if self._first_tensor is not None and isinstance(first := inputs[self._first_tensor], torch.Tensor):
             device = first.device
         if (executor := self._executors.get(device)) is None:
-            # For a device that this target cannot serve, any executor will name the argument that is on it.
+            # If the target cannot serve this device, the usual executor raises an error that names the argument.
             serves = device.type == self._usual_device.type or (
                 self._options.target == "auto" and device.type in ("cpu", "cuda")
             )
             executor = self._executor(device if serves else self._usual_device)
         if executor.only_kernels:
             outputs = executor.consume(inputs)
-        else:  # The graph's types are fixed, and it has no gradient; left alone, PyTorch's ops would differ on both.
+        else:  # Kernels ignore autocast and autograd, so the unfused ops must too.
             with torch.no_grad(), torch.autocast(device.type if device.type == "cuda" else "cpu", enabled=False):
                 outputs = executor.consume(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

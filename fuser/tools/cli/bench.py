@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _like_the_example(operand: Operand, device: torch.device) -> Any:
-    """Of all integers, 1 is the likeliest to serve as an index, a mask and a divisor."""
+    """A made-up input. Integers are 1, which is the likeliest to be valid as an index, a mask or a divisor."""
     if isinstance(operand.dtype, str) or not isinstance(operand.example, tuple):
         return operand.example
     dtype = to_torch(operand.dtype)
@@ -45,7 +45,7 @@ def _like_the_example(operand: Operand, device: torch.device) -> Any:
 
 
 def _milliseconds(program: Instance, name: str | None, operands: list[Any]) -> float:
-    """Each call begins from the same state, since a cache would otherwise fill."""
+    """Each call starts from the exported state, since a key-value cache would otherwise fill up."""
     entry, call = entry_of(program.instance(), name)
     written = {i for case in entry.cases for i, each in enumerate(case.operands) if each.is_written}
     operands = [value.clone() if i in written else value for i, value in enumerate(operands)]

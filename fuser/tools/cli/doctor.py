@@ -18,7 +18,7 @@ TEST_KERNEL = "graph(x: f32[rows, columns]):\n  y = softmax(x)\n  return y"
 
 
 class Skipped(Exception):
-    """Its absence is no fault."""
+    """The thing checked is absent, and that is not a failure."""
 
 
 class Diagnosis(NamedTuple):
@@ -45,11 +45,11 @@ def _triton() -> str:
 
     if not has_triton():
         raise Skipped("it is not installed, so there are only CPU kernels")
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import compiling
 
-    if triton_adapter.always_interprets():
+    if compiling.always_interprets():
         raise UnsupportedError("TRITON_INTERPRET is set, so Triton compiles nothing; unset it")
-    return _within("Triton", triton_adapter.triton.__version__, (3, 6), (3, 8))
+    return _within("Triton", compiling.triton.__version__, (3, 6), (3, 8))
 
 
 def _backend() -> str:

@@ -92,17 +92,19 @@ def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
     versions = ", ".join(map(" ".join, found["built_with"].items()))
     yield f"{origin}: {found['bytes']:,} bytes, format version {found['version']}, built with {versions}"
     for name, entry in found["entries"].items():
-        yield f"\nentry point {name}" + f", in {entry['cases']} cases" * (entry["cases"] > 1)
+        cases = f", in {entry['cases']} cases" if entry["cases"] > 1 else ""
+        yield f"\nentry point {name}{cases}"
         for label, each in entry["inputs"].items():
             shape = "" if each["dtype"] in ("int", "float", "stack") else f"[{', '.join(map(str, each['shape']))}]"
-            yield f"  input   {label}: {each['dtype']}{shape}" + ", written" * each["is_written"]
+            yield f"  input   {label}: {each['dtype']}{shape}{', written' if each['is_written'] else ''}"
         yield from (f"  fixed   {label} = {value}" for label, value in entry["fixed"].items())
         for label, (least, most) in entry["dimensions"].items():
             yield f"  size    {label}: {least}..{'' if most is None else most}"
         yield from (f"  where   {each}" for each in entry["conditions"])
         yield f"  results {', '.join(entry['results'])}"
     for name, target in found["targets"].items():
-        yield f"\ntarget {name}" + f" ({target['platform']}: {', '.join(target['instruction_sets'])})" * (name == "cpu")
+        platform = f" ({target['platform']}: {', '.join(target['instruction_sets'])})" if name == "cpu" else ""
+        yield f"\ntarget {name}{platform}"
         yield from (f"  kernel  {each}" for each in target["kernels"])
         yield from (f"  op      {each}" for each in target["operators"])
     weights = found["weights"]

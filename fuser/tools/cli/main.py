@@ -1,4 +1,4 @@
-"""The command line, and how it ends. Nothing here imports PyTorch, so help and mistakes are answered at once."""
+"""Parse the command line, and turn errors into exit statuses. It imports no PyTorch, so `--help` is fast."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _CommandParser(argparse.ArgumentParser):
 
 
 def _typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse would put words of its own in place of a ValueError's."""
+    """Keep a `UsageError`'s message, which argparse would replace with its own."""
 
     def checked(text: str) -> Any:
         try:
@@ -100,7 +100,12 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in [("run", "call the program once"), ("bench", "time loading the program and calling it")]:
         add = verb(name, summary)
         inputs = "a safetensors file with a tensor for each input, named as `fuserc inspect` shows"
-        add("-i", "--inputs", metavar="FILE", help=inputs + " (default: like the example)" * (name == "bench"))
+        add(
+            "-i",
+            "--inputs",
+            metavar="FILE",
+            help=f"{inputs} (default: like the example)" if name == "bench" else inputs,
+        )
         if name == "run":
             add("-o", "--output", metavar="FILE", help="a safetensors file for the results")
         else:

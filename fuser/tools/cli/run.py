@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
-    """With memory of its own, as safetensors wants."""
+    """A copy on the CPU, since safetensors refuses tensors that share memory."""
     tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     return tensor.to("cpu", copy=True).contiguous()
 
@@ -76,7 +76,7 @@ def operands_in(path: str | None, entry: Entry, device: torch.device) -> list[An
 
 @contextmanager
 def in_one_line(inputs: str) -> Iterator[None]:
-    """What a program raises as eager would, such as for an index out of range, is its inputs' doing."""
+    """Report an error such as an index out of range in one line, which names the inputs that caused it."""
     try:
         yield
     except (UsageError, IndexError, RuntimeError, ArithmeticError) as error:

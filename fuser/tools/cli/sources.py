@@ -63,7 +63,8 @@ def _called(location: str, name: str) -> Entries:
     module = imported(location)
     if not callable(function := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        raise UsageError(f"{location}: it has no function {name!r}" + f"; it has {', '.join(own)}" * bool(own))
+        hint = f"; it has {', '.join(own)}" if own else ""
+        raise UsageError(f"{location}: it has no function {name!r}{hint}")
     try:
         inspect.signature(function).bind()
     except TypeError as error:

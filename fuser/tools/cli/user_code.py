@@ -17,7 +17,7 @@ from fuser.runtime.errors import FuserError, UsageError
 
 @contextmanager
 def not_exiting(name: str) -> Iterator[None]:
-    """A script that asked for `--help`, or just called `sys.exit()`, would end us with status 0 and no file."""
+    """If the user's script calls `sys.exit()`, fuserc would end with status 0 and no file. Make that an error."""
     try:
         yield
     except SystemExit as end:
@@ -27,7 +27,7 @@ def not_exiting(name: str) -> Iterator[None]:
 
 
 def imported(name: str) -> ModuleType:
-    """A file finds its neighbours, and a module is looked for in this folder too, as with `python`."""
+    """As under `python`, a file can import its neighbours, and a module is also looked for in this folder."""
     if not name.lower().endswith(".py"):
         sys.path.append(os.getcwd())
         try:
@@ -53,5 +53,5 @@ def imported(name: str) -> ModuleType:
 
 
 def _file_of(module: object) -> object:
-    """Not by `getattr`, which would wake a module that loads lazily."""
+    """Avoids `getattr`, which would make a lazy module load itself."""
     return vars(module).get("__file__") if isinstance(module, ModuleType) else None

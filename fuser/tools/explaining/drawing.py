@@ -1,4 +1,4 @@
-"""Lay out a graph's groups and unfused ops, from the top down. A run of like layers is drawn once."""
+"""Lay out a graph's groups and unfused ops as boxes, from the top down. Repeated layers are drawn once."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ def _short(call: Node) -> str:
 
 
 def runs_in(kinds: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
-    """Each is a start, a period and a count, and together they cover the sequence."""
+    """Split the sequence into runs, each as (start, period, count): `period` items that are repeated `count` times.
+
+    For example, "xabcabcy" gives (0, 1, 1), (1, 3, 2) and (7, 1, 1).
+    """
     numbers: dict[Hashable, int] = {}
     tokens = [numbers.setdefault(each, len(numbers)) for each in kinds]
     places: dict[int, list[int]] = {}
@@ -94,14 +97,16 @@ def runs_in(kinds: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
         if period * (times - 1) < COLUMNS:  # Queries, keys and values are better drawn side by side.
             start += 1
             continue
-        yield from [(plain, start - plain, 1)] * (start > plain)
+        if start > plain:
+            yield plain, start - plain, 1
         yield start, period, times
         plain = start = start + period * times
-    yield from [(plain, start - plain, 1)] * (start > plain)
+    if start > plain:
+        yield plain, start - plain, 1
 
 
 def _rows(boxes: Sequence[Box], numbers: range) -> list[list[Box]]:
-    """Each goes in the first row with room that is below all of its operands."""
+    """Each box goes in the first row that has room and is below all of its operands."""
     rows: list[list[Box]] = []
     row_of: dict[int, int] = {}
     for number in numbers:
@@ -109,13 +114,14 @@ def _rows(boxes: Sequence[Box], numbers: range) -> list[list[Box]]:
             (row_of[each] + 1 for each in boxes[number].operands if each in row_of), default=max(len(rows) - 1, 0)
         )
         row = row_of[number] = next((each for each in range(row, len(rows)) if len(rows[each]) < COLUMNS), len(rows))
-        rows += [[]] * (row == len(rows))
+        if row == len(rows):
+            rows.append([])
         rows[row].append(boxes[number])
     return rows
 
 
 def _paths(edges: Sequence[tuple[Box, Box]], left: float) -> Iterator[str]:
-    """An edge that passes a row goes round by the left, in a lane that its source has to itself."""
+    """SVG paths. An edge that skips a row goes round the left side, in a lane that only its source uses."""
     ends = {source: target.y for source, target in sorted(edges, key=lambda edge: edge[1].y)}
     free_from, lane_of = [0.0] * LANES, dict[Box, int]()
     for source, target in sorted(edges, key=lambda edge: edge[0].y):
@@ -135,7 +141,8 @@ def draw(compilation: Compilation) -> Drawing:
     shown_as: dict[int, Box] = {}
     for start, period, count in runs_in([each.kind for each in boxes]):
         top = drawing.height
-        drawing.height += PADDING * (count > 1)
+        if count > 1:
+            drawing.height += PADDING
         for row in _rows(boxes, range(start, start + period)):
             for column, box in enumerate(row):
                 box.x, box.y = drawing.left + (column + (COLUMNS - len(row)) / 2) * (BOX_WIDTH + GAP), drawing.height

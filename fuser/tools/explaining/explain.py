@@ -34,7 +34,8 @@ def explain(
 
     def record(compilation: Compilation, is_backward: bool) -> Runner:
         report.compilations.append(compilation)
-        report.backward += [compilation] * is_backward
+        if is_backward:
+            report.backward.append(compilation)
         return list  # It is never called.
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

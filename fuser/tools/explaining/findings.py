@@ -1,4 +1,4 @@
-"""What a report says, as plain data from which both of its forms are made. All lists have the costliest first."""
+"""What a report says, as plain data for both the text and the page. Every list has its costliest row first."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class Bucket(NamedTuple):
 
 @dataclass
 class KernelRow:
-    """Of all the launches of one kernel. Bytes are at the example's sizes, and None where data decides them."""
+    """All the launches of one kernel. `before` and `after` are the bytes moved without and with fusion.
+
+    They are at the example's sizes, and are None where the sizes depend on data.
+    """
 
     launch: PlannedLaunch  # the first
     compilation: Compilation
@@ -44,41 +47,44 @@ class KernelRow:
 
     @property
     def buckets(self) -> list[Bucket]:
-        """A pack's own, and then those of the members that it falls back on."""
+        """The kernel's buckets. For a pack they are followed by those of its members, which run at other sizes."""
         kernels = {each.name: each for each in (self.launch.kernel, *self.launch.members)}
         return [each for kernel in kernels.values() for each in _buckets(kernel.buckets, ()) if each.variant.steps]
 
     @property
     def codes(self) -> list[Code]:
-        """Those that the example launches."""
+        """The functions that the example launches."""
         variants = [self.launch.usual] if self.launch.usual else [each.variant for each in self.buckets[:1]]
         return [step.code for each in variants for step in each.steps]
 
     @property
     def loops(self) -> str:
         group = self.launch.groups[0].group.canonical()
-        extents = (f"{'reduce ' * (axis in group.space.reduced)}{sizes.show(axis.extent)}" for axis in group.space.axes)
+        extents = (
+            f"{'reduce ' if axis in group.space.reduced else ''}{sizes.show(axis.extent)}" for axis in group.space.axes
+        )
         return f"[{', '.join(extents)}]"
 
     @property
     def shapes(self) -> list[str]:
-        """For each distinct group: its arguments', and then what their symbols stand for."""
+        """For each distinct group, its arguments' shapes and then what their symbols stand for."""
         distinct = {kernel.name: fused for kernel, fused in zip(self.launch.members, self.launch.groups)}
         return ["; ".join(_shapes(fused, self.compilation)) for fused in distinct.values()]
 
     def resources(self, code: Code) -> str:
-        """A C function has none to speak of."""
+        """The grid, warps and registers of a GPU kernel. Empty for C."""
         grids = {cost.code: cost.grid for cost in costs_of(self.launch, self.compilation.examples) or ()}
         if not code.target.startswith("sm_"):
             return ""
         registers, spills = resources(Toolchain().build(code))
         grid = f"grid {' x '.join(map(str, grids[code]))} of " if code in grids else ""
-        return f"{grid}{code.warps} warps, {registers} registers" + f", {spills} bytes spilled" * bool(spills)
+        spilled = f", {spills} bytes spilled" if spills else ""
+        return f"{grid}{code.warps} warps, {registers} registers{spilled}"
 
 
 @dataclass
 class Row:
-    """Of all that have one reason and one line."""
+    """All the findings that have the same reason and the same source line."""
 
     what: str
     reason: str
@@ -118,7 +124,7 @@ def _meaning(symbol: sympy.Symbol, compilation: Compilation) -> str:
 
 
 def legend(compilation: Compilation) -> str:
-    """Of the symbols in its inputs' shapes."""
+    """What each symbol in the inputs' shapes stands for."""
     symbols = sizes.symbols_of([getattr(each.value, "shape", ()) for each in compilation.graph.inputs])
     return "; ".join(sorted(f"{sizes.show(each)} = {_meaning(each, compilation)}" for each in symbols))
 

@@ -19,14 +19,14 @@ from fuser.tools.terminal import in_bytes, short_line
 
 
 def _parts(code: Code) -> tuple[str, str]:
-    """Its comments and helpers, and the rest."""
+    """The source in two parts: the comments and helpers at its top, and the kernel itself."""
     found = re.search(r"^.*\bfn_\w+" if code.target == "cpu" else r"^@triton", code.source, re.MULTILINE)
     start = found.start() if found else 0
     return code.source[:start], code.source[start:]
 
 
 def render(title: str, found: Findings, graphs: Sequence[tuple[bool, Compilation]]) -> str:
-    """Each graph comes after whether it is a backward one."""
+    """`graphs` holds pairs of (is it a backward graph, its compilation)."""
     jobs = {code: functools.partial(row.resources, code) for row in found.kernels for code in row.codes}
     resources = dict(zip(jobs, run_parallel(list(jobs.values()), os.cpu_count() or 1, "fuser: counting registers")))
     environment = jinja2.Environment(

@@ -43,7 +43,7 @@ class Report:
         return text.render(self._findings())
 
     def _repr_html_(self) -> str:
-        """A frame keeps its styles and a notebook's apart."""
+        """For a notebook. The frame keeps the page's styles apart from the notebook's."""
         style = "width: 100%; height: 720px; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self._page())}"></iframe>'
 

@@ -1,4 +1,4 @@
-"""The bytes that ops move at the example's sizes: eager's, one by one, and those that we leave unfused."""
+"""The bytes that are moved at the example's sizes: by eager's ops one at a time, and by our unfused ops."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ def _eagers_bytes(node: Any, name: str) -> int:
 
 
 def before_fusion(compilation: Compilation, counted: set[Any]) -> dict[Fused, int]:
-    """Each ATen op is `counted` once, for the first group that has a part of it, however often it is recomputed."""
+    """For each group, the bytes that eager's ops would move for its work.
+
+    An op that several groups recompute is charged only to the first. `counted` holds those that have been charged.
+    """
     ops: dict[Value, list[Any]] = {}
     for node, value in compilation.graph.traced.items():
         op = node.args[0] if node.target is operator.getitem else node

@@ -1,4 +1,4 @@
-"""The reference for a value that the ATen graph has too: eager's own ops, from the values that the program had."""
+"""The reference for a value that the ATen graph also has: eager's own ops, run on the kernel's actual operands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def callable_of(node: fx.Node) -> Any:
-    """A value that the program had may be laid out in another way than eager's."""
+    """`view` becomes `reshape`, since the program's tensor may have other strides than eager's would."""
     return aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
 
 
@@ -34,6 +34,8 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 @dataclass(frozen=True)
 class AtenOps:
+    """A piece of the ATen graph that can be run again: its inputs, its nodes and its results."""
+
     given: Sequence[fx.Node]
     nodes: Sequence[fx.Node]  # in order
     results: Sequence[fx.Node]
@@ -59,7 +61,7 @@ class AtenOps:
 
 
 def ops_behind(results: Sequence[fx.Node], is_given: Callable[[fx.Node], bool]) -> AtenOps | None:
-    """None if one of them cannot be run again."""
+    """The ops between the nodes that are given and `results`. None if one of them cannot be run again."""
     given, nodes, pending = dict[fx.Node, None](), set[fx.Node](), list(results)
     while pending:
         if is_given(node := pending.pop()):

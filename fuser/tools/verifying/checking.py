@@ -1,6 +1,7 @@
-"""Watch a graph's programs run, and check each value that a kernel writes against a reference from the same operands.
+"""Watch a graph's programs run, and check each value that a kernel writes against a reference.
 
-So rounding does not add up from one kernel to the next, and the first value that is wrong shows the kernel at fault.
+The reference starts from the kernel's own operands. So rounding does not add up from one kernel to the next, and the
+first wrong value shows which kernel is at fault.
 """
 
 from __future__ import annotations
@@ -32,21 +33,21 @@ from fuser.tools.verifying.judging import Mismatch, Reference, mismatch
 from fuser.tools.verifying.primitives import Primitives
 from fuser.torch_private.context import without_modes
 
-Known = dict[fx.Node, Any]  # the ATen nodes' values, as one call's programs have had them
+Known = dict[fx.Node, Any]  # the values that the programs of one call have computed for ATen nodes
 
 
 @dataclass
 class Fault(Exception):
     kernel: str
-    lines: Sequence[str]  # first, that of the op whose result is wrong
+    lines: Sequence[str]  # the user's source lines, beginning with that of the op whose result is wrong
     is_backward: bool
     mismatch: Mismatch
-    as_aten: Sequence[tuple[AtenOps, Sequence[Any]]]  # ops that may show it again, with their operands
-    as_program: Program  # its launch alone, which returns what is wrong
+    as_aten: Sequence[tuple[AtenOps, Sequence[Any]]]  # ATen ops that may reproduce it, with their operands
+    as_program: Program  # the launch by itself, returning the wrong tensor
 
 
 def _copy(value: Any) -> Any:
-    """With its strides, unless its elements overlap."""
+    """A copy with the same strides, unless its elements overlap."""
     if not isinstance(value, Tensor):
         return value
     with without_modes():
@@ -56,11 +57,11 @@ def _copy(value: Any) -> Any:
 
 
 class Checker:
-    """Of all the graphs of one call."""
+    """Checks all the graphs of one call of the user's function."""
 
     def __init__(self) -> None:
         self.known = Known()
-        self.groups = self.backward = 0  # that have been found right, in all and in backward
+        self.groups = self.backward = 0  # how many groups have passed: in all, and in backward
         self.kernels: set[str] = set()
         self.draws = False  # Some kernel makes random numbers, which are not eager's.
 
@@ -68,7 +69,7 @@ class Checker:
         return _Half(self, compilation, is_backward).run
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """A graph may be called several times before any backward runs, and each needs its own call's values."""
+        """Ties each call's `known` values to its backward, since a graph may be called many times before that runs."""
 
         def call(*inputs: Any) -> Any:
             known = self.known = {}
@@ -81,6 +82,8 @@ class Checker:
 
 
 class _Half:
+    """Runs and checks one program: a graph's forward, or its backward."""
+
     def __init__(self, checker: Checker, compilation: Compilation, is_backward: bool) -> None:
         self.checker, self.compilation, self.is_backward = checker, compilation, is_backward
         self.traced, self.program = compilation.graph.traced, compilation.program
@@ -125,7 +128,7 @@ class _Half:
                     self.checker.known[node] = _copy(values[names[path]])
 
     def aten_node(self, anchor: Node) -> fx.Node | None:
-        """The one whose value it writes."""
+        """The ATen node whose value this store writes."""
         value = anchor.output
         while value not in self.node_of and value.node and value.op in ("store", "assign") and not value.node.attrs:
             value = value.node.inputs[-1]
@@ -168,13 +171,14 @@ class _Half:
         return (ops, [known[each] for each in ops.given]) if ops else None
 
     def alone(self, launch: Launch, before: Values, result: str) -> Program:
+        """A program that runs only this launch, on the operands that it had."""
         made = {each.name for each in launch.results}
         operands = {name: each for name, each in before.items() if name not in made}
         return Program((), (), (), operands, self.program.kernels, (launch,), (Use(result),))
 
 
 def _first_verdict(got: Tensor, references: Sequence[tuple[Reference, Sequence[Any]]]) -> Mismatch | None:
-    """By the first that runs. An ATen op may refuse an operand's layout."""
+    """Judge by the first reference that runs. ATen ops may refuse an operand's layout."""
     (reference, operands), *others = references
     try:
         eager = reference(operands, None)

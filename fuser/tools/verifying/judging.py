@@ -1,4 +1,4 @@
-"""Tell rounding from a fault, given eager's result and the exact one, which float64 stands for."""
+"""Tell rounding from a fault, by comparing with eager's result and with one computed in float64."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from torch import Tensor
 
 from fuser.graph.ir import leaves, map_leaves
 
-# Of an element. Halves get two units in the last place, and wider types what a long sum or a GPU's exponential needs.
+# Relative, for each element. Half precision gets two units in the last place. Wider types get enough for a long sum,
+# or for a GPU's exponential.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-EAGERS_ERRORS = 4  # So many times eager's own error are rounding too.
-TRIALS = 8  # pairs of them
-SAMPLES = 1 << 16
+EAGERS_ERRORS = 4  # An error up to this many times eager's own also counts as rounding.
+TRIALS = 8  # of `_shaken`, each in both directions
+SAMPLES = 1 << 16  # the elements from which a quantile is estimated
 
-# Applied to a reference's operands and to each of its steps' results. With none, it computes in eager's types.
+# A function that a reference applies to its operands and to each intermediate value. With None it uses eager's types.
 Precision = Callable[[Any], Any] | None
 Reference = Callable[[Sequence[Any], Precision], Tensor]
 
@@ -36,7 +37,7 @@ def _is_float(item: Any) -> bool:
 
 
 def widened(tree: Any) -> Any:
-    """With float64 for every other type of float, as a tensor's and as an argument."""
+    """The tree with every floating-point tensor and dtype made float64."""
 
     def widen(item: Any) -> Any:
         is_type = isinstance(item, torch.dtype) and item.is_floating_point
@@ -52,7 +53,10 @@ def _quantile(values: Tensor, fraction: float) -> float:
 
 
 def _allowed(eager: Tensor, exact: Tensor) -> Tensor:
-    """Quantiles, so that neither a mask's huge numbers nor a few jumps hide a fault in the other elements."""
+    """The error allowed in each element.
+
+    The scale comes from quantiles, so that a mask's huge values or a few outliers cannot excuse the other elements.
+    """
     if not eager.is_floating_point():
         return torch.zeros_like(exact)
     tolerance, size = TOLERANCES.get(eager.dtype, torch.finfo(eager.dtype).eps), exact.abs()
@@ -69,7 +73,7 @@ def _is_between(got: Tensor, low: Tensor, high: Tensor, allowed: Tensor) -> Tens
 
 
 def _shaken(reference: Reference, operands: Sequence[Any], like: Tensor) -> Iterator[Tensor]:
-    """Exact results, with each operand and each step moved by about a rounding: one way, and then the other."""
+    """Results in float64, with every operand and intermediate value moved at random by about one rounding error."""
     floats = [each for each in leaves([operands, like]) if _is_float(each)] or [torch.zeros(0, dtype=torch.float32)]
     unit = max(torch.finfo(each.dtype).eps * (16 if each.itemsize >= 4 else 1) for each in floats)
     generator = torch.Generator()
@@ -87,9 +91,10 @@ def _shaken(reference: Reference, operands: Sequence[Any], like: Tensor) -> Iter
 
 
 def mismatch(got: Tensor, eager: Tensor, reference: Reference, operands: Sequence[Any]) -> Mismatch | None:
-    """An element past the tolerance is still right if it lies among those that rounding at each step could give.
+    """None if `got` is right.
 
-    That matters where a sum cancels, and where a comparison is close.
+    An element outside the tolerance still passes if it is within the range of the `_shaken` results. That matters where
+    a sum cancels, and where a comparison is close.
     """
     try:
         exact = reference(operands, widened)

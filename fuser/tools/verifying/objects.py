@@ -1,4 +1,4 @@
-"""The user's Python objects that a function or a result leads to."""
+"""Find the user's Python objects that a function or a result refers to, and restore their contents later."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _parts(item: Any) -> Iterable[Any]:
 
 
 def reachable(root: Any) -> Iterator[Any]:
-    """Each once, in an order that does not depend on how a dict was filled."""
+    """Each object once, in an order that does not depend on the order in which a dict was filled."""
     seen, pending = dict[int, Any](), [root]
     while pending:
         if type(item := pending.pop()) not in (int, float, str, bool) and id(item) not in seen:
@@ -54,7 +54,7 @@ def reachable(root: Any) -> Iterator[Any]:
 
 
 def _refill(container: dict[Any, Any] | list[Any], items: list[Any]) -> None:
-    """It is not touched unless it has changed."""
+    """The container is not touched unless it has changed."""
     if isinstance(container, list):
         if list(map(id, container)) != list(map(id, items)):
             container[:] = items
@@ -64,7 +64,7 @@ def _refill(container: dict[Any, Any] | list[Any], items: list[Any]) -> None:
 
 
 def restorer(item: Any) -> Callable[[], object] | None:
-    """What gives it its present parts again."""
+    """A function that puts back what the object holds now, or None if it holds nothing that can change."""
     if isinstance(item, dict | list):
         return functools.partial(_refill, item, list(item.items() if isinstance(item, dict) else item))
     if isinstance(item, types.CellType) and (contents := list(_parts(item))):

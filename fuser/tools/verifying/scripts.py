@@ -1,7 +1,7 @@
-"""Write a short script that shows a fault again, and beside it the tensors that it needs.
+"""Write a short script that reproduces a fault, and beside it the tensors that it needs.
 
-It is made of PyTorch's ops if those compile to a wrong kernel by themselves. Otherwise it launches the very kernel.
-No text of the user's goes into it but as a literal.
+If a few of PyTorch's ops compile to a wrong kernel by themselves, the script calls those. Otherwise it launches the
+saved kernel. A user's text goes into the script only as a literal.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _literal(value: Any) -> str:
 
 
 def _function(ops: AtenOps, operands: Sequence[Any]) -> str | None:
-    """None if it would be too long, or would need the user's own ops."""
+    """The source of a function that runs the ops. None if it would be too long, or would need a custom op."""
     values = ops.values(operands)
     tensors = [each for each in ops.given if torch.is_tensor(values[each])]
     text = {each: _literal(value) for each, value in values.items() if isinstance(value, int | float)}
@@ -125,7 +125,10 @@ def _contents(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., 
 
 
 def write_script(fault: Fault, options: Mapping[str, Any], is_wrong: Callable[..., bool]) -> tuple[Path, str]:
-    """With the user's line for its last op, if any. `is_wrong` takes a function, its arguments and the options."""
+    """Returns the script, and the user's line for its last op if there is one.
+
+    `is_wrong` takes a function, its arguments and the options.
+    """
     script, data, line = _contents(fault, options, is_wrong)
     path = Path(tempfile.mkdtemp(prefix="fuser-verify-"), "reproduce.py")
     path.write_text(script)

@@ -41,7 +41,7 @@ class _Kept(NamedTuple):
 
 
 class StateSnapshot(TorchFunctionMode):
-    """As a mode, it finds the tensors that were there before, and keeps a copy of each on the host."""
+    """Used as a mode during the first run, it copies each tensor that existed before, when an op first gets it."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class StateSnapshot(TorchFunctionMode):
         self._contents: dict[torch.UntypedStorage, Tensor] = {}
         self._made = weakref.WeakSet[torch.UntypedStorage]()
         self._results = weakref.WeakValueDictionary[int, Tensor]()
-        # An argument with a history has a stand-in, so that neither backward nor a write reaches that history.
+        # An argument that has a `grad_fn` is replaced, so that neither backward nor a write reaches the user's graph.
         inner = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and not each.is_leaf)
         self._stand_ins = {id(each): each.detach().requires_grad_() for each in inner}
 
@@ -60,7 +60,7 @@ class StateSnapshot(TorchFunctionMode):
         return [tensor for tensor, kept in self._tensors.items() if kept.requires_grad]
 
     def written(self) -> list[Tensor]:
-        """So far in this run."""
+        """The tensors whose contents this run has changed so far."""
         changed = set(self._changed())
         return [each for each in self._tensors if _memory_of(each) in changed]
 
@@ -105,6 +105,7 @@ class StateSnapshot(TorchFunctionMode):
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
+        """Put everything back when the block ends: tensors, containers and the random state."""
         (on_host, *on_gpus), of_python, of_numpy = _random_states(), random.getstate(), numpy.random.get_state()
         try:
             yield
@@ -116,7 +117,7 @@ class StateSnapshot(TorchFunctionMode):
             numpy.random.set_state(of_numpy)
             for restore in self._restorers:
                 restore()
-            for memory in self._changed():  # Others may be mapped read-only.
+            for memory in self._changed():  # Only these are written, since the others may be read-only.
                 _as_bytes(memory)[: len(self._contents[memory])].copy_(self._contents[memory])
             for tensor, kept in self._tensors.items():
                 _restore(tensor, kept)

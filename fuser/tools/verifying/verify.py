@@ -28,7 +28,7 @@ _DECIDE_KERNELS = "target", "eager_rounding", "autotune"
 class Verdict:
     ok: bool
     _text: str
-    script: Path | None = None  # that shows a kernel's fault again
+    script: Path | None = None  # reproduces a kernel's fault
 
     def __bool__(self) -> bool:
         return self.ok
@@ -62,7 +62,10 @@ def _of_fault(fault: Fault, checker: Checker, settings: Options) -> Verdict:
         f"Wrong: the kernel {fault.kernel}, in the {'backward' if fault.is_backward else 'forward'} pass.",
         f"  at {first}",
         *(f"  with {each}" for each in others[:LINES_SHOWN]),
-        *[f"  and {len(others) - LINES_SHOWN} more"] * (len(others) > LINES_SHOWN),
+    ]
+    if len(others) > LINES_SHOWN:
+        lines.append(f"  and {len(others) - LINES_SHOWN} more")
+    lines += [
         fault.mismatch.summary,
         f"The {checker.groups} groups before it are right. This script shows the fault again: {script}",
     ]
@@ -70,7 +73,7 @@ def _of_fault(fault: Fault, checker: Checker, settings: Options) -> Verdict:
 
 
 class _Runs:
-    """Of the user's function, each from the same state. The first is eager's."""
+    """Runs the user's function several times, each from the same state. The first run is eager's."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.fn, self.state = fn, StateSnapshot(fn, args, kwargs)
@@ -96,7 +99,7 @@ class _Runs:
         return self.outcome(lambda: aside.call(self.fn, *self.state.arguments()), {})
 
     def excuse(self, ours: whole.Outcome) -> str | None:
-        """For a gross difference."""
+        """A harmless explanation for a large difference from eager, if there is one."""
         if max(whole.distances(self.in_eager(nullcontext()), self.eager).values()) > whole.GROSS / 4:
             return "Eager's own differ from one run to the next, so that shows nothing."
         with suppress(Exception):  # Not every function runs in float64, and its random numbers would be others.
@@ -106,8 +109,8 @@ class _Runs:
 
 
 def _of_whole(runs: _Runs, ours: whole.Outcome, checker: Checker) -> Verdict:
-    """Once every kernel has been found right."""
-    in_backward = f", {checker.backward} in backward," * bool(checker.backward)
+    """The verdict on the call as a whole, once every kernel has passed."""
+    in_backward = f", {checker.backward} in backward," if checker.backward else ""
     checked = f"{checker.groups} groups of {len(checker.kernels)} kernels{in_backward}"
     right = f"{checked} agree with their unfused ops to within rounding." if checker.groups else "no kernel ran."
     if checker.draws:

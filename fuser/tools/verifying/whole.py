@@ -34,7 +34,7 @@ def outcome(result: Any, written: Sequence[Tensor], differentiable: Sequence[Ten
 
 
 def _gradients(roots: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Not by `backward` if that can be helped, since its hooks may step an optimizer or call on other ranks."""
+    """Avoids `backward` where it can, since that runs hooks, which may step an optimizer or talk to other ranks."""
     try:
         return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, materialize_grads=True)
     except RuntimeError as error:
@@ -47,7 +47,10 @@ def _gradients(roots: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequenc
 
 
 def _distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
-    """Over their norm. Where either is not finite, any difference counts as much as a typical element."""
+    """The norm of the difference over the norm of `theirs`.
+
+    An element that is NaN or huge on only one side counts as an error the size of a typical element.
+    """
     if [each.shape for each in ours] != [each.shape for each in theirs]:
         return math.inf
     error = size = strays = count = 0.0
@@ -62,7 +65,7 @@ def _distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
 
 
 def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
-    """The farthest of the results, and all the gradients together, since some of those are nothing but rounding."""
+    """For the results, the largest distance. Gradients are taken together, since some are only rounding noise."""
     pairs = zip(ours["results"], theirs["results"])
     found = {"results": max((_distance([a], [b]) for a, b in pairs), default=0.0)}
     found |= {"results": math.inf} if len(ours["results"]) != len(theirs["results"]) else {}
@@ -70,7 +73,7 @@ def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
 
 
 class InFloat64(TorchFunctionMode):
-    """Each narrower tensor has a twin that takes its place, so that writes to it last."""
+    """Runs everything in float64. Each narrower tensor gets one float64 twin, so that writes to it are kept."""
 
     def __init__(self) -> None:
         super().__init__()

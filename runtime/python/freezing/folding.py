@@ -17,7 +17,7 @@ MOST_GROWTH = 1 << 20  # bytes. A result much larger than its operands, such as 
 
 
 def bound(program: Program, weights: Mapping[int, torch.Tensor], toolchain: Toolchain) -> Program:
-    """`weights` are by the position of the input. It takes the other inputs."""
+    """The program with `weights` as constants, in place of the inputs at those positions."""
     inputs = tuple(each for position, each in enumerate(program.inputs) if position not in weights)
     constants = {**program.constants, **{program.inputs[position].name: each for position, each in weights.items()}}
     accesses = [access_of(each, program.kernels) for each in program.instructions]
@@ -51,7 +51,7 @@ def _is_pure(instruction: Instruction, access: Access) -> bool:
 
 
 def _must_be_fresh(program: Program, accesses: Sequence[Access]) -> set[str]:
-    """What a call writes to, returns, or gives to something that may."""
+    """The values that each call needs its own copy of: those that it writes, returns, or gives to an unknown op."""
     fresh = {*written(accesses), *uses_in(program.outputs)}
     for access in reversed(accesses):
         if access.base and not fresh.isdisjoint(access.defines):

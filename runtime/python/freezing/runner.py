@@ -1,4 +1,4 @@
-"""Run a program whose frozen inputs are still passed at each call, and bind it again whenever one has changed."""
+"""Run a program whose frozen weights are still passed at each call. It is bound again if one has changed."""
 
 from __future__ import annotations
 
@@ -18,8 +18,11 @@ from fuser.runtime.python.libraries import with_libraries_chosen
 from fuser.runtime.toolchain import Toolchain
 from fuser.torch_private.running import borrowed, version_of
 
-GLANCE = 64  # bytes at each end of a weight on the host, by which most writes through `.data` show too
-# By a weight's memory, since `swap_tensors` refuses a tensor with a weak reference. A fused step leaves no new version.
+# A write through `.data` does not change a tensor's version. Comparing this many bytes at each end of a weight on the
+# CPU catches most such writes.
+BYTES_COMPARED = 64
+# A fused optimizer's step does not change versions either, so those steps are counted. The key is the weight's storage,
+# since `swap_tensors` refuses a tensor that has a weak reference.
 _fused_steps = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
 
 
@@ -37,13 +40,13 @@ def _watch_optimizers() -> None:
 
 
 def _state(weight: torch.Tensor) -> tuple[Any, ...]:
+    """A cheap fingerprint, which changes when the weight is moved or written."""
     address, ends = weight.data_ptr(), b""
     if weight.is_cpu and address:
         storage = weight.untyped_storage()
         size = min(weight.nbytes, storage.data_ptr() + storage.nbytes() - address)
-        ends = ctypes.string_at(address, length := min(size, GLANCE)) + ctypes.string_at(
-            address + size - length, length
-        )
+        length = min(size, BYTES_COMPARED)
+        ends = ctypes.string_at(address, length) + ctypes.string_at(address + size - length, length)
     return address, version_of(weight), ends, _fused_steps.get(weight.untyped_storage(), 0) if len(_fused_steps) else 0
 
 
@@ -67,6 +70,6 @@ class FrozenRunner:
         return found[1].consume(others)
 
     def bind(self, weights: list[torch.Tensor]) -> Executor:
-        """It holds no weight's memory, and is dropped as soon as any of that is freed."""
+        """The executor does not keep the weights alive. It is dropped as soon as the memory of one is freed."""
         given = {position: borrowed(each) for position, each in zip(self.frozen, weights)}
         return Executor(with_libraries_chosen(folding.bound(self.program, given, Toolchain())), trust_inputs=True)

@@ -1,7 +1,8 @@
-"""The counters by which the programs of a launch learn which of them is the last to finish.
+"""The counters by which the programs (thread blocks) of a launch learn which of them is the last to finish.
 
-They are zero between launches, since that last program resets its own. So launches that cannot overlap share them:
-those of one thread on one stream. A CUDA graph may be replayed anywhere, and so holds counters of its own.
+That last program resets its counter, so the counters are zero between launches. Launches that cannot overlap can
+therefore share them, and there is one set for each thread and stream. A CUDA graph may be replayed on any stream, and
+so has a set of its own.
 """
 
 from __future__ import annotations
@@ -35,5 +36,5 @@ def current(device: torch.device, count: int) -> torch.Tensor:
 
 
 def forget() -> None:
-    """After an error, which in Triton's interpreter may have stopped a launch halfway."""
+    """Drop this thread's counters. After an error, Triton's interpreter may have left them nonzero."""
     _known.by_stream.clear()

@@ -1,16 +1,17 @@
-"""Replay a program from CUDA graphs: one for each set of sizes that comes twice, and only so many.
+"""Replay a program from CUDA graphs. A graph is captured the second time that a set of sizes is seen.
 
-A graph has its addresses built in. An input that stays where it is, as a weight or a static cache does, is read in
-place, and its address is checked at each call. One that moves is copied. Results are always copied out.
+A graph has the addresses of its tensors built in, which decides how values get in and out:
 
-What a forward program saves for backward is lent instead: it stays in the graph's memory, where backward's graph reads
-it. The graph is not replayed until all of that has been let go. Meanwhile a second graph serves, which copies it out.
+- An input that keeps its address between calls, such as a weight or a static cache, is read in place. Its address is
+  checked at each call. Any other input is copied into a buffer that belongs to the graph.
+- Results are always copied out, since the next replay overwrites them.
+- Tensors that are only saved for backward are *lent*: they stay in the graph's memory, where backward reads them. That
+  graph is not replayed until they have all been freed. Calls that come meanwhile use a second graph, which copies them.
 """
 
 from __future__ import annotations
 
 import threading
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -20,60 +21,34 @@ from typing import Any
 import torch
 
 from fuser.runtime.plan.accesses import written
-from fuser.runtime.plan.listing import describe
-from fuser.runtime.plan.tasks import Mode, Plan, Task
-from fuser.runtime.program.records import Call, Collective, Copy, Depth, If, NewStack, Pop, Print, Push, While
+from fuser.runtime.plan.tasks import Plan
 from fuser.runtime.python.gpu.devices import Cuda
+from fuser.runtime.python.gpu.obstacles import warn_no_graphs
 from fuser.runtime.python.support.conversions import memory_spanned
 from fuser.torch_private.running import has_saved_tensor_hooks, has_static_address
 
 MOST_GRAPHS = 16  # of one program; the least recently used goes first
-MOST_GAPS = 4  # The memory that an input spans, over its own. A third of a QKV product is within it.
+# An input is copied with all the gaps between its elements, and may span at most this many times its own size. That
+# allows for the query in a joined QKV product, which spans three times its size.
+MOST_GAPS = 4
 Run = Callable[[list[Any]], list[Any]]
 
 _lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by any graph
 
 
-def obstacle(plan: Plan) -> str | None:
-    """Why a replay would not do what a run does."""
-    for task in plan.tasks[1:-1]:
-        if reason := _obstacle(task):
-            return f"{describe(task.instruction)} {reason}"
-        for reason in filter(None, map(obstacle, task.blocks)):
-            return reason
-    return None
-
-
-def _obstacle(task: Task) -> str | None:
-    instruction = task.instruction
-    if task.mode is Mode.SYNC:
-        return "reads data back from the device"
-    if isinstance(instruction, Print | NewStack | Push | Pop | Depth | Copy | Collective):
-        return "needs the host at each call"
-    if isinstance(instruction, Call) and not instruction.op.startswith(("aten.", "prims.", "triton.")):
-        return "may need the host at each call"
-    reads_a_number = isinstance(instruction, Call) and instruction.op == "aten._local_scalar_dense.default"
-    is_scalar = reads_a_number or isinstance(instruction, If | While) or task.access.device is None
-    is_assert = isinstance(instruction, Call) and instruction.op == "aten._assert_scalar.default"
-    return "runs on the host" if task.mode is Mode.HOST and not (is_scalar or is_assert) else None
-
-
-def warn_no_graphs(reason: str) -> None:
-    warnings.warn(f"fuser runs a program without CUDA graphs, because {reason}", stacklevel=3)
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory and strides say all about it."""
+    """Whether its memory and strides alone give its values."""
     is_lazy = tensor.is_neg() or tensor.is_conj()
     return tensor.layout == torch.strided and not (is_lazy or tensor.is_quantized or tensor.is_nested)
 
 
 def _over(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> torch.Tensor:
+    """A tensor with the type and layout of `like`, in the given storage."""
     return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
 
 
 def _view(base: torch.Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """It shares the version of `base`, so that autograd notices a write to one if the other has been saved."""
+    """The view shares the version counter of `base`, so that autograd notices a write to either."""
     if dtype == base.dtype:
         return base.as_strided(shape, strides, offset).detach()
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
@@ -99,8 +74,10 @@ class _Alias:
 
 @dataclass
 class _Entry:
-    addresses: dict[int, int]  # of the inputs that have not moved so far, by position
-    copies: dict[int, torch.Tensor] = field(default_factory=dict)  # where the graph reads the others
+    """One graph, or the record of a first call that may become one."""
+
+    addresses: dict[int, int]  # by position, for the inputs whose addresses have not changed so far
+    copies: dict[int, torch.Tensor] = field(default_factory=dict)  # the graph's own buffers for the others
     replay: Callable[[], None] | None = None
     outputs: list[Any] = field(default_factory=list)
     loans: list[weakref.ref[torch.UntypedStorage]] = field(default_factory=list)  # from the last replay
@@ -131,12 +108,12 @@ class Replayer:
                 return self.run(args)
             with self.lock:
                 lender = self.entries.get((key, True))
-                # A hook may read what is saved on another stream, and go on doing so after it has let go.
+                # A hook may copy a saved tensor on another stream, and drop it before that copy has finished.
                 lends = not (self.results is None or has_saved_tensor_hooks() or (lender and lender.is_on_loan()))
                 return self.serve((key, lends), args, lends)
 
     def key(self, args: Sequence[Any]) -> Hashable | None:
-        """All about a call that a graph has built in. None for a call that no graph can take."""
+        """Everything about a call that a graph has built in. None if no graph can take the call."""
         targets = (args[position] for position in self.changed)
         changed = {each.untyped_storage() for each in targets if isinstance(each, torch.Tensor) and _is_plain(each)}
         if None in (keys := [self.key_of(each, changed) for each in args]):
@@ -144,7 +121,7 @@ class Replayer:
         return self.accelerator.current_stream(), torch.is_inference_mode_enabled(), *keys
 
     def key_of(self, given: Any, changed: Collection[torch.UntypedStorage]) -> Hashable | None:
-        """A copy of any part of the `changed` memory would miss the write."""
+        """One argument's part of the key. An argument in `changed` memory is never copied: it would miss the write."""
         if not isinstance(given, torch.Tensor):
             return repr(given) if given is None or isinstance(given, int | float) else None
         if given.device != self.device:
@@ -181,10 +158,13 @@ class Replayer:
         return outputs
 
     def prepare(self, entry: _Entry, args: list[Any], tensors: dict[int, torch.Tensor]) -> None:
-        """Copy in the inputs that move, and capture the graph if there is none that reads those copies."""
+        """Copy the inputs whose addresses have changed. If one has changed for the first time, capture again."""
         for position in [each for each, address in entry.addresses.items() if tensors[each].data_ptr() != address]:
             if (span := memory_spanned(tensors[position])).numel() > MOST_GAPS * tensors[position].numel():
-                return entry.refuse("an argument is a thin view that moves, and all that it spans would be copied")
+                return entry.refuse(
+                    "an argument is a small slice of a larger tensor and has a new address at each call, so the "
+                    "larger tensor would be copied each time; pass it with .contiguous()"
+                )
             del entry.addresses[position]
             entry.copies[position], entry.replay = torch.empty_like(span), None
         for position, copy in entry.copies.items():
@@ -214,7 +194,7 @@ class Replayer:
         entry.outputs = list(map(kept, outputs))
 
     def handed_out(self, entry: _Entry, args: Sequence[Any], lends: bool) -> list[Any]:
-        """Outputs that share memory go on sharing it. So what is saved of a result is in that result's copy."""
+        """The outputs for the caller, copied or lent. Outputs that shared memory in the graph still share it."""
         first: dict[torch.UntypedStorage, torch.Tensor] = {}
         lent_from, entry.loans = self.results if lends and self.results is not None else len(entry.outputs), []
 
@@ -227,7 +207,8 @@ class Replayer:
             if storage in first:
                 return _view(first[storage], offset, output.dtype, output.shape, output.stride())
             if position >= lent_from:
-                _lent.add(memory := storage[:])  # the same bytes, in an object that dies with its last tensor
+                memory = storage[:]  # a new object for the same bytes, which is freed with its last tensor
+                _lent.add(memory)
                 entry.loans.append(weakref.ref(memory))
             else:
                 memory = output.new_empty(0, dtype=torch.uint8).set_(storage).clone().untyped_storage()

@@ -1,4 +1,4 @@
-"""All that the executor asks of an asynchronous device. The tests stand in for it where there is no GPU."""
+"""Everything that the executor asks of a GPU. The tests replace it with a fake device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _failed: list[torch.cuda.CUDAGraph] = []  # empty graphs to which PyTorch's allo
 
 @functools.cache
 def _side_stream(caller: torch.cuda.Stream, name: str, priority: int) -> torch.cuda.Stream:
-    """Callers on different streams get different ones, so that neither waits for the other or joins its capture."""
+    """Callers on different streams get different side streams, so that neither waits for the other's work."""
     return torch.cuda.Stream(caller.device, priority)
 
 
@@ -40,7 +40,7 @@ class Cuda:
         torch.cuda.set_stream(stream)
 
     def share(self, tensor: torch.Tensor, stream: Any) -> None:
-        """Once freed, its memory is not given out again until `stream` is done with what it had been given by then."""
+        """Once the tensor is freed, its memory is not reused until `stream` has finished the work queued by then."""
         tensor.record_stream(stream)
 
     def is_capturing(self) -> bool:
@@ -65,12 +65,13 @@ class Cuda:
 
 
 def _start_afresh(stream: torch.cuda.Stream) -> None:
-    """Capture a trivial graph on the stream, and drop it. That undoes two things that a capture leaves behind.
+    """Capture a trivial graph on the stream, and drop it. This works around two things in PyTorch.
 
-    PyTorch keeps a cuBLAS workspace for each stream, and 2.14 lets go of it with any graph of that stream. Now
-    that it has, the next graph takes a workspace from its own memory, which lasts as long as that graph does.
+    PyTorch keeps a cuBLAS workspace for each stream, and 2.14 frees it when any graph of that stream is destroyed, even
+    if another graph still uses it. After this function there is no workspace, so the next graph allocates one in its
+    own memory, which lives as long as that graph does.
 
-    In 2.11, a capture that fails leaves the generator of random numbers unusable until another capture has ended.
+    In 2.11, a failed capture leaves the random number generator unusable until another capture has ended.
     """
     cell = torch.empty(1, device=stream.device)
     with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):

@@ -1,4 +1,4 @@
-"""The streams, pooled tasks and collectives of one run of a block. A block that has none makes none of this."""
+"""The streams, pooled tasks and collectives of one run of a block. Most blocks need none, and make no `Lanes`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Lanes:
             caller = self.streams[COMPUTE] = self.stream = accelerator.current_stream()
             self.streams |= {name: accelerator.side_stream(caller, name, rank) for name, rank in side_streams.items()}
         self.pooled: dict[int, futures.Future[Any]] = {}
-        self.unwaited: dict[str, torch.Tensor] = {}  # collectives' results
+        self.unwaited: dict[str, torch.Tensor] = {}  # the results of collectives that have started
 
     def use(self, name: str) -> None:
         self.stream = self.streams[name]
@@ -65,7 +65,10 @@ class Lanes:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """A plan leaves nothing running. After an error this sees to that, and puts the caller back on its stream."""
+        """After an error, wait for all that is still running, and put the caller back on its stream.
+
+        A run that ends normally has done both already.
+        """
         if kind is None:
             return
         if self.streams:

@@ -18,7 +18,7 @@ Launcher = Callable[..., None]
 
 
 class Clock:
-    """The tests stand in for it where there is no GPU."""
+    """Times work on a GPU. The tests replace it where there is none."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -31,7 +31,7 @@ class Clock:
         return torch.cuda.is_current_stream_capturing()
 
     def milliseconds(self, work: Callable[[], None]) -> float:
-        """Clearing L2 first also keeps the device busy while the host launches."""
+        """L2 is cleared first. That also keeps the GPU busy while the host launches, so the launch is not timed."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.zeros(
             4 * torch.cuda.get_device_properties(self.device).L2_cache_size, dtype=torch.uint8, device=self.device
@@ -44,7 +44,7 @@ class Clock:
 
 
 class Tuned:
-    """Called as each of `candidates` is. The first is the default, and `identity` names them all."""
+    """A launcher that calls the fastest of `candidates`. The first is the default, and `identity` keys the cache."""
 
     def __init__(
         self, candidates: Sequence[Launcher], identity: str, device: torch.device, toolchain: Toolchain
@@ -73,7 +73,7 @@ class Tuned:
         return self.chosen
 
     def times(self, args: Sequence[Any]) -> list[float]:
-        """Each run starts from the caller's values, since a kernel may overwrite indices that it uses."""
+        """Each run starts from fresh copies of the arguments, since a kernel may overwrite indices that it reads."""
         storages = {each: each.clone() for each in {x.untyped_storage() for x in args if isinstance(x, torch.Tensor)}}
 
         def copied(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Make an archive ready to run in one place: check its ops, and give each entry point an executor."""
+"""Make an archive ready to run on one device: check its ops, and give each entry point an executor."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ _MALFORMED = ValueError, LookupError, TypeError, AttributeError, SyntaxError, Ru
 
 
 class Bound(NamedTuple):
-    choose: Callable[[Sequence[Any]], int]  # the case that serves some operands
+    choose: Callable[[Sequence[Any]], int]  # from the operands to the number of the case that serves them
     executors: list[Executor]
 
 
 class _Prebuilt(Toolchain):
-    """Loads what the archive holds, and never builds."""
+    """A toolchain that loads the archive's binaries, and never builds."""
 
     def __init__(self, archive: Archive[torch.Tensor], placement: Placement) -> None:
         super().__init__()
@@ -112,7 +112,12 @@ def _check_operators(archive: Archive[torch.Tensor], target: str) -> None:
             )
 
 
+def _has_its_keys(branch: Branch) -> bool:
+    return len(branch.keys) == (len(branch.children) if branch.kind in ("dict", "namedtuple") else 0)
+
+
 def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
+    """Raises ValueError if the program does not match what the manifest says of it."""
     count, returned = len(entry.operands), (entry.result, entry.edits, entry.views)
     slots = [each.position for each in parts_of(entry.parameters) if isinstance(each, Slot)]
     results = [each.position for each in parts_of(returned) if isinstance(each, Slot)]
@@ -124,7 +129,7 @@ def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
         or not all(edit.parameter in entry.parameters for edit in entry.edits)
         or sorted(slots) != [*range(count)]
         or not all(0 <= each < len(program.outputs) for each in results)
-        or any(len(each.keys) != len(each.children) * (each.kind in ("dict", "namedtuple")) for each in branches)
+        or not all(map(_has_its_keys, branches))
     ):
         raise ValueError("the inputs and outputs are not those of the manifest")
     held = {name for each in target.libraries for name in each} if target.platform else target.kernels

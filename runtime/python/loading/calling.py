@@ -23,7 +23,9 @@ from fuser.torch_private.running import children_of
 def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     names = list(entry.parameters)
     if len(args) > entry.by_position or kwargs.keys() != set(names[len(args) :]):
-        shown = [*names[: entry.by_position], *["*"] * (entry.by_position < len(names)), *names[entry.by_position :]]
+        shown = list(names)
+        if entry.by_position < len(names):
+            shown.insert(entry.by_position, "*")
         given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
         raise UsageError(f"the program takes the arguments ({', '.join(shown)}), but was given {given}")
     operands: list[Any] = [None] * len(entry.operands)
@@ -33,7 +35,10 @@ def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
-    """Each case's program checks its arguments itself, so the first is left to name one of a wrong type or rank."""
+    """A function from the operands to the number of the first case that serves them.
+
+    If an operand has the wrong type or rank, it returns 0, since that case's program has the better error message.
+    """
     if entry.when is True:
         return lambda operands: 0
     names = [operand_name(position) for position in range(len(entry.operands))]
@@ -77,7 +82,7 @@ def _is_the_constant(value: Any, constant: Any) -> bool:
 
 
 def items_of(branch: Branch, value: Any, label: str) -> Sequence[Any]:
-    """A class of the model's own may be missing here, so a dict serves in its place."""
+    """The children of an argument. A dict may stand for an object, whose class may not exist in this process."""
     is_named = branch.kind in ("dict", "namedtuple")
     items: Sequence[Any] | None
     if branch.takes_any_length and isinstance(value, list):
@@ -117,7 +122,7 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 
 def check_apart(entry: Entry, operands: Sequence[Any]) -> None:
-    """It was traced with arguments that share no memory, which matters if it writes one."""
+    """Refuse a written argument that overlaps another. The model was traced with arguments that did not."""
     for operand, given in zip(entry.operands, operands):
         if operand.is_written and isinstance(given, torch.Tensor):
             for other, tensor in zip(entry.operands, operands):
@@ -128,7 +133,7 @@ def check_apart(entry: Entry, operands: Sequence[Any]) -> None:
 
 
 def note_writes(entry: Entry, operands: Sequence[Any]) -> None:
-    """Kernels write behind autograd's back, so it is told, and refuses a backward pass that needs the old values."""
+    """Raise the version of each written argument, so that autograd refuses a backward that needs its old values."""
     for operand, given in zip(entry.operands, operands):
         if operand.is_written and isinstance(given, torch.Tensor):
             if given.requires_grad and torch.is_grad_enabled():
@@ -140,7 +145,7 @@ def note_writes(entry: Entry, operands: Sequence[Any]) -> None:
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the stretches of memory that they span meet."""
+    """Whether the ranges of memory from their first elements to their last intersect."""
     if a.layout != torch.strided or b.layout != torch.strided or a.untyped_storage() is not b.untyped_storage():
         return False
     first, second = _span(a), _span(b)

@@ -59,7 +59,7 @@ class Instance:
 
     @property
     def target(self) -> str:
-        """The one that runs."""
+        """The target that runs on this machine."""
         return self._placement().target
 
     @property
@@ -68,11 +68,11 @@ class Instance:
         return self._placement().device
 
     def instance(self) -> Instance:
-        """Another, with the same kernels and weights, and with the state as it was exported."""
+        """A new instance that shares the kernels and weights. Its state starts as it was when exported."""
         return Instance(self._archive, self._placement, self._executors)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Instance:
-        """Another, with the same kernels and weights, and with a copy of the state as it is now."""
+        """A new instance that shares the kernels and weights, with a copy of the current state."""
         fork = self.instance()
         if self._has_run:
             with torch.inference_mode(False):
@@ -117,7 +117,7 @@ class Instance:
         calling.note_writes(entry, operands)
         self._has_run = True
         held = [state[each] for each in entry.weights if each in state] if state else ()
-        # Its types were fixed when it was traced, and it has no gradient. Left alone, unfused ops would differ on both.
+        # Kernels ignore autocast and autograd, so the unfused ops must too.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             try:
                 outputs = executor.consume([*operands, *held])
@@ -131,7 +131,7 @@ class Instance:
 
 
 def _entry_named(archive: Archive[torch.Tensor], name: str | None) -> str:
-    """With no name: the only one, or else "forward"."""
+    """If `name` is None, the only entry point, or else "forward"."""
     names = archive.manifest.entries
     if name is None and len(names) == 1:
         return next(iter(names))
@@ -159,7 +159,7 @@ def loaded(
     device: torch.device | str | int | None,
     settings: Mapping[str, Any],
 ) -> Instance:
-    """Whatever keeps it from running here is raised now."""
+    """An instance that is placed and bound at once, so that any reason why it cannot run here is raised now."""
     placement = place(archive, target, device)
     executors = bind(archive, placement, settings)
     return Instance(archive, lambda: placement, lambda: executors)

@@ -20,11 +20,11 @@ class Placement:
     device: torch.device
     instruction_set: str = ""  # of C kernels
     from_ptx: bool = False  # The GPU is of a later generation, so its driver compiles the PTX.
-    through_triton: bool = False
+    through_triton: bool = False  # Triton's driver has been replaced, as by a simulator, and gets the launches.
 
 
 def place(archive: Archive[torch.Tensor], target: str | None, device: torch.device | str | int | None) -> Placement:
-    """The best that agrees with what is asked: a GPU before the CPU, and the nearest GPU first."""
+    """The best placement that agrees with the request: a GPU before the CPU, and the newest GPU target first."""
     targets, wanted = archive.manifest.targets, _device(device)
     held = ", ".join(f"{name} ({each.platform})" if each.platform else name for name, each in targets.items())
     if target is not None and target not in targets:
@@ -33,9 +33,10 @@ def place(archive: Archive[torch.Tensor], target: str | None, device: torch.devi
     for found in _candidates(archive, gpu):
         if target in (None, found.target) and (wanted is None or wanted.type == found.device.type):
             return found
-    asked = (f"its target {target} does not run" if target else "none of its targets runs") + f" on {wanted or 'this'}"
+    problem = f"its target {target} does not run" if target else "none of its targets runs"
+    where = f"{wanted} of this machine" if wanted else "this machine"
     here = f"{processors.platform_name()} with {f'an {gpu.target} GPU' if gpu else 'no NVIDIA GPU'}"
-    raise UnsupportedError(f"{archive.origin}: {asked}{' of this' * bool(wanted)} machine ({here}); it has {held}")
+    raise UnsupportedError(f"{archive.origin}: {problem} on {where} ({here}); it has {held}")
 
 
 def _device(given: torch.device | str | int | None) -> torch.device | None:
@@ -46,11 +47,11 @@ def _device(given: torch.device | str | int | None) -> torch.device | None:
 
 
 def _gpu(wanted: torch.device | None) -> Placement | None:
-    """The GPU that is here, as a placement of its own target. Triton is not imported for the sake of asking."""
+    """This machine's GPU, as a placement. It asks Triton only if Triton has been imported already."""
     if sys.modules.get("triton"):
-        from fuser.runtime.toolchain.triton import triton_adapter
+        from fuser.runtime.toolchain.triton.adapter import drivers
 
-        if (driver := triton_adapter.replaced_driver()) and (gpu := active_gpu()):
+        if (driver := drivers.replaced_driver()) and (gpu := active_gpu()):
             return Placement(gpu.target, driver.get_active_torch_device(), through_triton=True)
     if (wanted and wanted.type != "cuda") or torch.version.hip or not torch.cuda.is_available():
         return None
@@ -65,7 +66,8 @@ def _candidates(archive: Archive[torch.Tensor], gpu: Placement | None) -> Iterat
     if gpu:
         here = _capability(gpu.target)
         for built in sorted((_capability(name) for name in targets if name != "cpu"), reverse=True):
-            # From sm_90 on, Triton builds for that very GPU. A binary before it serves the rest of its generation.
+            # From sm_90 on, Triton's code runs only on the GPU that it was built for. An earlier cubin also runs on
+            # later GPUs of its generation, and its PTX on later generations.
             if built == here or built < min(here, 90):
                 yield Placement(f"sm_{built}", gpu.device, "", built // 10 != here // 10, gpu.through_triton)
     if (cpu := targets.get("cpu")) and cpu.platform == processors.platform_name():

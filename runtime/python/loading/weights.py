@@ -100,7 +100,7 @@ def as_stored(tensor: torch.Tensor, order: tuple[int, ...], copy: bool) -> torch
 def placed(archive: Archive[torch.Tensor], device: torch.device, state: bool) -> dict[str, torch.Tensor]:
     """By first name: either the weights that are only read, or a new copy of those that are written."""
     if missing := [each.names[0] for each in archive.manifest.weights if each.key not in archive.tensors]:
-        others = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UsageError(f"{archive.origin}: the weight {missing[0]!r}{others} was left out; give it in 'weights'")
     weights = [each for each in archive.manifest.weights if each.is_state == state]
     with torch.inference_mode(False):  # State that was made in that mode could not be written outside it.

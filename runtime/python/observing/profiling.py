@@ -31,7 +31,7 @@ class Sample(NamedTuple):
     bytes: int  # of an unfused op's operands and results
 
 
-traces: list[list[Sample]] = []  # those that are open, on any thread: autograd has threads of its own
+traces: list[list[Sample]] = []  # the open profiles. They are global, since autograd runs on threads of its own.
 
 
 def _bytes(value: Any) -> int:

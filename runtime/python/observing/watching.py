@@ -14,14 +14,14 @@ from fuser.runtime.plan.listing import describe
 from fuser.runtime.plan.tasks import Task
 from fuser.runtime.program.records import Call, Collective, Launch, Settings, Wait
 
-Values = dict[str, Any]  # by name: what an instruction uses and has been allocated, and afterwards what it has made
+Values = dict[str, Any]  # by name: an instruction's operands and buffers, and after it has run, its results too
 Watcher = Callable[[Task, Values], AbstractContextManager[None]]  # The instruction runs inside it.
 
 log = logging.getLogger("fuser.executor")
 
 
 def asked_for(settings: Settings) -> list[Watcher]:
-    """The option `log` shows its lines even if logging has not been set up."""
+    """The watchers that the settings ask for. `log` gets a handler if logging has not been set up."""
     watchers: list[Watcher] = []
     if settings.check_values != "off":
         watchers.append(functools.partial(_checked, settings.check_values))
@@ -63,14 +63,15 @@ def _fault(value: Any, check: str) -> str | None:
     if numbers.layout != torch.strided:
         numbers = numbers.values()
     numbers = numbers.float() if numbers.itemsize == 1 else numbers
-    for what, test in (("NaN", torch.isnan), ("infinite", torch.isinf))[: 1 + (check == "finite")]:
+    tests = {"NaN": torch.isnan, "infinite": torch.isinf} if check == "finite" else {"NaN": torch.isnan}
+    for what, test in tests.items():
         if len(places := test(numbers).nonzero()):
             return f"{len(places)} of the {_spell(value)} elements are {what}, the first at {places[0].tolist()}"
     return None
 
 
 def _computes(instruction: object) -> bool:
-    """Whether its results are values that it has just worked out."""
+    """Whether it computes new values. A view, an `empty` and a collective that has only started do not."""
     if isinstance(instruction, Call) and not isinstance(instruction, Wait):
         is_a_view = instruction.base and not instruction.writes
         return not (isinstance(instruction, Collective) or "empty" in instruction.op or is_a_view)
@@ -80,8 +81,8 @@ def _computes(instruction: object) -> bool:
 @contextmanager
 def _checked(check: str, task: Task, values: Values) -> Iterator[None]:
     yield
-    changed = (task.access.defines + task.access.writes) * _computes(task.instruction)
+    changed = task.access.defines + task.access.writes if _computes(task.instruction) else ()
     for fault in filter(None, (_fault(values[name], check) for name in changed)):
         inherited = any(_fault(values[name], check) for name in task.access.reads if name not in changed)
-        cause = "; an operand already had such a value" * inherited
+        cause = "; an operand already had such a value" if inherited else ""
         raise FloatingPointError(f"{fault}, after {getattr(task.instruction, 'line', '') or 'an unknown line'}{cause}")

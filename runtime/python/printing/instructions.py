@@ -42,7 +42,7 @@ class InstructionPrinter:
         self.source, self.kernels = source, kernels
 
     def print(self, instruction: Any, blocks: Sequence[str] = (), known: dict[str, str] | None = None) -> None:
-        """Its results' memory has been provided. `blocks` are the functions that its blocks have become."""
+        """Memory for the results is already allocated. `blocks` names the functions printed for its blocks."""
         line, hold, argument = self.source.line, self.source.hold, self.source.argument
         match instruction:
             case Compute(name, value):

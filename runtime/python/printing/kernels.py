@@ -19,14 +19,14 @@ from fuser.runtime.toolchain import Toolchain
 
 
 class Loader:
-    """Shared by all the printings of a program, so that a profile does not time finding kernels again."""
+    """Loads each kernel once for all the printed copies of a program, so that a profile does not time loading."""
 
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain, self.load = toolchain, cache(toolchain.load)
 
 
 class KernelPrinter:
-    """What it prints expects a local `threads`, for C kernels."""
+    """The printed code needs a local variable `threads`, which it passes to C kernels."""
 
     def __init__(self, source: PythonSource, kernels: Mapping[str, Kernel], loader: Loader) -> None:
         self.source, self.kernels, self.loader = source, kernels, loader
@@ -40,7 +40,7 @@ class KernelPrinter:
                     self.buckets(kernel, kernel.buckets, tuned)
 
     def tuned(self, kernel: Kernel, variant: Variant) -> str:
-        """Print a function for each distinct rival. Returns the name of one that calls the fastest."""
+        """Print a function for each distinct rival. Returns the name of a launcher that calls the fastest."""
         source, name = self.source, f"tuned_{len(self.source.lines)}"
         candidates = list(dict.fromkeys([replace(variant, rivals=()), *variant.rivals]))
         for number, candidate in enumerate(candidates):
@@ -52,7 +52,7 @@ class KernelPrinter:
         return name
 
     def launch(self, name: str, arguments: Sequence[Formula], known: dict[str, str] | None = None) -> None:
-        """`known` has the arithmetic on sizes that earlier launches of the block have done. This one adds to it."""
+        """`known` maps the expressions that earlier launches of the block have computed to their locals."""
         kernel = self.kernels[name]
         if isinstance(kernel.buckets, Variant) and _is_plain(kernel.buckets):
             for step in kernel.buckets.steps:
@@ -94,15 +94,16 @@ class KernelPrinter:
             source.line(f"{launch}({arguments})")
 
     def once(self, formula: Formula, known: dict[str, str] | None) -> str:
+        """The Python for a formula. Arithmetic on sizes is assigned to a local, which later launches reuse."""
         if known is None or not isinstance(formula, tuple) or reads_a_tensor(formula):
             return to_python(formula)
-        if (text := to_python(formula)) not in known:  # By text, since 1 and 1.0 are one key.
+        if (text := to_python(formula)) not in known:  # Keyed by text, since 1 == 1.0 in a formula.
             known[text] = f"scalar_{len(known)}"
             self.source.line(f"{known[text]} = {text}")
         return known[text]
 
     def launcher(self, code: Code) -> str:
-        """A global that loads the variant when first called, and then is the variant."""
+        """The name of a global that loads the variant when it is first called, and replaces itself with it."""
         name, namespace, load = self.source.hold(None, code.name), self.source.namespace, self.loader.load
 
         def load_and_launch(*args: Any) -> Any:
@@ -118,5 +119,5 @@ def _parameters(kernel: Kernel) -> str:
 
 
 def _is_plain(tree: Choice | Variant) -> bool:
-    """With nothing to choose or allocate, a kernel is launched where it is used, which saves a call."""
+    """Whether there is nothing to choose or allocate. Such a kernel is launched inline, which saves a call."""
     return isinstance(tree, Variant) and not (tree.workspaces or tree.delegates or tree.rivals)

@@ -1,4 +1,4 @@
-"""Print a plan as straight-line Python: a function for the program, and one for each block, which is its scope."""
+"""Print a plan as straight-line Python, with one function for the program and one for each block."""
 
 from __future__ import annotations
 
@@ -32,21 +32,21 @@ def print_program(
     watchers: Sequence[Watcher] = (),
     names_kernels: bool = False,
 ) -> PythonSource:
-    """It defines `run(args)`. `names_kernels` tells PyTorch's profiler of each launch."""
+    """Source that defines `run(args)`. With `names_kernels`, each launch is a span in PyTorch's profiler."""
     printer = _Printer(program, device, loader, accelerator, watchers, names_kernels)
     printer.print_program(plan, trust_inputs)
     return printer.source
 
 
 def _origin(task: Task) -> str:
+    """The note that is added to an error from this task."""
     instruction = task.instruction
     if not hasattr(instruction, "line") or task.access.device is None:
         return ""
     is_named = isinstance(instruction, Launch | Call)
     name = getattr(instruction, "kernel", None) or getattr(instruction, "op", type(instruction).__name__.lower())
-    return f"while fuser ran {name if is_named else f'a {name!r}'}" + f", from {instruction.line}" * bool(
-        instruction.line
-    )
+    what = name if is_named else f"a {name!r}"
+    return f"while fuser ran {what}, from {instruction.line}" if instruction.line else f"while fuser ran {what}"
 
 
 class _Printer:
@@ -74,7 +74,7 @@ class _Printer:
             fed_and_written = self.prologue(plan, trust_inputs)
             with self.on(self.device) if self.device else nullcontext():
                 _BlockPrinter(self, plan).print(fed_and_written)
-        for number, block in enumerate(self.blocks):  # which grows meanwhile
+        for number, block in enumerate(self.blocks):  # Printing a block appends the blocks inside it.
             with source.under(f"def block_{number}{as_names(block.tasks[0].access.defines)}"):
                 _BlockPrinter(self, block).print()
 
@@ -82,7 +82,7 @@ class _Printer:
         return self.source.under(f"with {self.source.hold(self.accelerator)}.on({self.source.hold(to_torch(device))})")
 
     def prologue(self, plan: Plan, trust_inputs: bool) -> list[str]:
-        """Returns the inputs that the program changes, and of which it may have been fed a copy."""
+        """Unpack and check the inputs. Returns those that the program writes, which may have to be copied back."""
         line, hold, inputs = self.source.line, self.source.hold, self.program.inputs
         checked = [] if trust_inputs else inputs
         if not trust_inputs:
@@ -114,6 +114,7 @@ class _BlockPrinter:
         self.printer, self.source, self.tasks = printer, printer.source, plan.tasks
         self.by_number = {task.number: task for task in plan.tasks}
         self.allocated = {each.name: each for task in plan.tasks for each in task.access.allocates}
+        # A view that only our own instructions see is made by `reinterpret`, which is faster than `as_strided`.
         self.exposed = {name for task in plan.tasks if task.access.keeps for name in task.access.reads}
         self.exposed.update(task.access.base for task in plan.tasks)
         self.side_streams: dict[str, int] = {}
@@ -145,7 +146,7 @@ class _BlockPrinter:
     def task(self, task: Task) -> None:
         line = self.source.line
         self.meet(task)
-        if task.lane == POOL:  # The defaults hold its operands, whatever is freed meanwhile.
+        if task.lane == POOL:  # Default arguments keep the operands alive after this function's `del`.
             operands = ", ".join(f"{name}={name}" for name in map(checked_name, dict.fromkeys(task.access.uses)))
             with self.source.under(f"def work({operands})"):
                 self.work(task)
@@ -160,7 +161,7 @@ class _BlockPrinter:
             line(f"del {', '.join(map(checked_name, task.frees))}")
 
     def meet(self, task: Task) -> None:
-        """All that comes before a task, for the sake of other lanes."""
+        """Print the joins, the change of stream and the waits that come before a task."""
         source, line = self.source, self.source.line
         for joined in map(self.by_number.__getitem__, task.joins):
             if joined.lane == POOL:

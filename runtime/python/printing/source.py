@@ -1,4 +1,7 @@
-"""Python source that is being written, with the objects that it refers to. Users' text reaches it only as an object."""
+"""Python source that is being written, and the objects that it refers to.
+
+A user's string is never printed into the source. Like any other object, it is held in a global.
+"""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def feed(given: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], 
     device = to_torch(wanted.tensor.device)
     if given.is_meta and given.device != device:
         raise UsageError(f"{wanted.label} is on {given.device}; expected {device}")
-    # A kernel reads memory, where a lazy negation does not show.
+    # A kernel reads raw memory, so it would miss a lazy negation.
     return conform(given.detach().resolve_neg().to(device), shape, strides, wanted)
 
 
@@ -71,13 +71,13 @@ def conform(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
 
 
 def copy_back(given: torch.Tensor, fed: torch.Tensor) -> None:
-    """For an input that the program has changed, and of which it may have had only a copy."""
+    """Give the caller the writes to an input, if the program worked on a copy of it."""
     if (fed.device, fed.data_ptr()) != (given.device, given.data_ptr()):
         given.detach().copy_(fed)
 
 
 def apart(carried: Sequence[Any], initial: Sequence[Any], owned: Sequence[int]) -> list[Any]:
-    """A loop's results, which are new memory even if it never ran, or left a value as it was."""
+    """A loop's results. One that is still the caller's initial tensor is cloned, so that every result is new memory."""
     return [
         last.detach().clone() if last is first and isinstance(last, torch.Tensor) and place not in owned else last
         for place, (last, first) in enumerate(zip(carried, initial))
@@ -90,13 +90,14 @@ def stacked(history: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
 
 def refuse(broken: Require, shown: Sequence[Any], found: Sequence[Any]) -> NoReturn:
     sources = ", ".join(f"{source} is {value}" for (source, _), value in zip(broken.sources, found))
-    raise SizeError(
-        broken.message.format(*shown) + f" ({sources})" * bool(sources) + f", at {broken.line}" * bool(broken.line)
-    )
+    message = broken.message.format(*shown)
+    if sources:
+        message += f" ({sources})"
+    raise SizeError(f"{message}, at {broken.line}" if broken.line else message)
 
 
 def fail(failures: Sequence[Failure], status: int) -> NoReturn:
-    """Raise what a C kernel reported."""
+    """Raise the failure that a C kernel reported in its status."""
     if status < 0:
         raise MemoryError("a kernel could not allocate its scratch memory")
     raise _exception(failures[(status & -status).bit_length() - 1])
@@ -104,7 +105,7 @@ def fail(failures: Sequence[Failure], status: int) -> NoReturn:
 
 @contextmanager
 def as_in_eager(failures: Sequence[Failure]) -> Iterator[None]:
-    """Under the interpreter a device assert can be caught, and raised as eager raises on the CPU."""
+    """Turn a device assert in Triton's interpreter into the exception that eager raises on the CPU."""
     try:
         yield
     except DeviceAssertError as error:

@@ -1,4 +1,4 @@
-"""A stack of tuples of values. It is what one program returns so that another can pop what the first has pushed."""
+"""The stack of the Builder's `push` and `pop`. One program can return it, for another to pop from."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class ProgramStack:
         return f"<stack of {len(self)} entries>"
 
     def pop(self, form: tuple[Any, ...]) -> tuple[Any, ...]:
-        """An entry that is not of this form stays where it is."""
+        """Raises, and leaves the stack as it is, if the top entry is not of this form."""
         if not self.entries:
             raise EmptyStackError("cannot pop from an empty stack")
         if (found := _form(self.entries[-1])) != form:

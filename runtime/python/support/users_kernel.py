@@ -1,4 +1,4 @@
-"""A user's own Triton kernel as an instruction. It is no plain data, so a program that holds one cannot be saved."""
+"""A user's own Triton kernel as an instruction. It is not plain data, so a program with one cannot be exported."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class BuildError(CompilerError):
 
 @contextmanager
 def needing_room() -> Iterator[None]:
-    """For work with scratch files. A full disk is no bug, whether Python meets it or a compiler does."""
+    """Report a full disk as an `UnsupportedError`, and not as a bug, whether Python or a compiler met it."""
     try:
         yield
     except (OSError, BuildError) as error:

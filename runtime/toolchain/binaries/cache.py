@@ -28,7 +28,7 @@ from fuser.runtime.toolchain.binaries.binary import Binary
 
 DEFAULT_MEGABYTES = 4096
 KINDS = {"binaries": "kernels", "programs": "programs", "files": "sources and libraries"}  # by subfolder
-_OURS = re.compile(r"(\w+\.)?[0-9a-f]{16,}(\.\w+)?")  # A folder that was chosen by mistake keeps its own files.
+_OURS = re.compile(r"(\w+\.)?[0-9a-f]{16,}(\.\w+)?")  # No other file is ever deleted, whatever the folder.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _NAME_LIMIT = 150  # with the digest and extension, under the 255 bytes that file systems allow
 
@@ -68,7 +68,7 @@ class DiskCache:
         self.write("binaries", key, json.dumps(fields).encode() + b"\n" + image)
 
     def files(self) -> list[File]:
-        """The latest used first."""
+        """The most recently used first."""
         found = []
         for path in (each for kind in KINDS for each in _listed(self.folder / kind) if _OURS.fullmatch(each.name)):
             with suppress(OSError):  # Another process may be pruning.
@@ -76,7 +76,7 @@ class DiskCache:
         return sorted(found, reverse=True)
 
     def prune(self, limit: int) -> None:
-        """To that many bytes."""
+        """Delete the least recently used files, until at most `limit` bytes are left."""
         for _, size, path in self.files():
             if (limit := limit - size) < 0:
                 with suppress(OSError):
@@ -90,7 +90,7 @@ class DiskCache:
         return self.folder / relative
 
     def _write(self, relative: Path, content: bytes) -> None:
-        # Counting the files takes time, so it is done at a process's first write, and then leaves room for more.
+        # Listing the files takes time. So prune to 7/8 of the limit, and not again until this process has written 1/8.
         if (room := _room.get(self.folder, 0) - len(content)) < 0:
             room = (limit := size_limit()) // 8
             self.prune(limit - room - len(content))
@@ -98,7 +98,7 @@ class DiskCache:
         try:
             _write_atomically(self.folder / relative, content)
         except OSError as error:
-            # A folder that is being deleted takes this entry with it, and can be made again for the next.
+            # If the folder was deleted just now, only this entry is lost, and that is worth no warning.
             if not (isinstance(error, FileNotFoundError | FileExistsError) and _can_be_made(self.folder)):
                 self._warn(error)
 
@@ -141,7 +141,7 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes:
-    """Its time of change is then that of its last use."""
+    """Empty if the file cannot be read. Reading updates its modification time, which `prune` takes as its last use."""
     content = b""
     with suppress(OSError):
         content = path.read_bytes()

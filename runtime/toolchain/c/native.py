@@ -1,7 +1,7 @@
-"""The "cpu" target: C, built as a shared library for this very processor and called as a built-in function.
+"""The "cpu" target: C, built as a shared library for this machine's processor and called as a built-in function.
 
-A target such as "cpu-avx2" is the same for any processor that has that instruction set. It knows nothing of Python,
-and is called through ctypes.
+A target such as "cpu-avx2" is built for any processor with that instruction set, for saving in a file. Such a library
+does not refer to Python, and is called through ctypes.
 
 A library links no OpenMP runtime. It is handed PyTorch's, since two thread pools would fight over the cores.
 """
@@ -126,9 +126,8 @@ def function_of(code: Code, library: ctypes.CDLL) -> Callable[..., int]:
 @functools.cache
 def _is_clang(compiler: tuple[str, ...]) -> bool:
     """The name does not tell: on macOS, gcc is clang."""
-    asked = subprocess.run(
-        [*compiler, "--version"], capture_output=True, start_new_session=True
-    )  # out of Ctrl-C's reach
+    # In a session of its own, so that Ctrl-C cannot kill it and leave a wrong answer cached.
+    asked = subprocess.run([*compiler, "--version"], capture_output=True, start_new_session=True)
     return b"clang" in asked.stdout
 
 
@@ -144,7 +143,7 @@ def _isa_flags(target: str) -> list[str]:
 
 @functools.cache
 def _processor() -> list[str]:
-    """What `native` stands for, since machines of several kinds can share a home folder."""
+    """What `-march=native` means here. It is part of the cache's key, since different machines can share a cache."""
     if sys.platform == "darwin":
         return [subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)]
     fields = r"^(?:vendor_id|cpu family|model|flags|Features|CPU implementer|CPU part)\s*:.*"
@@ -153,7 +152,7 @@ def _processor() -> list[str]:
 
 @functools.cache
 def _torch_openmp() -> tuple[ctypes.c_void_p, ...]:
-    """A search of PyTorch's extension module covers the libraries that it links, whatever they are called."""
+    """The addresses of PyTorch's OpenMP functions. A lookup in its extension module covers the libraries it links."""
     library = ctypes.CDLL(extension_path())
     if not all(hasattr(library, name) for name in _OPENMP_FUNCTIONS):
         return ()

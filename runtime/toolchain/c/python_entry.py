@@ -46,7 +46,7 @@ def source_for(code: Code) -> str:
         else f"unsigned long long a{i} = PyLong_AsUnsignedLongLongMask(args[{i}]);"
         for i, kind in enumerate(types)
     )
-    arguments = ", ".join(f"{'(void *)' * kind.startswith('*')}a{i}" for i, kind in enumerate(types))
+    arguments = ", ".join(f"(void *)a{i}" if kind.startswith("*") else f"a{i}" for i, kind in enumerate(types))
     return _SOURCE.format(name=code.name, count=len(types), conversions="\n    ".join(conversions), arguments=arguments)
 
 

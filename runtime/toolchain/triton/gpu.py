@@ -38,9 +38,9 @@ def active_gpu() -> Gpu | None:
     """The current device, if it is an NVIDIA GPU and there is Triton to build for it."""
     if not has_triton():
         return None
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import drivers
 
-    if (driver := triton_adapter.replaced_driver()) is None:
+    if (driver := drivers.replaced_driver()) is None:
         return _real_gpu(torch.cuda.current_device()) if torch.cuda.is_available() and not torch.version.hip else None
     if (target := driver.get_current_target()).backend != "cuda":
         return None
@@ -62,30 +62,30 @@ def _real_gpu(index: int) -> Gpu:
 def resources(binary: Binary) -> tuple[int, int]:
     """Registers per thread, and bytes of spill stores. A stack that libdevice uses as scratch is not a spill."""
     require_triton(binary.target)
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import compiling
 
-    report = triton_adapter.assembler_report(binary)
+    report = compiling.assembler_report(binary)
     registers = max(map(int, re.findall(r"Used (\d+) registers", report)))
     return registers, sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
 
 
 def fingerprint(code: Code) -> object:
     require_triton(code.target)
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import compiling
 
-    return triton_adapter.fingerprint(code)
+    return compiling.fingerprint(code)
 
 
 def build(code: Code, path: Path) -> Binary:
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import compiling
 
-    if triton_adapter.always_interprets():
+    if compiling.always_interprets():
         raise UnsupportedError(
             f"Triton cannot compile for {code.target} while TRITON_INTERPRET is set. "
             'Unset it, or use target="interpreter".'
         )
     try:
-        return triton_adapter.compile_kernel(code)
+        return compiling.compile_kernel(code)
     except Exception as error:
         raise BuildError(code.name, path, _with_causes(error)) from error
 
@@ -95,9 +95,9 @@ def load(code: Code, binary: Binary, cache: DiskCache, exact: bool = True) -> Ca
 
     Without `exact`, the caller has found that the binary serves the GPU, though it may have been built for another.
     """
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import drivers
 
-    replaced_driver, count = triton_adapter.replaced_driver, len(code.parameters)
+    replaced_driver, count = drivers.replaced_driver, len(code.parameters)
     loaded: dict[object, Callable[..., None]] = {}  # by device, and for a replaced driver by its kind too
 
     def launch(grid_x: int, grid_y: int, *args: Any) -> None:
@@ -119,7 +119,7 @@ def load(code: Code, binary: Binary, cache: DiskCache, exact: bool = True) -> Ca
                 f"but this GPU has {gpu.shared_bytes}."
             )
         if driver is not None:
-            return triton_adapter.load_kernel(driver, code, binary)
+            return drivers.load_kernel(driver, code, binary)
         return cuda_launcher.load(code, binary, torch.device("cuda", torch.cuda.current_device()), from_ptx=False)
 
     return launch

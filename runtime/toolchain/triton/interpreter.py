@@ -31,28 +31,28 @@ def fingerprint(code: Code) -> object:
 
 def build(code: Code, path: Path) -> Binary:
     """There is nothing to compile, but the source must at least define its kernel."""
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import interpreting
 
     try:
-        triton_adapter.interpreted_kernel(code, path)
+        interpreting.interpreted_kernel(code, path)
     except Exception as error:
         raise BuildError(code.name, path, f"{type(error).__name__}: {error}") from error
     return Binary(code.name, code.target, code.source.encode())
 
 
 def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., None]:
-    from fuser.runtime.toolchain.triton import triton_adapter
+    from fuser.runtime.toolchain.triton.adapter import interpreting
 
-    kernel = triton_adapter.interpreted_kernel(code, cache.file(code.name, EXTENSION, binary.image))
+    kernel = interpreting.interpreted_kernel(code, cache.file(code.name, EXTENSION, binary.image))
 
     def launch(grid_x: int, grid_y: int, *args: Any) -> None:
         with (
             _on_host(args) as values,
-            triton_adapter.interpreting(grid_x, grid_y, _check if code.asserts else None) as enter_program,
+            interpreting.interpreting(grid_x, grid_y, _check if code.asserts else None) as enter_program,
             np.errstate(all="ignore"),
         ):
             scalars = [
-                triton_adapter.scalar(value, each.type) for value, each in zip(values, code.parameters, strict=True)
+                interpreting.scalar(value, each.type) for value, each in zip(values, code.parameters, strict=True)
             ]
             for y, x in itertools.product(range(grid_y), range(grid_x)):
                 enter_program(x, y, 0)

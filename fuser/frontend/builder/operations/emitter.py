@@ -1,4 +1,7 @@
-"""The emitter of a built graph. Nothing guards its sizes, so it learns from each condition that it will check."""
+"""The emitter of a built graph.
+
+A built graph has no guards. Its size conditions are checked at run time, so later ops may take them as facts.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ from fuser.symbolic.sizes import Scalar, Size
 class BuiltEmitter(Emitter):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.learned: list[sympy.Symbol] = []  # the symbols that only running an op can tell
+        self.learned: list[sympy.Symbol] = []  # the symbols whose values are known only after some op has run
         self.conditions: list[Scalar] = []  # every one that a rule has asked for, repeats included
         self._buffers: dict[Value, Value] = {}
 
@@ -32,7 +35,7 @@ class BuiltEmitter(Emitter):
         super().require(condition, message, *shown)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
-        """Rules reshape to sizes that their arguments state. Unchecked, a wrong one would read past the buffer."""
+        """Also checks the number of elements, since a wrong shape from the user would read out of bounds."""
         super().require_equal(x.numel, sizes.product(shape), "cannot reshape {} elements into a shape that holds {}")
         return super().reshape(x, shape)
 
@@ -66,7 +69,7 @@ class BuiltEmitter(Emitter):
         return Value(dtype, ShapeOrData(tuple(shape)), self.device, sizes.contiguous_strides(shape))
 
     def in_memory(self, x: Value) -> Value:
-        """For an op that only reads it."""
+        """`x` as a buffer, for an op that only reads it."""
         if x not in self._buffers:
             self._buffers[x] = self.as_view(x) or self.store(x)
         return self._buffers[x]
@@ -75,7 +78,7 @@ class BuiltEmitter(Emitter):
         return x if x.is_buffer and x.strides == sizes.contiguous_strides(x.shape) else self.store(x)
 
     def as_view(self, x: Value) -> Value | None:
-        """`x` with no copy, if it only rearranges a buffer, and by strides that a tensor can have."""
+        """`x` as a view of a buffer. None if it is computed, or if no strides can describe it."""
         if x.is_buffer:
             return x
         if (found := strided_layout(x, self.facts)) is None:

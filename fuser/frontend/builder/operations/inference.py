@@ -107,6 +107,6 @@ _RULES: dict[str, Callable[..., Sequence[Shape]]] = {
 
 
 def infer_shapes(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Shape] | None:
-    """At least as many as the op has results. None if only running it can tell."""
+    """The shapes of the op's results, perhaps followed by spare ones. None if only running it can tell."""
     rule = _RULES.get(operators.names_of(op)[0], _elementwise if torch.Tag.pointwise in op.tags else None)
     return rule(b, *args, **kwargs) if rule and op.namespace == "aten" else None

@@ -21,7 +21,7 @@ from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
 from fuser.torch_private import operators
 
-# The weights of ops whose names start so have one element for each channel, where a rule would broadcast them.
+# Prefixes of the ops whose weights must have one element for each channel. Their rules would let a weight broadcast.
 PER_CHANNEL = ("_native_batch_norm_legit", "native_group_norm", "nll_loss", "cross_entropy_loss")
 
 
@@ -79,7 +79,7 @@ def call_aten(b: BuiltEmitter, name: str, args: Sequence[Any], kwargs: dict[str,
 
 
 def _fused(b: BuiltEmitter, rule: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A rule trusts that eager takes its arguments, as it has when they come from a trace. So ask eager."""
+    """Apply a rule. Rules assume arguments that eager accepts, so the op is also tried in eager, on stand-ins."""
 
     def one_element(item: Any) -> Any:
         return b.new_buffer(item.dtype, [1] * item.rank) if isinstance(item, Value) else item
@@ -105,8 +105,11 @@ def _fused(b: BuiltEmitter, rule: Callable[..., Any], op: Any, args: Sequence[An
 
 
 def _require_sizes(b: BuiltEmitter, name: str, given: dict[str, Any]) -> None:
-    """What eager checks and a rule does not, where that can depend on the sizes of a run."""
-    for word in ("stride", "kernel_size", "dilation") if "pool" in name else ("step",) if name == "unfold" else ():
+    """Emit the checks on sizes that eager makes and the rule does not."""
+    must_be_positive = (
+        ("stride", "kernel_size", "dilation") if "pool" in name else ("step",) if name == "unfold" else ()
+    )
+    for word in must_be_positive:
         for size in leaves(given.get(word, ())):
             b.require_at_most(1, size, f"the {word} must be at least {{}}, but is {{}}")
     shape = given.get("normalized_shape")

@@ -110,7 +110,7 @@ def slice_(b: BuiltEmitter, x: Value, dim: int = 0, start: Any = None, end: Any 
 
 
 def _divide(name: str, on_sizes: Callable[[Size, Size], Size], b: BuiltEmitter, x: Term, other: Term) -> Value:
-    """Known contents stay known, which they would not through the ops that a tensor's division takes."""
+    """A tensor whose contents are known, such as a shape, is divided at compile time, so that they stay known."""
     if isinstance(x, Value) and x.sizes.data and type(other) is int and other:
         return b.reshape(b.tensor_of([on_sizes(each, other) for each in x.sizes.data]), x.shape)
     return aten(b, name, x, other)

@@ -18,9 +18,9 @@ from fuser.runtime.errors import UsageError
 from fuser.runtime.program import formula
 from fuser.symbolic import sizes
 
-# The size that every symbol stands in with. They are tried in turn: equal sizes satisfy most ops.
+# In a trial every symbol gets the same size, which satisfies most ops. These sizes are tried in turn.
 TRIAL_SIZES = (24, 1, 2, 3)
-FEW_ELEMENTS = 1 << 16  # Stand-ins no larger are tried on the CPU, which unlike the meta device imports nothing.
+FEW_ELEMENTS = 1 << 16  # Up to this size a trial runs on the CPU, since the meta device is slow to import.
 
 
 def stand_ins(b: BuiltEmitter, arguments: Any, guess: int, device: str, fill: int = 1) -> Any:
@@ -49,7 +49,10 @@ def _allowed(b: BuiltEmitter, symbol: Any, guess: int) -> float:
 def ask_eager(
     b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any], made: list[Value], conditions: list[Any]
 ) -> None:
-    """Only sizes that the rule accepts count, so that an op is never refused for an unlucky guess."""
+    """Raises `UsageError` if eager refuses the op at every size tried.
+
+    Only sizes that meet the rule's `conditions` are tried, so that an unlucky guess does not refuse a valid op.
+    """
     tensors = [*made, *(each for each in leaves((args, kwargs)) if isinstance(each, Value))]
     errors: list[Exception] = []
     # 0 is always an index, and 1 always a divisor.
@@ -80,7 +83,10 @@ def ask_eager(
 def try_op(
     b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any], devices: Sequence[str] = ("meta", "cpu")
 ) -> Any:
-    """Meta tensors cost nothing, but cannot run an op whose sizes come from data."""
+    """The op's result on stand-ins, and the device on which that worked.
+
+    Meta tensors are tried first. They cost nothing, but cannot run an op whose result's size depends on data.
+    """
     constants = {
         size
         for each in leaves((args, kwargs))

@@ -45,7 +45,7 @@ def type_of(value: Any) -> str:
 
 
 def kind_of(value: Any) -> Any:
-    """What two values must share to take each other's place."""
+    """What must be equal for one value to take another's place: a tensor's dtype and rank, or a number's type."""
     if isinstance(value, Value):
         return value.dtype, value.rank
     return "float" if dtypes.of_scalar(value).is_floating_point else "int"

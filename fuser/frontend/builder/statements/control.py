@@ -1,7 +1,7 @@
 """Branches and loops in a built graph.
 
-A block is given as a function, which elaborates the block's statements and returns what it yields. So the Builder, the
-parser and the replay of a finished graph all come the same way.
+A block is given as a `Writer`: a function that elaborates the block's statements and returns what the block yields. The
+Builder, the parser and the replay of a finished graph each supply their own, and share all the rest.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def _write(names: Names, writer: Writer, carried: Sequence[tuple[Carried, Any]] 
 
 
 def _any_like(b: BuiltEmitter, value: Any, varying: Sequence[int]) -> Any:
-    """A new value of the same type, with new symbols for a number, or for the sizes of some dimensions."""
+    """A new value of the same type. A number gets a new symbol, and so does each size in `varying`."""
     if not isinstance(value, Value):
         return b.new_symbol(kind_of(value))
     return b.new_buffer(value.dtype, [b.new_symbol() if dim in varying else n for dim, n in enumerate(value.shape)])
@@ -80,7 +80,7 @@ def _with_paths(values: Sequence[Any]) -> list[Any]:
 
 
 def branch(names: Names, test: Any, then: Writer, otherwise: Writer, line: str) -> tuple[IfStatement, list[Any]]:
-    """The statement, whose results are yet to be named, and those results."""
+    """Returns the statement, whose results have no names yet, and the values of those results."""
     b = names.b
     b.origin = origin = Origin("if", line)
     condition = as_condition(b, names.evaluate(test))
@@ -128,7 +128,10 @@ def loop(
 
 
 def _handed_on(b: BuiltEmitter, carried: Carried, old: Any, new: Any, is_kept: bool) -> Any:
-    """`is_kept`: the loop's condition may have pushed `old`."""
+    """The value for the next iteration, written over `old` if that is safe.
+
+    It is not if `is_kept`, which says that the loop's condition may have pushed `old` on a stack.
+    """
     if not isinstance(old, Value):
         return new
     for dim, pair in enumerate(zip(old.shape, new.shape)):

@@ -72,7 +72,7 @@ def unknown_op(name: str) -> str:
 class Elaborator(Names):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.views: set[Name] = set()  # the inputs, and what only view ops have made of them
+        self.views: set[Name] = set()  # the inputs, and the values that view ops alone have made from them
         self.parameters: list[DeclaredInput] = []
         self.count = 0  # of statements
 
@@ -93,7 +93,7 @@ class Elaborator(Names):
         self.b.graph.facts = facts.with_multiple(symbol, divisor) if divisor > 1 else facts
 
     def add_input(self, parameter: DeclaredInput) -> None:
-        """A name that a shape is the first to use is a new dimension."""
+        """A name in the shape that has not been seen before declares a new dimension."""
         self.require_top("add an input")
         if parameter.dtype is Stack:
             value: Any = Stack(str(parameter.name))
@@ -117,7 +117,7 @@ class Elaborator(Names):
         self.b.graph.inputs.append(GraphInput(str(parameter.name.key), value, line=parameter.line))
 
     def run(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], line: str, hints: Hints) -> Any:
-        """A result, or a list of them. `record` must follow."""
+        """Emit an op, and return its result or a list of its results. The caller then names them with `record`."""
         if not is_op(op):
             raise UsageError(unknown_op(op))
         self.b.origin = Origin(op.removeprefix("aten.").partition(".")[0], line, hints=hints)
@@ -134,7 +134,7 @@ class Elaborator(Names):
             AttributeError,
             ZeroDivisionError,
         ) as error:
-            # Rules are written for arguments that tracing has checked. Whatever else goes wrong in one is the caller's.
+            # A rule assumes arguments that tracing has checked. Here nothing has, so any error is the caller's mistake.
             described = ", ".join(
                 f"{source.spell(arg)}: {_describe(x)}" for arg, x in zip(args, given) if isinstance(x, Value)
             )
@@ -159,6 +159,8 @@ class Elaborator(Names):
         self.count += 1
 
     def replay(self, body: StatementList) -> tuple[Any, ...]:
+        """Elaborate the statements of a finished graph again, and return its outputs."""
+
         def writer(block: StatementList) -> control.Writer:
             return functools.partial(self.replay, block)
 
@@ -182,7 +184,7 @@ class Elaborator(Names):
                 raise UsageError(f"a graph returns tensors, numbers and stacks, not {source.spell(item)}")
         supplied: set[Any] = set()
         shapes = [size for each in self.b.graph.inputs if isinstance(each.value, Value) for size in each.value.shape]
-        for size in shapes * 2:
+        for size in shapes * 2:  # The second round solves `m + n` once a later size has given `n`.
             unknown = sizes.symbols_of(size) - supplied
             supplied |= unknown if len(unknown) == 1 and sizes.linear_in(size, *unknown) else set()
         for name in self.dimensions:
@@ -228,7 +230,7 @@ def _apply(b: BuiltEmitter, op: str, args: list[Any], kwargs: dict[str, Any]) ->
     word = "dims" if op in ("permute", "flip", "roll") else "dimension" if op == "unfold" else "dim"
     if len(axes) + (word in kwargs) > 1:
         raise UsageError(f"give only one of axes, axis and {word}")
-    # Some ops take only one dimension, and all the others take one for a list of one.
+    # A list of one axis is unwrapped. Some ops take only a single dimension, and the rest accept one too.
     kwargs |= zip([word], (each[0] if isinstance(each, list) and len(each) == 1 else each for each in axes))
     if isinstance(kwargs.get("reduction"), str) and op.endswith(("loss", "entropy", "logits")):
         if kwargs["reduction"] not in REDUCTIONS:

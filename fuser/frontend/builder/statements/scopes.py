@@ -22,7 +22,7 @@ class Scope:
         self._first_symbol = len(b.learned)
 
     def nested(self) -> Scope:
-        """What it learns of sizes holds only where it runs, so its facts start as a copy."""
+        """The scope of a block. It gets a copy of the facts, since what it learns about sizes holds only inside it."""
         b = BuiltEmitter(self.b.device)
         b.learned, b.origin, b.graph.facts = self.b.learned, self.b.origin, self.b.facts
         return Scope(b, self)

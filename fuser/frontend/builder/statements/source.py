@@ -1,6 +1,6 @@
 """A built graph as its author wrote it, and its text.
 
-This level, and not the primitives that it becomes, is what gets saved: it stays valid however the compiler changes.
+Text holds these statements, and not the primitives that they become, so it stays valid when the compiler changes.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 @dataclass(frozen=True)
 class Name:
-    """Of a dimension or a value. Those that the Builder makes up are numbers."""
+    """The name of a dimension or a value. The names that the Builder makes up are numbers."""
 
     key: str | int
 
@@ -47,7 +47,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """On sizes. `size(x, i)` is the size of a tensor's dimension."""
+    """Arithmetic on sizes. `size(x, i)` is the size of a tensor's dimension."""
 
     operator: str  # "+", "-", "*", "//", "%", "min", "max", "size", a comparison, "&" or "|"
     left: Any
@@ -64,7 +64,7 @@ class DeclaredDimension:
 
 @dataclass(frozen=True)
 class Type:
-    """Of a value that is popped. A size that is None is read from the tensor."""
+    """The type of a value to pop. A size that is None is read from the tensor."""
 
     dtype: torch.dtype | type
     shape: tuple[Any, ...] = ()
@@ -112,7 +112,8 @@ class Carried:
     varying: tuple[int, ...] = ()  # the dimensions whose sizes an iteration may change
 
     def __str__(self) -> str:
-        return f"{self.name} = {spell(self.initial)}" + f" varying {spell(self.varying)}" * bool(self.varying)
+        varying = f" varying {spell(self.varying)}" if self.varying else ""
+        return f"{self.name} = {spell(self.initial)}{varying}"
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,8 @@ class SourceGraph:
             limits = {
                 key: value for key, value in vars(each).items() if value != getattr(DeclaredDimension, key, each.name)
             }
-            lines += [f"dim {each.name}: {_arguments((), limits)}"] * bool(limits)
+            if limits:
+                lines.append(f"dim {each.name}: {_arguments((), limits)}")
         lines.append(f"graph({', '.join(f'{each.name}: {_type(each)}' for each in self.parameters)}):")
         return "\n".join([*lines, *_lines(StatementList(self.statements, self.outputs), "return"), ""])
 
@@ -158,8 +160,9 @@ def _lines(body: StatementList, last: str = "yield") -> Iterator[str]:
         results = f"{', '.join(map(str, step.results))} = " if step.results else ""
         if isinstance(step, Statement):
             hints = {key: value for key, value in vars(step.hints).items() if value}
-            head = f"{step.op}({_arguments(step.args, step.kwargs)})" + f" @ {_arguments((), hints)}" * bool(hints)
-            rest = []
+            head, rest = f"{step.op}({_arguments(step.args, step.kwargs)})", []
+            if hints:
+                head += f" @ {_arguments((), hints)}"
         elif isinstance(step, IfStatement):
             head, rest = f"if {spell(step.condition)}:", [*_lines(step.then), "else:", *_lines(step.otherwise)]
         else:
