@@ -48,7 +48,7 @@ def load(code: Code, binary: Binary, device: torch.device, from_ptx: bool) -> Ca
     scratch_bytes = {i: size for i, size in sizes if size}
     launch_kernel, success, index = driver.cuLaunchKernel, driver.CUresult.CUDA_SUCCESS, device.index
 
-    class Arguments(threading.local):
+    class ArgumentTable(threading.local):
         """The driver reads them through a table of addresses before it returns, so a thread needs only one set."""
 
         def __init__(self) -> None:
@@ -57,7 +57,7 @@ def load(code: Code, binary: Binary, device: torch.device, from_ptx: bool) -> Ca
             self.table = (ctypes.c_void_p * len(types))(*map(ctypes.addressof, self.cells))
             self.address = ctypes.addressof(self.table)
 
-    arguments = Arguments()
+    arguments = ArgumentTable()
 
     def launch(grid_x: int, grid_y: int, *args: Any) -> None:
         if not (programs := grid_x * grid_y):
