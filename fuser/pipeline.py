@@ -81,7 +81,7 @@ def compiling(
     launches = [step for each in steps.values() for step in each if isinstance(step, PlannedLaunch)]
     with building({} if ahead_of_time else codes_to_build(launches, options), options.workers):
         program, made_from = assemble(graphs, steps, exact_inputs, options.settings)
-        dump.rest(plan, program)
+        dump.rest(plan, program, options)
         yield Compilation(graph, plan, kernels, program, launches, {**(examples or {}), **graph.floats}, made_from)
     count_graph(groups=len(kernels))
     seconds = time.perf_counter() - start

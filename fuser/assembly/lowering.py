@@ -28,13 +28,17 @@ def _lower(group: OpLoweringGroup, target: CodeTarget, earlier: Sequence[reuse.E
         raise CompilerError(f"cannot lower {what}: {error!r}\n{group.text}") from error
 
 
+def targets_of(groups: Sequence[OpLoweringGroup], options: Options) -> list[CodeTarget]:
+    has_gpu = any(group.device.type == "cuda" for group in groups)
+    return [replace(target_for(options.target, group.device, has_gpu), autotune=options.autotune) for group in groups]
+
+
 def lower_groups(plan: FusionPlan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:
     launches = [step for step in plan.steps if isinstance(step, Fused)]
     canonical = {text: group.canonical() for text, group in {each.group.text: each.group for each in launches}.items()}
     distinct = {canonical[each.group.text].text: each for each in reversed(launches)}
-    has_gpu = any(each.group.device.type == "cuda" for each in launches)
     groups = [canonical[each.group.text] for each in distinct.values()]
-    targets = [replace(target_for(options.target, each.device, has_gpu), autotune=options.autotune) for each in groups]
+    targets = targets_of(groups, options)
     jobs = [
         partial(
             _lower, group, target, reuse.candidates(group, target) if is_traced else [], described(fused, group.name)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Below, KernelIR, Load, Reduce, Ref, Store
+from fuser.kernel.ir import Below, KernelIR, Load, Reduce, Ref, Scatter, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, unflattened_axes
 from fuser.symbolic.route import Route
@@ -26,7 +26,7 @@ def tidy_loops(kernel: KernelIR) -> KernelIR:
 
 
 def follow(kernel: KernelIR, route: Route) -> KernelIR:
-    return kernel.with_axes(route.axes(kernel.axes), route.axes(kernel.reduced), route)
+    return kernel.with_axes(route.axes(kernel.axes), route)
 
 
 def remove_divisions(kernel: KernelIR) -> KernelIR:
@@ -59,7 +59,8 @@ def by_weight(kernel: KernelIR) -> list[Load | Store]:
 
 def order_axes(kernel: KernelIR) -> KernelIR:
     """They are numbered in that order too, so that kernels which do the same print the same."""
-    accesses = by_weight(kernel)
+    # A scatter's index says nothing of the axes that go through its indices, so the other accesses decide first.
+    accesses = sorted(by_weight(kernel), key=lambda op: isinstance(op, Scatter))
 
     def strides(axis: Axis) -> list[float]:
         return [abs(typical(op.index.coefficient(axis))) or math.inf for op in accesses]

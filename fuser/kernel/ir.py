@@ -80,6 +80,12 @@ class Apply(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce(Op):
+    """Reduces its argument over its own `axes`.
+
+    The kinds of `fuser.kernel.online` have several results, which `Part`s pick out. Given as many arguments as that,
+    one of those kinds merges earlier results in place of elements.
+    """
+
     kind: str
     axes: frozenset[Axis]
     before: bool = False  # In a split kernel: over the earlier shares of the row only.
@@ -87,7 +93,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Scan(Op):
-    """A running reduction over all the reduced axes, in the order of its index. A second argument starts it off."""
+    """A running reduction over the axes of its index, in that index's order. A second argument is its first value."""
 
     kind: str
 
@@ -128,7 +134,10 @@ class Partial(Store):
 
 @dataclass(frozen=True)
 class KernelIR:
-    """Most reductions are over `reduced`, a row. Any others cross the rows: see `fuser.kernel.crossing`."""
+    """A row is all the points of the `reduced` axes, at one point of the others.
+
+    Most reductions are over a row. Any others cross the rows: see `fuser.kernel.crossing`.
+    """
 
     name: str
     axes: tuple[Axis, ...]
@@ -184,31 +193,32 @@ class KernelIR:
                 pending += self.body[ref].uses
         return sorted(needed)
 
-    def with_axes(self, axes: Iterable[Axis], reduced: Iterable[Axis], move: Callable[[Index], Index]) -> KernelIR:
-        reduced = frozenset(reduced)
-        crossed = frozenset[Axis]().union(*(move(Index.of(axis)).axes for axis in self.crossed))
+    def with_axes(self, axes: Iterable[Axis], move: Callable[[Index], Index]) -> KernelIR:
+        """The same work over new axes. `move` turns an index over the old axes into one over the new."""
+        images = {axis: move(Index.of(axis)).axes for axis in self.axes}
+
+        def moved(old: frozenset[Axis]) -> frozenset[Axis]:
+            # Where a row's start depends on the row, the image of a reduced axis also mentions axes that are not.
+            others = (image for axis, image in images.items() if axis not in old)
+            return frozenset[Axis]().union(*(images[axis] for axis in old)).difference(*others)
+
         body = (
-            replace(op, axes=reduced if op.axes == self.reduced else crossed)
-            if isinstance(op, Reduce)
-            else replace(op, index=move(op.index))
+            replace(op, axes=moved(op.axes)) if isinstance(op, Reduce) else replace(op, index=move(op.index))
             for op in self.body
         )
-        return replace(self, axes=tuple(axes), reduced=reduced, body=tuple(body))
+        return replace(self, axes=tuple(axes), reduced=moved(self.reduced), body=tuple(body))
 
     def __str__(self) -> str:
-        """Its name is left out: this is what it does."""
-        loops = (f"{'reduce ' * (axis in self.reduced)}{axis} < {show(axis.extent)}" for axis in self.axes)
-        across = f" across {', '.join(str(axis) for axis in self.axes if axis in self.crossed)}"
-        ops = (
-            f"  v{ref}: {short_name(op.dtype)} = {_describe(op)}"
-            + across * (isinstance(op, Reduce) and op.axes != self.reduced)
-            for ref, op in enumerate(self.body)
-        )
-        return "\n".join([f"kernel({', '.join(loops)}):", *ops])
+        """Its name is left out, so that kernels which do the same have the same text."""
+        loops = (f"{'reduce ' if axis in self.reduced else ''}{axis} < {show(axis.extent)}" for axis in self.axes)
+        return "\n".join([f"kernel({', '.join(loops)}):", *(f"  {self.line(ref)}" for ref in range(len(self.body)))])
+
+    def line(self, ref: Ref) -> str:
+        return f"v{ref}: {short_name(self.body[ref].dtype)} = {_describe(self.body[ref])}"
 
 
 def _describe(op: Op) -> str:
-    args = [f"v{ref}" for ref in op.args]
+    name, args = type(op).__name__.lower(), [f"v{ref}" for ref in op.args]
     match op:
         case Constant():
             return op.spelled
@@ -216,15 +226,19 @@ def _describe(op: Op) -> str:
             return str(op.index)
         case Below():
             return f"{op.index} < {show(op.limit)}"
+        case Reduce():
+            axes = ", ".join(map(str, sorted(op.axes, key=lambda axis: axis.number)))
+            return f"{op.kind}({', '.join(args)}) over {axes}"
+        case Apply():
+            name, args = op.name, [*args, "rough"] if op.rough else args
+        case Scatter() | Partial():
+            args = [f"{op.buffer.name}[{op.index}]", *args, op.kind or "replace"]
         case Load() | Store():
-            args.insert(0, f"{op.buffer.name}[{op.index}]")
+            args = [f"{op.buffer.name}[{op.index}]", *args]
+        case Scan():
+            args += [op.kind, str(op.index)]
         case Part():
             args.append(str(op.position))
         case Assert():
             args.append(op.failure.exception)
-        case Apply(rough=True):
-            args.append("rough")
-    name = op.name if isinstance(op, Apply) else op.kind if isinstance(op, Reduce) else type(op).__name__.lower()
-    if isinstance(op, Scan | Scatter | Partial):
-        args += [op.kind or "replace", *[str(op.index)] * isinstance(op, Scan)]
     return f"{name}({', '.join(args)})"

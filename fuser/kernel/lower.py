@@ -169,7 +169,8 @@ class _Lowering:
     ) -> tuple[Point, Ref]:
         """Where a gather's indices lead, and whether that place may be touched. It uses them up.
 
-        A bad index reads element 0, if there is one, and writes nothing.
+        A bad index reads element 0, if there is one, and writes nothing. A gather with no `failure` promises that its
+        indices are in range wherever its result is used, and they are not checked.
         """
         body = self.body
         zero, point, reachable = body.constant(0, torch.int64), [], guard
@@ -179,6 +180,9 @@ class _Lowering:
                 continue
             ref = self.value(indices.pop(0), at, guard)
             wanted = body.ops[ref]
+            if attrs["failure"] is None and not writes:
+                point.append(wanted.index if isinstance(wanted, Position) else Index.of(Indirect(ref, size)))
+                continue
             low_enough = body.compute("lt", ref, body.constant(size, torch.int64))
             if isinstance(wanted, Position):
                 low_enough = body.below(wanted.index, size)

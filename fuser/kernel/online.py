@@ -1,4 +1,4 @@
-"""Fold a reduction that depends on another into the same pass, for rows too long to keep.
+"""Fold a reduction that depends on another into the same sweep, for rows that are too long to keep at hand.
 
 Both rules read the kernel IR, so a user's own spelling gets them too.
 
@@ -16,6 +16,8 @@ import torch
 
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Apply, KernelIR, Op, Part, Reduce, Ref
+
+PARTS = {"softmax": 2, "moments": 3}  # how many results each kind has
 
 
 def _difference(kernel: KernelIR, op: Op, *wrappers: str) -> tuple[Ref, Ref] | None:
@@ -44,7 +46,7 @@ def _reduces(op: Op, kind: str, x: Ref) -> bool:
     return isinstance(op, Reduce) and op.kind == kind and op.args == (x,)
 
 
-def fold_dependent_reductions(kernel: KernelIR) -> KernelIR:
+def fold_dependent_reductions(kernel: KernelIR, kinds: Collection[str] = PARTS) -> KernelIR:
     softmax_parts: dict[Ref, tuple[Ref, int]] = {}
     variances: dict[Ref, tuple[Ref, Ref]] = {}
     for ref, op in enumerate(kernel.body):
@@ -57,6 +59,11 @@ def fold_dependent_reductions(kernel: KernelIR) -> KernelIR:
             _reduces(kernel.body[each], "sum", found[0]) for each in kernel.needed_for([found[1]])
         ):
             variances[ref] = found
+
+    softmax_parts = softmax_parts if "softmax" in kinds else {}
+    variances = variances if "moments" in kinds else {}
+    if not softmax_parts and not variances:
+        return kernel
 
     body = Body(kernel.facts)
     moved: dict[Ref, Ref] = {}

@@ -1,4 +1,7 @@
-"""Divide a kernel into passes over its reduced axes. A reduction that needs another's result takes a later pass."""
+"""Divide a kernel into sweeps over a row. A reduction that needs another's result takes a later sweep.
+
+A softmax has three: one finds the maximum, one sums the exponentials, and one writes the results.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,23 @@ class RowSweep:
         return (*self.reductions, *self.effects)
 
 
+@dataclass(frozen=True)
+class SplitPhase:
+    """One launch of a kernel whose rows are split into shares."""
+
+    finished: Sequence[RowSweep]  # It combines their partial results.
+    running: RowSweep | None
+    closes: bool  # It does the closing effects.
+
+
 def in_loop(kernel: KernelIR, ref: Ref) -> bool:
+    """Whether the op's value changes along a row."""
     return bool(kernel.varies[ref] & kernel.reduced)
 
 
 def sweeps_of(kernel: KernelIR) -> list[RowSweep]:
-    """Only the last can lack reductions. A buffer is overwritten in the last, since each pass may read it again."""
-    ready: list[int] = []  # for each op, the first pass that can have its value
+    """Only the last can lack reductions. A buffer is overwritten in the last, since each sweep may read it again."""
+    ready: list[int] = []  # for each op, the first sweep that can have its value
     for op in kernel.body:
         ready.append(max((ready[ref] for ref in op.uses), default=0) + isinstance(op, Reduce))
     reductions = {ref: ready[ref] - 1 for ref, op in enumerate(kernel.body) if isinstance(op, Reduce)}
@@ -39,7 +52,7 @@ def sweeps_of(kernel: KernelIR) -> list[RowSweep]:
 
 
 def closing_effects(kernel: KernelIR) -> list[Ref]:
-    """The effects that happen once for a whole row, after every pass."""
+    """The effects that happen once for a whole row, after every sweep."""
     return [ref for ref in kernel.effects if not in_loop(kernel, ref)]
 
 
@@ -48,64 +61,65 @@ def overwrites(kernel: KernelIR, ref: Ref) -> bool:
     return isinstance(op, Store) and op.buffer in kernel.overwritten
 
 
-def loop_body(kernel: KernelIR, each: RowSweep) -> list[Ref]:
-    """The ops that one pass runs at every element, less its own reductions."""
-    starts = [*(arg for ref in each.reductions for arg in kernel.body[ref].args), *each.effects]
-    return kernel.needed_for(starts, lambda ref: not in_loop(kernel, ref))
+def element_roots(kernel: KernelIR, sweep: RowSweep) -> list[Ref]:
+    """What a sweep must have at each element: its reductions' operands, and its effects."""
+    return [*(arg for ref in sweep.reductions for arg in kernel.body[ref].args), *sweep.effects]
+
+
+def loop_body(kernel: KernelIR, sweep: RowSweep) -> list[Ref]:
+    """The ops that a sweep runs at every element, other than its own reductions."""
+    return kernel.needed_for(element_roots(kernel, sweep), lambda ref: not in_loop(kernel, ref))
 
 
 def carried(kernel: KernelIR) -> set[Ref]:
-    """The values that a pass would take from an earlier one, if a whole row were kept."""
+    """The values that a sweep would take from an earlier one, if a whole row were kept."""
     seen: set[Ref] = set()
     found: set[Ref] = set()
-    for each in sweeps_of(kernel):
-        new = [ref for ref in loop_body(kernel, each) if ref not in seen]
-        found.update(used for ref in (*new, *each.reductions) for used in kernel.body[ref].uses if used in seen)
+    for sweep in sweeps_of(kernel):
+        new = [ref for ref in loop_body(kernel, sweep) if ref not in seen]
+        found.update(used for ref in (*new, *sweep.reductions) for used in kernel.body[ref].uses if used in seen)
         seen.update(new)
     return found
 
 
-def closes_apart(kernel: KernelIR) -> bool:
-    """Whether a split's closing effects wait for every share: for its result, or until it has read what they write."""
-    last = sweeps_of(kernel)[-1]
-    loads = ((ref, op) for ref in kernel.needed_for(last.effects) if isinstance(op := kernel.body[ref], Load))
-    return bool(last.reductions) or any(
-        op.buffer in kernel.overwritten and not in_loop(kernel, ref) for ref, op in loads
-    )
+def closing_clobbers(kernel: KernelIR) -> bool:
+    """Whether a closing effect overwrites something that the last sweep reads, and so must wait for all of it."""
+    needed = kernel.needed_for(sweeps_of(kernel)[-1].effects)
+    loads = ((ref, op) for ref in needed if isinstance(op := kernel.body[ref], Load))
+    return any(op.buffer in kernel.overwritten and not in_loop(kernel, ref) for ref, op in loads)
 
 
-def stages_of(kernel: KernelIR) -> list[tuple[list[RowSweep], RowSweep | None]]:
-    """The launches of a split kernel: the passes whose partial results each combines, and the pass that it runs."""
-    passes = sweeps_of(kernel)
-    stages: list[tuple[list[RowSweep], RowSweep | None]] = [
-        (passes[:number], each) for number, each in enumerate(passes)
-    ]
-    return [*stages, (passes, None)] if closes_apart(kernel) else stages
+def phases_of(kernel: KernelIR) -> list[SplitPhase]:
+    """A launch for each sweep. The closing effects take one more if they must wait for every share of the last."""
+    sweeps = sweeps_of(kernel)
+    phases = [SplitPhase(sweeps[:number], sweep, closes=False) for number, sweep in enumerate(sweeps)]
+    if sweeps[-1].reductions or closing_clobbers(kernel):
+        return [*phases, SplitPhase(sweeps, None, closes=True)]
+    return [*phases[:-1], replace(phases[-1], closes=True)]
 
 
-def worth_reading_back(kernel: KernelIR, finished: Sequence[RowSweep], running: RowSweep) -> list[Store]:
-    """What earlier launches stored, where reading that takes fewer bytes than computing it again."""
+def worth_reading_back(kernel: KernelIR, finished: Sequence[RowSweep], running: RowSweep) -> list[Ref]:
+    """The stores of earlier launches whose values take fewer bytes to read back than to compute again."""
 
-    def bytes_read(known: Sequence[Store]) -> int:
-        given = {op.args[0] for op in known}
-        starts = [*(arg for ref in running.reductions for arg in kernel.body[ref].args), *running.effects]
-        needed = kernel.needed_for(starts, lambda ref: ref in given or not in_loop(kernel, ref))
-        return sum(
-            op.dtype.itemsize
-            for op in (*known, *(kernel.body[ref] for ref in needed))
-            if op in known or isinstance(op, Load)
-        )
+    def bytes_read(stores: Sequence[Ref]) -> int:
+        given = {kernel.body[ref].args[0] for ref in stores}
+        needed = kernel.needed_for(element_roots(kernel, running), lambda ref: ref in given or not in_loop(kernel, ref))
+        loads = [ref for ref in needed if isinstance(kernel.body[ref], Load)]
+        return sum(kernel.body[ref].dtype.itemsize for ref in (*stores, *loads))
 
-    chosen: list[Store] = []
-    for ref, op in ((ref, kernel.body[ref]) for each in finished for ref in each.effects):
+    chosen: list[Ref] = []
+    for ref in (ref for sweep in finished for ref in sweep.effects):
+        op = kernel.body[ref]
         is_whole = kernel.varies[ref] == kernel.varies[op.args[0]]
-        if type(op) is Store and is_whole and bytes_read([*chosen, op]) < bytes_read(chosen):
-            chosen.append(op)
+        if type(op) is Store and is_whole and bytes_read([*chosen, ref]) < bytes_read(chosen):
+            chosen.append(ref)
     return chosen
 
 
 def with_split_scans(kernel: KernelIR) -> KernelIR:
-    """For a row that is shared out: each scan starts from the total of the shares before, which takes a pass."""
+    """For rows that are split: each scan starts from the total of the shares before its own, which takes a sweep."""
+    if not kernel.scans:
+        return kernel
     body = Body(kernel.facts)
     moved: dict[Ref, Ref] = {}
     for ref, op in enumerate(kernel.body):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuser.groups.buffer import Buffer
 from fuser.kernel.axes import follow
-from fuser.kernel.ir import Below, KernelIR, Load, Op, Position, Reduce, Store
+from fuser.kernel.ir import Below, KernelIR, Load, Op, Position, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Atom, Axis, Index, Quotient, absolute, divide, magnitude, unflatten
 from fuser.symbolic.route import Route
@@ -62,7 +62,7 @@ def assume_multiples(kernel: KernelIR, multiples: Sequence[Size], length: int) -
     def move(index: Index) -> Index:
         return Index(tuple((atom(old), exposed(weight)) for old, weight in index.terms), exposed(index.constant))
 
-    kernel = kernel.with_axes(map(axis, kernel.axes), map(axis, kernel.reduced), move)
+    kernel = kernel.with_axes(map(axis, kernel.axes), move)
     body = (replace(op, limit=exposed(op.limit)) if isinstance(op, Below) else op for op in kernel.body)
     return replace(kernel, body=tuple(body))
 
@@ -88,8 +88,7 @@ def flatten_axes(kernel: KernelIR, runs: Sequence[Sequence[Axis]]) -> tuple[Kern
     flat = [route.new_axis(sizes.product(axis.extent for axis in run)) for run in runs]
     for axis, run in zip(flat, runs):
         route.mapping |= zip(run, unflatten(Index.of(axis), [part.extent for part in run], kernel.facts))
-    reduced = [axis for axis, run in zip(flat, runs) if kernel.reduced.intersection(run)]
-    return kernel.with_axes(flat, reduced, route), flat
+    return kernel.with_axes(flat, route), flat
 
 
 def index_numbers(kernel: KernelIR) -> set[Size]:
@@ -111,35 +110,57 @@ def index_numbers(kernel: KernelIR) -> set[Size]:
     return found
 
 
-class Shifted(NamedTuple):
-    kernel: KernelIR
-    lanes: int
-    buffers: frozenset[Buffer]  # They must be aligned.
-    start: Index  # the place in its row of the first lane: zero or less
-    length: Size  # of a row
+def join_for_vectors(kernel: KernelIR, lanes: int) -> KernelIR:
+    """Join the two innermost axes, if vectors of `lanes` elements fit their product and not the innermost alone.
 
-
-def shifted_to_vectors(kernel: KernelIR) -> Shifted | None:
-    """Walk rows of any length in aligned vectors, from the one that holds a row's first element.
-
-    The kernel's axes are x, r and a lane of extent 1. All that it reads and writes along r must be at one index.
+    For example, 32 groups of 10 channels become 320 channels. An operand that goes by the group then needs a division,
+    so this is done only if the largest operands are contiguous over both axes.
     """
-    x, r, _ = kernel.axes
-    along = [op for op in kernel.accesses if r in kernel.along(op.index)]
-    needs_whole_vectors = any(isinstance(op, Reduce) and op.kind == "moments" for op in kernel.body)
-    if len({op.index for op in along}) != 1 or needs_whole_vectors or kernel.scans:
-        return None
-    base, widths = along[0].index - Index.of(r), {op.dtype.itemsize for op in along}
+    if len(kernel.axes) < 2 or kernel.scans or kernel.crossed:
+        return kernel
+    *others, outer, inner = kernel.axes
+    both = sizes.mul(outer.extent, inner.extent)
+    if not isinstance(both, int) or both % lanes or inner.extent % lanes == 0:
+        return kernel
+    large = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
     if (
-        r in kernel.along(base)
-        or not base.is_affine
-        or base.terms[1:]
-        or not kernel.facts.at_most(0, base.coefficient(x))
+        (outer in kernel.reduced) != (inner in kernel.reduced)
+        or not large
+        or not all(runs_along(op, inner) and op.index.coefficient(outer) == inner.extent for op in large)
+        or any(isinstance(op, Store) and (outer in op.index.axes) != (inner in op.index.axes) for op in kernel.body)
+        or any(op.index.depth for op in kernel.body)
     ):
+        return kernel
+    return flatten_axes(kernel, [*([axis] for axis in others), [outer, inner]])[0]
+
+
+class AlignedRows(NamedTuple):
+    """Rows of any length, as a run of aligned vectors between a short head and a short tail."""
+
+    kernel: KernelIR  # over x, a vector and a lane. It does not cover the heads and tails.
+    plain: KernelIR  # the same ops, over x, r and a lane of extent 1
+    buffers: frozenset[Buffer]  # They must be aligned.
+    head: Index  # how many elements of a row come before its first aligned vector
+
+    @property
+    def lanes(self) -> int:
+        return int(self.kernel.axes[-1].extent)
+
+
+def aligned_rows(kernel: KernelIR) -> AlignedRows | None:
+    """The kernel's axes are x, r and a lane of extent 1. Its largest operands must all be at one index."""
+    x, r, _ = kernel.axes
+    large = [op for op in kernel.accesses if kernel.along(op.index) >= Index.of(x).axes | {r}]
+    if len({op.index for op in large}) != 1 or kernel.scans:
+        return None
+    start, widths = large[0].index - Index.of(r), {op.dtype.itemsize for op in large}
+    is_masked = any(isinstance(op, Load) and op.args for op in large)
+    if r in kernel.along(start) or not start.is_affine or is_masked:
         return None
     lanes, route = 16 // min(widths - {1} or widths), Route(kernel.facts, kernel.axes)
-    vector, lane = route.new_axis(sizes.floordiv(sizes.add(r.extent, 2 * lanes - 2), lanes)), route.new_axis(lanes)
-    start = divide(base, lanes, kernel.facts) * lanes - base
-    route.send(r, start + Index.of(vector) * lanes + Index.of(lane))
-    moved = kernel.with_axes([x, vector, lane], [vector, lane], route)
-    return Shifted(moved, lanes, frozenset(op.buffer for op in along), start, r.extent)
+    if isinstance(r.extent, int) and r.extent < 2 * lanes:
+        return None
+    vector, lane = route.new_axis(sizes.floordiv(r.extent, lanes)), route.new_axis(lanes)
+    head = divide(start + (lanes - 1), lanes, kernel.facts) * lanes - start
+    route.send(r, head + Index.of(vector) * lanes + Index.of(lane))
+    return AlignedRows(kernel.with_axes([x, vector, lane], route), kernel, frozenset(op.buffer for op in large), head)

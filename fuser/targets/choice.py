@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,19 +9,16 @@ import torch
 from fuser.groups.group import OpLoweringGroup
 from fuser.kernel import ir
 from fuser.kernel.leaves import over_leaves
+from fuser.loops.ir import Nest
 from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.program.records import Choice, Kernel, Variant
 from fuser.runtime.python.support.conversions import to_plain
 from fuser.runtime.toolchain import active_gpu
 from fuser.symbolic.sizes import show
-from fuser.targets.c.printer import CPrinter
-from fuser.targets.c.schedule import Scheduler as CScheduler
+from fuser.targets.c.generator import CGenerator
+from fuser.targets.generator import CodeGenerator
 from fuser.targets.triton.chips import CHIPS, Chip
-from fuser.targets.triton.crossing import CrossingScheduler
-from fuser.targets.triton.printer import TritonPrinter
-from fuser.targets.triton.rivals import rivals_of
-from fuser.targets.triton.schedule import Scheduler
-from fuser.targets.variants import print_variants
+from fuser.targets.triton.generator import TritonGenerator
 
 
 @dataclass(frozen=True)
@@ -57,14 +53,10 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> CodeTa
     )
 
 
-def _buckets(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> Choice | Variant:
-    if not kernel.effects or any(axis.extent == 0 for axis in {*kernel.axes} - kernel.reduced - kernel.crossed):
-        return Variant(())
+def generator_for(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> CodeGenerator:
     if target.name == "cpu":
-        return print_variants(kernel, CScheduler(kernel), CPrinter, target.device, comment)
-    choose = (CrossingScheduler if kernel.crossed else Scheduler)(kernel, target.chip)
-    printer = functools.partial(TritonPrinter, target=target.name)
-    return print_variants(kernel, choose, printer, target.device, comment, rivals_of if target.autotune else None)
+        return CGenerator(kernel, target.device, comment)
+    return TritonGenerator(kernel, target.device, comment, target.name, target.chip, target.autotune)
 
 
 def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:
@@ -73,5 +65,17 @@ def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:
 
 def generate(group: OpLoweringGroup, target: CodeTarget) -> Kernel:
     """The source of every variant. `group` is canonical, so that its symbols are the kernel's scalar parameters."""
-    buckets = over_leaves(group, functools.partial(_buckets, target))
+    buckets = over_leaves(group, lambda kernel, comment: generator_for(target, kernel, comment).buckets())
     return Kernel(group.name, parameters_of(group), to_plain(target.device), buckets)
+
+
+def nests_of(group: OpLoweringGroup, target: CodeTarget) -> list[Nest]:
+    """The loops of every variant, which `generate` prints and then forgets."""
+    generators: list[CodeGenerator] = []
+
+    def buckets(kernel: ir.KernelIR, comment: str) -> Choice | Variant:
+        generators.append(generator_for(target, kernel, comment))
+        return generators[-1].buckets()
+
+    over_leaves(group, buckets)
+    return [nest for generator in generators for nest in generator.written]

@@ -10,9 +10,13 @@ from unittest import mock
 import numpy as np
 
 from fuser.kernel import ir, leaves
+from fuser.kernel.verify import verify_kernel
+from fuser.loops.verify import verify_nest
 from fuser.runtime.program import formula
-from fuser.targets import choice as targets
-from fuser.targets.triton.schedule import NARROW
+from fuser.targets.c.generator import CGenerator
+from fuser.targets.generator import CodeGenerator
+from fuser.targets.triton.generator import TritonGenerator
+from fuser.targets.triton.schedules.tileable import NARROW
 from index_checker.reference import Reference, unravel
 from index_checker.running import Run
 from index_checker.sizing import legal_sizes
@@ -94,31 +98,39 @@ def _assumptions(ask):
 
 @contextlib.contextmanager
 def watching():
-    """Check each kernel once its loops are tidied, and again as each schedule has tiled it."""
-    latest, kernel_of, print_variants = threading.local(), leaves.kernel_of, targets.print_variants
+    """Check each kernel once its axes are tidied and as each schedule has tiled it. Run the IRs' verifiers too."""
+    latest, kernel_of, nests = threading.local(), leaves.kernel_of, CodeGenerator.nests
 
     def checked_kernel(group):
-        check(group, kernel := kernel_of(group))
-        latest.group = group
+        verify_kernel(kernel := kernel_of(group))
+        check(group, kernel)
+        latest.group, latest.seen = group, [kernel]
         return kernel
 
-    def checked_variants(kernel, choose, *rest):
-        group, seen = latest.group, [kernel]
-
-        def checked_choice(ask):
-            schedules = choose(ask)
-            for each in schedules:
-                # A ragged schedule's loops overhang its rows, and only its printer masks them.
-                if not getattr(each, "ragged", None) and not any(each.kernel is other for other in seen):
-                    seen.append(each.kernel)
-                    bits = 64 if getattr(each, "wide", True) else 32
-                    check(group, each.kernel, 1, _assumptions(ask), bits, is_whole=len(schedules) == 1)
+    def checking(choose):
+        def checked_choice(generator, ask):
+            schedules = choose(generator, ask)
+            for schedule in schedules:
+                # A ragged schedule's kernel lacks its rows' heads and tails, which only its nest covers.
+                kernel = ragged.plain if (ragged := getattr(schedule, "ragged", None)) else schedule.kernel
+                if not any(kernel is other for other in getattr(latest, "seen", [kernel])):
+                    latest.seen.append(kernel)
+                    verify_kernel(schedule.kernel)
+                    bits = 64 if getattr(schedule, "wide", True) else 32
+                    check(latest.group, kernel, 1, _assumptions(ask), bits, is_whole=len(schedules) == 1)
             return schedules
 
-        return print_variants(kernel, checked_choice, *rest)
+        return checked_choice
+
+    def verified_nests(generator, schedule):
+        for nest in (written := nests(generator, schedule)):
+            verify_nest(nest)
+        return written
 
     with (
         mock.patch.object(leaves, "kernel_of", checked_kernel),
-        mock.patch.object(targets, "print_variants", checked_variants),
+        mock.patch.object(CGenerator, "choose", checking(CGenerator.choose)),
+        mock.patch.object(TritonGenerator, "choose", checking(TritonGenerator.choose)),
+        mock.patch.object(CodeGenerator, "nests", verified_nests),
     ):
         yield

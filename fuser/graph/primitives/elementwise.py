@@ -36,6 +36,7 @@ class Elementwise:
     cost: int = 1  # roughly, instructions
     jumps: bool = False  # It is discontinuous, so half-precision operands are first rounded as eager's were.
     rough_triton: str | None = None  # cheaper float32 code, ample for a result that is rounded to 16 bits
+    c_carried: str | None = None  # C code with less latency, for updating an accumulator
     triton_helper: str = ""  # a function that its Triton code calls
     # The files of fuser/targets/c/include that its C code needs besides math.h, in the order to include them.
     c_headers: tuple[str, ...] = ()
@@ -90,10 +91,10 @@ define(
 )  # fmt: skip
 
 for _name, _sign, _logical in (("maximum", ">=", "or"), ("minimum", "<=", "and")):
+    _c = f"({{0}} {_sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"
     define(
         _name, 2, {"float": f"tl.{_name}({{0}}, {{1}}, tl.PropagateNan.ALL)", "": f"tl.{_name}({{0}}, {{1}})"},
-        {"f32": f"fz_{_name}_f32({{0}}, {{1}})", "": f"({{0}} {_sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"},
-        on_bool=_logical,
+        {"f32": f"fz_{_name}_f32({{0}}, {{1}})", "": _c}, c_carried=_c, on_bool=_logical,
     )  # fmt: skip
 for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
     _c = f"{{0}} {_sign} {{1}}"

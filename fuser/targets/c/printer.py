@@ -1,287 +1,266 @@
-"""Print a scheduled kernel as C.
+"""Print a nest as C.
 
-A reduction keeps an array of accumulators, so its order of operations is ours and not the compiler's.
+The code is scalar and free of branches, in `omp simd` loops. The C compiler vectorises those for whatever processor
+and mix of types it meets. Every statement on a tile is already inside a loop over its lanes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+import functools
+import math
+import textwrap
+from importlib import resources
 
 import torch
 
+from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
-from fuser.graph.primitives.elementwise import ELEMENTWISE
+from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.groups.buffer import Buffer
-from fuser.kernel import sweeps
-from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter
-from fuser.kernel.sweeps import RowSweep
-from fuser.kernel.tiling import runs_along
+from fuser.loops import expressions as e
+from fuser.loops import ir
+from fuser.loops.printer import FUNCTIONS, NestPrinter
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, flatten
-from fuser.symbolic.sizes import Size, ceildiv
-from fuser.targets.c.pointwise import PointwisePrinter
-from fuser.targets.c.schedule import Schedule
+from fuser.targets.parameters import NAME, Parameters, unique_name
 
-LANES = 32  # accumulators along a row: four AVX2 vectors, enough to hide an addition's latency
-BYTES_AHEAD = 2048  # of a row's reads. On a Xeon, 1 to 4 KB were alike, and up to 40% faster than none.
-ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
-WORTH_KEEPING = 8  # A value that costs this much is kept for the next pass over a row, and not computed again.
+C_TYPES = {spelling.signature: spelling.c_memory for spelling in SPELLINGS.values()}
+FUNCTION = """\
+typedef struct {{ {fields} }} {name}_arguments;
+
+static inline int {name}_run(int64_t begin, int64_t end{declared}) {{
+    int status = 0;
+{body}
+    return status;
+}}
+
+static int {name}_tasks(const void *shared, int64_t begin, int64_t end) {{
+    const {name}_arguments *a = shared;
+    return {name}_run(begin, end{unpacked});
+}}
+
+int {name}(int threads{declared}) {{
+    const {name}_arguments a = {{{names}}};
+    return fz_parallel(threads, {tasks}, {work}, {name}_tasks, &a);
+}}
+"""
 
 
-class CPrinter(PointwisePrinter):
-    def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule)
-        self.parallel = list(schedule.counts(reduced=False))
-        self.steps = sizes.product(schedule.counts(reduced=True).values())
-        # In a column kernel, a value for a whole row is an array over the task's block of columns.
-        self.column = self.kernel.axes[-1] if self.kernel.reduced and not schedule.by_rows else None
-        self.kept: dict[Ref, str] = {}
-        self.shares = ceildiv(self.steps, schedule.share) if schedule.share else 1
+def print_c(nest: ir.Nest, kernel_name: str, comment: str) -> tuple[Code, tuple[Formula, ...]]:
+    """The function, and the formulas that supply its arguments."""
+    printer = _CPrinter(nest)
+    printer.block(nest.body)
+    tasks, work = (printer.parameters.size(size) for size in (nest.grid[0], nest.work))
+    parameters, arguments = printer.parameters.signature()
+    star = "*" if nest.may_alias else "*restrict "
+    declared = [f"{C_TYPES[p.type.lstrip('*')]} {star if p.type[0] == '*' else ''}{p.name}" for p in parameters]
+    function = FUNCTION.format(
+        name=NAME,
+        fields=" ".join(f"{each};" for each in declared),
+        declared="".join(f", {each}" for each in declared),
+        unpacked="".join(f", a->{parameter.name}" for parameter in parameters),
+        names=", ".join(parameter.name for parameter in parameters),
+        body="\n".join(printer.lines),
+        tasks=tasks,
+        work=work,
+    )
+    name = unique_name(f"{kernel_name}_{nest.label}", function)
+    parts = [*map(header, printer.headers), textwrap.indent(comment, "// "), function.replace(NAME, name)]
+    return Code(name, "cpu", "\n".join(parts), parameters), arguments
 
-    # The two kinds of function
 
-    def whole(self) -> None:
-        with self.scratch(), self.each_task(), self.each_row_of_strip():
-            for each in sweeps.sweeps_of(self.kernel):
-                self.run_pass(each, "0", self.size(self.steps))
-                self.finish_reductions(each.reductions)
-            self.pointwise(sweeps.closing_effects(self.kernel))
+@functools.cache
+def header(name: str) -> str:
+    """It has an include guard, since several kernels' sources are joined into one library."""
+    guard = f"FZ_{name.upper().replace('.', '_')}"
+    text = resources.files(__package__).joinpath("include", name).read_text()
+    return f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
 
-    def stage(self, finished: Sequence[RowSweep], running: RowSweep | None) -> None:
-        with self.each_task({"share": self.shares} if running else {}):
-            self.combine_partials([ref for each in finished for ref in each.reductions])
-            if running:
-                share = self.size(self.schedule.share)
-                self.run_pass(running, f"share * {share}", f"fz_min((share + 1) * {share}, {self.size(self.steps)})")
-                with self.each_column():
-                    for ref in running.reductions:
-                        self.line(f"{self.partial(ref, writes=True)} = {self.total(ref)};")
-            else:
-                self.elements = sizes.product([self.shares, *(axis.extent for axis in self.parallel)])
-            if not running or not (running.reductions or sweeps.closes_apart(self.kernel)):
-                with self.scope("if (share == 0) {", "}") if running else nullcontext():
-                    self.pointwise(sweeps.closing_effects(self.kernel))
 
-    # Loops
+def _concrete(dtype: e.ValueType) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else torch.int64
 
-    @contextmanager
-    def each_task(self, more: Mapping[str, Size] | None = None) -> Iterator[None]:
-        counts: dict[Any, Size] = {**(more or {}), **self.schedule.counts(reduced=False)}
-        self.tasks = sizes.product(counts.values())
-        with self.odometer("task", "begin", "end", counts):
-            yield
 
-    @contextmanager
-    def each_row_of_strip(self) -> Iterator[None]:
-        """A task's partial results lie together, and stay in the cache while it adds its rows to them."""
-        partials = [op for op in self.kernel.body if isinstance(op, Partial)]
-        kept = [axis for axis in self.kernel.axes if partials and axis in partials[0].index.axes & self.kernel.reduced]
-        for op in partials:
-            start = self.index(op.index - flatten(kept))
-            with self.simd(self.size(sizes.product(axis.extent for axis in kept))):
-                self.line(f"{self.address_of(op.buffer, writes=True)}[{start} + lane] = {self.identity(op)};")
-        if not (walked := self.schedule.walked):
-            yield
+def _type(value: e.Expr) -> str:
+    return SPELLINGS[_concrete(value.dtype)].c
+
+
+class _CPrinter(NestPrinter):
+    def __init__(self, nest: ir.Nest) -> None:
+        super().__init__(depth=1)
+        self.nest, self.parameters = nest, Parameters(nest.index_bits)
+        self.headers = dict.fromkeys(["math.h", "index.h", "threads.h"])
+        self.arrays: set[e.Local] = set()
+        self.scratch: set[Buffer] = set()
+
+    def pointer(self, buffer: Buffer) -> str:
+        return buffer.name if buffer in self.scratch else self.parameters.pointer(buffer, ("address", buffer.name))
+
+    def statement(self, statement: ir.Stmt) -> None:
+        text = self.expression
+        match statement:
+            case ir.Let(local, value):
+                self.line(f"const {_type(local)} {local.name} = {text(value)};")
+            case ir.Declare(local, None):
+                self.arrays.update([local] if local.tile else [])
+                self.line(f"{_type(local)} {local.name}{''.join(f'[{axis.width}]' for axis in local.tile)};")
+            case ir.Declare(local, initial) if initial is not None:
+                self.line(f"{_type(local)} {local.name} = {text(initial)};")
+            case ir.Assign(local, value):
+                self.line(f"{text(local)} = {text(value)};")
+            case ir.Fold():
+                self.fold(statement)
+            case ir.Write(buffer, offset, value, mask, _, kind):
+                place, written = f"{self.pointer(buffer)}[{text(offset)}]", self.operand(value)
+                if kind:
+                    written = self.primitive(REDUCTIONS[kind].combine, [place, written], buffer.dtype, carried=True)
+                self.line(f"{'' if mask is None else f'if ({text(mask)}) '}{place} = {written};")
+            case ir.Ensure(condition, failure):
+                self.line(f"status |= {self.operand(condition)} ? 0 : {1 << self.nest.failures.index(failure)};")
+            case ir.Prefetch(buffer, offset):
+                self.line(f"__builtin_prefetch({self.pointer(buffer)} + {self.operand(offset)});")
+            case ir.Stage(target, pitch, source, offset, stride, rows, columns):
+                self.headers["transpose.h"] = None
+                block = f"&{self.pointer(source)}[{text(offset)}], {text(stride)}, {text(rows)}, {text(columns)}"
+                self.line(f"fz_transpose_{8 * target.dtype.itemsize}({target.name}, {pitch}, {block});")
+            case ir.Scratch():
+                self.with_scratch(statement)
+            case ir.For():
+                self.loop(statement)
+            case ir.When(condition, then, otherwise):
+                with self.indented(f"if ({text(condition)}) {{", "" if otherwise else "}"):
+                    self.block(then)
+                if otherwise:
+                    with self.indented("} else {", "}"):
+                        self.block(otherwise)
+            case _:
+                raise NotImplementedError(f"C has no {type(statement).__name__}")
+
+    def with_scratch(self, scratch: ir.Scratch) -> None:
+        name, element = scratch.buffer.name, SPELLINGS[scratch.buffer.dtype].c_memory
+        length = self.parameters.size(scratch.length)
+        self.scratch.add(scratch.buffer)
+        if scratch.on_stack:
+            self.line(f"{element} {name}[{length}] __attribute__((aligned(64)));")
+            self.block(scratch.body)
             return
-        rows, strips = sizes.product(axis.extent for axis in walked), self.kernel.axes[0]
-        length = self.size(ceildiv(rows, strips.extent))
-        begin, end = f"({strips} * {length})", f"fz_min(({strips} + 1) * {length}, {self.size(rows)})"
-        with self.odometer("row", begin, end, {axis: axis.extent for axis in walked}):
-            yield
-
-    @contextmanager
-    def each_column(self) -> Iterator[None]:
-        with self.each_of_block(self.column) if self.column else nullcontext():
-            yield
-
-    @contextmanager
-    def scratch(self) -> Iterator[None]:
-        """A row's worth of memory for each costly value that two passes need."""
-        kernel, length = self.kernel, sizes.product(axis.extent for axis in self.kernel.reduced)
-        if self.schedule.by_rows:
-            for ref in sorted(sweeps.carried(kernel)):
-                ops = (kernel.body[each] for each in kernel.needed_for([ref], lambda r: not sweeps.in_loop(kernel, r)))
-                if any(isinstance(op, Apply) and ELEMENTWISE[op.name].cost >= WORTH_KEEPING for op in ops):
-                    self.kept[ref] = f"kept{ref}"
-        for ref, name in self.kept.items():
-            self.line(
-                f"{self.c_type(ref)} *restrict {name} = __builtin_malloc(({self.size(length)} + 1) * sizeof *{name});"
-            )
-        if self.kept:
-            self.line(f"if (!({' && '.join(self.kept.values())})) status = -1, end = begin;")
-        names = list(self.kept.values())
-        yield
-        for name in names:
+        self.line(f"{element} *restrict {name} = __builtin_malloc(({length} + 1) * sizeof *{name});")
+        with self.indented(f"if ({name}) {{", "} else status = -1;"):
+            self.block(scratch.body)
             self.line(f"__builtin_free({name});")
 
-    # Reductions
+    def loop(self, loop: ir.For) -> None:
+        """Digits advance as an odometer's do, so that only the first point takes divisions."""
+        counter, step = self.expression(loop.counter), self.expression(loop.step)
+        is_parallel = loop.kind is ir.LoopKind.PARALLEL
+        start, end = ("begin", "end") if is_parallel else (self.operand(loop.start), self.operand(loop.end))
+        rest = start
+        for digit, count in reversed(loop.digits):
+            divisor = "" if start == "0" else self.parameters.size(sizes.maximum(count, 1))
+            self.line(f"int64_t {digit.name} = {f'{rest} % {divisor}' if divisor else 0};")
+            rest = f"{rest} / {divisor}"
+        if loop.kind is ir.LoopKind.VECTOR:
+            self.line("#pragma omp simd" + (" reduction(|:status)" if self.nest.failures else ""))
+        advance = f"{counter}++" if step == "1" else f"{counter} += {step}"
+        with self.indented(f"for (int64_t {counter} = {start}; {counter} < {end}; {advance}) {{", "}"):
+            self.block(loop.body)
+            carry = ""
+            for digit, count in loop.digits:
+                name = digit.name
+                carry = (
+                    f"if (++{name} == {self.parameters.size(count)}) {{ {name} = 0; {carry} }}"
+                    if carry
+                    else f"{name}++;"
+                )
+            if carry:
+                self.line(carry)
 
-    def reduction(self, ref: Ref) -> Reduce | Partial:
-        op = self.kernel.body[ref]
-        assert isinstance(op, Reduce | Partial)
-        return op
+    def fold(self, fold: ir.Fold) -> None:
+        """As a tree: each round combines the upper half of the lanes into the lower."""
+        (axis,), tree, dtype = fold.over, f"{fold.local.name}_tree", _concrete(fold.local.dtype)
+        combine = REDUCTIONS[fold.kind].combine
+        self.line(f"{_type(fold.local)} {tree}[{axis.width}];")
+        self.for_lanes(axis.width, f"{tree}[lane] = {self.expression(fold.value)};")
+        for half in (axis.width >> level for level in range(1, axis.width.bit_length())):
+            combined = self.primitive(combine, [f"{tree}[lane]", f"{tree}[lane + {half}]"], dtype, carried=True)
+            self.for_lanes(half, f"{tree}[lane] = {combined};")
+        self.line(f"const {_type(fold.local)} {fold.local.name} = {tree}[0];")
 
-    def total_type(self, ref: Ref) -> torch.dtype:
-        op = self.reduction(ref)
-        return torch.float64 if op.kind == "sum" and op.dtype == torch.float32 else op.dtype
+    def for_lanes(self, count: int, statement: str) -> None:
+        self.line("#pragma omp simd")
+        self.line(f"for (int64_t lane = 0; lane < {count}; lane++) {statement}")
 
-    def total(self, ref: Ref) -> str:
-        if isinstance(op := self.kernel.body[ref], Partial):
-            return self.place(op)
-        return f"total{ref}[lane]" if self.column else f"total{ref}"
+    def expression(self, value: e.Expr) -> str:
+        match value:
+            case e.Local(name):
+                return f"{name}[lane]" if value in self.arrays else name
+            case e.Extent(size):
+                return self.parameters.size(size)
+            case e.Lane():
+                return "lane"
+            case e.IndexOp(symbol, left, right) if symbol in FUNCTIONS:
+                return f"fz_{symbol}({self.expression(left)}, {self.expression(right)})"
+            case e.IndexOp():
+                return self.infix(value)
+            case e.Primitive(name, operands):
+                dtype = _concrete(operands[-1].dtype)
+                return self.primitive(name, list(map(self.operand, operands)), dtype, value.carried)
+            case e.Read():
+                return self.read(value)
+            case e.Convert():
+                return self.convert(self.operand(value.value), value)
+            case e.Literal(number, dtype):
+                return _literal(number, dtype)
+            case e.HostValue():
+                return self.parameters.host_value(value)
+            case e.Divide(numerator, int(divisor)):
+                return f"(int64_t)((uint64_t){self.operand(numerator)} / {divisor})"
+            case e.Divide(numerator, divisor):
+                return f"fz_divide({self.expression(numerator)}, {self.parameters.reciprocal(divisor)})"
+        raise NotImplementedError(f"C has no {type(value).__name__}")
 
-    def identity(self, op: Reduce | Partial | Scan) -> str:
-        return self.literal(REDUCTIONS[op.kind].identity(op.dtype), op.dtype)
+    def primitive(self, name: str, operands: list[str], dtype: torch.dtype, carried: bool = False) -> str:
+        row = ELEMENTWISE[name]
+        self.headers |= dict.fromkeys(row.c_headers)
+        template = pick(row.c_carried if carried and row.c_carried else row.c, dtype)
+        return template.format(*operands, f="f" if dtype == torch.float32 else "", t=dtypes.short_name(dtype))
 
-    def combine(self, ref: Ref, into: str, value: str) -> None:
-        op = self.reduction(ref)
-        # As float64 spells it: an accumulator waits less for that select than for the mask of `fz_maximum_f32`.
-        spelling = torch.float64 if op.dtype == torch.float32 else op.dtype
-        self.line(f"{into} = {self.compute(REDUCTIONS[op.kind].combine, [into, value], spelling)};")
+    def read(self, read: e.Read) -> str:
+        pointer, truth = self.pointer(read.buffer), " != 0" if read.dtype == torch.bool else ""
+        if read.mask is None:
+            return f"{pointer}[{self.expression(read.offset)}]{truth}"
+        mask = self.operand(read.mask)
+        if read.clamped:  # An empty tensor has no element 0, and its pointer is null.
+            stand_in = f"(const {SPELLINGS[read.buffer.dtype].c_memory} *)&fz_nothing"
+            return f"({pointer} ? {pointer} : {stand_in})[{self.operand(read.offset)} & -(int64_t){mask}]{truth}"
+        other = "0" if read.other is None else self.operand(read.other)
+        return f"{mask} ? {pointer}[{self.expression(read.offset)}]{truth} : {other}"
 
-    def start_totals(self, reductions: Sequence[Ref]) -> None:
-        array = f"[{self.schedule.blocks[self.column]}]" if self.column else ""
-        for ref in reductions:
-            self.line(f"{SPELLINGS[self.total_type(ref)].c} total{ref}{array};")
-            with self.each_column():
-                self.line(f"{self.total(ref)} = {self.identity(self.reduction(ref))};")
+    def convert(self, text: str, convert: e.Convert) -> str:
+        source, target = _concrete(convert.value.dtype), _concrete(convert.dtype)
+        if source == target or (convert.keeps_bits and target.itemsize == 1):
+            return text
+        if convert.keeps_bits:
+            return f"fzm_float({text})" if target == torch.float32 else f"(int32_t)fzm_bits({text})"
+        if source in dtypes.HALVES:
+            return f"fz_from_{dtypes.short_name(source)}({text})"
+        if target in dtypes.HALVES:
+            return f"fz_to_{dtypes.short_name(target)}({text})"
+        return f"{text} != 0" if target == torch.bool else f"({SPELLINGS[target].c}){text}"
 
-    def start_accumulators(self, reductions: Sequence[Ref], length: int) -> None:
-        for ref in reductions:
-            self.line(f"{self.c_type(ref)} acc{ref}[{length}];")
-            with self.simd(str(length)):
-                self.line(f"acc{ref}[lane] = {self.identity(self.reduction(ref))};")
 
-    def start_scans(self, scans: Sequence[Scan]) -> None:
-        """Eager keeps a running float32 sum or product in float64."""
-        for op in scans:
-            name, along = f"carry{len(self.lines)}", self.column in self.kernel.varies[self.kernel.body.index(op)]
-            wide = op.dtype == torch.float32 and op.kind in ("sum", "prod")
-            array = f"[{self.schedule.blocks[self.column]}]" if self.column and along else ""
-            self.line(f"{SPELLINGS[torch.float64 if wide else op.dtype].c} {name}{array};")
-            self.names[op] = f"{name}[lane]" if along else name
-            with self.each_column():
-                self.line(f"{self.names[op]} = {self.identity(op)};")
-
-    def scan(self, op: Scan) -> str:
-        carry = self.names[op]
-        return f"({carry} = {self.compute(REDUCTIONS[op.kind].combine, [self.names[op.args[0]], carry], op.dtype)})"
-
-    def per_row(self, refs: Sequence[Ref]) -> None:
-        """Print values that are the same along a row."""
-        kernel, needed = self.kernel, self.kernel.needed_for(refs, self.names.__contains__)
-        self.emit(ref for ref in needed if self.column not in kernel.varies[ref])
-        if self.column and (arrays := [ref for ref in needed if ref not in self.names and ref not in kernel.effects]):
-            for ref in arrays:
-                self.line(f"{self.c_type(ref)} row{ref}[{self.schedule.blocks[self.column]}];")
-            with self.each_column():
-                self.emit(arrays)
-                for ref in arrays:
-                    self.line(f"row{ref}[lane] = {self.names[ref]};")
-            self.names.update({ref: f"row{ref}[lane]" for ref in arrays})
-
-    def run_pass(self, each: RowSweep, begin: str, end: str) -> None:
-        self.per_row(self.invariants(each))
-        self.start_totals(each.reductions)
-        inner, ops = self.kernel.axes[-1], self.kernel.body
-        # A partial result that is the same along the innermost axis is found as a row's total is.
-        summed = [ref for ref in each.effects if isinstance(ops[ref], Partial) and inner not in ops[ref].index.axes]
-        each = RowSweep((*each.reductions, *summed), tuple(ref for ref in each.effects if ref not in summed))
-        if self.column:
-            self.start_accumulators(each.reductions, self.schedule.blocks[inner])
-        body = self.kernel.needed_for(each.roots, self.names.__contains__)
-        self.start_scans(scans := self.scans_in(each))
-        self.in_order = not self.column and bool(scans or any(isinstance(op, Scatter) for op in self.kernel.body))
-        with self.odometer("step", begin, end, self.schedule.counts(reduced=True)):
-            self.emit(ref for ref in body if ref not in each.reductions and inner not in self.kernel.varies[ref])
-            if self.column:
-                self.column_step(each, end)
-            elif each.reductions:
-                self.row_step(each, inner)
-            else:
-                with self.each_of_block(inner):
-                    self.element(each)
-        self.in_order = False
-        for ref in self.kept.keys() & set(body):
-            self.names[ref] = f"{self.kept[ref]}[place]"
-
-    def element(self, each: RowSweep) -> None:
-        if self.kept:
-            place = flatten([axis for axis in self.kernel.axes if axis in self.kernel.reduced])
-            self.line(f"const int64_t place = {self.index(place)};")
-        new = [ref for ref in self.kept if ref not in self.names or not self.names[ref].startswith("kept")]
-        self.emit([*(arg for ref in each.reductions for arg in self.kernel.body[ref].args), *each.effects])
-        for ref in new:
-            if ref in self.names:
-                self.line(f"{self.kept[ref]}[place] = {self.names[ref]};")
-        for ref in each.reductions:
-            self.combine(ref, f"acc{ref}[lane]", self.names[self.kernel.body[ref].args[0]])
-        self.effects(each.effects)
-
-    def row_step(self, each: RowSweep, inner: Axis) -> None:
-        self.start_accumulators(each.reductions, LANES)
-        self.line("int64_t done = 0;")
-        with self.scope(f"for (; done + {LANES} <= {inner}_length; done += {LANES}) {{", "}"):
-            self.prefetch(each, inner)
-            with self.simd(str(LANES)):
-                self.names[inner] = f"({inner}_start + done + lane)"
-                self.element(each)
-        if sizes.exact_quotient(inner.extent, LANES) is None:
-            with self.simd(f"{inner}_length - done"):
-                self.names[inner] = f"({inner}_start + done + lane)"
-                self.element(each)
-        for ref in each.reductions:
-            for half in (LANES >> level for level in range(1, LANES.bit_length())):
-                with self.simd(str(half)):
-                    self.combine(ref, f"acc{ref}[lane]", f"acc{ref}[lane + {half}]")
-            self.combine(ref, self.total(ref), f"acc{ref}[0]")
-
-    def prefetch(self, each: RowSweep, inner: Axis) -> None:
-        """What a row's first pass streams in. A processor's own prefetching stops at the end of each page."""
-        kernel, first = self.kernel, sweeps.sweeps_of(self.kernel)[0]
-        rows = set(self.schedule.walked or self.parallel)
-        self.names[inner] = f"({inner}_start + done)"
-        for ref in sweeps.loop_body(kernel, first) if each.reductions[0] in first.reductions else ():
-            op = kernel.body[ref]
-            if isinstance(op, Load) and op.index.is_affine and runs_along(op, inner) and op.index.axes >= rows:
-                for ahead in range(BYTES_AHEAD, BYTES_AHEAD + LANES * op.dtype.itemsize, 64):
-                    place = f"{self.index(op.index)} + {ahead // op.dtype.itemsize}"
-                    self.line(f"__builtin_prefetch({self.address_of(op.buffer)} + ({place}));")
-
-    def column_step(self, each: RowSweep, end: str) -> None:
-        with self.each_column():
-            self.element(each)
-        if each.reductions:
-            with (
-                self.scope(f"if ((step + 1) % {ROWS_PER_FLUSH} == 0 || step + 1 == {end}) {{", "}"),
-                self.each_column(),
-            ):
-                for ref in each.reductions:
-                    self.combine(ref, self.total(ref), f"acc{ref}[lane]")
-                    self.line(f"acc{ref}[lane] = {self.identity(self.reduction(ref))};")
-
-    def finish_reductions(self, reductions: Sequence[Ref]) -> None:
-        for ref in reductions:
-            if self.column and self.column in self.kernel.varies[ref]:
-                self.line(f"{self.c_type(ref)} row{ref}[{self.schedule.blocks[self.column]}];")
-                with self.each_column():
-                    self.line(f"row{ref}[lane] = {self.total(ref)};")
-                self.names[ref] = f"row{ref}[lane]"
-            else:
-                self.define(ref, f"total{ref}[0]" if self.column else f"total{ref}")
-
-    def partial(self, ref: Ref, writes: bool = False) -> str:
-        buffer = Buffer(f"partial{ref}", self.total_type(ref))
-        return f"{self.address_of(buffer, writes)}[{self.place_of_partial(buffer, 'share', self.parallel)}]"
-
-    def combine_partials(self, reductions: Sequence[Ref]) -> None:
-        if reductions:
-            self.start_totals(reductions)
-            loop = f"for (int64_t share = 0; share < {self.size(self.shares)}; share++) {{"
-            with self.scope(loop, "}"), self.each_column():
-                for ref in reductions:
-                    self.combine(ref, self.total(ref), self.partial(ref))
-            self.finish_reductions(reductions)
+def _literal(number: float, dtype: torch.dtype) -> str:
+    if not dtype.is_floating_point:
+        return "INT64_MIN" if number == -(1 << 63) else str(int(number))
+    suffix = "" if dtype == torch.float64 else "f"
+    if math.isfinite(number):
+        text = f"{float(number)!r}{suffix}"
+    else:
+        text = (
+            f'__builtin_nan{suffix}("")'
+            if math.isnan(number)
+            else f"{'-' if number < 0 else ''}__builtin_inf{suffix}()"
+        )
+    return f"fz_to_{dtypes.short_name(dtype)}({text})" if dtype in dtypes.HALVES else text

@@ -1,198 +1,278 @@
-"""Write C: a kernel's ops, the loops around them, and the function around those.
+"""Write a CPU's schedule as a nest. `fuser.targets.c.schedule` has the outline of each.
 
-The code is scalar and free of branches, in `omp simd` loops that the compiler vectorises for whatever processor and
-mix of types it meets.
+A reduction keeps an array of accumulators, so its order of operations is ours and not the C compiler's.
 """
 
 from __future__ import annotations
 
-import functools
-import math
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from importlib import resources
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
-from fuser.graph.primitives import dtypes
-from fuser.graph.primitives.dtypes import SPELLINGS
-from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
-from fuser.graph.primitives.reductions import REDUCTIONS
+from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.groups.buffer import Buffer
-from fuser.kernel.ir import Assert, Load, Partial, Ref, Scatter, Store
+from fuser.kernel import sweeps
+from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter
+from fuser.kernel.sweeps import RowSweep
 from fuser.kernel.tiling import runs_along
-from fuser.kernel.traffic import Footprints
-from fuser.runtime.program.code import Code
-from fuser.runtime.program.records import Step
+from fuser.loops.accumulators import RunningState, accumulator_for
+from fuser.loops.expressions import Expr, Extent, Lane, TileAxis, least
+from fuser.loops.ir import LoopKind, Nest, Prefetch
+from fuser.loops.writer import NestWriter
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, Indirect, Quotient
-from fuser.symbolic.sizes import Size
-from fuser.targets.c.schedule import Schedule
-from fuser.targets.printer import NAME, Printer, failures_of, unique_name
+from fuser.symbolic.index import Axis, flatten
+from fuser.symbolic.sizes import Size, ceildiv
+from fuser.targets.c.blocks import AxisBlock, write_block
+from fuser.targets.c.lane_loops import with_lane_loops
+from fuser.targets.c.schedule import SEGMENT, TaskSchedule
+from fuser.targets.c.scope import LaneScope
 
-C_TYPES = {each.signature: each.c_memory for each in SPELLINGS.values()}
+LANES = 32  # accumulators along a row: four AVX2 vectors, enough to hide an addition's latency
+BYTES_AHEAD = 2048  # of a row's reads. On a Xeon, 1 to 4 KB were alike, and up to 40% faster than none.
+ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
+WORTH_KEEPING = 8  # A value that costs this much is kept for the next sweep over a row, and not computed again.
+
+States = Mapping[Ref, RunningState]
 
 
-@functools.cache
-def header(name: str) -> str:
-    """Guarded, as a kernel's own names are prefixed, so that sources can be joined into one library."""
-    guard = f"FZ_{name.upper().replace('.', '_')}"
-    text = resources.files(__package__).joinpath("include", name).read_text()
-    return f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
-
-
-class CWriter(Printer):
-    index_type = "i64"
-
-    def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule.kernel)
+class TaskWriter(NestWriter[LaneScope]):
+    def __init__(self, schedule: TaskSchedule) -> None:
+        super().__init__(schedule.kernel, list(schedule.counts(reduced=False)), schedule.shares)
         self.schedule = schedule
-        self.headers = ["math.h", "index.h", "threads.h"]
-        self.tasks: Size = 1
-        self.in_order = False  # whether the lanes now being printed depend on each other
-        self.elements = sizes.product(axis.extent for axis in self.kernel.axes)
+        self.column = self.kernel.axes[-1] if self.kernel.reduced and not schedule.by_rows else None
+        self.blocks: dict[Axis, AxisBlock] = {}
+        self.kept: dict[Ref, Buffer] = {}  # scratch memory for a row of each value that is kept between sweeps
+        self.filled: set[Ref] = set()  # the kept values that a sweep has written
 
-    def step(self, comment: str, label: str, footprints: Footprints) -> Step:
-        counts = f"{self.size(self.tasks)}, {self.size(self.elements)}"
-        parameters, arguments = self.signature()
-        star = "*restrict " if self.kernel.reduced else "*"  # A pointwise result may be written over an operand.
-        declared = [f"{C_TYPES[p.type.lstrip('*')]} {star * (p.type[0] == '*')}{p.name}" for p in parameters]
-        names = [each.name for each in parameters]
-        lines = [
-            f"typedef struct {{ {' '.join(each + ';' for each in declared)} }} {NAME}_arguments;\n",
-            f"static inline int {NAME}_run({', '.join(['int64_t begin', 'int64_t end', *declared])}) {{",
-            "    int status = 0;",
-            *self.lines,
-            "    return status;\n}\n",
-            f"static int {NAME}_tasks(const void *shared, int64_t begin, int64_t end) {{",
-            f"    const {NAME}_arguments *a = shared;",
-            f"    return {NAME}_run({', '.join(['begin', 'end', *(f'a->{name}' for name in names)])});\n}}\n",
-            f"int {NAME}({', '.join(['int threads', *declared])}) {{",
-            f"    const {NAME}_arguments a = {{{', '.join(names)}}};",
-            f"    return fz_parallel(threads, {counts}, {NAME}_tasks, &a);\n}}\n",
-        ]
-        name = unique_name(self.kernel, label, lines)
-        source = "\n".join(
-            [*map(header, dict.fromkeys(self.headers)), textwrap.indent(comment, "// "), *lines]
-        ).replace(NAME, name)
-        return Step(
-            Code(name, "cpu", source, parameters), (), arguments, failures_of(self.kernel), self.bytes_moved(footprints)
-        )
+    def nest(self, label: str, visits_rows: bool) -> Nest:
+        extents = [axis.extent for axis in (self.kernel.axes if visits_rows else self.row_axes)]
+        work = sizes.product(extents if visits_rows else [*extents, self.shares])
+        # A pointwise result may be written over an operand.
+        nest = self.build.finish(label, may_alias=not self.kernel.reduced, work=work)
+        nest.body = with_lane_loops(nest.body)
+        return nest
 
-    # Loops
+    def type_of_total(self, op: Reduce | Partial) -> torch.dtype:
+        return torch.float64 if op.kind == "sum" and op.dtype == torch.float32 else op.dtype
+
+    # Tasks
 
     @contextmanager
-    def odometer(self, name: str, begin: str, end: str, counts: Mapping[Any, Size]) -> Iterator[None]:
-        """Walk a run of the points of several counters, dividing only to find the first. Each is an axis or a name."""
-        wheels = {key: count for key, count in counts.items() if count != 1}
-        with self.scope("{", "}"):
-            rest = begin
-            for key, count in reversed([*counts.items()]):
-                divisor = self.size(sizes.maximum(count, 1)) if key in wheels and begin != "0" else None
-                self.line(f"int64_t {key} = {f'{rest} % {divisor}' if divisor else 0};")
-                rest = f"{rest} / {divisor}" if divisor else rest
-            with self.scope(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++) {{", "}"):
-                for key in counts:
-                    if isinstance(key, Axis) and (block := self.schedule.blocks.get(key)):
-                        extent = self.size(key.extent)
-                        length = extent if counts[key] == 1 else f"fz_min({block}, {extent} - {key}_start)"
-                        length = str(block) if sizes.exact_quotient(key.extent, block) is not None else length
-                        self.line(f"const int64_t {key}_start = {key} * {block}, {key}_length = {length};")
-                    elif isinstance(key, Axis):
-                        self.names[key] = str(key)
-                yield
-                carry = ""
-                for key, count in wheels.items():
-                    carry = f"if (++{key} == {self.size(count)}) {{ {key} = 0; {carry} }}" if carry else f"{key}++;"
-                if carry:
-                    self.line(carry)
+    def each_row(self, is_shared: bool) -> Iterator[LaneScope]:
+        counts: dict[Axis | None, tuple[str, Size]] = {None: ("share", self.shares)} if is_shared else {}
+        counts |= {axis: (str(axis), count) for axis, count in self.schedule.counts(reduced=False).items()}
+        with self._scratch_rows(), self.build.each_point("task", counts, LoopKind.PARALLEL) as (_, digits):
+            self.share, task = digits.get(None), LaneScope(self.kernel, self.build)
+            for axis in self.row_axes:
+                self._place_axis(task, axis, digits[axis])
+            if self.column:
+                start, _, lanes = self.blocks[self.column]
+                task.starts[self.column] = start
+                task.bind(self.column, start + Lane(lanes))
+            with self._each_row_of_strip(task) as row:
+                yield row
+
+    def _place_axis(self, scope: LaneScope, axis: Axis, step: Expr) -> None:
+        """An axis that is taken in blocks gets its position later, in the loop over the block."""
+        if not (width := self.schedule.blocks.get(axis)):
+            scope.bind(axis, step)
+            return
+        start = self.build.let(f"{axis}_start", step * width)
+        is_whole = sizes.exact_quotient(axis.extent, width) is not None
+        length = Extent(width) if is_whole else least(Extent(axis.extent) - start, width)
+        length = self.build.let(f"{axis}_length", length)
+        self.blocks[axis] = AxisBlock(start, length, TileAxis(str(axis), width, used=length))
 
     @contextmanager
-    def simd(self, count: str, first: str = "0") -> Iterator[None]:
-        if not self.in_order:
-            self.line("#pragma omp simd" + (" reduction(|:status)" if failures_of(self.kernel) else ""))
-        with self.scope(f"for (int64_t lane = {first}; lane < {count}; lane++) {{", "}"):
+    def _scratch_rows(self) -> Iterator[None]:
+        kernel, length = self.kernel, sizes.product(axis.extent for axis in self.kernel.reduced)
+        with ExitStack() as scratch:
+            for ref in sorted(sweeps.carried(kernel)) if self.schedule.by_rows and self.shares == 1 else ():
+                ops = (kernel.body[each] for each in kernel.needed_for([ref], lambda r: not sweeps.in_loop(kernel, r)))
+                if any(isinstance(op, Apply) and ELEMENTWISE[op.name].cost >= WORTH_KEEPING for op in ops):
+                    memory = self.build.scratch(f"kept{ref}", kernel.body[ref].dtype, length, on_stack=False)
+                    self.kept[ref] = scratch.enter_context(memory)
             yield
 
     @contextmanager
-    def each_of_block(self, axis: Axis, vectorised: bool = True) -> Iterator[None]:
-        counter = "lane" if vectorised else f"{axis}_step"
-        plain = f"for (int64_t {counter} = 0; {counter} < {axis}_length; {counter}++) {{"
-        with self.simd(f"{axis}_length") if vectorised else self.scope(plain, "}"):
-            self.names[axis] = f"({axis}_start + {counter})"
-            yield
+    def _each_row_of_strip(self, task: LaneScope) -> Iterator[LaneScope]:
+        """A task's partial results lie together, and stay in the cache while it adds its rows to them."""
+        kernel, build = self.kernel, self.build
+        for ref, op in enumerate(kernel.body):
+            if isinstance(op, Partial):
+                kept = [axis for axis in kernel.axes if axis in op.index.axes & kernel.reduced]
+                start, count = task.index(op.index - flatten(kept)), sizes.product(axis.extent for axis in kept)
+                with build.loop("column", 0, count, kind=LoopKind.VECTOR) as column:
+                    build.write(op.buffer, start + column, self.accumulator(ref).empty[0])
+        if not (walked := self.schedule.walked):
+            yield task
+            return
+        rows, strips = sizes.product(axis.extent for axis in walked), kernel.axes[0]
+        strip, length = task.known[strips], ceildiv(rows, strips.extent)
+        span = build.let("first_row", strip * length), least((strip + 1) * length, rows)
+        with build.each_point("row", {axis: (str(axis), axis.extent) for axis in walked}, span=span) as (_, digits):
+            row = task.inner()
+            for axis, position in digits.items():
+                row.bind(axis, position)
+            yield row
 
-    # Ops
+    def close(self, row: LaneScope) -> None:
+        blocks = {axis: self.blocks[axis] for axis in self.row_axes if axis in self.blocks}
+        if sweeps.closing_effects(self.kernel):
+            write_block(row, blocks)
 
-    def effects(self, refs: Sequence[Ref]) -> None:
-        self.emit(refs)
-        for op in (self.kernel.body[ref] for ref in refs):
-            value = self.names[op.args[0]]
-            if isinstance(op, Store):
-                place = self.place(op)
-                if isinstance(op, Scatter | Partial) and op.kind:
-                    self.address_of(op.buffer)
-                    value = self.compute(REDUCTIONS[op.kind].combine, [place, value], op.dtype)
-                self.line("".join(f"if ({self.names[mask]}) " for mask in op.args[1:2]) + f"{place} = {value};")
-            elif isinstance(op, Assert):
-                self.line(f"status |= {value} ? 0 : {1 << failures_of(self.kernel).index(op.failure)};")
+    # Sweeps
 
-    def address_of(self, buffer: Buffer, writes: bool = False) -> str:
-        return self.pointer(buffer, ("address", buffer.name), writes)
+    def _start_totals(self, row: LaneScope, reductions: Sequence[Ref]) -> dict[Ref, RunningState]:
+        return {ref: self.totaller(ref).start(row.tile(self.kernel.varies[ref]), name="total") for ref in reductions}
 
-    def place(self, op: Store) -> str:
-        return f"{self.address_of(op.buffer, writes=True)}[{self.index(op.index)}]"
+    def combine_shares(self, row: LaneScope, reductions: Sequence[Ref]) -> dict[Ref, RunningState]:
+        totals = self._start_totals(row, reductions)
+        with self.build.loop("earlier", 0, self.shares) as share:
+            for ref, total in totals.items():
+                self.totaller(ref).merge(total, self.read_partials(row, ref, share))
+        return totals
 
-    def c_type(self, ref: Ref) -> str:
-        return SPELLINGS[self.kernel.body[ref].dtype].c
+    def walk(self, row: LaneScope, sweep: RowSweep, stored: Sequence[Ref]) -> dict[Ref, RunningState]:
+        kernel, inner = self.kernel, self.kernel.axes[-1]
+        row.hoist(sweep.roots, out_of=[*kernel.reduced, inner], but=sweep.reductions)
+        row.hoist(sweep.roots, out_of=kernel.reduced, but=sweep.reductions)
+        totals, needed = self._start_totals(row, sweep.reductions), row.missing(sweep.roots)
+        row.carries = {
+            ref: self._start_scan(row, ref, op) for ref in needed if isinstance(op := kernel.body[ref], Scan)
+        }
+        (self._down_columns if self.column else self._along_row)(row, sweep, stored, totals)
+        self.filled.update(self.kept.keys() & set(needed))
+        return totals
 
-    def define(self, ref: Ref, expression: str) -> None:
-        self.line(f"const {self.c_type(ref)} v{ref} = {expression};")
-        self.names[ref] = f"v{ref}"
+    def _start_scan(self, row: LaneScope, ref: Ref, op: Scan) -> Expr:
+        """Eager keeps a running float32 sum or product in float64."""
+        dtype = torch.float64 if op.dtype == torch.float32 and op.kind in ("sum", "prod") else op.dtype
+        return accumulator_for(self.build, op.kind, dtype).start(row.tile(self.kernel.varies[ref]), name="carry")[0]
 
-    def load(self, op: Load) -> str:
-        pointer, offset = self.address_of(op.buffer), self.index(op.index)
-        truth = " != 0" if op.dtype == torch.bool else ""
-        if not op.args:
-            return f"{pointer}[{offset}]{truth}"
-        mask = self.names[op.args[0]]
-        if any(runs_along(op, axis) for axis in self.kernel.axes[-1:]):
-            if self.kernel.axes[-1] not in self.kernel.varies[op.args[0]] and not mask.isdigit():
-                mask = f"(int32_t)lane < {mask} << 30"  # GCC vectorises only a mask that seems to vary.
-            return f"{mask} ? {pointer}[{offset}]{truth} : 0"
-        # GCC 12 miscompiles conditional loads that interleave. So read element 0, or a stand-in for an empty tensor.
-        stand_in = f"(const {SPELLINGS[op.dtype].c_memory} *)&fz_nothing"
-        return f"({pointer} ? {pointer} : {stand_in})[({offset}) & -(int64_t){mask}]{truth}"
+    @contextmanager
+    def _each_step(
+        self,
+        row: LaneScope,
+        sweep: RowSweep,
+        start: Callable[[], States],
+        flush: Callable[[LaneScope, States], None],
+        period: int,
+    ) -> Iterator[tuple[LaneScope, States]]:
+        """A step is one point of the reduced axes, or one segment of the innermost.
 
-    def indirect(self, atom: Indirect) -> str:
-        return self.names[atom.value]
+        `start` makes the accumulators, and `flush` adds them to the totals, which happens every `period` steps.
+        """
+        counts, build = self.schedule.counts(reduced=True), self.build
+        steps = sizes.product(counts.values())
+        span: tuple[Expr, Expr] = Extent(0), Extent(steps)
+        if self.share is not None:
+            length = self.schedule.share
+            span = build.let("first_step", self.share * length), least((self.share + 1) * length, steps)
+        states = start() if period > 1 else {}
+        with build.each_point("step", {axis: (str(axis), n) for axis, n in counts.items()}, span=span) as (
+            step,
+            digits,
+        ):
+            scope = row.inner()
+            for axis, digit in digits.items():
+                self._place_axis(scope, axis, digit)
+            scope.hoist(sweep.roots, out_of=self.kernel.axes[-1:], but=sweep.reductions)
+            states = states if period > 1 else start()
+            yield scope, states
+            if period == 1:
+                flush(scope, states)
+            elif states and not self.kernel.facts.at_most(steps, period):
+                with build.when(((step + 1) % period).equals(0)):
+                    flush(scope, states)
+                    for ref, state in states.items():
+                        self.accumulator(ref).overwrite(state, self.accumulator(ref).empty)
+        if period > 1:
+            flush(row, states)
 
-    def quotient(self, atom: Quotient) -> str:
-        if isinstance(atom.divisor, int):
-            return f"(int64_t)((uint64_t)({self.index(atom.numerator)}) / {atom.divisor})"
-        return f"fz_divide({self.index(atom.numerator)}, {self.reciprocal(atom.divisor)})"
+    def _at_element(self, scope: LaneScope, sweep: RowSweep, stored: Sequence[Ref], states: States) -> None:
+        kernel, build = self.kernel, self.build
+        roots = [*(arg for ref in states for arg in kernel.body[ref].args), *sweep.effects]
+        place = scope.index(flatten([axis for axis in kernel.axes if axis in kernel.reduced])) if self.kept else None
+        scope.read_back(stored)
+        wanted = kernel.needed_for(roots, lambda ref: ref in scope.known or ref in self.filled)
+        for ref in sorted(self.filled.intersection([*roots, *(used for r in wanted for used in kernel.body[r].uses)])):
+            assert place is not None
+            scope.define(ref, build.read(self.kept[ref], place))
+        scope.evaluate(roots)
+        for ref in sorted(self.kept.keys() - self.filled):
+            if ref in scope.known and place is not None:
+                build.write(self.kept[ref], place, scope.known[ref])
+        for ref, state in states.items():
+            self.accumulator(ref).take(state, [scope.known[arg] for arg in kernel.body[ref].args])
+        scope.perform(ref for ref in sweep.effects if ref not in states)
 
-    def literal(self, value: float, dtype: torch.dtype) -> str:
-        if not dtype.is_floating_point:
-            return "INT64_MIN" if value == -(1 << 63) else str(int(value))
-        number = '__builtin_nan("")' if math.isnan(value) else repr(float(value)).replace("inf", "__builtin_inf()")
-        return self.cast(number, torch.float32, dtype) if dtype in dtypes.HALVES else number
+    def _along_row(self, row: LaneScope, sweep: RowSweep, stored: Sequence[Ref], totals: States) -> None:
+        kernel, build, inner = self.kernel, self.build, self.kernel.axes[-1]
+        is_ordered = row.carries or any(isinstance(op, Scatter) for op in kernel.body)
+        # A partial result that is the same all along the innermost axis is found as a row's total is.
+        partials = {ref: op for ref in sweep.effects if isinstance(op := kernel.body[ref], Partial)}
+        summed = {ref: op for ref, op in partials.items() if inner not in op.index.axes}
+        padded = 1 << max(inner.extent - 1, 1).bit_length() if isinstance(inner.extent, int) else SEGMENT
+        lanes = TileAxis(str(inner), min(padded, LANES) if totals or summed else SEGMENT)
 
-    def position(self, index: Index) -> str:
-        return self.index(index)
+        def start() -> States:
+            return {ref: self.accumulator(ref).start(frozenset([lanes])) for ref in (*totals, *summed)}
 
-    def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
-        if source in dtypes.HALVES or target in dtypes.HALVES:
-            way, half = ("from", source) if source in dtypes.HALVES else ("to", target)
-            return f"fz_{way}_{dtypes.short_name(half)}({value})"
-        return f"{value} != 0" if target == torch.bool else f"({SPELLINGS[target].c}){value}"
+        def flush(scope: LaneScope, states: States) -> None:
+            for ref, state in states.items():
+                folded = self.accumulator(ref).fold(state, frozenset([lanes]))
+                if ref in summed:
+                    build.write(summed[ref].buffer, scope.index(summed[ref].index), folded[0], kind=summed[ref].kind)
+                else:
+                    self.totaller(ref).merge(totals[ref], folded)
 
-    def bitcast(self, value: str, target: torch.dtype) -> str:
-        return f"fzm_float({value})" if target == torch.float32 else f"(int32_t)fzm_bits({value})"
+        def elements(first: Expr, count: Expr) -> None:
+            with build.each_lane(lanes, 0, count, LoopKind.SERIAL if is_ordered else LoopKind.VECTOR) as lane:
+                element = scope.inner()
+                element.bind(inner, first + lane)
+                self._at_element(element, sweep, stored, states)
 
-    def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
-        self.headers += ELEMENTWISE[name].c_headers
-        suffix = "f" if dtype == torch.float32 else ""
-        return pick(ELEMENTWISE[name].c, dtype).format(*args, f=suffix, t=dtypes.short_name(dtype))
+        period = 1 if summed else max(SEGMENT // padded, 1)
+        with self._each_step(row, sweep, start, flush, period) as (scope, states):
+            first, length, _ = self.blocks[inner]
+            if not states or padded <= LANES:
+                elements(first, length)
+                return
+            is_whole = sizes.exact_quotient(inner.extent, LANES) is not None
+            in_vectors = length if is_whole else build.let("in_vectors", length & -LANES)
+            with build.loop("done", 0, in_vectors, LANES) as done:
+                self._prefetch(scope, sweep, first + done)
+                elements(first + done, Extent(LANES))
+            if not is_whole:
+                elements(first + in_vectors, length - in_vectors)
+
+    def _prefetch(self, scope: LaneScope, sweep: RowSweep, position: Expr) -> None:
+        """Ask early for what a row's first sweep streams in. A processor's own prefetching stops at each page's end."""
+        kernel, inner = self.kernel, self.kernel.axes[-1]
+        if sweep != sweeps.sweeps_of(kernel)[0]:
+            return
+        rows, here = set(self.schedule.walked or self.row_axes), scope.inner()
+        here.bind(inner, position)
+        for op in (kernel.body[ref] for ref in sweeps.loop_body(kernel, sweep)):
+            if isinstance(op, Load) and op.index.is_affine and runs_along(op, inner) and op.index.axes >= rows:
+                for ahead in range(BYTES_AHEAD, BYTES_AHEAD + LANES * op.dtype.itemsize, 64):
+                    self.build.add(Prefetch(op.buffer, here.index(op.index) + ahead // op.dtype.itemsize))
+
+    def _down_columns(self, row: LaneScope, sweep: RowSweep, stored: Sequence[Ref], totals: States) -> None:
+        kernel, column = self.kernel, self.kernel.axes[-1]
+
+        def start() -> States:
+            return {ref: self.accumulator(ref).start(row.tile(kernel.varies[ref])) for ref in totals}
+
+        def flush(scope: LaneScope, states: States) -> None:
+            for ref, state in states.items():
+                self.totaller(ref).merge(totals[ref], state)
+
+        with self._each_step(row, sweep, start, flush, ROWS_PER_FLUSH) as (scope, states):
+            by_column = {ref: state for ref, state in states.items() if column in kernel.varies[ref]}
+            for ref in (ref for ref in states if ref not in by_column):
+                self.accumulator(ref).take(states[ref], [scope.known[arg] for arg in kernel.body[ref].args])
+            with self.build.each_lane(self.blocks[column].lanes, 0, self.blocks[column].length):
+                self._at_element(scope.inner(), sweep, stored, by_column)

@@ -1,250 +1,227 @@
-"""Print a scheduled kernel as Triton."""
+"""Print a nest as Triton.
+
+A scalar is printed as one. Any other value has all the dimensions of the nest's tiles, with size 1 in those that it
+does not vary along, so that Triton's broadcasting lines values up.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+import textwrap
 
 import torch
 
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.dtypes import SPELLINGS
+from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.groups.buffer import Buffer
-from fuser.kernel import sweeps
-from fuser.kernel.ir import Load, Op, Partial, Ref, Scan, Store
-from fuser.kernel.sweeps import RowSweep
-from fuser.loops.buckets import Questions
-from fuser.passes.prices import LAUNCH_BYTES
-from fuser.runtime.program.records import Step
-from fuser.symbolic import sizes
-from fuser.targets.triton.chain import chain, pays
-from fuser.targets.triton.reductions import accumulator_for
-from fuser.targets.triton.schedule import Dimension
-from fuser.targets.triton.writer import TritonWriter
+from fuser.loops import expressions as e
+from fuser.loops import ir
+from fuser.loops.printer import FUNCTIONS, NestPrinter
+from fuser.runtime.program.code import Code
+from fuser.runtime.program.formula import Formula
+from fuser.targets.parameters import NAME, Parameters, unique_name
+
+IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+ATOMICS = {"sum": "add", "max": "max", "min": "min"}
+DIVIDE = """@triton.jit
+def divide{bits}(n, multiplier, shift):
+    n = n.to(tl.uint{bits})
+    return ((tl.umulhi(n, multiplier.to(tl.uint{bits})) + n) >> shift.to(tl.uint{bits})).to(tl.int{bits})
+"""
 
 
-class TritonPrinter(TritonWriter):
-    def whole(self) -> None:
-        self.open_program()
-        if not self.schedule.looped and self.kernel.reduced:
-            self.open_dimension(self.r, "")
-        with self.each_tile_of_strip():
-            for number, each in enumerate(sweeps.sweeps_of(self.kernel)):
-                if self.schedule.looped:  # A pass starts where the last one ended, which is what L2 still holds.
-                    self.finish_reductions(self.loop(each, backwards=number % 2 == 1 and not self.kernel.scans))
-                else:
-                    self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
-                    self.finish_reductions({ref: [self.padded(self.kernel.body[ref])] for ref in each.reductions})
-                    self.effects(each.effects)
-            self.effects(sweeps.closing_effects(self.kernel))
+def print_triton(
+    nest: ir.Nest, kernel_name: str, comment: str, target: str, warps: int
+) -> tuple[Code, tuple[Formula, ...]]:
+    """The function, and the formulas that supply its arguments."""
+    printer = _TritonPrinter(nest)
+    printer.block(nest.body)
+    parameters, arguments = printer.parameters.signature()
+    head = f"@triton.jit\ndef {NAME}({', '.join(parameter.name for parameter in parameters)}):"
+    source = "\n\n".join([IMPORTS, *printer.helpers, "\n".join([head, *(printer.lines or ["    pass"]), ""])])
+    name = unique_name(f"{kernel_name}_{nest.label}", source, parameters, warps)
+    source = f"{textwrap.indent(comment, '# ')}\n{source.replace(NAME, name)}"
+    return Code(name, target, source, parameters, warps, asserts=bool(nest.failures)), arguments
 
-    def stage(self, finished: Sequence[RowSweep], running: RowSweep | None) -> None:
-        self.open_program()
-        self.line(f"share = {self.widened('tl.program_id(1)')}")
-        self.combine_partials([ref for each in finished for ref in each.reductions])
-        if running:
-            self.grid[1], share = self.shares, self.size(self.schedule.share)
-            end = f"tl.minimum((share + 1) * {share}, {self.size(self.r.axis.extent)})"
-            for ref, state in self.loop(
-                running, f"share * {share}", end, sweeps.worth_reading_back(self.kernel, finished, running)
-            ).items():
-                parts = accumulator_for(self, self.kernel.body[ref]).fold(state)
-                for pointer, part in zip(self.partials(ref, len(parts), "share", writes=True), parts):
-                    self.line(f"tl.store({pointer}, {part}{self.mask_argument(self.parallel_axes)})")
-        if (not running or not (running.reductions or sweeps.closes_apart(self.kernel))) and (
-            closing := sweeps.closing_effects(self.kernel)
-        ):
-            with self.scope("if share == 0:") if running else nullcontext():
-                self.effects(closing)
 
-    def closed(self, running: Step, closing: Step) -> list[Step]:
-        partials = sum(buffer.dtype.itemsize for buffer in self.workspaces if not buffer.workspace)
-        combined = partials * self.schedule.most_shares * math.prod(d.block for d in self.parallel)
-        return [running, closing] if combined > LAUNCH_BYTES else [chain(running, closing, self.schedule.most_rows)]
+class _TritonPrinter(NestPrinter):
+    def __init__(self, nest: ir.Nest) -> None:
+        super().__init__(depth=1)
+        self.nest, self.parameters = nest, Parameters(nest.index_bits)
+        self.index_type = torch.int64 if nest.index_bits == 64 else torch.int32
+        self.helpers: dict[str, None] = {}
+        self.grid_axes = 0
 
-    def joined(self, first: Step, second: Step, ask: Questions) -> list[Step]:
-        return [chain(first, second)] if not second.counters and ask.holds(pays(first, second)) else [first, second]
+    def concrete(self, dtype: e.ValueType) -> torch.dtype:
+        return dtype if isinstance(dtype, torch.dtype) else self.index_type
 
-    @contextmanager
-    def walking(
-        self, dimension: Dimension, start: str = "0", end: str = "", step: str = "", backwards: bool = False
-    ) -> Iterator[None]:
-        extent, block = dimension.axis.extent, dimension.block
-        end, step = end or self.size(extent), step or str(block)
-        if backwards:
-            start, end, step = (
-                self.size(sizes.mul(sizes.sub(sizes.ceildiv(extent, block), 1), block)),
-                "-1",
-                f"-{block}",
-            )
-        with self.scope(f"for {dimension.name}_start in range({start}, {end}, {step}):"):
-            self.open_dimension(dimension, f"{dimension.name}_start")
-            yield
-        self.masks.pop(dimension.axis, None)
+    def type(self, dtype: e.ValueType) -> str:
+        return SPELLINGS[self.concrete(dtype)].triton
 
-    def each_kind_of_tile(self) -> Iterator[None]:
-        """The tiles at a ragged row's ends need a mask for each element, and so cannot move whole vectors."""
-        if not (ragged := self.schedule.ragged):
-            yield
-            return
-        first, length = (
-            self.temporary(
-                "first", f"tl.full((), 0, tl.int32) + r_start * {ragged.lanes} + {self.index(ragged.start)}"
-            ),
-            self.size(ragged.length),
+    def as_index(self, int32: str) -> str:
+        return int32 if self.index_type == torch.int32 else f"{int32}.to(tl.int64)"
+
+    def shape(self, tile: e.Tile) -> list[int]:
+        widths = {axis.position: axis.width for axis in tile}
+        return [widths.get(position, 1) for position in range(self.nest.rank)]
+
+    def tensor(self, value: e.Expr) -> str:
+        """Something that has methods, which a bare number does not."""
+        number = e.number_of(value)
+        is_bare = number is not None and abs(number) < 1 << 31
+        return f"tl.full((), {number}, {self.type(e.INDEX)})" if is_bare else self.operand(value)
+
+    def spread(self, value: e.Expr, tile: e.Tile) -> str:
+        """With all the lanes of `tile`."""
+        return (
+            self.expression(value)
+            if value.tile == tile
+            else f"tl.broadcast_to({self.tensor(value)}, {self.shape(tile)})"
         )
-        with self.scope(f"if ({first} >= 0) & ({first} + {self.r.block * ragged.lanes} <= {length}):"):
-            self.masks.pop(self.r.axis, None)
-            yield
-        with self.scope("else:"):
-            place = self.temporary("place", f"{first} + (r - r_start) * {ragged.lanes} + lane")
-            self.masks[self.r.axis] = self.temporary("inside", f"({place} >= 0) & ({place} < {length})")
-            yield
 
-    # Partial results of reductions across rows
+    def statement(self, statement: ir.Stmt) -> None:
+        match statement:
+            case ir.Let(local, value):
+                self.line(f"{local.name} = {self.expression(value)}")
+            case ir.Declare(local, value) | ir.Assign(local, value) if value is not None:
+                self.line(f"{local.name} = {self.spread(value, local.tile)}")
+            case ir.Fold():
+                self.line(f"{statement.local.name} = {self.fold(statement)}")
+            case ir.Write(buffer, offset, value, mask, tile, kind):
+                written = (
+                    f"{self.operand(value)}.to(tl.uint8)" if buffer.dtype == torch.bool else self.expression(value)
+                )
+                arguments = f"{self.address(buffer, offset, tile)}, {written}{self.optional(mask)}"
+                self.line(
+                    f'tl.atomic_{ATOMICS[kind]}({arguments}, sem="relaxed")' if kind else f"tl.store({arguments})"
+                )
+            case ir.Ensure(condition, failure):
+                self.line(f"tl.device_assert({self.expression(condition)}, {failure.message!r})")
+            case ir.Barrier():
+                self.line("tl.debug_barrier()")
+            case ir.For(ir.LoopKind.PARALLEL, e.Local(name)):
+                self.line(f"{name} = {self.as_index(f'tl.program_id({self.grid_axes})')}")
+                self.grid_axes += 1
+                self.loop_body(statement, name)
+            case ir.For(ir.LoopKind.SERIAL, e.Local(name), start, end, step):
+                with self.indented(f"for {name}_ in range({', '.join(map(self.expression, (start, end, step)))}):"):
+                    self.line(f"{name} = tl.cast({name}_, {self.type(e.INDEX)})")  # A loop's own counter is no tensor.
+                    self.loop_body(statement, name)
+            case ir.When(condition, then, otherwise):
+                with self.indented(f"if {self.expression(condition)}:"):
+                    self.block(then)
+                if otherwise:
+                    with self.indented("else:"):
+                        self.block(otherwise)
+            case _:
+                raise NotImplementedError(f"Triton has no {type(statement).__name__} of this kind")
 
-    @contextmanager
-    def each_tile_of_strip(self) -> Iterator[None]:
-        """Programs take the tiles in turn, so those that run together touch neighbouring memory."""
-        if not (walked := next((d for d in self.parallel if d.walked), None)):
-            yield
-            return
-        strip = self.parallel[0].axis
-        start = f"{self.names[strip]} * {walked.block}" if strip in self.names else "0"
-        with (
-            self.accumulating(self.kernel.effects),
-            self.walking(walked, start, step=self.size(sizes.mul(strip.extent, walked.block))),
-        ):
-            yield
+    def loop_body(self, loop: ir.For, counter: str) -> None:
+        rest = counter
+        for digit, count in reversed(loop.digits[1:]):
+            self.line(f"{digit.name} = {rest} % {self.parameters.size(count)}")
+            rest = f"{rest} // {self.parameters.size(count)}"
+        for digit, _ in loop.digits[:1]:
+            self.line(f"{digit.name} = {rest}")
+        self.block(loop.body)
 
-    def summed(self, op: Partial) -> list[Dimension]:
-        return [d for d in self.schedule.dimensions if d.axis not in op.index.axes]
+    def optional(self, argument: e.Expr | None) -> str:
+        return "" if argument is None else f", {self.expression(argument)}"
 
-    @contextmanager
-    def accumulating(self, effects: Sequence[Ref]) -> Iterator[None]:
-        partials = [op for ref in effects if isinstance(op := self.kernel.body[ref], Partial)]
-        self.names.update({op: accumulator_for(self, op).start()[0] for op in partials})
-        yield
-        for op in partials:
-            value, kept = self.names[op], op.index.axes
-            for position, dimension in reversed(list(enumerate(self.tile))):
-                if dimension in self.summed(op):
-                    value = self.reduce(op.kind, value, op.dtype, position, keep=True)
-            pointer = f"{self.address(op, kept)} + tl.zeros({self.shape(kept)}, tl.int32)"
-            self.line(f"tl.store({pointer}, {value}{self.mask_argument(kept)})")
+    def address(self, buffer: Buffer, offset: e.Expr, tile: e.Tile) -> str:
+        pointer = self.parameters.pointer(buffer, buffer.name, buffer in self.nest.aligned)
+        pointer = pointer if e.number_of(offset) == 0 else f"{pointer} + {self.operand(offset)}"
+        return pointer if offset.tile == tile else f"tl.broadcast_to({pointer}, {self.shape(tile)})"
 
-    def effects(self, refs: Sequence[Ref]) -> None:
-        partials = {ref: op for ref in refs if isinstance(op := self.kernel.body[ref], Partial)}
-        self.emit(refs)
-        for op in partials.values():
-            accumulator_for(self, op).step([self.names[op]], self.padded(op), None)
-        super().effects([ref for ref in refs if ref not in partials])
+    def fold(self, fold: ir.Fold) -> str:
+        """The last dimension goes first, since a thread holds that one. A scalar result has no dimension left."""
+        text, is_scalar = self.spread(fold.value, fold.value.tile | fold.over), not fold.local.tile
+        positions = range(self.nest.rank) if is_scalar else sorted(axis.position for axis in fold.over)
+        keep = "" if is_scalar else ", keep_dims=True"
+        for position in reversed(positions):
+            if fold.kind == "sum":
+                text = f"tl.sum({text}, {position}{keep})"
+            else:
+                text = f"tl.reduce({text}, {position}, {self.combiner(fold.kind, fold.local.dtype)}{keep})"
+        return text
 
-    # Reductions
-
-    def reduce(self, kind: str, value: str, dtype: torch.dtype, position: int, keep: bool = False) -> str:
-        keep_dims = ", keep_dims=True" * keep
-        if kind == "sum":
-            return f"tl.sum({value}, {position}{keep_dims})"
-        return f"tl.reduce({value}, {position}, {self.combiner(kind, dtype)}{keep_dims})"
-
-    def combiner(self, kind: str, dtype: torch.dtype) -> str:
+    def combiner(self, kind: str, dtype: e.ValueType) -> str:
         """Triton's own maximum and minimum drop NaN."""
-        name, result = f"{kind}_{dtypes.short_name(dtype)}", self.compute(REDUCTIONS[kind].combine, ["a", "b"], dtype)
+        name = f"{kind}_{dtypes.short_name(self.concrete(dtype))}"
+        result = self.primitive(REDUCTIONS[kind].combine, ["a", "b"], self.concrete(dtype))
         self.helpers[f"@triton.jit\ndef {name}(a, b):\n    return {result}\n"] = None
         return name
 
-    def scan(self, op: Scan) -> str:
-        """In a loop, each tile goes on from the total of those before."""
-        terms = result = self.temporary("terms", self.padded(op))
-        if reduced := [position for position, d in enumerate(self.tile) if d.reduced]:
-            blocks = [d.block for d in self.tile]
-            blocks[reduced[0] : reduced[-1] + 1] = [math.prod(blocks[each] for each in reduced)]
-            line = (
-                f"tl.associative_scan(tl.reshape({terms}, {blocks}), {reduced[0]}, {self.combiner(op.kind, op.dtype)})"
-            )
-            result = self.temporary("scan", f"tl.reshape({line}, {self.shape()})")
-        if self.schedule.looped:
-            carry, combine = self.names[op], REDUCTIONS[op.kind].combine
-            result = self.temporary("scan", self.compute(combine, [carry, result], op.dtype))
-            self.line(f"{carry} = {self.compute(combine, [carry, self.fold(op.kind, terms, op.dtype)], op.dtype)}")
-        return result
+    def expression(self, value: e.Expr) -> str:
+        match value:
+            case e.Local(name):
+                return name
+            case e.Extent(size):
+                return self.parameters.size(size)
+            case e.IndexOp(symbol, left, right) if symbol in FUNCTIONS:
+                return f"tl.{symbol}imum({self.expression(left)}, {self.expression(right)})"
+            case e.IndexOp():
+                return self.infix(value)
+            case e.Primitive(name, operands, rough):
+                return self.primitive(name, list(map(self.operand, operands)), self.concrete(operands[-1].dtype), rough)
+            case e.Read(buffer, offset, mask, other):
+                loaded = (
+                    f"tl.load({self.address(buffer, offset, value.tile)}{self.optional(mask)}{self.optional(other)})"
+                )
+                return f"{loaded} != 0" if buffer.dtype == torch.bool else loaded
+            case e.Convert(source, dtype, keeps_bits):
+                if self.concrete(source.dtype) == self.concrete(dtype) or (
+                    keeps_bits and self.concrete(dtype).itemsize == 1
+                ):
+                    return self.tensor(source)
+                if dtype == torch.bool:
+                    return f"{self.tensor(source)} != 0"
+                return f"{self.tensor(source)}.to({self.type(dtype)}{', bitcast=True' if keeps_bits else ''})"
+            case e.Literal(number, dtype):
+                return _literal(number, dtype)
+            case e.HostValue():
+                return self.parameters.host_value(value)
+            case e.Lane(axis):
+                subscripts = ", ".join(":" if each == axis.position else "None" for each in range(self.nest.rank))
+                return self.as_index(f"tl.arange(0, {axis.width})") + (f"[{subscripts}]" if self.nest.rank > 1 else "")
+            case e.Divide():
+                return self.divide(value)
+        assert isinstance(value, e.Prefix)
+        return self.prefix(value)
 
-    def start_scan(self, op: Scan) -> None:
-        zeros = f"tl.zeros({self.shape(self.parallel_axes)}, {SPELLINGS[op.dtype].triton}) + "
-        start = self.names[op.args[1]] if op.args[1:] else accumulator_for(self, op).padding
-        self.names[op] = self.temporary("carry", zeros * any(not d.reduced for d in self.tile) + start)
+    def primitive(self, name: str, operands: list[str], dtype: torch.dtype, rough: bool = False) -> str:
+        row = ELEMENTWISE[name]
+        if row.triton_helper:
+            self.helpers[row.triton_helper] = None
+        cheaper = row.rough_triton if rough and dtype == torch.float32 else None
+        return (cheaper or pick(row.triton, dtype)).format(*operands)
 
-    def fold(self, kind: str, value: str, dtype: torch.dtype) -> str:
-        """Reduce a whole tile over its reduced dimensions, the innermost first since a thread holds those."""
-        for position, dimension in reversed(list(enumerate(self.tile))):
-            value = self.reduce(kind, value, dtype, position) if dimension.reduced else value
-        return self.spread(value, [d for d in self.tile if not d.reduced])
+    def divide(self, divide: e.Divide) -> str:
+        """Unsigned, a division needs no correction for a sign."""
+        numerator, bits = self.tensor(divide.numerator), self.nest.index_bits
+        if isinstance(divide.divisor, int) and divide.divisor < 1 << 31:
+            return f"({numerator}.to(tl.uint{bits}) // {divide.divisor}).to(tl.int{bits})"
+        self.helpers[DIVIDE.format(bits=bits)] = None
+        return f"divide{bits}({numerator}, {self.parameters.reciprocal(divide.divisor)})"
 
-    def padded(self, op: Op) -> str:
-        """The operand of a reduction or a scan as a whole tile, with no trace of the lanes past the end."""
-        value, axes = self.names[op.args[0]], self.kernel.varies[op.args[0]]
-        if any(d.axis not in axes for d in self.tile):
-            value = f"tl.broadcast_to({value}, {self.shape()})"
-        mask = self.mask([d.axis for d in (self.summed(op) if isinstance(op, Partial) else self.reduced)])
-        return f"tl.where({mask}, {value}, {accumulator_for(self, op).padding})" if mask else value
+    def prefix(self, prefix: e.Prefix) -> str:
+        """Triton scans one dimension, so the axes are joined into one first."""
+        first, last = (extreme(axis.position for axis in prefix.over) for extreme in (min, max))
+        shape = self.shape(prefix.tile)
+        joined = [*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]]
+        terms = f"tl.reshape({self.spread(prefix.value, prefix.tile)}, {joined})"
+        return f"tl.reshape(tl.associative_scan({terms}, {first}, {self.combiner(prefix.kind, prefix.dtype)}), {shape})"
 
-    def loop(
-        self, each: RowSweep, start: str = "0", end: str = "", stored: Sequence[Store] = (), backwards: bool = False
-    ) -> dict[Ref, list[str]]:
-        """Returns each reduction's accumulators. It reads the `stored` values back, and does not compute them."""
-        self.emit(self.invariants(each))
-        for scan in self.scans_in(each):
-            self.start_scan(scan)
-        states = {ref: accumulator_for(self, self.kernel.body[ref]).start() for ref in each.reductions}
-        with ExitStack() as loops:
-            for outer in self.reduced[:-1]:
-                loops.enter_context(self.walking(outer))
-                needed = self.kernel.needed_for(each.roots, self.names.__contains__)
-                inner = self.kernel.reduced - {outer.axis}
-                self.emit(r for r in needed if r not in each.roots and self.kernel.varies[r].isdisjoint(inner))
-            loops.enter_context(self.accumulating(each.effects))
-            loops.enter_context(self.walking(self.r, start, end, backwards=backwards))
-            for _ in self.each_kind_of_tile():
-                for store in stored:
-                    self.define(
-                        store.args[0], self.load(Load(dtype=store.dtype, index=store.index, buffer=store.buffer))
-                    )
-                self.emit(arg for ref in each.reductions for arg in self.kernel.body[ref].args)
-                for ref, state in states.items():
-                    op = self.kernel.body[ref]
-                    accumulator_for(self, op).step(state, self.padded(op), self.mask([d.axis for d in self.reduced]))
-                self.effects(each.effects)
-        return states
 
-    def finish_reductions(self, states: dict[Ref, list[str]]) -> None:
-        for ref, state in states.items():
-            accumulator = accumulator_for(self, self.kernel.body[ref])
-            parts = accumulator.finish(accumulator.fold(state))
-            self.names[ref] = parts[0]
-            self.names.update({(ref, position): part for position, part in enumerate(parts)})
-
-    def partials(self, ref: Ref, count: int, share: str, writes: bool = False) -> list[str]:
-        buffers = [Buffer(f"partial{ref}{position}", self.kernel.body[ref].dtype) for position in range(count)]
-        places = (self.place_of_partial(each, share, self.parallel_axes) for each in buffers)
-        return [
-            f"{self.pointer(each, each.name, writes, aligned=True)} + ({place})" for each, place in zip(buffers, places)
-        ]
-
-    def combine_partials(self, reductions: Sequence[Ref]) -> None:
-        if not reductions:
-            return
-        self.line(f"shares = {self.spread(f'tl.arange(0, {self.schedule.most_shares})', [self.r])}")
-        self.line(f"shares_mask = shares < {self.size(self.shares)}")
-        states = {}
-        for ref in reductions:
-            empty = accumulator_for(self, self.kernel.body[ref]).empty
-            is_prefix = getattr(self.kernel.body[ref], "before", False)
-            mask = self.mask(self.parallel_axes, "(shares < share)" if is_prefix else "shares_mask")
-            pointers = self.partials(ref, len(empty), "shares")
-            states[ref] = [
-                self.temporary("part", f"tl.load({p}, {mask}, {other})") for p, other in zip(pointers, empty)
-            ]
-        self.finish_reductions(states)
+def _literal(number: float, dtype: torch.dtype) -> str:
+    spelled = SPELLINGS[dtype].triton
+    if number == 0 and math.copysign(1, number) < 0:  # Triton reads -0.0 as 0.0.
+        return f"tl.full((), -{1 << 31}, tl.int32).to(tl.float32, bitcast=True).to({spelled})"
+    text = repr(int(number) if dtype == torch.bool else number) if math.isfinite(number) else f'float("{number}")'
+    return (
+        f"tl.full((), {text}, tl.float32).to({spelled})"
+        if dtype in dtypes.HALVES
+        else f"tl.full((), {text}, {spelled})"
+    )

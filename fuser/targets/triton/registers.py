@@ -7,6 +7,7 @@ from fuser.kernel.ir import Apply, KernelIR, Load, Partial
 
 FIXED = 24  # for addresses, masks and the values in passing
 BUDGET = 120  # With 128, a multiprocessor still holds the 16 warps that it takes to keep memory busy.
+MOST = 255  # that a thread can have
 
 
 def _words(itemsize: int) -> int:

@@ -1,211 +1,210 @@
-"""Write Triton: the positions in a tile, a kernel's ops at those positions, and the function around them."""
+"""Write a GPU's schedule as a nest. The modules of `schedules/` have the outline of each.
+
+A piece is one tile of a row, as a scope in which the row's axes have positions. A schedule works on all of its pieces
+at once: each loads before any stores, so that the loads are in flight together.
+"""
 
 from __future__ import annotations
 
-import math
-import textwrap
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import torch
-
-from fuser.graph.formulas import folded, to_formula
-from fuser.graph.primitives import dtypes
-from fuser.graph.primitives.dtypes import SPELLINGS
-from fuser.graph.primitives.elementwise import ELEMENTWISE, pick
-from fuser.kernel import sweeps, traffic
-from fuser.kernel.ir import Assert, Load, Op, Part, Ref, Scatter, Store
-from fuser.kernel.traffic import Footprints
-from fuser.runtime.program.code import Code
-from fuser.runtime.program.records import Step
+from fuser.kernel import sweeps
+from fuser.kernel.ir import Partial, Reduce, Ref, Scan
+from fuser.kernel.sweeps import RowSweep
+from fuser.loops.accumulators import Accumulator, RunningState
+from fuser.loops.expressions import SCALAR, Expr, Extent, Lane, Tile, TileAxis, all_of, least
+from fuser.loops.ir import Barrier, LoopKind, Nest
+from fuser.loops.writer import NestWriter
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, Indirect, Quotient
-from fuser.symbolic.sizes import Size, ceildiv
-from fuser.targets.printer import NAME, Printer, failures_of, unique_name
-from fuser.targets.triton.schedule import Dimension, Schedule
-
-IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-ATOMICS = {"sum": "add", "max": "max", "min": "min"}
-DIVIDE = """@triton.jit
-def divide{bits}(n, multiplier, shift):
-    n = n.to(tl.uint{bits})
-    return ((tl.umulhi(n, multiplier.to(tl.uint{bits})) + n) >> shift.to(tl.uint{bits})).to(tl.int{bits})
-"""
+from fuser.symbolic.sizes import ceildiv
+from fuser.targets.triton.placing import TilePlacer
+from fuser.targets.triton.schedule import Role, TileDimension, TileSchedule
+from fuser.targets.triton.scope import TileScope
 
 
-class TritonWriter(Printer):
-    def __init__(self, schedule: Schedule, target: str) -> None:
-        super().__init__(schedule.kernel)
-        self.schedule, self.target = schedule, target
-        self.index_type = "i64" if schedule.wide else "i32"
-        self.parallel = [d for d in schedule.dimensions if not d.reduced]
-        self.reduced = [d for d in schedule.dimensions if d.reduced and d.name != "lane"]
-        self.tile = [d for d in schedule.dimensions if d.block > 1]  # The others are scalars.
-        self.masks: dict[Axis, str] = {}
-        self.helpers: dict[str, None] = {}
-        self.shares = ceildiv(self.r.axis.extent, schedule.share) if schedule.share else 1
-        self.grid: list[Size] = [1, 1]
-        self.temporaries = 0
-        self.loaded: Counter[Load] = Counter()
+class TileWriter(NestWriter[TileScope]):
+    def __init__(self, schedule: TileSchedule) -> None:
+        reduced = schedule.kernel.reduced
+        self.in_row = [d for d in schedule.dimensions if d.role in (Role.OUTER, Role.ROW) or d.axis in reduced]
+        row_axes = [d.axis for d in schedule.dimensions if d not in self.in_row]
+        super().__init__(schedule.kernel, row_axes, schedule.shares)
+        self.schedule, self.placer = schedule, TilePlacer(schedule, self.build)
+        self.vector = self.placer.tile(d for d in self.in_row if d.role is Role.VECTOR)  # if it is reduced
+        self.held: list[TileScope] = []  # the pieces of a row that stays in registers
+        self.partials: dict[tuple[Ref, int], RunningState] = {}  # the accumulators of each `Partial`, for each piece
+        self.sweeps_done = 0
 
-    def step(self, comment: str, label: str, footprints: Footprints) -> Step:
-        parameters, arguments = self.signature()
-        head = f"@triton.jit\ndef {NAME}({', '.join(each.name for each in parameters)}):"
-        source = "\n\n".join([IMPORTS, *self.helpers, "\n".join([head, *self.lines, ""])])
-        name = unique_name(self.kernel, label, source, parameters, self.schedule.warps)
-        source = f"{textwrap.indent(comment, '# ')}\n{source.replace(NAME, name)}"
-        code = Code(name, self.target, source, parameters, self.schedule.warps, asserts="tl.device_assert" in source)
-        grid, chip = tuple(map(to_formula, self.grid)), self.schedule.chip
-        again = traffic.total(
-            {op.buffer: None for op, count in self.loaded.items() if count > 1}, self.with_own(footprints)
+    def nest(self, label: str, visits_rows: bool) -> Nest:
+        aligned = self.schedule.aligned.union(buffer for buffer in self.build.lengths if buffer.workspace)
+        return self.build.finish(
+            label, index_bits=64 if self.schedule.wide else 32, rank=self.placer.rank, aligned=aligned
         )
-        resident = chip.resident_programs(self.schedule.warps, self.schedule.registers)
-        missed = traffic.missed(again, folded("*", *grid), resident, chip.l2_bytes)
-        return Step(code, grid, arguments, failures_of(self.kernel), folded("+", self.bytes_moved(footprints), missed))
 
-    # Positions in the tile
+    @contextmanager
+    def each_row(self, is_shared: bool) -> Iterator[TileScope]:
+        dimensions, program = self.schedule.dimensions, TileScope(self.kernel, self.build)
+        counts = {d: (f"{d.name}_block", ceildiv(d.axis.extent, d.block)) for d in dimensions if d.role is Role.GRID}
+        with self.build.each_point("program", counts, LoopKind.PARALLEL) as (_, blocks):
+            for dimension, block in blocks.items():
+                self.placer.place_block(program, dimension, block * dimension.block)
+            if vector := self.schedule.dimension(Role.VECTOR):
+                self.placer.place_block(program, vector, Extent(0))
+            if is_shared:
+                with self.build.parallel("share", self.shares) as self.share:
+                    yield program
+            elif walked := self.schedule.dimension(Role.STRIP):
+                with self._each_tile_of_strip(program, walked) as row:
+                    yield row
+            else:
+                yield program
 
-    @property
-    def r(self) -> Dimension:
-        return next(d for d in self.schedule.dimensions if d.name == "r")
+    def close(self, row: TileScope) -> None:
+        self._perform([row], sweeps.closing_effects(self.kernel))
 
-    @property
-    def parallel_axes(self) -> list[Axis]:
-        return [d.axis for d in self.parallel]
+    def _perform(self, pieces: Sequence[TileScope], effects: Sequence[Ref]) -> None:
+        partials = [ref for ref in effects if isinstance(self.kernel.body[ref], Partial)]
+        for number, piece in enumerate(pieces):
+            piece.evaluate(effects)
+            for ref in partials:
+                summed = self._summed(ref)
+                operand, mask = piece.known[self.kernel.body[ref].args[0]], piece.mask(d.axis for d in summed)
+                self.accumulator(ref).step(
+                    self.partials[ref, number], operand, mask, self.vector & self.placer.tile(summed)
+                )
+        if any(sweeps.overwrites(self.kernel, ref) for ref in effects):
+            self.build.add(Barrier())  # Threads that hold copies of an element must all have read it before one writes.
+        for piece in pieces:
+            piece.perform(ref for ref in effects if ref not in partials)
 
-    def widened(self, integer: str) -> str:
-        return f"{integer}.to(tl.int64)" if self.schedule.wide else integer
+    # Partial results of reductions across rows
 
-    def spread(self, value: str, over: Sequence[Dimension]) -> str:
-        """Give a value, which has the tile's dimensions `over`, all of them."""
-        if not over or len(over) == len(self.tile):
-            return value
-        return f"{value}[{', '.join(':' if d in over else 'None' for d in self.tile)}]"
+    def _summed(self, partial: Ref) -> list[TileDimension]:
+        return [d for d in self.schedule.dimensions if d.axis not in self.kernel.body[partial].index.axes]
 
-    def open_program(self) -> None:
-        starts = dict.fromkeys((d for d in self.parallel if not d.walked), "")
-        gridded = [(d, n) for d in starts if (n := ceildiv(d.axis.extent, d.block)) != 1]
-        self.grid[0] = sizes.product(count for _, count in gridded)
-        if gridded:
-            self.line(f"program = {self.widened('tl.program_id(0)')}")
-        for position, (dimension, count) in reversed(list(enumerate(gridded))):
-            starts[dimension] = f"{dimension.name}_block" if position else "program"
-            if position:
-                self.line(f"{dimension.name}_block = program % {self.size(count)}")
-                self.line(f"program = program // {self.size(count)}")
-        for dimension, start in starts.items():
-            self.open_dimension(
-                dimension, start and (start if dimension.block == 1 else f"{start} * {dimension.block}")
-            )
-        for dimension in self.schedule.dimensions:
-            if dimension.reduced and dimension.name == "lane":
-                self.open_dimension(dimension, "")
-
-    def open_dimension(self, dimension: Dimension, start: str) -> None:
-        name, axis, block = dimension.name, dimension.axis, dimension.block
-        if axis.extent == 1 and block == 1:
+    @contextmanager
+    def _accumulating(self, scope: TileScope, effects: Sequence[Ref]) -> Iterator[None]:
+        """Keep the partial results among `effects` in registers while the body runs, and then write them."""
+        partials = {ref: op for ref in effects if isinstance(op := self.kernel.body[ref], Partial)}
+        whole_tile = self.placer.tile(self.schedule.dimensions)
+        for ref in partials:
+            tile = whole_tile - (self.vector & self.placer.tile(self._summed(ref)))
+            self.partials |= {
+                (ref, number): self.accumulator(ref).start(tile) for number in range(self.schedule.pieces)
+            }
+        yield
+        if not partials:
             return
-        within = self.spread(self.widened(f"tl.arange(0, {block})"), [dimension]) if block > 1 else ""
-        zero = (
-            "tl.full((), 0, tl.int32)" if not start or start.endswith("_start") else ""
-        )  # A loop's counter is no tensor.
-        self.line(f"{name} = {' + '.join(filter(None, [start, within or zero]))}")
-        self.names[axis] = name
-        is_whole = sizes.exact_quotient(axis.extent, block) is not None
-        if not (is_whole and (start or axis.extent == block)):
-            self.masks[axis] = f"{name}_mask"
-            self.line(f"{name}_mask = {name} < {self.size(axis.extent)}")
+        for number, piece in enumerate([scope] if self.schedule.looped else self.placer.held_pieces(scope)):
+            for ref, op in partials.items():
+                state = self.partials[ref, number]
+                (total,) = self.accumulator(ref).fold(state, state[0].tile & self.placer.tile(self._summed(ref)))
+                self.build.write(op.buffer, piece.index(op.index), total, piece.mask(op.index.axes))
 
-    def mask(self, axes: Iterable[Axis], *more: str) -> str:
-        return " & ".join([*(mask for axis, mask in self.masks.items() if axis in axes), *more])
+    @contextmanager
+    def _each_tile_of_strip(self, program: TileScope, walked: TileDimension) -> Iterator[TileScope]:
+        """Programs take the tiles in turn, so those that run together touch neighbouring memory."""
+        strips = self.schedule.dimensions[0].axis
+        first, step = program.known[strips] * walked.block, sizes.mul(strips.extent, walked.block)
+        with (
+            self._accumulating(program, self.kernel.effects),
+            self.build.loop(f"{walked.name}_start", first, walked.axis.extent, step) as start,
+        ):
+            row = program.inner()
+            self.placer.place_block(row, walked, start)
+            yield row
 
-    def mask_argument(self, axes: Iterable[Axis], *more: str) -> str:
-        return f", {mask}" if (mask := self.mask(axes, *more)) else ""
+    # Sweeps
 
-    def shape(self, axes: Iterable[Axis] | None = None) -> str:
-        return f"[{', '.join(str(d.block if axes is None or d.axis in axes else 1) for d in self.tile)}]"
+    def walk(self, row: TileScope, sweep: RowSweep, stored: Sequence[Ref]) -> dict[Ref, RunningState]:
+        row.hoist(sweep.roots, out_of=self.kernel.reduced, but=sweep.reductions)
+        states = self._walk_in_loop(row, sweep, stored) if self.schedule.looped else self._walk_held(row, sweep)
+        self.sweeps_done += 1
+        return states
 
-    def temporary(self, prefix: str, expression: str) -> str:
-        self.temporaries += 1
-        self.line(f"{prefix}{self.temporaries} = {expression}")
-        return f"{prefix}{self.temporaries}"
+    def _operands(self, piece: TileScope, ref: Ref) -> list[Expr]:
+        return [piece.known[arg] for arg in self.kernel.body[ref].args]
 
-    # Ops
+    def _walk_held(self, row: TileScope, sweep: RowSweep) -> dict[Ref, RunningState]:
+        self.held = self.held or self.placer.held_pieces(row)
+        for piece in self.held:
+            piece.evaluate(arg for ref in sweep.reductions for arg in self.kernel.body[ref].args)
+        states = {}
+        for ref in sweep.reductions:
+            accumulator, by_tile = self.accumulator(ref), dict[Tile, list[RunningState]]()
+            for piece in self.held:
+                state = accumulator.padded(self._operands(piece, ref), self.placer.mask_in_row(piece))
+                by_tile.setdefault(piece.tile(piece.kernel.reduced), []).append(state)
+            folded = [
+                accumulator.fold(functools.reduce(accumulator.merged, same), tile) for tile, same in by_tile.items()
+            ]
+            states[ref] = functools.reduce(accumulator.merged, folded)
+        self._perform(self.held, sweep.effects)
+        return states
 
-    def effects(self, refs: Sequence[Ref]) -> None:
-        """Every load comes first. Threads that hold copies of an element must all have read it before one writes."""
-        self.emit(refs)
-        if any(sweeps.overwrites(self.kernel, ref) for ref in refs):
-            self.line("tl.debug_barrier()")
-        for ref in sorted(refs, key=lambda ref: isinstance(self.kernel.body[ref], Store)):
-            op, axes = self.kernel.body[ref], self.kernel.varies[ref]
-            value = self.names[op.args[0]]
-            if isinstance(op, Store):
-                value = f"{value}.to(tl.uint8)" if op.dtype == torch.bool else value
-                mask = self.mask_argument(axes, *(self.names[each] for each in op.args[1:2]))
-                if isinstance(op, Scatter) and op.kind:
-                    self.moved[op.buffer, False] = None
-                    self.line(f'tl.atomic_{ATOMICS[op.kind]}({self.address(op, axes)}, {value}{mask}, sem="relaxed")')
-                else:
-                    self.line(f"tl.store({self.address(op, axes)}, {value}{mask})")
-            elif isinstance(op, Assert):
-                ok = f"{value} | (({mask}) == 0)" if (mask := self.mask(axes)) else value
-                self.line(f"tl.device_assert({ok}, {op.failure.message!r})")
+    def _walk_in_loop(self, row: TileScope, sweep: RowSweep, stored: Sequence[Ref]) -> dict[Ref, RunningState]:
+        kernel, over = self.kernel, self.placer.tile(self.in_row) - self.vector
+        scans = {ref: op for ref in row.missing(sweep.roots) if isinstance(op := kernel.body[ref], Scan)}
+        row.carries = {ref: self._start_scan(row, ref, op) for ref, op in scans.items()}
+        states = {
+            ref: self.accumulator(ref).start(over, alike=row.tile(kernel.varies[ref])) for ref in sweep.reductions
+        }
 
-    def address(self, op: Load | Store, axes: frozenset[Axis]) -> str:
-        pointer = self.pointer(op.buffer, op.buffer.name, isinstance(op, Store), op.buffer in self.schedule.aligned)
-        pointer = pointer if op.index == Index() else f"{pointer} + ({self.index(op.index)})"
-        missing = axes - self.kernel.along(op.index)
-        return (
-            f"tl.broadcast_to({pointer}, {self.shape(axes)})" if any(d.axis in missing for d in self.tile) else pointer
-        )
+        def work_on(pieces: Sequence[TileScope], vector: Tile) -> None:
+            for piece in pieces:
+                piece.read_back(stored)
+                piece.evaluate(sweeps.element_roots(kernel, sweep))
+            for piece in pieces:
+                for ref, state in states.items():
+                    self.accumulator(ref).take(
+                        state, self._operands(piece, ref), self.placer.mask_in_row(piece), vector
+                    )
+            self._perform(pieces, sweep.effects)
 
-    def load(self, op: Load) -> str:
-        if op.buffer.by_value:
-            passed = dtypes.wide(op.dtype) if op.dtype.is_floating_point else torch.int64
-            return self.cast(self.scalar(("item", op.buffer.name), SPELLINGS[passed].signature), passed, op.dtype)
-        axes = self.kernel.along(op.index).union(*(self.kernel.varies[ref] for ref in op.args))
-        self.loaded[op] += 1
-        loaded = f"tl.load({self.address(op, axes)}{self.mask_argument(axes, *(self.names[ref] for ref in op.args))})"
-        return f"{loaded} != 0" if op.dtype == torch.bool else loaded
+        with self._each_outer_tile(row, sweep) as scope, self._accumulating(scope, sweep.effects):
+            end = self.placer.end_of_row(scope)
+            with self._each_turn() as start:
+                work_on(self.placer.looped_pieces(scope, start, end), self.vector)
+            if self.schedule.ragged:
+                is_first_share = None if self.share is None else self.share.equals(0)
+                work_on([self.placer.edges(scope, end, is_first_share)], SCALAR)
+        return {ref: self.accumulator(ref).fold(state, over) for ref, state in states.items()}
 
-    def expression(self, op: Op) -> str:
-        return self.names[op.args[0], op.position] if isinstance(op, Part) else super().expression(op)
+    def _start_scan(self, row: TileScope, ref: Ref, op: Scan) -> Expr:
+        first = row.known[op.args[1]] if op.args[1:] else Accumulator(self.build, op.kind, op.dtype).empty[0]
+        return self.build.variable("carry", first, row.tile(self.kernel.varies[ref] - self.kernel.reduced))
 
-    def define(self, ref: Ref, expression: str) -> None:
-        self.line(f"v{ref} = {expression}")
-        self.names[ref] = f"v{ref}"
+    @contextmanager
+    def _each_outer_tile(self, row: TileScope, sweep: RowSweep) -> Iterator[TileScope]:
+        if not (outer := self.schedule.dimension(Role.OUTER)):
+            yield row
+            return
+        with self.build.loop(f"{outer.name}_start", 0, outer.axis.extent, outer.block) as start:
+            scope = row.inner()
+            self.placer.place_block(scope, outer, start)
+            scope.hoist(sweep.roots, out_of=self.kernel.reduced - {outer.axis}, but=sweep.reductions)
+            yield scope
 
-    def indirect(self, atom: Indirect) -> str:
-        value = self.names[atom.value]
-        return value if self.schedule.wide else self.temporary("j", f"{value}.to(tl.int32)")
+    @contextmanager
+    def _each_turn(self) -> Iterator[Expr]:
+        """Every other sweep runs backwards, so that it starts with what the last one left in L2."""
+        dimension = self.placer.row
+        length, step = dimension.axis.extent, dimension.block * self.schedule.pieces
+        bounds: tuple[Expr, Expr, int] = Extent(0), Extent(length), step
+        if self.share is not None:
+            bounds = self.share * self.schedule.share, least((self.share + 1) * self.schedule.share, length), step
+        elif self.sweeps_done % 2 and not self.kernel.scans:
+            bounds = Extent(sizes.mul(sizes.sub(ceildiv(length, step), 1), step)), Extent(-1), -step
+        with self.build.loop(f"{dimension.name}_start", *bounds) as start:
+            yield start
 
-    def quotient(self, atom: Quotient) -> str:
-        numerator, bits = self.index(atom.numerator), self.index_type[1:]
-        if isinstance(atom.divisor, int) and atom.divisor < 1 << 31:  # Unsigned, it needs no correction for a sign.
-            return self.temporary("q", f"(({numerator}).to(tl.uint{bits}) // {atom.divisor}).to(tl.int{bits})")
-        self.helpers[DIVIDE.format(bits=bits)] = None
-        return self.temporary("q", f"divide{bits}({numerator}, {self.reciprocal(atom.divisor)})")
-
-    def literal(self, value: float, dtype: torch.dtype) -> str:
-        if value == 0 and math.copysign(1, value) < 0:  # Triton reads -0.0 as 0.0.
-            return f"tl.full((), -{1 << 31}, tl.int32).to(tl.float32, bitcast=True).to({SPELLINGS[dtype].triton})"
-        number = repr(int(value) if dtype == torch.bool else value) if math.isfinite(value) else f'float("{value}")'
-        if dtype in dtypes.HALVES:
-            return f"tl.full((), {number}, tl.float32).to({SPELLINGS[dtype].triton})"
-        return f"tl.full((), {number}, {SPELLINGS[dtype].triton})"
-
-    def position(self, index: Index) -> str:
-        return f"({self.index(index)}).to(tl.int64)"
-
-    def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
-        return f"{value} != 0" if target == torch.bool else f"{value}.to({SPELLINGS[target].triton})"
-
-    def bitcast(self, value: str, target: torch.dtype) -> str:
-        return f"{value}.to({SPELLINGS[target].triton}, bitcast=True)"
-
-    def compute(self, name: str, args: list[str], dtype: torch.dtype, rough: bool = False) -> str:
-        op = ELEMENTWISE[name]
-        self.helpers |= dict.fromkeys(filter(None, [op.triton_helper]))
-        cheaper = op.rough_triton if rough and dtype == torch.float32 else None
-        return (cheaper or pick(op.triton, dtype)).format(*args)
+    def combine_shares(self, row: TileScope, reductions: Sequence[Ref]) -> dict[Ref, RunningState]:
+        (along_row,) = self.placer.tile([self.placer.row])
+        shares = self.build.let("shares", Lane(TileAxis("shares", self.schedule.most_shares, along_row.position)))
+        exists, states = self.build.let("shares_mask", shares < self.shares), {}
+        for ref in reductions:
+            op = self.kernel.body[ref]
+            is_earlier = shares < self.share if isinstance(op, Reduce) and op.before and self.share else None
+            states[ref] = self.read_partials(row, ref, shares, all_of(exists, is_earlier))
+        return {ref: self.accumulator(ref).fold(state, shares.tile) for ref, state in states.items()}

@@ -28,9 +28,11 @@ def statistics(x, dim):
     [
         ((37, 24), 1, "rows8x4"),
         ((5, 1000), 1, "rows256x4"),
-        ((3, 501), 1, "rows512x1"),
+        ((3, 101), 1, "rows128x1"),
+        ((5, 501), 1, "ragged128x4"),
         ((2, 20_000), 1, "long_rows4"),
-        ((2, 70_001), 1, "split_long_rows1"),
+        ((2, 70_001), 1, "split_ragged_rows4"),
+        ((2, 21, 40), 1, "short_columns"),
         ((100, 3, 36), 0, "columns4"),
         ((2, 1500, 7), 1, "split_columns1"),
     ],

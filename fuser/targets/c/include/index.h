@@ -4,7 +4,7 @@ static const int64_t fz_nothing; /* what a masked lane reads, if its tensor has 
 
 static inline int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static inline int64_t fz_clamp(int64_t a, int64_t most) { return a < 0 ? 0 : fz_min(a, most); }
+static inline int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* By a size, whose multiplier and shift the host has computed. */
 static inline int64_t fz_divide(uint64_t n, uint64_t multiplier, int64_t shift) {

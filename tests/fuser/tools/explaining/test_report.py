@@ -126,4 +126,4 @@ def test_the_ir_is_dumped_after_each_pass_though_the_graph_is_in_the_cache(tmp_p
     dumps = {path.stem[3:]: path.read_text() for path in sorted(tmp_path.glob("graph0/*"))}
     assert {"remove_dead_nodes", "nest_sums", "place_anchors", "write_into_concatenations"} < dumps.keys()
     assert "= call aten.mm.default(v0, v" in dumps["given"]
-    assert all("fn_relu_add_" in dumps[stage] for stage in ("groups", "kernels", "sources", "program"))
+    assert all("fn_relu_add_" in dumps[stage] for stage in ("groups", "kernels", "loops", "sources", "program"))

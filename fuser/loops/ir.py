@@ -1,0 +1,188 @@
+"""The loop IR: how a kernel is walked. A `Nest` is the code of one launch.
+
+A kernel says what is computed. A schedule turns it into nests, in which every choice has been made: loops, tiles,
+masks, accumulators and staging. A printer only spells what it finds.
+
+A statement on tiles acts on all their lanes. A `For` over an axis's lanes runs its body for one lane at a time, and a
+name that is defined inside it holds that lane's value alone.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from fuser.groups.buffer import Buffer
+from fuser.loops.expressions import Expr, Lane, Local, Tile
+from fuser.runtime.program.records import Failure
+from fuser.symbolic.sizes import Size
+
+
+@dataclass(eq=False)
+class Let:
+    """Names a value, which never changes."""
+
+    local: Local
+    value: Expr
+
+
+@dataclass(eq=False)
+class Declare:
+    """Makes a variable, which a loop can carry. With no initial value, it must be assigned before it is used."""
+
+    local: Local
+    value: Expr | None
+
+
+@dataclass(eq=False)
+class Assign:
+    local: Local
+    value: Expr
+
+
+@dataclass(eq=False)
+class Fold:
+    """Names the reduction of a tile over some axes. The value is first broadcast along any of them that it lacks."""
+
+    local: Local
+    kind: str  # a key of `REDUCTIONS`
+    value: Expr
+    over: Tile
+
+
+@dataclass(eq=False)
+class Write:
+    """Stores a value from each lane of `tile` where `mask` is true."""
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    mask: Expr | None
+    tile: Tile
+    kind: str = ""  # the reduction by which it combines with what is there; "" replaces that
+    atomic: bool = False
+
+
+@dataclass(eq=False)
+class Ensure:
+    """The launch fails if the condition is false in any lane."""
+
+    condition: Expr
+    failure: Failure
+
+
+@dataclass(eq=False)
+class Barrier:
+    """The threads that share a tile all finish their earlier reads and writes."""
+
+
+@dataclass(eq=False)
+class Prefetch:
+    """A hint. The offset may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Expr
+
+
+@dataclass(eq=False)
+class Scratch:
+    """Memory that belongs to one worker while `body` runs. On the stack, its length is a constant."""
+
+    buffer: Buffer
+    length: Size
+    on_stack: bool
+    body: list[Stmt] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Stage:
+    """Copies a block of an operand to scratch memory, transposed.
+
+    That is, `target[r * pitch + c] = source[offset + c * stride + r]` for each r below `rows` and c below `columns`.
+    """
+
+    target: Buffer
+    pitch: int
+    source: Buffer
+    offset: Expr
+    stride: Expr
+    rows: Expr
+    columns: Expr
+
+
+class LoopKind(enum.Enum):
+    SERIAL = "for"
+    VECTOR = "vector for"  # Its iterations are independent, and one worker runs them.
+    PARALLEL = "parallel for"  # Its iterations are shared among the launch's workers: programs, or threads.
+
+
+@dataclass(eq=False)
+class For:
+    """Counts from `start` towards `end`, which is left out.
+
+    `digits` spell the counter as a point of a grid, the last fastest. Each is a name, and how many values it takes.
+    """
+
+    kind: LoopKind
+    counter: Local | Lane
+    start: Expr
+    end: Expr
+    step: Expr
+    digits: Sequence[tuple[Local, Size]] = ()
+    body: list[Stmt] = field(default_factory=list)
+
+    @property
+    def carried(self) -> list[Local]:
+        """The variables from outside that its body assigns."""
+        inside = list(walk(self.body))
+        own = {statement.local for statement in inside if isinstance(statement, Declare)}
+        return list(dict.fromkeys(s.local for s in inside if isinstance(s, Assign) and s.local not in own))
+
+
+@dataclass(eq=False)
+class When:
+    condition: Expr
+    then: list[Stmt] = field(default_factory=list)
+    otherwise: list[Stmt] = field(default_factory=list)
+
+
+Stmt: TypeAlias = Let | Declare | Assign | Fold | Write | Ensure | Barrier | Prefetch | Scratch | Stage | For | When
+
+
+@dataclass(eq=False)
+class Nest:
+    label: str
+    body: list[Stmt]
+    grid: Sequence[Size]  # how many iterations each of its parallel loops has, outermost first
+    reads: Sequence[Buffer]  # Scratch memory is in neither.
+    writes: Sequence[Buffer]
+    workspaces: Mapping[Buffer, Size]  # the buffers that pass values between launches, with their lengths
+    failures: Sequence[Failure]
+    index_bits: int = 64
+    rank: int = 1  # how many dimensions its tiles have
+    aligned: frozenset[Buffer] = frozenset()  # to 16 bytes
+    may_alias: bool = True  # whether two of its buffers may be the same memory
+    work: Size = 0  # how many elements it visits, which tells whether threads are worth waking
+
+
+def blocks_of(statement: Stmt) -> tuple[list[Stmt], ...]:
+    if isinstance(statement, When):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, For | Scratch) else ()
+
+
+def walk(block: Sequence[Stmt]) -> Iterator[Stmt]:
+    """Every statement, outer before inner."""
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from walk(inner)
+
+
+def operands_of(statement: Stmt) -> list[Expr]:
+    """The expressions that a statement evaluates itself."""
+    return [
+        value for name, value in vars(statement).items() if isinstance(value, Expr) and name not in ("local", "counter")
+    ]

@@ -1,0 +1,36 @@
+"""How a GPU's tiles touch memory and advance a scan."""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.graph.primitives import dtypes
+from fuser.kernel.ir import Load, Scan, Scatter, Store
+from fuser.loops.accumulators import Accumulator
+from fuser.loops.expressions import Expr, HostValue, Prefix, Tile, all_of, converted
+from fuser.loops.scope import LoopScope
+
+
+class TileScope(LoopScope):
+    def load(self, op: Load) -> Expr:
+        if op.buffer.by_value:
+            passed = dtypes.wide(op.dtype) if op.dtype.is_floating_point else torch.int64
+            return converted(HostValue(("item", op.buffer.name), passed), op.dtype)
+        axes = self.kernel.along(op.index).union(*(self.kernel.varies[ref] for ref in op.args))
+        mask = all_of(self.mask(axes), *(self.known[ref] for ref in op.args))
+        return self.build.read(op.buffer, self.index(op.index), mask)
+
+    def store(self, op: Store, value: Expr, mask: Expr | None, tile: Tile) -> None:
+        kind = op.kind if isinstance(op, Scatter) else ""
+        self.build.write(op.buffer, self.index(op.index), value, mask, tile=tile, kind=kind, atomic=bool(kind))
+
+    def scan(self, op: Scan, carry: Expr | None) -> Expr:
+        """In a loop, each tile goes on from the total of those before it."""
+        accumulator, over = Accumulator(self.build, op.kind, op.dtype), self.tile(self.kernel.reduced)
+        (terms,) = accumulator.padded([self.known[op.args[0]]], self.mask(self.kernel.reduced))
+        terms = self.build.let("terms", terms)
+        result = self.build.let("running", Prefix(op.kind, terms, over) if over else terms)
+        if carry is not None:
+            result = self.build.let("running", accumulator.combine(carry, result))
+            accumulator.merge([carry], accumulator.fold([terms], over))
+        return result
