@@ -165,6 +165,11 @@ def flatten(axes: Sequence[Axis]) -> Index:
 
 def unflattened_axes(position: Index) -> list[Axis]:
     """The axes that `flatten` made `position` from, outermost first."""
+    match position.terms:  # Planning asks this of every dimension that it meets, and most have one axis or none.
+        case ():
+            return []
+        case ((Axis() as only, 1),):
+            return [only]
     left = {axis: weight for axis, weight in position.terms if isinstance(axis, Axis)}
     found: list[Axis] = []
     stride: Size = 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -29,9 +29,23 @@ def subnormals_kept() -> Iterator[None]:
 
 
 @contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that last, and each of the garbage collector's passes would walk them again."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        try:
+            if gc.get_count()[0] > gc.get_threshold()[0] > 0:
+                gc.collect(1)  # One pass is due. This one takes what lasts straight to the oldest generation.
+        finally:
+            gc.enable()
+
+
+@contextmanager
 def set_for_compiling() -> Iterator[None]:
-    with interrupted_safely(), subnormals_kept(), ExitStack() as restore:
-        if gc.isenabled():  # Compiling makes many long-lived objects, which each full collection would walk.
-            restore.callback(gc.enable)
-            gc.disable()
+    with interrupted_safely(), subnormals_kept(), collector_paused():
         yield

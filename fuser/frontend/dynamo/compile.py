@@ -14,6 +14,7 @@ import torch
 
 from fuser.frontend.dynamo.backend import backend
 from fuser.frontend.dynamo.corrections import from_data
+from fuser.frontend.process import collector_paused
 from fuser.options import MODES, Options
 from fuser.runtime.errors import FuserError, UsageError
 from fuser.runtime.interrupts import interrupted_safely
@@ -57,7 +58,7 @@ def compile_with(
 
 
 def _on_frame(around: frames.AroundTracing, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
-    with interrupted_safely():
+    with interrupted_safely(), collector_paused():
         return around(code, arguments, functools.partial(_with_own_errors, trace))
 
 
