@@ -9,7 +9,13 @@ import torch
 from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput, PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import (
+    GradAOTOutput,
+    InputMutationAOTOutput,
+    PlainAOTOutput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
+)
 from torch._functorch.partitioners import default_partition
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -90,6 +96,17 @@ def output_roles(module: fx.GraphModule) -> tuple[list[int], dict[int, fx.Node]]
     updates = ((i, each.mutated_input) for i, each in outputs if isinstance(each, InputMutationAOTOutput))
     results = [i for i, each in outputs if isinstance(each, PlainAOTOutput)]
     return results, {i: inputs[each] for i, each in updates if each in inputs}
+
+
+def takes_a_common_base(module: fx.GraphModule) -> bool:
+    """Whether arguments that overlap have been replaced by one input, from which the graph takes each as a view."""
+    descriptions = (node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder"))
+    return any(isinstance(each, SyntheticBaseAOTInput | ViewBaseAOTInput) for each in descriptions)
+
+
+def has_no_common_base(error: BaseException) -> bool:
+    """Whether tracing failed to make that input, as it does for symbolic sizes if no argument records a base."""
+    return "size_bytes_is_heap_allocated_" in str(error)
 
 
 def takes_a_list(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:

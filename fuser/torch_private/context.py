@@ -10,9 +10,11 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as sizes_config
+from torch.fx.experimental.symbolic_shapes import TrackedFake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.torch_private.autograd_function import rewrites_backward
+from fuser.torch_private.fakes import example_in
 
 
 def is_plain_context() -> bool:
@@ -71,6 +73,25 @@ def known_of_sizes() -> list[object]:
     asserted = (each.expr for asserts in known.deferred_runtime_asserts.values() for each in asserts)
     kinds = known.var_to_range.items(), known.replacements.items(), known.divisible, asserted
     return [sorted(map(str, each)) for each in (*kinds, (guard.expr for guard in known.guards))]
+
+
+@contextmanager
+def new_sizes_guardable() -> Iterator[None]:
+    """Tell Dynamo where to read the sizes that are first given symbols meanwhile, if a guard is about them.
+
+    AOTAutograd makes such a symbol for the base of an argument that is a view. Dynamo knows only the symbols of the
+    tensors that it has seen itself, and fails as it builds a guard on any other.
+    """
+    environment = _environment()
+    known = set(environment.var_to_sources)
+    yield
+    if not (new := environment.var_to_sources.keys() - known) or environment.tracked_fakes is None:
+        return
+    guarded = {symbol for guard in environment.guards for symbol in environment.simplify(guard.expr).free_symbols}
+    for symbol in sorted(new & guarded, key=str):
+        if symbol.is_integer and (example := example_in(environment, symbol)) is not None:
+            size = environment.create_symintnode(symbol, hint=int(example))
+            environment.tracked_fakes.append(TrackedFake(size, environment.var_to_sources[symbol][0], None))
 
 
 class SizeGuards:

@@ -7,6 +7,7 @@ hidden bases of any results that are views of one another.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,18 @@ def take_over_sole_views() -> list[int]:
     first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
     kinds = OutputType.non_alias, OutputType.unsafe_view_alias
     return [position for position, result in enumerate(metadata.output_info, first) if result.output_type in kinds]
+
+
+def rebuild_views_from_strides() -> None:
+    """Have AOTAutograd rebuild each returned view of an input from its sizes, strides and offset.
+
+    It would repeat the user's view ops, and apply them to the common base of overlapping arguments, though the user
+    applied them to one argument. With `x = base[2:]`, the result `x[:3]` would come back as `base[:3]`.
+    """
+    results = _metadata().output_info
+    for position, result in enumerate(results):
+        if result.output_type in (OutputType.alias_of_input, OutputType.is_input):
+            results[position] = replace(result, view_meta_sequence=None)
 
 
 class ForwardOutputs(NamedTuple):

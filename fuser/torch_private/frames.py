@@ -20,6 +20,7 @@ from torch._dynamo.exc import (
 )
 
 from fuser.torch_private import patches
+from fuser.torch_private.aot_autograd import has_no_common_base
 from fuser.torch_private.state import restored_on_failure
 
 __all__ = ["BackendCompilerFailed", "TorchDynamoException", "TorchRuntimeError", "UncapturedHigherOrderOpError"]
@@ -75,7 +76,7 @@ def has_compiled(traced: Any) -> bool:
 def needs_static_views(error: Exception) -> bool:
     """Dynamo cannot guard a size of a view's base, or AOTAutograd cannot make one base for arguments that overlap."""
     in_guards = any(frame.f_code.co_name == "produce_guards_verbose" for frame, _ in walk_tb(error.__traceback__))
-    return in_guards or "size_bytes_is_heap_allocated_" in str(error)
+    return in_guards or has_no_common_base(error)
 
 
 def _marks_of(tensor: torch.Tensor) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fuser.frontend.dynamo.backend import backend
+from fuser.frontend.dynamo.calling import overlap
 from fuser.frontend.dynamo.corrections import from_data
 from fuser.frontend.process import collector_paused
 from fuser.options import MODES, Options
@@ -86,7 +87,8 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
     """
     tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
     try:
-        return _trace_through_data(tensors, trace)
+        with overlap.retrace_allowed(not dynamic):
+            return _trace_through_data(tensors, trace)
     except (frames.UncapturedHigherOrderOpError, frames.TorchRuntimeError) as error:
         if not tensors:
             raise

@@ -35,7 +35,7 @@ from fuser.passes.partition.requests import BackwardGraph
 from fuser.pipeline import Compilation, compiling, split_joint
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request, Runner
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
-from fuser.torch_private import aot_autograd, autograd_function, forward_metadata, patches, state
+from fuser.torch_private import aot_autograd, autograd_function, context, forward_metadata, patches, state
 
 REWRITES = attention.written_out, attention.with_repeated_heads
 MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
@@ -57,18 +57,19 @@ def compile_traced(
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
-        with state.restored_on_failure(module), patches.autograd_function_adapted(stages.adapt_function):
+        with (
+            state.restored_on_failure(module),
+            context.new_sizes_guardable(),
+            patches.autograd_function_adapted(stages.adapt_function),
+        ):
             return trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition)
 
-    if options.eager_random:
-        with patches.unused_draws_kept():
-            compiled = trace(rewritten)
-    else:
-        try:
-            with stamping.stamped(rewritten) as shortened:
-                compiled = trace(shortened)
-        except stamping.Misfit:
-            compiled = trace(rewritten)
+    try:
+        compiled = _traced(rewritten, trace, options)
+    except RuntimeError as error:
+        if not aot_autograd.has_no_common_base(error) or overlap.can_retrace():
+            raise
+        return overlap.unfused(module)
     if stages.whole and stages.run_backward and for_report:
         stages.run_backward(stages.whole.everything)
     if place and stages.wrapping and stages.run_forward and place.note_guards():
@@ -77,6 +78,20 @@ def compile_traced(
     compiled = partial_gradients.guarded(compiled, module, stages.has_subclasses)
     compiled = replay.on_failure(compiled, module, inputs, stages.written)
     return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
+
+
+def _traced(
+    module: fx.GraphModule, trace: Callable[[fx.GraphModule], Callable[..., Any]], options: Options
+) -> Callable[..., Any]:
+    """With each repeated block traced once, unless the order of eager's random draws is to be kept."""
+    if options.eager_random:
+        with patches.unused_draws_kept():
+            return trace(module)
+    try:
+        with stamping.stamped(module) as shortened:
+            return trace(shortened)
+    except stamping.Misfit:
+        return trace(module)
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
@@ -107,6 +122,7 @@ class _Stages:
         self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
         self.written: set[int] = set()  # the positions of inputs
         self.has_merged_inputs = False  # into one base, from which the graph takes each at its traced offset
+        self.takes_a_common_base = False  # the kind of merging that overlapping arguments cause
         self.takes_plain_tensors = all(is_plain(each) for each in inputs if isinstance(each, torch.Tensor))
         self.has_subclasses = False  # that AOTAutograd has taken apart
         self.halves: Halves | None = None
@@ -123,6 +139,7 @@ class _Stages:
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
         count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
         labels = self.labels if count == len(self.labels) and not is_backward else ()
+        self.takes_a_common_base |= aot_autograd.takes_a_common_base(aten)
         stamping.expand(aten)
         returned_views.reroot(aten)
         for node in (each for each in aten.graph.nodes if is_backward or phase_of(each) is Phase.BACKWARD):
@@ -196,6 +213,8 @@ class _Stages:
             graph = importer.run()
             if self.for_report:
                 importer.keep_traced()
+        if self.takes_a_common_base:
+            forward_metadata.rebuild_views_from_strides()
         views = wrappers.sole_views(graph, forward_metadata.take_over_sole_views())
         self.plan, updates = wrappers.gradients_plan()
         if self.halves and self.whole:

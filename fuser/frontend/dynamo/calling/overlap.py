@@ -6,10 +6,14 @@ Tracing takes account of the sharing that it sees, but Dynamo does not check tha
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+_can_retrace = ContextVar("can_retrace", default=False)
 
 
 def _sharing(inputs: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> list[list[int]]:
@@ -50,3 +54,27 @@ def guarded(
         return compiled(*inputs)
 
     return call
+
+
+@contextmanager
+def retrace_allowed(is_allowed: bool) -> Iterator[None]:
+    """Says whether the caller will trace the frame again with constant sizes if overlapping arguments make it fail."""
+    token = _can_retrace.set(is_allowed)
+    try:
+        yield
+    finally:
+        _can_retrace.reset(token)
+
+
+def can_retrace() -> bool:
+    return _can_retrace.get()
+
+
+def unfused(eager: Callable[..., Any]) -> Callable[..., Any]:
+    """For a graph that PyTorch cannot trace, since its arguments overlap and their sizes are symbolic."""
+    warnings.warn(
+        "an argument that is written shares memory with another, and their sizes are dynamic, so fuser runs this graph "
+        "unfused. Compile with dynamic=False, or with fuser.compile's default",
+        stacklevel=2,
+    )
+    return eager
