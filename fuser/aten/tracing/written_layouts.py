@@ -21,10 +21,12 @@ _RELAYING = re.compile(
 
 
 def loses_its_layout(name: str, target: Any) -> bool:
-    """A target with gaps is part of a larger tensor, whose strides tracing does keep."""
-    if not (_RELAYING.fullmatch(name) and isinstance(target, torch.Tensor) and target.layout == torch.strided):
-        return False
-    if fakes.symbols_from_data(target):
+    return bool(_RELAYING.fullmatch(name)) and is_permuted(target)
+
+
+def is_permuted(target: Any) -> bool:
+    """And dense. A target with gaps is part of a larger tensor, whose strides tracing does keep."""
+    if not isinstance(target, torch.Tensor) or target.layout != torch.strided or fakes.symbols_from_data(target):
         return False
     shape, strides = ([fakes.example_number(size) for size in sizes] for sizes in (target.shape, target.stride()))
     with fakes.as_in_eager():

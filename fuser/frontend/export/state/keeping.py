@@ -59,6 +59,11 @@ class State:
             before.restore()
             generator = outside.moved_generator()
             outside.restore_generators()
+        if outside.undo_seeding():
+            raise UnsupportedError(
+                "the model calls torch.manual_seed, and a program cannot; seed before each call of the program, "
+                "or keep the numbers that it draws in a buffer"
+            )
         if iterator := outside.moved_iterator():
             raise UnsupportedError(
                 f"the model takes an item from {iterator}, and a program would repeat that item at every call; "

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fuser.frontend.export.arguments.strides import MAY_COPY
+from fuser.runtime.errors import UnsupportedError
 from fuser.torch_private.exported_programs import depends_on_inputs, is_transformed, pytree, version_of
 from fuser.torch_private.running import wraps_tensors
 
@@ -69,6 +70,11 @@ class Observer(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         name, given = getattr(func, "__name__", "").partition(".")[0], args
+        if func is torch.autograd.grad and any(map(is_transformed, pytree.tree_leaves(args[0]))):
+            raise UnsupportedError(
+                "torch.export cannot trace torch.func.grad, vjp or jacrev; "
+                "call torch.autograd.grad under torch.enable_grad() instead"
+            )
         if self.stand_ins or self.rebound:
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.current, (args, kwargs))
         is_data = getattr(func, "__self__", None) is _DATA

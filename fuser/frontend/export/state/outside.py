@@ -19,6 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy
+import torch
 
 from fuser.frontend.export.state.attributes import Attributes
 from fuser.torch_private.per_thread import wrapped
@@ -50,8 +51,16 @@ class Outside:
         self._iterators = [
             (value, name, _position_of(value)) for value, name in iterators if not attributes.sees(value)
         ]
+        self._pytorchs_state = torch.get_rng_state()
         names = attributes.names_in_code | {value.__name__ for value, _ in held if _is_a_builtin(value)}
         self.may_read_the_clock = not names.isdisjoint(_UNWATCHED)  # or the system's entropy
+
+    def undo_seeding(self) -> bool:
+        """Whether `torch.manual_seed` has been called. Tracing draws nothing, so that leaves a freshly seeded state."""
+        state, fresh = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        if was_seeded := torch.equal(state, fresh) and not torch.equal(state, self._pytorchs_state):
+            torch.set_rng_state(self._pytorchs_state)
+        return was_seeded
 
     def moved_iterator(self) -> str | None:
         return next((name for value, name, old in self._iterators if _position_of(value) != old), None)

@@ -22,7 +22,7 @@ from fuser.aten.importer.traced_sizes import guard_ones
 from fuser.aten.tracing import whole_interpolation, written_windows
 from fuser.aten.tracing.table import decomposition_table
 from fuser.aten.tracing.writes import mark_writes, refuse_boolean_scan
-from fuser.aten.tracing.written_layouts import loses_its_layout, write_
+from fuser.aten.tracing.written_layouts import is_permuted, loses_its_layout, write_
 from fuser.frontend.export.arguments.strides import source_of
 from fuser.frontend.export.state.observer import ask_what_is_squeezed
 from fuser.frontend.export.tracing.argument_views import ArgumentViews
@@ -183,6 +183,9 @@ class _Neutral(fx.Interpreter):
                 refuse_boolean_scan(name, args[0], users_line(node))
             if args and loses_its_layout(name, args[0]):
                 return self.views.note(op, args, kwargs, write_(op, *args, **kwargs))
+            if is_permuted(kwargs.get("out")):
+                out = kwargs["out"]
+                return self.views.note(op, args, kwargs, out.copy_(op(*args, **kwargs | {"out": out.clone()})))
             if op is not ATTENTION and not is_picked:
                 return self.views.note(op, args, kwargs, op(*args, **kwargs))
             schema = operators.schema_of(op)

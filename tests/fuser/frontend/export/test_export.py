@@ -376,3 +376,17 @@ def test_a_torchao_model(scheme, tmp_path):
     program.save(tmp_path / "bare.fuser", weights=False)
     for each in (program, fuser.load(tmp_path / "bare.fuser", weights=model.state_dict())):
         assert_close([each(x), each(x[:1])], [model(x), model(x[:1])])
+
+
+def test_a_permuted_tensor_that_is_written_keeps_its_strides():
+    def model(x):
+        return (x * 2).T.cumsum_(1).relu(), torch.add(x, 1, out=torch.empty(4, 3).T).relu()
+
+    x = torch.randn(3, 4)
+    assert_close(fuser.export(model, (x,), targets="cpu")(x), model(x), check_stride=True)
+
+
+@pytest.mark.parametrize("loss", [torch.sin, lambda x: F.conv1d(x, torch.ones(1, 1, 2))], ids=["sin", "convolution"])
+def test_a_functional_gradient_is_refused_by_name(loss):
+    with pytest.raises(fuser.UnsupportedError, match=r"cannot trace torch\.func\.grad"):
+        fuser.export(lambda x: torch.func.grad(lambda y: loss(y).sum())(x), (torch.randn(1, 1, 3),), targets="cpu")

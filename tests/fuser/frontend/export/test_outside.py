@@ -42,6 +42,7 @@ REFUSED = {
     "a bound draw": (numpy.random.RandomState(0).rand, lambda source, x: x * source(), "'source'"),
     "a new generator": (None, lambda _, x: x * numpy.random.default_rng().random(), "unseeded"),
     "the clock": (None, lambda _, x: x * int(time.time()), "the time"),
+    "a seed": (None, lambda _, x: x + (torch.manual_seed(5), torch.rand(3))[1], "manual_seed"),
     "count": (itertools.count(), times_the_next, "an item from 'source'"),
     "cycle": (itertools.cycle([1, 2]), times_the_next, "an item from 'source'"),
     "a list's iterator": (iter([1, 1, 2]), times_the_next, "an item from 'source'"),
