@@ -21,6 +21,9 @@ import runtime, symbolic
 
 assert runtime.OWNER == symbolic.OWNER == "the user"
 assert pathlib.Path(fuser.__file__).is_relative_to(sys.argv[1]), fuser.__file__
+from fuser.frontend.dynamo.cache.source_digest import source_files
+
+assert {"runtime", "symbolic"} <= {path.parent.name for path in source_files()}
 assert fuser.stats().kernels_compiled
 assert "<html" in fuser.explain(torch.sin, (torch.ones(3),))._page()
 """
@@ -106,8 +109,9 @@ def test_an_install_holds_every_source_file_under_the_one_name(source, project):
 
 
 @pytest.mark.slow
-def test_an_editable_install_adds_only_the_one_name(project):
-    (python, _), clone = project.new_environment(), project.clone()
+@pytest.mark.parametrize("has_links", [True, False])
+def test_an_editable_install_adds_only_the_one_name(has_links, project):
+    (python, _), clone = project.new_environment(), project.clone("--config", f"core.symlinks={has_links}")
     project.run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", "--editable", clone)
     found = f"from importlib.util import find_spec; print([find_spec(name) for name in {LINKS}])"
     assert project.run(python, "-c", found, cwd=python.parent) == "[None, None]"
