@@ -45,7 +45,7 @@ class Compilation:
     launches: Sequence[PlannedLaunch]
     examples: Examples
     made_from: MadeFrom
-    results: int | None = None  # of a forward graph that has a backward: its later outputs are saved for that
+    results: int | None = None  # In training, forward's outputs after this many are saved for backward.
 
 
 def compile_graph(
@@ -59,9 +59,9 @@ def compile_graph(
 def compiling(
     graph: Graph, options: Options, examples: Examples | None, exact_inputs: bool = True, ahead_of_time: bool = False
 ) -> Iterator[Compilation]:
-    """`examples` come with a traced graph. The variants that they choose are built while the body runs.
+    """A traced graph comes with `examples` of its sizes. The variants for those are built while the `with` body runs.
 
-    `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
+    With `ahead_of_time`, nothing is built, and no kernel is taken from a graph that this process compiled earlier.
     """
     options = replace(options, autotune=options.autotune and not ahead_of_time)
     dump, start = Dump(options.dump), time.perf_counter()
@@ -69,16 +69,17 @@ def compiling(
     for block, block_graph in with_blocks(graph):
         run_passes(block_graph, options, examples or {}, dump, ahead_of_time)
         graphs[block] = block_graph
-    plans = {block: plan_fusion(each) for block, each in graphs.items()}
+    plans = {block: plan_fusion(block_graph) for block, block_graph in graphs.items()}
     plan = FusionPlan(
-        [s for each in plans.values() for s in each.steps], [r for p in plans.values() for r in p.refusals]
+        [step for part in plans.values() for step in part.steps],
+        [refusal for part in plans.values() for refusal in part.refusals],
     )
     kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
     steps = {}
-    for block, each in graphs.items():
+    for block, block_graph in graphs.items():
         its_kernels = {step: kernels[step] for step in plans[block].steps if isinstance(step, Fused)}
-        steps[block] = plan_launches(each, plans[block], its_kernels, {**(examples or {}), **each.floats})
-    launches = [step for each in steps.values() for step in each if isinstance(step, PlannedLaunch)]
+        steps[block] = plan_launches(block_graph, plans[block], its_kernels, {**(examples or {}), **block_graph.floats})
+    launches = [step for part in steps.values() for step in part if isinstance(step, PlannedLaunch)]
     with building({} if ahead_of_time else codes_to_build(launches, options), options.workers):
         program, made_from = assemble(graphs, steps, exact_inputs, options.settings)
         dump.rest(plan, program, options)

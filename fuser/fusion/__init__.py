@@ -1,1 +1,1 @@
-"""From a graph to kernels: what to keep in memory, what shares a kernel, and in which loops."""
+"""Decide which stores of a graph share a kernel, and in what order the kernels and the unfused ops run."""

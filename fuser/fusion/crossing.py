@@ -1,4 +1,9 @@
-"""When a FusionOp that reduces across another's rows can join it, so that the data is read once."""
+"""When a FusionOp that reduces across another's rows can join it, so that the data is read once.
+
+In a layer norm's backward, the input's gradient needs sums along each row, and the weight's gradient is a sum down each
+column. One kernel can do both, but a column's sum is complete only after the last row. So nothing that is done for
+each row may need it.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +14,12 @@ from fuser.graph.ir import Node, Value
 from fuser.groups.group import covered_nodes
 from fuser.symbolic.sizes import product, typical
 
-FEWEST_ROWS = 4  # A float32 partial result, written and read, is as many bytes as four rows of halves.
-MOST_CROSSING = 6  # Each takes a register for each of a thread's elements.
+FEWEST_ROWS = 4  # Writing and reading a row of float32 partial results moves as many bytes as four rows of halves.
+MOST_CROSSING = 6  # Each crossing reduction takes a register for each of a thread's elements.
 
 
 def _spans_all(unit: FusionOp, anchor: Node) -> bool:
+    """Whether the anchor writes an element for every point of the space."""
     return {axis for index in unit.space.alignment[anchor] for axis in index.axes} == set(unit.space.axes)
 
 
@@ -27,11 +33,14 @@ def _late(unit: FusionOp, reductions: list[Node]) -> set[Value]:
 
 
 def _read_late(unit: FusionOp, late: set[Value]) -> Iterator[Value]:
+    """What is read by the anchors that compute something further from a `late` result."""
     finishing = [each for each in unit.anchors if each.output in late and each.inputs[-1].op != "reduce"]
     return (each for node in covered_nodes(finishing) for each in node.inputs)
 
 
 def _reductions(unit: FusionOp, crossing: bool) -> list[Node]:
+    """Its reductions across the rows, or else those along them."""
+
     def crosses(node: Node) -> bool:
         place = unit.space.alignment[node]
         return {axis for dim in node.attrs["axes"] for axis in place[dim].axes} not in (unit.space.reduced, set())
@@ -40,11 +49,13 @@ def _reductions(unit: FusionOp, crossing: bool) -> list[Node]:
 
 
 def obstacle_to_crossing(rows: FusionOp, across: FusionOp) -> str | None:
+    """Why `across` cannot join `rows`, or None if it can."""
     row, crossed, reductions = rows.space.reduced, across.space.reduced, _reductions(across, crossing=False)
     innermost = {
         axis for read in rows.reads if read.offset.axes >= row for axis, step in read.offset.terms if step == 1
     }
-    # Either a whole row is kept, as for a layer's weight, or an outer part of it, as for a group's channels.
+    # The crossing result has an element for each place in a row, as a layer norm's weight does, or for each outer part
+    # of a row, as a group norm's does. Either way the kernel must walk memory in order.
     is_walkable = crossed > row or bool(innermost & (row & crossed or row))
     if not is_walkable or set(rows.space.axes) != set(across.space.axes):
         return DIFFERENT_AXES

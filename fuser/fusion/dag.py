@@ -16,7 +16,8 @@ class Dag:
         self._before: dict[int, set[int]] = {}
         self._after: dict[int, set[int]] = {}
         self._merged_into: list[int] = []
-        # A table made once and read by every layer is searched for only as far back as the layer before.
+        # For a vertex, a descendant that `can_merge` has found. A search that reaches it can stop. So for a mask that
+        # every layer reads, each search goes back only one layer.
         self._descendant: dict[int, int] = {}
 
     def add(self, before: Iterable[int]) -> int:

@@ -1,7 +1,8 @@
 """Which steps of a graph can fail on their data, on the CPU, where a caller can catch the error and carry on.
 
-No write to an input runs before such a step that precedes it, nor in the same kernel. A failure then finds the inputs
-as they were, but for scatters that the program does earlier. On a GPU a failure ends the process's use of the device.
+A write to an input waits for every earlier step that can fail, and shares no kernel with one. So a failure finds the
+inputs unchanged, apart from scatters that come earlier in the program. On a GPU there is nothing to protect, since a
+failed check ends the process's use of the device.
 """
 
 from __future__ import annotations
@@ -28,12 +29,18 @@ def writes_an_input(node: Node) -> bool:
 
 
 def fallible_steps(graph: Graph) -> dict[Node, set[Condition]]:
-    """Each with the conditions that it is the first to check. There are none unless the graph writes an input."""
+    """The steps that can fail, each with the conditions that it is the first to check.
+
+    It is empty unless the graph writes an input.
+    """
+    if not any(map(writes_an_input, graph.nodes)):
+        return {}
     found: dict[Node, set[Condition]] = {}
     passed: set[Condition] = set()
-    for node in graph.nodes if any(map(writes_an_input, graph.nodes)) else ():
+    for node in graph.nodes:
         if KIND_OF[node.op] is Kind.NON_FUSIBLE:
-            found |= {node: set()} if _call_can_fail(node) else {}
+            if _call_can_fail(node):
+                found[node] = set()
         elif node.output.is_buffer and (new := conditions_of(covered_nodes([node])) - passed):
             found[node] = new
             passed |= new
@@ -48,7 +55,10 @@ def _call_can_fail(node: Node) -> bool:
 
 
 def may_fail_after_writing(anchors: Sequence[Node], fallible: dict[Node, set[Condition]]) -> bool:
-    """If they were one kernel. A scatter skips an element whose own index is bad."""
+    """Whether a kernel with these anchors could write an input and then fail.
+
+    A scatter's own check does not count, since it skips the element whose index is bad.
+    """
     conditions = set().union(*(fallible.get(each, ()) for each in anchors))
     return bool(conditions) and any(
         not conditions <= conditions_of([each]) for each in anchors if writes_an_input(each)

@@ -28,14 +28,21 @@ class BufferAccess(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FusionOp:
-    """Each anchor spans all the axes, or all but the reduced ones, or else all but the crossed ones."""
+    """Some anchors, which are stores and assignments, that can run as one kernel.
+
+    Take a kernel over `[row, column]` that reduces along `column`. An anchor can be one of three kinds:
+
+    - it writes an element for each point, as a norm's result does, and so uses all the axes;
+    - it writes an element for each row, as the norm's mean does, and so uses all but the reduced axes;
+    - it writes an element for each column, as a weight's gradient does, and so uses all but the `crossed` axes.
+    """
 
     anchors: tuple[Node, ...]
     space: Space
     reads: tuple[BufferAccess, ...]
     writes: tuple[BufferAccess, ...]
     ops: int
-    crossed: frozenset[Axis] = frozenset()  # what its reductions across the rows are over, if it has any
+    crossed: frozenset[Axis] = frozenset()  # the axes of its reductions across the rows, such as `row` above
 
     def along(self, route: Route) -> FusionOp:
         reads, writes = (
@@ -67,7 +74,7 @@ def _without_divisions(axes: tuple[Axis, ...], offsets: tuple[Index, ...], facts
 
 
 def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionOp:
-    """One store or assignment, with the pure ops that it takes in. `lowered` spares repeated layers the work."""
+    """One store or assignment, with the pure ops that it takes in. `lowered` caches kernels by their text."""
     source = anchor.inputs[-1]
     reduction = source.node if source.op in ("reduce", "scan") else None
     axes = [Axis(number, size) for number, size in enumerate(reduction.inputs[0].shape if reduction else source.shape)]
@@ -100,7 +107,10 @@ def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[BufferAccess, 
 def _routes(
     ours: tuple[Axis, ...], theirs: tuple[Axis, ...], pairs: tuple[tuple[Index, Index], ...], facts: Facts
 ) -> tuple[Route, Route]:
-    """One that gives `theirs` numbers of their own, and one that joins them with `ours`. Like layers share both."""
+    """Two routes. The first renumbers `theirs`, so that none is among `ours`. The second merges the two sets of axes.
+
+    Each pair holds an offset over `ours` and an offset over `theirs` that should become equal.
+    """
     apart = Route(facts, [*ours, *theirs])
     apart.mapping = {axis: Index.of(apart.new_axis(axis.extent)) for axis in theirs}
     theirs = tuple(apart.axes(theirs))
@@ -115,7 +125,11 @@ def _routes(
 
 
 def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
-    """Carry both into one space: by what one makes for the other, then by what both read, then by mere extents."""
+    """Put both in one space.
+
+    Axes are matched first by the buffers that one writes and the other reads, then by those that both read, and last
+    by their extents alone.
+    """
     pairs = [(write.offset, read.offset) for write, read in hazards(a, b)]
     pairs += [(read.offset, write.offset) for write, read in hazards(b, a)]
     shared = [(x.offset, y.offset) for x in a.reads for y in b.reads if x.buffer is y.buffer]
@@ -163,7 +177,10 @@ def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
 def fuse(
     a: FusionOp, b: FusionOp, facts: Facts, obstacle: Callable[[FusionOp, FusionOp], str | None] = _obstacle
 ) -> FusionOp | Refusal:
-    """`obstacle` judges the two in one space. If it lets both reduce, in different ways, `a` has the rows."""
+    """`obstacle` is given the two in one space, and returns a reason to keep them apart or None.
+
+    If it lets both reduce over different axes, those of `a` become the rows, and those of `b` cross them.
+    """
 
     def refusal(reason: str) -> Refusal:
         return Refusal(a.anchors[-1], b.anchors[-1], reason)
@@ -183,7 +200,7 @@ def fuse(
 
 
 def overwritable(unit: FusionOp, results: Sequence[Value]) -> Iterator[Value]:
-    """The operands that a kernel with one pass and one store reads only where it then writes."""
+    """The operands whose memory a pointwise kernel's one result could take: each is read just where that is written."""
     anchors = unit.anchors
     if len(results) != 1 or any(a.op != "store" or a.inputs[0].op in ("reduce", "scan") for a in anchors):
         return

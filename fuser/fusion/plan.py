@@ -36,13 +36,13 @@ class Fused:
 
     @property
     def line(self) -> str:
-        """Of the user's op that can fail, if one can, or else of the last."""
+        """The user's line to blame for a failure: that of an op that checks its data, or else that of the last op."""
         nodes = [node for node in self.nodes if node.attrs.keys() & {"failure", "route"}] or self.nodes[::-1]
         return next((node.origin.line for node in nodes if node.origin.line), "")
 
     @property
     def hints(self) -> Hints:
-        """Of the last op that has any."""
+        """The hints of its last op that has any."""
         given = (node.origin.hints for node in reversed(self.nodes) if node.op != "store")
         return next((each for each in given if each != NO_HINTS), NO_HINTS)
 
@@ -81,7 +81,7 @@ class _Planner:
         nodes = covered_nodes([node]) if fusible else [node]
         operands = list(dict.fromkeys(value for each in nodes for value in each.inputs if value.is_buffer))
         is_call = node.op == "call"
-        # Sizes that an op learns or checks are relied on by whatever comes later, with no value to show it.
+        # Any later op may rely on a size that this one learns or checks, and no operand shows that it does.
         is_barrier = node.op == "require" or (is_call and (node.attrs["binds"] or node.attrs["barrier"]))
         is_ordered = is_barrier or (is_call and node.attrs["ordered"])
         overwritten = (
@@ -90,12 +90,16 @@ class _Planner:
 
         before = [self.maker[value] for value in operands if value in self.maker]
         before += [reader for value in overwritten for reader in self.readers.get(value.memory, [])]
-        before += self.may_have_failed if writes_an_input(node) else ()
+        if writes_an_input(node):
+            before += self.may_have_failed
         vertex = self.dag.add([*before, *self.last_barrier, *(self.last_ordered if is_ordered else [])])
         self.units[vertex] = pattern(node, self.graph.facts, self.lowered) if fusible else node
-        self.last_barrier = [vertex] if is_barrier else self.last_barrier
-        self.last_ordered = [vertex] if is_ordered else self.last_ordered
-        self.may_have_failed += [vertex] if node in self.fallible else ()
+        if is_barrier:
+            self.last_barrier = [vertex]
+        if is_ordered:
+            self.last_ordered = [vertex]
+        if node in self.fallible:
+            self.may_have_failed.append(vertex)
         self.maker |= dict.fromkeys(node.outputs, vertex)
         if fusible:
             for partner in list(self.partners(vertex)):
@@ -104,6 +108,7 @@ class _Planner:
             self.readers.setdefault(value.memory, []).append(vertex)
 
     def partners(self, vertex: int) -> Iterator[int]:
+        """What `vertex` should try to fuse with: the makers of what it reads, and then other readers of that."""
         unit = self.units[vertex]
         assert isinstance(unit, FusionOp)
         largest_first = sorted(dict.fromkeys(read.buffer for read in unit.reads), key=lambda each: -typical(each.numel))
@@ -129,7 +134,7 @@ class _Planner:
             self.merge(first, second, fused)
 
     def join_crossing(self) -> None:
-        """It comes last, since only a whole FusionOp shows whether anything in it waits for its reductions."""
+        """Try the refused pairs again, as `crossing` allows. That needs to see all that waits for each reduction."""
         for position, refusal in enumerate(self.refusals):
             pair = (self.dag.find(self.maker[each.output]) for each in (refusal.first, refusal.second))
             first, second = sorted(pair, key=self.dag.rank.__getitem__)
@@ -174,5 +179,5 @@ class _Planner:
 
 
 def _in_graph_order(unit: FusionOp, position: dict[Node, int]) -> Space:
-    """So that the numbering of axes does not depend on the order of merges."""
+    """Its space with the anchors in graph order, so that axes are numbered alike whatever order they merged in."""
     return Space(unit.space.reduced, dict(sorted(unit.space.alignment.items(), key=lambda item: position[item[0]])))

@@ -11,8 +11,9 @@ from fuser.fusion.plan import Fused
 from fuser.graph.ir import Node, Value
 from fuser.symbolic.sizes import typical
 
-MOST_PARAMETERS = 480  # A launch takes 4 KB of them.
-MOST_HELD = 1 << 25  # Bytes that only other kernels read. Apart, each would be freed before the next is made.
+MOST_PARAMETERS = 480  # A launch can take 4 KB of parameters, and each is at most 8 bytes.
+# The most bytes of temporaries that one launch makes. Launched apart, each could be freed before the next is made.
+MOST_HELD = 1 << 25
 
 
 def _writes(step: Fused) -> set[Value]:
@@ -22,13 +23,19 @@ def _writes(step: Fused) -> set[Value]:
 def find_siblings(
     steps: Sequence[Fused | Node], kind_of: Callable[[Fused], Hashable | None], parameters_of: Callable[[Fused], int]
 ) -> list[list[Fused] | Node]:
-    """The steps, with each launch moved up to the latest of its kind where it can be. None is no kind."""
+    """The steps, with launches gathered in lists.
+
+    A launch joins the latest list of its kind, unless it depends on that list or on anything after it. One whose kind
+    is None stays alone.
+    """
     placed: list[list[Fused] | Node] = []
-    latest: dict[
-        Hashable, tuple[int, int, int]
-    ] = {}  # for each kind: a place, and the parameters and bytes taken there
-    passing = {each for step in steps if isinstance(step, Fused) for each in step.buffers if each not in step.results}
-    passing.difference_update(each for step in steps if isinstance(step, Node) for each in step.inputs)
+    # For each kind: where its latest list is in `placed`, and the parameters and bytes that this list has so far.
+    latest: dict[Hashable, tuple[int, int, int]] = {}
+    # The temporaries: buffers that kernels read, and no unfused op does.
+    temporaries = {
+        each for step in steps if isinstance(step, Fused) for each in step.buffers if each not in step.results
+    }
+    temporaries.difference_update(each for step in steps if isinstance(step, Node) for each in step.inputs)
     last_write: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
     viewed_at: dict[Value, int] = {}
@@ -42,7 +49,7 @@ def find_siblings(
         after = max([-1, *(last_write.get(each, -1) for each in used), *(last_use.get(each, -1) for each in written)])
         after = max([after, *(viewed_at.get(each, -1) for each in step.buffers)])
         place, taken, held = latest.get(kind, (-1, 0, 0))
-        adds = sum(typical(each.numel) * each.dtype.itemsize for each in step.results if each in passing)
+        adds = sum(typical(each.numel) * each.dtype.itemsize for each in step.results if each in temporaries)
         if place <= after or taken + parameters_of(step) > MOST_PARAMETERS or (adds and held > MOST_HELD):
             place, taken, held = len(placed), 0, 0
             placed.append([])

@@ -1,1 +1,1 @@
-"""The graph IR: SSA values with symbolic shapes, how to build it, and the passes over it."""
+"""The graph IR: SSA values with symbolic shapes, and how to build, print and verify it."""

@@ -1,7 +1,7 @@
-"""Control flow. A branch or a loop is a call that holds closed graphs, so fusion passes over it as over any other.
+"""Control flow. A branch or a loop is a call that holds closed graphs, so fusion treats it as any other call.
 
 A block's inputs are a loop's carried values, and then what it captures: tensors, symbols and opaque values. Each tensor
-that it returns is new memory, or else the carried value in the same place.
+that it returns is new memory, or else is the carried input at the same position.
 """
 
 from __future__ import annotations
@@ -35,9 +35,10 @@ def close(
     sources: Mapping[Any, Callable[[], Any]],
     is_outer: Callable[[sympy.Symbol], bool],
 ) -> Closure:
-    """Finish a block whose outputs are set. `sources` give the outer value of each input that is not carried.
+    """Finish a block whose outputs are set. Its first `carried` inputs are a loop's carried values.
 
-    Only those that the block needs are asked for, so that no other is computed or put in memory on its account.
+    For each other input, `sources` has a function that gives its value in the outer graph. Only the functions of the
+    inputs that the block uses are called, so that nothing else is computed or stored for its sake.
     """
     graph = inner.graph
     _separate_outputs(inner, [each.value for each in graph.inputs[:carried]])
@@ -63,6 +64,7 @@ def close(
 
 
 def _separate_outputs(b: Emitter, carried: Sequence[Any]) -> None:
+    """Copy each output that shares memory with an input or with an earlier output."""
     taken: set[Value] = set()
     for position, value in enumerate(b.graph.outputs):
         if not isinstance(value, Value) or (position < len(carried) and value is carried[position]):
@@ -86,6 +88,7 @@ def updates_in_place(body: Graph, carried: Value, result: Value) -> bool:
 
 
 def keeps(nodes: Sequence[Node]) -> bool:
+    """Whether one of them may hold on to an operand after it has run, as pushing on a stack does."""
     return any(node.op == "call" and node.attrs["keeps"] for node in nodes)
 
 
@@ -127,7 +130,10 @@ def _add(b: Emitter, name: str, first: Any, closures: Sequence[Closure], results
 
 
 def with_blocks(graph: Graph) -> Iterator[tuple[Subgraph | None, Graph]]:
-    """`graph`, and then a copy of each block in it, at any depth. Forward and backward may share a block itself."""
+    """`graph`, and then a copy of each block in it, at any depth.
+
+    Passes change a graph in place, and forward and backward may share a block. That is why they get copies.
+    """
     yield None, graph
     for block in [block for node in graph.nodes if node.op == "call" for block in node.attrs["blocks"]]:
         yield from ((inner or block, each) for inner, each in with_blocks(_copy(block.graph)))

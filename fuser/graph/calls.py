@@ -21,7 +21,7 @@ Path = tuple[int | str, ...]
 Results = Sequence[tuple[Path, Any]]  # buffers, scalars or opaque values, each with its place in what an op returns
 
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
-# A schema does not promise that an op keeps no operand and returns none. These are known not to.
+# A schema does not tell whether an op holds on to an operand, or returns one. These ops are known to do neither.
 _CONTAINED = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|matmul|linear|conv[123]d|convolution(_backward)?|_?scaled_dot_product_\w+)\.\w+"
 )
@@ -102,10 +102,13 @@ def add_call(
     schema, tags = schema_of(op), getattr(op, "tags", ())
     operands = [each for each in leaves((args, kwargs)) if isinstance(each, Value)]
     is_aten, is_mutable = op.namespace in ("aten", "prims"), bool(schema and schema.is_mutable)
-    written = _written(schema, args, kwargs) if is_mutable else [] if results or is_aten else operands
-    for _, value in results if returns_a_view(op) else ():
-        if isinstance(value, Value):
-            value.base = (written or operands)[0].memory
+    written = _written(schema, args, kwargs) if is_mutable else []
+    if not (is_mutable or results or is_aten):  # A custom op that returns nothing may write any of its operands.
+        written = operands
+    if returns_a_view(op):
+        for _, value in results:
+            if isinstance(value, Value):
+                value.base = (written or operands)[0].memory
     barrier = not results or is_mutable
     return append_call(
         b,
@@ -129,13 +132,14 @@ def _by_name(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
 
 
 def draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Random numbers. Attention is tagged so for its dropout."""
+    """Whether the call draws random numbers. Attention has the tag for that, but draws none without dropout."""
     is_tagged = torch.Tag.nondeterministic_seeded in op.tags
     given = _by_name(schema_of(op), args, kwargs) if is_tagged else {}
     return is_tagged and given.get("dropout_p") != 0 and given.get("train") is not False
 
 
 def _written(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Value]:
+    """The operands that the schema marks as written."""
     given = _by_name(schema, args, kwargs)
     changed = [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     return [each for each in leaves(changed) if isinstance(each, Value)]

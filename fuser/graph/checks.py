@@ -11,7 +11,7 @@ from fuser.symbolic.sizes import Shape, Size
 
 
 class ValueCheck(NamedTuple):
-    """Every element of `value` is an index below `size`, or with no size is true."""
+    """Every element of `value` must be an index below `size`. If `size` is None, every element must be true."""
 
     value: Value
     size: Size | None
@@ -21,7 +21,7 @@ class ValueCheck(NamedTuple):
 def checks_of(node: Node) -> Iterator[ValueCheck]:
     indices = iter(node.inputs[1:])
     if node.op == "checked":
-        yield ValueCheck(_unspread(node.inputs[1]), None, node.attrs["failure"])
+        yield ValueCheck(_before_broadcasting(node.inputs[1]), None, node.attrs["failure"])
     elif node.op == "gather":
         yield from _of_gather(node.attrs, node.inputs[0].shape, indices)
     for op, _, operand_shape, attrs in node.attrs.get("route", ()):
@@ -32,10 +32,10 @@ def checks_of(node: Node) -> Iterator[ValueCheck]:
 def _of_gather(attrs: Mapping[str, Any], shape: Shape, indices: Iterator[Value]) -> Iterator[ValueCheck]:
     for axis, size in zip(attrs["axes"], shape):
         if axis is None:
-            yield ValueCheck(_unspread(next(indices)), size, attrs["failure"])
+            yield ValueCheck(_before_broadcasting(next(indices)), size, attrs["failure"])
 
 
-def _unspread(value: Value) -> Value:
+def _before_broadcasting(value: Value) -> Value:
     while value.node and value.op in ("broadcast", "reshape"):
         value = value.node.inputs[0]
     return value

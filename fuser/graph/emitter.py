@@ -38,7 +38,7 @@ class Emitter:
         self.must_repeat = False  # No result may depend on the order in which a GPU's threads run.
         self.writes_input = False  # Inside an op whose result is written back over the input that it changes.
         self.seeds: dict[Any, Value] = {}
-        self.draws = 0  # of random tensors
+        self.draws = 0  # how many random tensors have been made
         self._existing: dict[Any, Value] = {}
         self._required: set[Scalar] = set()
 
@@ -69,10 +69,10 @@ class Emitter:
             self.append(op, inputs, [self._existing[key]], **attrs)
         return self._existing[key]
 
-    # Conditions on sizes. A traced graph overrides these, for its guards have settled them.
+    # Conditions on sizes. `TracedEmitter` overrides these, since tracing's guards have already settled them.
 
     def require(self, condition: Scalar, message: str, *shown: Size) -> None:
-        """Check at run time, before any launch, what `message` (with a `{}` for each of `shown`) says went wrong."""
+        """Check `condition` at run time. `message` says what went wrong, and has a `{}` for each of `shown`."""
         if condition not in self._required:
             self._required.add(condition)
             self.append("require", [], [], condition=condition, message=message, shown=shown)
@@ -106,13 +106,13 @@ class Emitter:
         return 1 if self.facts.equal(size, 1) is False else sizes.apply(sizes.BroadcastStep, size, target)
 
     def is_one(self, size: Size) -> bool:
-        """For ops whose rank depends on it."""
+        """Whether `size` is 1, for an op such as `squeeze`, whose result's rank depends on that."""
         if (answer := self.facts.equal(size, 1)) is None:
             raise UsageError(f"the result's rank depends on whether {sizes.show(size)} is 1; reshape instead")
         return answer
 
     def concrete(self, size: Size) -> int:
-        """For ops whose number of results depends on it."""
+        """`size` as an int, for an op such as `unbind`, whose number of results depends on it."""
         if not isinstance(size, int):
             raise UsageError(f"the number of results would be {sizes.show(size)}; give each piece's size instead")
         return size
@@ -184,7 +184,7 @@ class Emitter:
         if dtype == torch.bool and op.on_bool:
             return self.apply(op.on_bool, *operands)
 
-        # Eager does not round a scalar to half precision before it does arithmetic with it, but for a sum on the CPU.
+        # Eager does arithmetic with a scalar in float32. Only the CPU's add and sub round it to half precision first.
         rounds = op.jumps or (self.eager_rounding and self.device.type == "cpu" and name in ("add", "sub"))
 
         def operand_type(each: Term) -> torch.dtype:
@@ -225,7 +225,7 @@ class Emitter:
         return self._move("broadcast", x, shape, steps=tuple(map(self.step, x.shape, shape)))
 
     def relabel(self, x: Value, shape: Sequence[Size]) -> Value:
-        """`x` under other expressions for the same sizes."""
+        """`x` with its sizes spelled differently, such as [n] for [m] where the two are known to be equal."""
         return x if x.shape == tuple(shape) else self._move("broadcast", x, shape, steps=(1,) * x.rank)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
@@ -267,7 +267,10 @@ class Emitter:
         return self.concat([start, x, end], axis)
 
     def gather(self, x: Value, along: Sequence[int | Value], shape: Sequence[Size], failure: Failure) -> Value:
-        """Each dimension of `x` follows an axis of the result, or a tensor of indices that broadcasts to `shape`."""
+        """`along` has, for each dimension of `x`, an axis of the result or indices that broadcast to `shape`.
+
+        For example, with `along` = [index, 1], `result[i, j] = x[index[i, j], j]`.
+        """
         indices = [self.broadcast(self.cast(each, torch.int64), shape) for each in along if isinstance(each, Value)]
         axes = tuple(None if isinstance(each, Value) else each for each in along)
         return self.pure("gather", [x, *indices], shape, axes=axes, failure=failure)

@@ -3,10 +3,10 @@
 Fusible ops are pure algebra, and their results have no layout. Memory is explicit, and only these ops touch it:
 
     store(x)            a new buffer that holds x
-    assign(buffer, x)   overwrites a buffer; a pure value always means what the buffer held before
+    assign(buffer, x)   overwrites a buffer. A pure value that reads the buffer still means its old contents.
                         With a route and indices, it is a scatter done in place.
-    view(buffer)        another layout over the same memory
-                        With more operands, it is the buffer itself, once the ops that made those have filled it.
+    view(buffer, ...)   another layout over the same memory. Any further operands only order it: it comes after the
+                        ops that made them, which have filled parts of that memory.
     call(buffers...)    an unfused op, or a branch or a loop with its blocks
 
 So merging or simplifying pure ops can never change what aliases what.
@@ -39,7 +39,7 @@ class Origin(NamedTuple):
 
     op: str = ""  # what the user's op is called: "softmax"
     line: str = ""  # "model.py:12: y = x.softmax(-1)"
-    floats: tuple[float, ...] = ()  # those among the op's arguments that tracing has taken for constants
+    floats: tuple[float, ...] = ()  # the op's float arguments, which tracing has made constants
     phase: Phase = Phase.FORWARD
     hints: Hints = NO_HINTS
 
@@ -49,10 +49,10 @@ class Value:
     dtype: torch.dtype
     sizes: ShapeOrData
     device: torch.device
-    strides: Shape | None = None  # of a dense buffer
+    strides: Shape | None = None  # None for a pure value, and for a sparse or nested tensor
     base: Value | None = None  # the buffer whose memory this one shares
     node: Node | None = None  # None for inputs and constants
-    eager_strides: Shape | None = None  # of a pure value: the layout to prefer, should it be stored
+    eager_strides: Shape | None = None  # for a pure value: the layout to prefer if it is stored
 
     @property
     def shape(self) -> Shape:
@@ -76,6 +76,7 @@ class Value:
 
     @property
     def memory(self) -> Value:
+        """The buffer that owns its memory. Two values may overlap only if this is the same."""
         return self.base.memory if self.base else self
 
     def __repr__(self) -> str:
@@ -111,7 +112,7 @@ class Opaque:
 
 
 class Stack(Opaque):
-    """Of tuples of values."""
+    """A built graph's stack, which holds tuples of values."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class GraphInput:
     value: Value | Scalar | Opaque
     offset: Size = 0  # of a tensor in its storage
     line: str = ""
-    declared: Shape | None = None  # the shape that binds its symbols, if the value's own has been simplified
+    declared: Shape | None = None  # its shape before `unify_sizes`, from which the program learns its symbols
 
 
 @dataclass

@@ -18,7 +18,7 @@ def lines_of(graph: Graph) -> Iterator[str]:
     names: dict[Value, str] = {}
 
     def spell(item: Any, node: Node | None = None) -> str:
-        if isinstance(item, OperandRef) and node:
+        if isinstance(item, OperandRef) and node and item.position < len(node.inputs):  # It may be malformed.
             item = node.inputs[item.position]
         if isinstance(item, Value):
             return names.setdefault(item, f"v{len(names)}")
@@ -31,7 +31,8 @@ def lines_of(graph: Graph) -> Iterator[str]:
     def declared(item: Any) -> str:
         if not isinstance(item, Value):
             return spell(item)
-        return f"{spell(item)}: {typed(item)}" + f" strides {spell(item.strides)}" * bool(item.strides)
+        layout = f" strides {spell(item.strides)}" if item.strides else ""
+        return f"{spell(item)}: {typed(item)}{layout}"
 
     yield from (f"{declared(each.value)} = input {each.label!r}" for each in graph.inputs)
     yield from (f"{declared(each)} = constant" for each in graph.constants)

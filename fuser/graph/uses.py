@@ -16,6 +16,11 @@ def users_of(graph: Graph) -> Users:
     return users
 
 
+def read_operands(node: Node) -> tuple[Value, ...]:
+    """All its operands but the target of an assignment."""
+    return node.inputs[1:] if node.op == "assign" else node.inputs
+
+
 def returned_values(graph: Graph) -> set[Value]:
     return {leaf for leaf in leaves(graph.outputs) if isinstance(leaf, Value)}
 

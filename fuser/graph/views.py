@@ -11,7 +11,7 @@ from fuser.symbolic.sizes import Shape, Size, typical
 
 
 def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | None:
-    """The buffer, the strides and the offset."""
+    """If `value` only rearranges a buffer, as a strided view can: that buffer, the strides and the offset."""
     axes = [Axis(dim, size) for dim, size in enumerate(value.shape)]
     at = tuple(map(Index.of, axes))
     while not value.is_buffer:
@@ -29,7 +29,7 @@ def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | No
 
 
 def dense_strides(value: Value) -> Shape:
-    """With the dimensions in the order of eager's layout, where that is known."""
+    """Strides with no gaps, that order the dimensions as eager does where that is known. Broadcast ones go first."""
     preferred = value.eager_strides or sizes.contiguous_strides(value.shape)
     order = sorted(range(value.rank), key=lambda dim: -typical(preferred[dim]) or -(1 << 62))
     strides = sizes.contiguous_strides([value.shape[dim] for dim in order])

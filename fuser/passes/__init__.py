@@ -1,1 +1,1 @@
-"""Passes over the graph. Each keeps its meaning, so every front end can share them."""
+"""Passes over the graph. Each changes a graph in place and keeps its meaning. `fuser.pipeline` has their order."""

@@ -1,4 +1,4 @@
-"""Passes that keep a graph's meaning. Each changes the graph in place."""
+"""Spell sizes and numbers so that more loops can fuse, and more kernels can be shared."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from fuser.symbolic import sizes
 def unify_sizes(graph: Graph) -> None:
     """Where sizes must be equal, use one expression for them, so that loops over either can fuse.
 
-    The conditions that make them equal keep the old expressions, and so the inputs must still bind those.
+    The run-time checks that they are equal keep the old expressions. So each input also keeps its declared shape,
+    from which the program learns the old symbols.
     """
     if not (solved := dict(graph.facts.solved)):
         return
@@ -32,9 +33,11 @@ def unify_sizes(graph: Graph) -> None:
 
 
 def pass_floats_as_arguments(graph: Graph) -> None:
-    """Dynamo takes a float for a constant until it changes, and in some ops always. One kernel serves either way.
+    """Make the user's float constants, such as the 0.1 in `x * 0.1`, arguments of their kernels.
 
-    A number that is one op's `own` is passed too, so that layers which differ only in those share a kernel.
+    Dynamo compiles again when such a float changes, and the new graph then finds its kernels already built.
+    A `full` with the attribute `own` holds a number that differs from layer to layer, such as a random op's offset.
+    It becomes an argument too, so that those layers share a kernel.
     """
     symbols: dict[float, Any] = {}
     for node in graph.nodes:

@@ -7,19 +7,17 @@ cannot be, so there the concatenation becomes memory that each piece fills for i
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.graph.blocks import write_over
 from fuser.graph.calls import add_empty, takes_memory
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Graph, Node, OperandRef, Value, leaves
-from fuser.graph.uses import remove_dead_nodes, users_of
+from fuser.graph.ir import Graph, Node, OperandRef, Value
+from fuser.graph.uses import Users, remove_dead_nodes, returned_values, users_of
 from fuser.graph.views import strided_layout
 from fuser.groups.group import covered_nodes
 from fuser.symbolic import sizes
-
-Users = Mapping[Value, Sequence[Node]]
 
 
 def write_into_concatenations(graph: Graph) -> None:
@@ -27,7 +25,7 @@ def write_into_concatenations(graph: Graph) -> None:
     stores = [node for node in graph.nodes if node.op == "store" and node.inputs[0].op == "concat"]
     if not stores:
         return
-    users, returned = users_of(graph), {each for each in leaves(graph.outputs) if isinstance(each, Value)}
+    users, returned = users_of(graph), returned_values(graph)
     given = sizes.symbols_of(
         [each.value.shape if isinstance(each.value, Value) else each.value for each in graph.inputs]
     )
@@ -40,7 +38,7 @@ def write_into_concatenations(graph: Graph) -> None:
 
 
 def _product_behind(piece: Value, users: Users, returned: set[Value]) -> Node | None:
-    """If nothing else wants its result."""
+    """The matrix product that `piece` is a reshape of, if nothing else uses that product's result."""
     while piece.node and len(users[piece]) == 1 and piece not in returned:
         if piece.op != "reshape":
             return piece.node if piece.op == "call" and takes_memory(piece.node) else None
@@ -49,7 +47,7 @@ def _product_behind(piece: Value, users: Users, returned: set[Value]) -> Node | 
 
 
 def _reductions_behind(piece: Value) -> set[Node]:
-    """Those that go over as many elements as it has, and so may share its pass."""
+    """The reductions that feed `piece` and read as many elements as it has, so that it may fuse with them."""
     nodes = [] if piece.is_buffer or piece.node is None else covered_nodes([piece.node])
     stored = (each.node.inputs[0] for node in nodes for each in node.inputs if each.node and each.op == "store")
     return {
@@ -77,23 +75,25 @@ def _fill_in_place(graph: Graph, store: Node, users: Users, returned: set[Value]
         view = Value(piece.dtype, (product.output if product else piece).sizes, piece.device, layout[1], memory)
         places.append((b.append("view", [memory], [view], offset=layout[2]).output, product))
     copied = sum(not (product or behind) for (_, product), behind in zip(places, reductions))
-    if copied > 1:  # Each would take a launch, where one kernel copies them all.
+    if copied > 1:  # Each would take a launch of its own, whereas the concatenation's one kernel copies them all.
         return
 
     first = min(map(graph.nodes.index, [store, *(product for _, product in places if product)]))
     graph.nodes[first:first], b.graph.nodes = b.graph.nodes, []
-    filled = [_aim(made, view) if made else write_over(b, view, piece) for piece, (view, made) in zip(pieces, places)]
+    filled = [
+        _write_into(made, view) if made else write_over(b, view, piece) for piece, (view, made) in zip(pieces, places)
+    ]
     graph.nodes[graph.nodes.index(store) : graph.nodes.index(store)] = b.graph.nodes
     store.op, store.inputs, store.attrs, store.output.base = "view", (memory, *filled), {"offset": 0}, memory
 
 
 def _suits_a_library(result: Value, strides: Sequence[sizes.Size]) -> bool:
-    """A matrix's rows may lie apart. Any other layout would be computed elsewhere and copied."""
+    """A library can write a matrix with gaps between its rows. For other strides it would compute, and then copy."""
     return tuple(strides) == result.strides or (result.rank == 2 and strides[1] == 1)
 
 
-def _aim(product: Node, view: Value) -> Value:
-    """Turn it into its `out=` form."""
+def _write_into(product: Node, view: Value) -> Value:
+    """Make `product` write its result into `view`, by its `out=` form."""
     position, attrs = len(product.inputs), product.attrs
     product.inputs += (view,)
     out = {"op": attrs["op"].replace(".default", ".out"), "kwargs": {**attrs["kwargs"], "out": OperandRef(position)}}

@@ -11,24 +11,25 @@ from fuser.fusion.failures import Condition, conditions_of, fallible_steps
 from fuser.graph.calls import is_allocation, is_contained
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.uses import read_operands
 from fuser.groups.group import covered_nodes
 from fuser.passes.anchors import new_store
 
 
 def _memory_read(node: Node) -> set[Value]:
-    """A pure op reads nothing until it is stored."""
+    """The memory that is read when `node` runs. A pure op does not run by itself: the store that uses it reads."""
     if KIND_OF[node.op] is Kind.NON_FUSIBLE:
-        return {each.memory for each in node.inputs}
+        return {operand.memory for operand in node.inputs}
     if not node.output.is_buffer:
         return set()
-    nodes = covered_nodes([node])
-    return {each.memory for op in nodes for each in op.inputs[op.op == "assign" :] if each.is_buffer}
+    return {value.memory for covered in covered_nodes([node]) for value in read_operands(covered) if value.is_buffer}
 
 
 def _reads(value: Value, memory: Value) -> bool:
     if value.is_buffer or value.node is None:
         return value.memory is memory
-    return any(each.is_buffer and each.memory is memory for op in covered_nodes([value.node]) for each in op.inputs)
+    operands = (operand for node in covered_nodes([value.node]) for operand in node.inputs)
+    return any(operand.is_buffer and operand.memory is memory for operand in operands)
 
 
 def _is_unshared_call_result(value: Value) -> bool:
@@ -38,51 +39,58 @@ def _is_unshared_call_result(value: Value) -> bool:
 
 
 def write_scatters_in_place(graph: Graph) -> None:
-    """`place_anchors` must have run. Afterwards a scatter is an assignment with a route."""
+    """`place_anchors` must have run. Afterwards each `store(scatter(...))` is an `assign` with a route."""
     if not any(node.op == "scatter" for node in graph.nodes):
         return
     last_read = {memory: node for node in graph.nodes for memory in _memory_read(node)}
     kept = [node.inputs for node in graph.nodes if node.op == "call" and node.attrs["keeps"]]
-    returned = {each.memory for each in leaves([graph.outputs, kept]) if isinstance(each, Value)}
-    operand_of = {node.output: node.inputs[0].node.inputs[0] for node in graph.nodes if _stores_a_scatter(node)}  # type: ignore[union-attr]
+    held = {leaf.memory for leaf in leaves([graph.outputs, kept]) if isinstance(leaf, Value)}  # after the graph's end
+    table_of = {node.output: scatter.inputs[0] for node in graph.nodes if (scatter := _stored_scatter(node))}
 
-    # The scatters that lead from an input to the value that is written back over it.
+    # Tracing spells `x.index_add_(...)` as a scatter, and then an assignment of its result to `x`. Find each chain of
+    # scatters that leads from an input back to such an assignment. Those can all write to the input itself.
     written_back: set[Value] = set()
     fallible = fallible_steps(graph)
     for target, result in (node.inputs for node in graph.nodes if node.op == "assign"):
         chain = [result]
-        while chain[-1] in operand_of and chain[-1] not in returned:
-            chain.append(operand_of[chain[-1]])
-        if chain[-1] is target and all(_is_free(old, new, last_read) for new, old in itertools.pairwise(chain)):
-            written_back.update(chain if _survives_a_failure(graph, chain, fallible) else ())
+        while chain[-1] in table_of and chain[-1] not in held:
+            chain.append(table_of[chain[-1]])
+        is_free = all(_may_overwrite(old, new, last_read) for new, old in itertools.pairwise(chain))
+        if chain[-1] is target and is_free and _survives_a_failure(graph, chain, fallible):
+            written_back.update(chain)
 
     nodes: list[Node] = []
     for node in graph.nodes:
-        if _stores_a_scatter(node):
-            result, old = node.output, operand_of[node.output]
-            is_ours = (old in operand_of or old.op == "store" or _is_unshared_call_result(old)) and old not in returned
-            in_place = result in written_back or (is_ours and _is_free(old, result, last_read))
-            nodes += _assign(node, in_place, fallible.get(node, set()) if result in written_back else set())
-        elif node.op == "assign" and node.inputs[1] in written_back and node.inputs[1] in operand_of:
-            node.op, node.inputs, node.attrs = "view", node.inputs[1:], {"offset": 0}
+        if scatter := _stored_scatter(node):
+            result, old = node.output, table_of[node.output]
+            if result in written_back:
+                nodes += _as_assignment(node, scatter, in_place=True, unchecked=fallible.get(node, set()))
+            else:
+                is_ours = (old in table_of or old.op == "store" or _is_unshared_call_result(old)) and old not in held
+                in_place = is_ours and _may_overwrite(old, result, last_read)
+                nodes += _as_assignment(node, scatter, in_place, unchecked=set())
+        elif node.op == "assign" and node.inputs[1] in written_back and node.inputs[1] in table_of:
+            node.op, node.inputs, node.attrs = "view", node.inputs[1:], {"offset": 0}  # Nothing is left to copy.
             nodes.append(node)
         elif node.op != "scatter":
             nodes.append(node)
     graph.nodes = nodes
 
 
-def _stores_a_scatter(node: Node) -> bool:
-    return node.op == "store" and node.inputs[0].op == "scatter"
+def _stored_scatter(node: Node | None) -> Node | None:
+    return node.inputs[0].node if node and node.op == "store" and node.inputs[0].op == "scatter" else None
 
 
-def _is_free(old: Value, new: Value, last_read: dict[Value, Node]) -> bool:
+def _may_overwrite(old: Value, new: Value, last_read: dict[Value, Node]) -> bool:
+    """Whether `new` can have the memory of `old`: the op that makes it is the last to read `old`."""
     return last_read.get(old) is new.node and old.strides == new.strides
 
 
 def _survives_a_failure(graph: Graph, chain: list[Value], fallible: Collection[Node]) -> bool:
-    """Whether the input at the end of `chain` may be written at once, and not only when nothing more can fail.
+    """Whether the input at the end of `chain` may be written at once, though a later step can still fail.
 
-    After a failure the graph is run again, so the scatters must then do the same: overwrite, what nothing has read.
+    After a failure on the CPU the graph is run again, on the input as it then is. That gives the same result only if
+    the scatters replace elements, without adding to them, and nothing else reads the input.
     """
     *stores, target = chain
     if not (stores and fallible) or target.device.type != "cpu":
@@ -90,26 +98,28 @@ def _survives_a_failure(graph: Graph, chain: list[Value], fallible: Collection[N
     first: Any = stores[-1].node
     if not any(node in fallible for node in graph.nodes[graph.nodes.index(first) + 1 :]):
         return True
-    scatters = [each.node.inputs[0].node for each in stores]  # type: ignore[union-attr]
-    is_read = any(_reads(each, target) for each in first.inputs[0].node.inputs[1:]) or any(
-        target in _memory_read(node) for node in graph.nodes if node is not first
-    )
-    return not is_read and not any(each and each.attrs["combine"] for each in scatters)
+    scatters = [scatter for stored in stores if (scatter := _stored_scatter(stored.node))]
+    feeds_first_scatter = any(_reads(operand, target) for operand in scatters[-1].inputs[1:])
+    has_other_reader = any(target in _memory_read(node) for node in graph.nodes if node is not first)
+    return not (feeds_first_scatter or has_other_reader or any(scatter.attrs["combine"] for scatter in scatters))
 
 
-def _assign(store: Node, in_place: bool, unchecked: set[Condition]) -> list[Node]:
-    """An operand that checks one of the `unchecked` conditions is stored first, so that it fails before any write."""
-    scatter, result = store.inputs[0].node, store.output
-    assert scatter is not None
-    target, *operands = scatter.inputs
+def _as_assignment(store: Node, scatter: Node, in_place: bool, unchecked: set[Condition]) -> list[Node]:
+    """Turn `store` into an assignment, and return it after the stores that it needs.
+
+    An operand is stored first if it checks one of the `unchecked` conditions, so that it fails before any write. It is
+    also stored first if it reads the target, since one element's write could otherwise reach another's read.
+    """
+    result, (target, *operands) = store.output, scatter.inputs
     before = []
     if not in_place:
-        before.append(Node("store", (target,), {}, (target := replace(result),), scatter.origin))
-        target.node = before[-1]
+        copy = replace(result)
+        copy.node = Node("store", (target,), {}, (copy,), scatter.origin)
+        before.append(copy.node)
+        target = copy
     for position, operand in enumerate(operands):
-        is_pure = operand.node is not None and not operand.is_buffer
-        can_fail = is_pure and unchecked and unchecked & conditions_of(covered_nodes([operand.node]))  # type: ignore[list-item]
-        if can_fail or _reads(operand, target.memory):  # Or one element's write could reach another's read.
+        computed_by = covered_nodes([operand.node]) if unchecked and operand.node and not operand.is_buffer else []
+        if unchecked & conditions_of(computed_by) or _reads(operand, target.memory):
             before.append(new_store(operand, scatter))
             operands[position] = before[-1].output
     store.op, store.inputs, store.attrs, result.base = "assign", (target, *operands), scatter.attrs, target

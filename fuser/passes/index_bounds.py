@@ -20,7 +20,7 @@ from fuser.symbolic.index import DEEPEST_DIVISION, Axis, Index, Indirect, is_sim
 
 def bound_indices(graph: Graph) -> None:
     """`place_anchors` must have run. Afterwards each movement op reaches its buffers through simple indices."""
-    reshapes: dict[Value, int] = {}  # the most on any way from a buffer to a pure value
+    reshapes: dict[Value, int] = {}  # for each pure value, the most reshapes on any path to it from a buffer
     nodes: list[Node] = []
     for node in graph.nodes:
         if KIND_OF[node.op] is not Kind.NON_FUSIBLE and not node.output.is_buffer:

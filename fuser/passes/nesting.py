@@ -1,6 +1,7 @@
 """Sum in two steps where a neighbour sums over some of the same axes, so that both first steps can share a kernel.
 
-A conditioned norm's gradients are such: its weight's is over the batch and the tokens, and its scale's over the tokens.
+For example, a norm with a scale for each sample has two gradients: its weight's is a sum over samples and tokens, and
+that scale's is a sum over tokens. The first becomes a sum over tokens, and then a small one over samples.
 """
 
 from __future__ import annotations
@@ -9,8 +10,8 @@ from fuser.graph.ir import Graph, Node, Value
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.symbolic.sizes import product, typical
 
-NEIGHBOURS = 6  # reductions, on either side
-LEAST_SHRINKING = 32  # by the first step, so that the second is next to nothing
+NEIGHBOURS = 6  # how many reductions before and after a sum are looked at
+LEAST_SHRINKING = 32  # The first step must shrink the data by this factor, so that the second costs next to nothing.
 
 
 def nest_sums(graph: Graph) -> None:
@@ -21,19 +22,21 @@ def nest_sums(graph: Graph) -> None:
         if node.attrs["kind"] != "sum" or operand.rank - 1 in axes:
             continue
         near = reductions[max(position - NEIGHBOURS, 0) : position + NEIGHBOURS + 1]
-        for some in (each.attrs["axes"] for each in near if each.inputs[0].shape == operand.shape):
-            if set(some) < set(axes) and typical(product(operand.shape[each] for each in some)) >= LEAST_SHRINKING:
-                first_steps[node] = some
-    graph.nodes = [
-        each for node in graph.nodes for each in (_split(node, first_steps[node]) if node in first_steps else [node])
-    ]
+        for inner in (other.attrs["axes"] for other in near if other.inputs[0].shape == operand.shape):
+            if set(inner) < set(axes) and typical(product(operand.shape[axis] for axis in inner)) >= LEAST_SHRINKING:
+                first_steps[node] = inner
+    nodes = []
+    for node in graph.nodes:
+        nodes += _split(node, first_steps[node]) if node in first_steps else [node]
+    graph.nodes = nodes
 
 
-def _split(node: Node, some: tuple[int, ...]) -> list[Node]:
+def _split(node: Node, inner: tuple[int, ...]) -> list[Node]:
+    """A sum over the `inner` axes, and then `node` over the rest of its own."""
     (operand,) = node.inputs
-    kept = [axis for axis in range(operand.rank) if axis not in some]
+    kept = [axis for axis in range(operand.rank) if axis not in inner]
     partial = Value(operand.dtype, ShapeOrData(tuple(operand.shape[axis] for axis in kept)), operand.device)
-    partial.node = Node("reduce", node.inputs, {**node.attrs, "axes": some}, (partial,), node.origin)
-    rest = tuple(kept.index(axis) for axis in node.attrs["axes"] if axis not in some)
+    partial.node = Node("reduce", node.inputs, {**node.attrs, "axes": inner}, (partial,), node.origin)
+    rest = tuple(kept.index(axis) for axis in node.attrs["axes"] if axis not in inner)
     node.inputs, node.attrs = (partial,), {**node.attrs, "axes": rest}
     return [partial.node, node]

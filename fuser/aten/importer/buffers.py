@@ -23,6 +23,8 @@ from fuser.symbolic.sizes import Shape, Size
 
 @dataclass(eq=False)
 class Traced:
+    """A tensor of the ATen graph: its fake example, its value in our graph, and its buffer once it has one."""
+
     example: torch.Tensor
     pure: Value
     buffer: Value | None = None
@@ -52,7 +54,7 @@ class Buffers:
         self._shared: dict[tuple[Value, Any], Value] = {}
 
     def _layout(self, example: torch.Tensor) -> _Layout:
-        """A fake tensor is slow to ask, and like layers share their examples."""
+        """A fake tensor is slow to ask, and repeated layers share their examples."""
         if (found := self._layouts.get(id(example))) is None:
             b, dtype, device, dense = self.b, example.dtype, example.device, is_dense(example)
             # A tensor with the negative bit set has the opposite of its values in memory.
@@ -78,9 +80,10 @@ class Buffers:
         return map_leaves(lambda leaf: stored(leaf) if isinstance(leaf, Traced) else leaf, tree)
 
     def with_plain_rows(self, tree: Any) -> Any:
-        """`tree` with a row's length as the stride of each buffer that is a matrix of one row.
+        """`tree` with strides (n, 1) for each buffer of shape [1, n].
 
-        That stride leads to no element, so the tracer does not keep to eager's. But some libraries rely on it.
+        The first stride of such a matrix leads to no element, so the tracer may give it any value. But some libraries,
+        such as that of `_int_mm`, need it to be at least n.
         """
 
         def plain(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Import PyTorch's branches and loops as blocks. Their gradients arrive as more of the same.
+"""Import PyTorch's branches and loops as blocks. Their gradients are branches and loops too.
 
 `scan` and `map` are counted loops, which read a row of each operand and write a row of each result in place.
 """
@@ -27,7 +27,7 @@ from fuser.symbolic.sizes import Scalar
 
 
 class _Scope:
-    """A traced subgraph on its way to being a block."""
+    """Imports one traced subgraph as a block."""
 
     def __init__(self, outer: ImportState, subgraph: Any) -> None:
         self.outer, self.inner = outer, outer.nested(outer.graph.constants[subgraph])
@@ -155,7 +155,7 @@ def _view_of_row(b: Emitter, whole: Value, row: Scalar) -> Value:
 
 
 def _row(state: ImportState, whole: Traced, row: Scalar, example: torch.Tensor) -> Traced:
-    """Kernels read it in place. So do unfused ops, unless it was traced with other strides."""
+    """One row of `whole`. Kernels read it in place. So do unfused ops, unless it was traced with other strides."""
     b, wanted = state.b, state.buffers.like(example)
     view = _view_of_row(b, whole.pure, row)
     is_as_traced = (view.shape, view.strides) == (wanted.shape, wanted.strides)

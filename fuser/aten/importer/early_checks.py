@@ -1,7 +1,9 @@
 """Decide which ops have their indices checked by a kernel of their own, at the place where the program has them.
 
-A kernel checks an index only as it reads or writes through it. That is too little if some of the result is never used,
-and on the CPU, where a caller can catch the error, it is too late once an argument has been written.
+A kernel checks an index only as it reads or writes through it. That is not enough in two cases:
+
+- Part of the result is never used, as in `table[index][:1]`. Eager would still fail on a bad `index[1]`.
+- On the CPU an argument is written before the index is read. The caller can catch the error, and would see that write.
 """
 
 from __future__ import annotations
@@ -40,12 +42,12 @@ def _name(node: fx.Node) -> str:
 
 
 def _is_backward(node: fx.Node) -> bool:
-    """The last writes to inputs are tagged so even in a graph that has no backward."""
+    """A final `copy_` into an input does not count: it has backward's tag even in a graph with no backward."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward") and _name(node) != "copy_"
 
 
 def can_fail(node: fx.Node) -> bool:
-    """Such an op is kept though nothing uses its result."""
+    """Whether the op checks the user's data. Such an op is kept even if nothing uses its result."""
     if (name := _name(node)) in ("_linalg_check_errors", "_assert_async"):
         return True
     if not CHECKS.fullmatch(name) or _is_backward(node):
@@ -70,7 +72,11 @@ class EarlyChecks:
                 self.emit(b, check)
 
     def must_precede_a_write(self, node: fx.Node, checks: Sequence[ValueCheck]) -> bool:
-        """A scatter with one index writes nothing if that is bad, and what feeds a scatter runs before it anyway."""
+        """Whether an argument could be written before the check fails.
+
+        It cannot by a scatter with a single index, which writes nothing if that is bad. Nor can it by a scatter that
+        needs this op's result, which runs after the check anyway.
+        """
         if node in self.partial_writes:
             return any(each.value.numel != 1 for each in checks)
         following = next((each for each in self.partial_writes if node < each), None)
@@ -111,7 +117,7 @@ class EarlyChecks:
 
 
 def _is_a_call(node: fx.Node) -> bool:
-    """Its operands are stored whole."""
+    """Whether it runs unfused, so that its operands are computed whole."""
     name = _name(node)
     return bool(name) and not name.startswith("sym_") and rule_for(*operators.names_of(node.target)) is None
 

@@ -40,7 +40,7 @@ def _steps(node: fx.Node, operands: list[fx.Node], what: str) -> fx.GraphModule:
 
 
 def decomposed(state: ImportState, node: fx.Node) -> Any:
-    """It is done here, and not while tracing, so that `fuser.verify` still has the op itself to compare with."""
+    """Import the op's registered decomposition. Tracing leaves the op whole, so that `fuser.verify` can run it."""
     b, origin, operands = state.b, state.b.origin, node.all_input_nodes
     what = f"the decomposition of {node.target}, at {origin.line or 'an unknown line'},"
     made = state.inline_steps(node, _steps(node, operands, what), [state.values[each] for each in operands])
@@ -68,7 +68,7 @@ def decomposed(state: ImportState, node: fx.Node) -> Any:
 
 
 def users_kernel(state: ImportState, node: fx.Node, kwargs: dict[str, Any]) -> Any:
-    """Tracing has made it return changed copies. Such a copy is a store, which fuses with what computes its values."""
+    """Tracing has made the kernel write to copies of its operands. Each copy is a store, and so can fuse."""
     buffers, given, written = state.buffers, dict(kwargs["kwargs"]), kwargs["tensors_to_clone"]
     if kwargs["tma_descriptor_metadata"] or not all(buffers.can_fuse(given[name].example) for name in written):
         raise Unfusible("it is a Triton kernel that PyTorch must launch")

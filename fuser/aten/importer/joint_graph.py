@@ -35,7 +35,7 @@ def phase_of(node: fx.Node) -> Phase:
 
 
 def _is_kept(node: fx.Node) -> bool:
-    """What a checkpoint's policy saves, and what a checkpointed region hands on."""
+    """Whether it must not be recomputed: a checkpoint's policy saves it, or it is a checkpointed region's result."""
     if phase_of(node) is not Phase.CHECKPOINTED:
         return _tags(node).get("recompute") is not None
     users = (user for user in node.users if phase_of(user) is not Phase.BACKWARD and user.op != "output")
@@ -53,7 +53,7 @@ def _viewed(node: fx.Node) -> fx.Node:
 
 
 def _saved_by_eager(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    """Backward's ops read these, or a checkpoint's do. Asking for a size is not reading."""
+    """The forward tensors that backward or a checkpointed region reads. Asking for a size is not reading."""
     readers = (node for node in nodes if phase_of(node) is not Phase.FORWARD and not is_view(node))
     return {
         _viewed(operand)
@@ -69,9 +69,12 @@ def _begins_backward(node: fx.Node) -> bool:
 
 
 def _pass_state_live(graph: fx.Graph) -> None:
-    """A custom backward sees the present contents of what it writes, and of what was an attribute of its `ctx`."""
+    """Have backward read some inputs as they are when it runs, and not as forward saw them.
+
+    In eager, a custom backward does so for a tensor that it writes, and for one that it keeps as an attribute of `ctx`.
+    """
     inputs, copy = graph.find_nodes(op="placeholder"), torch.ops.aten.copy_.default
-    # Its ops have no tag. But they are traced after forward's, but for the last writes to inputs.
+    # A custom backward's ops have no tag. They come after all of forward's, except for its final writes to inputs.
     rest = itertools.dropwhile(lambda node: not _begins_backward(node), list(graph.nodes)[len(inputs) :])
     late = {
         each for each in rest if each.op != "output" and (each.target is not copy or phase_of(each) is Phase.BACKWARD)
@@ -91,7 +94,7 @@ def _pass_state_live(graph: fx.Graph) -> None:
 
 
 def sums_of_gradients(importer: Importer) -> dict[Value, tuple[Value, ...]]:
-    """Those that autograd makes for a tensor with several uses, each with its terms."""
+    """The sums that autograd adds for a tensor with several uses, each with its terms."""
     sums = filter(is_autograds_sum, importer.module.graph.nodes)
     return {importer.values[node].pure: tuple(importer.values[each].pure for each in node.args) for node in sums}
 

@@ -20,7 +20,7 @@ _COPY = torch.ops.aten.copy_.default
 
 
 def _bases(call: fx.Node) -> dict[Any, Any]:
-    """By where their changed copies lie among its results."""
+    """The tensors that a wrapped op writes, each under the key of its changed copy among the results."""
     given: Any = call.kwargs
     if (name := getattr(call.target, "__name__", "")) == TRITON_WRAPPER:
         return {each: given["kwargs"][each] for each in given["tensors_to_clone"]}
@@ -35,7 +35,7 @@ def _source(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
 
 
 def _is_read_only_by(base: fx.Node, call: fx.Node) -> bool:
-    """And only as that base: a kernel that is given it twice may rely on the copy."""
+    """Whether `call` is its one reader, and takes it only once. A kernel that gets it twice may rely on the copy."""
     is_alone = all(user is call or (user.target is _COPY and user.args[1] is not base) for user in base.users)
     return is_alone and sum(each is base for each in leaves(call.kwargs)) == 1
 
@@ -50,7 +50,7 @@ def _is_written_back(given: fx.Node) -> bool:
 
 
 def has_gradients(graph: fx.Graph) -> bool:
-    """Backward may then want the old values."""
+    """Whether it is a joint graph. Backward may then want the old values, so an input cannot be written in place."""
     return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
 
 
@@ -61,7 +61,7 @@ def has_nothing_to_copy(copy: fx.Node) -> bool:
 
 
 def written_in_place(call: fx.Node) -> list[bool]:
-    """For each base."""
+    """For each tensor that the wrapped op writes, whether it needs no copy."""
 
     def is_free(base: fx.Node | None) -> bool:
         if base is None or not _is_read_only_by(base, call):

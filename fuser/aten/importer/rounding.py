@@ -53,7 +53,7 @@ def _is_rounded(value: Value) -> bool:
 
 
 def operands_for(b: Emitter, operands: Any, results: Sequence[torch.Tensor]) -> Any:
-    """Rounded, if the op takes them into a wider float type."""
+    """The operands, with the half-precision ones rounded if the op takes them into a wider float type."""
     types = {each.dtype for each in (*results, *leaves(operands)) if isinstance(each, torch.Tensor | Value)}
     if any(each.dtype in HALVES for each in results) or types.isdisjoint([torch.float32, torch.float64]):
         return operands

@@ -24,7 +24,7 @@ def _line_in(stack_trace: str) -> str:
 
 
 def innermost_line(frames: Sequence[tuple[str, object, object]]) -> str:
-    """Each has a file, a line's number and its text."""
+    """Each frame is a file, a line's number and its text."""
     theirs = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
     return "{}:{}: {}".format(*theirs[-1]).rstrip(": ") if theirs else ""
 

@@ -51,7 +51,7 @@ def _scaled_size(number: Scalar) -> tuple[Fraction, Size] | None:
 
 
 def guard_ones(module: fx.GraphModule) -> None:
-    """A size that is 1 in the example is imported as one that broadcasts, whether or not tracing has asked about it."""
+    """Add a guard for each symbolic size that is 1 in the example, since the importer lets such a size broadcast."""
     nodes = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
     for tensor in (each for node in nodes for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)):
         for size in tensor.shape:
@@ -62,7 +62,7 @@ def guard_ones(module: fx.GraphModule) -> None:
 class TracedEmitter(Emitter):
     """Tracing has checked every size, and guards hold it to the outcome: which were 1, how many pieces there were.
 
-    So the example's sizes can answer those questions. They decide nothing else but which variants are built first.
+    So the example's sizes can answer those questions. Otherwise they only choose among plans that are all right.
     What tracing took for granted of a size from data is checked when the program runs.
     """
 

@@ -25,7 +25,7 @@ def check_indices(x: Value, *indices: Value) -> None:
 
 
 def beside(b: Emitter, index: Any, x: Value) -> Any:
-    """Subscripts, and what is written at them, may be on the CPU wherever the tensor is."""
+    """`index` on the device of `x`. Eager takes subscripts, and the values written at them, from the CPU too."""
     if not isinstance(index, Value) or index.device == x.device or index.device.type != "cpu":
         return index
     if not index.rank:
@@ -43,7 +43,7 @@ def _at_least_1d(b: Emitter, x: Value) -> Value:
 
 
 def _take_rows(b: Emitter, x: Value, axis: int, indices: Sequence[Value], failure: Failure) -> Value:
-    """The dimensions from `axis` on, one for each of `indices`, give way to the shape that those share."""
+    """Index one dimension with each of `indices`, from `axis` on. With axis=1 and two of them, `x[:, i, j]`."""
     block = b.common_shape(*(index.shape for index in indices))
     after = x.shape[axis + len(indices) :]
     placed = [b.reshape(index, (*index.shape, *[1] * len(after))) for index in indices]

@@ -1,4 +1,4 @@
-"""Writes at positions that tensors hold. Each reverses a rule that reads, and checks positions as that does."""
+"""Writes at positions that tensors hold. Each rule runs a rule of `indexing` backwards, and so checks as that does."""
 
 from __future__ import annotations
 
@@ -23,11 +23,15 @@ from fuser.symbolic.sizes import Scalar, Shape, Size
 Place = Callable[[Value], Value]
 Source = Callable[[Shape], Value]
 _REDUCTIONS = {"add": "sum", "sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
-FEW_ROWS = 4  # A table's gradient is then summed row by row, since every atomic would hit the same few addresses.
+FEW_ROWS = 4  # A table this small gets a sum for each row's gradient, since atomics would all hit the same addresses.
 
 
 def written(b: Emitter, x: Value, place: Place, source: Source, combine: str = "") -> Value:
-    """`routes.scatter` for every type. Atomics take 32 or 64 bits, and order floats with no regard to NaN."""
+    """`routes.scatter` for every type.
+
+    Atomics take 32 or 64 bits, so a narrower table is widened; `widen_touched_rows` later limits that to the rows that
+    need it. An atomic maximum ignores NaN, so the places that get a NaN are marked by a second scatter.
+    """
     if b.must_repeat and (not combine or (combine == "sum" and x.dtype.is_floating_point)):
         raise Unfusible("deterministic algorithms are on, and a GPU's threads write in no fixed order")
     if not combine:
@@ -46,7 +50,7 @@ def written(b: Emitter, x: Value, place: Place, source: Source, combine: str = "
 
 
 def _filled(b: Emitter, x: Value, value: Term) -> Source:
-    """`value`, broadcast."""
+    """A source that is `value`, broadcast to the shape that is written."""
     return lambda shape: copy(b, b.full(shape, 0, x.dtype, x.device), indexing.beside(b, value, x))
 
 
@@ -90,7 +94,7 @@ def _reduced(b: Emitter, x: Value, place: Place, source: Source, reduce: str, in
 
 
 def _one_hot(b: Emitter, x: Value, axis: int, index: Value, source: Value, adds: bool, failure: Failure) -> Value:
-    """With one index for each row of a constant, each element can ask whether it is the one, and that fuses."""
+    """Write one element in each row of a constant, as `where(position == index, source, x)`, which can fuse."""
     index, length = b.cast(index, torch.int64), x.shape[axis]
     index = b.checked(index, b.and_(b.ge(index, 0), b.lt(index, length)), failure)
     narrowest = torch.int32 if b.facts.less(length, 1 << 31) else torch.int64
@@ -161,11 +165,11 @@ def index_fill(b: Emitter, x: Value, dim: int, index: Value, value: Term) -> Val
 
 @lowers("put")
 def put(b: Emitter, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
-    return written(b, x, lambda each: indexing.take(b, each, index), _exactly(b, source), "sum" * accumulate)
+    return written(b, x, lambda each: indexing.take(b, each, index), _exactly(b, source), "sum" if accumulate else "")
 
 
 def _pick_of_each_row(b: Emitter, x: Value, indices: Sequence[Value | None]) -> Value | None:
-    """`y`, for `x[arange(n), y]`."""
+    """`y`, if the subscripts are those of `x[arange(n), y]` and `x` is a constant."""
     match indices:
         case [Value(op="iota") as rows, Value(dtype=torch.int64 | torch.int32) as picks] if x.rank == 2:
             fits = rows.shape == picks.shape == x.shape[:1] and picks.device == x.device
@@ -182,7 +186,7 @@ def index_put(b: Emitter, x: Value, indices: Sequence[Value | None], values: Val
         return _one_hot(b, x, 1, indexing.from_the_end(b, picks, x.shape[1]), source, accumulate, failure)
     if others or mask.dtype != torch.bool or values.numel != 1 or mask.device != x.device:
         place = functools.partial(indexing.index, b, indices=indices)
-        return written(b, x, place, _filled(b, x, values), "sum" * accumulate)
+        return written(b, x, place, _filled(b, x, values), "sum" if accumulate else "")
     for pair in zip(mask.shape, x.shape[axis:]):
         b.require_equal(*pair, "the mask has size {} where the tensor has {}")
     mask = b.reshape(mask, (*mask.shape, *[1] * (x.rank - axis - mask.rank)))

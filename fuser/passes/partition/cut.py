@@ -1,4 +1,8 @@
-"""Choose what forward saves: the cheapest values from which backward can compute the rest. It is a minimum cut."""
+"""Choose what forward saves: the cheapest values from which backward can compute the rest. It is a minimum cut.
+
+Each value is an edge whose capacity is the price of saving it. A value that backward may recompute is fed by its
+operands, and any other straight from "forward". The values that backward wants feed "backward".
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,12 @@ HOLDING = 1  # Added to the price of a byte that forward writes anyway, since sa
 
 
 def choose_saved(joint: Joint, prices: Prices) -> list[Value]:
-    """Of equally cheap choices, the one that recomputes least."""
+    """Among equally cheap choices it takes the one that recomputes least."""
     costs, network = _Costs(joint, prices), networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
     numbers = {value: number for number, value in enumerate(costs.candidates())}
     for value, number in numbers.items():  # An edge with no capacity cannot be cut.
-        price = costs.of_saving(value)
+        price = costs.price_of_saving(value)
         network.add_edge(2 * number, 2 * number + 1, **({} if price is None else {"capacity": price}))
         sources = [2 * numbers[each] + 1 for each in costs.sources(value)] if costs.recomputes(value) else ["forward"]
         network.add_edges_from((source, 2 * number) for source in sources)
@@ -41,7 +45,7 @@ def _unmoved(value: Value) -> Value:
 
 
 def _compares_floats(node: Node) -> bool:
-    """With each other, and not with a constant."""
+    """Whether it compares two float tensors with each other, and not one with a constant."""
     compares = node.op in ELEMENTWISE and ELEMENTWISE[node.op].typing is Typing.COMPARE
     return compares and len({each for each in node.inputs if each.dtype.is_floating_point and each.op != "full"}) == 2
 
@@ -51,7 +55,7 @@ class _Costs:
         self.joint, self.prices = joint, prices
         nodes = [node for node in joint.graph.nodes if node not in joint.late]
         self.kept = set(map(_unmoved, joint.kept))
-        # A recomputed value may be rounded elsewhere than it was, and then would not equal its own maximum.
+        # Recomputing may round differently. In the gradient of `amax`, `x == x.amax()` could then be false everywhere.
         self.kept.update(node.output for node in nodes if _compares_floats(node))
         self.kept.update(_unmoved(each) for node in joint.backward if _compares_floats(node) for each in node.inputs)
 
@@ -62,9 +66,10 @@ class _Costs:
         self.distant = set(self._joining_across_calls(nodes))
 
     def _joining_across_calls(self, nodes: list[Node]) -> Iterator[Node]:
-        """The ops that, like a residual sum, take in a tensor from before some library call.
+        """The ops that use a large tensor from before some library call, as the sum in `x + mlp(x)` uses `x`.
 
-        That tensor is in memory anyway. And recomputing such ops would sum all earlier layers for each later one.
+        They are not recomputed, or each layer's backward would add up all the earlier layers again. The tensor is noted
+        as written, since it must be in memory while the call runs.
         """
         calls_before: dict[Value, int] = {}
         largest_result: dict[Value, int] = {}  # of the calls that a value is directly computed from
@@ -85,7 +90,7 @@ class _Costs:
         return node is not None and node.origin.phase is Phase.CHECKPOINTED and not has_effect(node)
 
     def recomputes(self, value: Value) -> bool:
-        """Whether backward may."""
+        """Whether backward may compute `value` again."""
         if (node := value.node) is None or has_effect(node) or (value in self.kept and node.inputs):
             return False
         if self.is_checkpointed(value):
@@ -103,6 +108,7 @@ class _Costs:
         return [each for each in value.node.inputs if each not in self.joint.graph.constants]
 
     def candidates(self) -> list[Value]:
+        """What backward wants, and all from which it could compute that."""
         found = dict.fromkeys(each for each in self.joint.wanted if each not in self.joint.graph.constants)
         pending = list(found)
         while pending:
@@ -111,8 +117,8 @@ class _Costs:
                 found |= dict.fromkeys(new)
         return list(found)
 
-    def of_saving(self, value: Value) -> int | None:
-        """None if it must not be saved."""
+    def price_of_saving(self, value: Value) -> int | None:
+        """The price of saving `value`, or None if it must not be saved."""
         if self.recomputes(value) and (value.op == "view" or self.is_checkpointed(value)):
             return None
         price = self.prices.read  # Backward reads it in any case.

@@ -37,7 +37,7 @@ class Halves:
     tensors: list[Value]
     objects: list[Opaque]
     symbols: list[sympy.Symbol]
-    sums: dict[Value, tuple[Value, ...]]  # These two are as in `Joint`, of backward's values.
+    sums: dict[Value, tuple[Value, ...]]  # These two are as in `Joint`, but hold backward's copies of the values.
     totals: dict[int, Value]
 
     @property
@@ -46,7 +46,7 @@ class Halves:
 
 
 def partition(joint: Joint, prices: Prices) -> Halves:
-    """It takes the joint graph apart."""
+    """The joint graph cannot be used afterwards, since forward takes over its nodes."""
     graph, saver = joint.graph, _Saver(joint)
     buffers = {value: saver.buffer_for(value) for value in choose_saved(joint, prices)}
     targets = [node.inputs[0].memory for node in joint.backward if node.op == "assign"]
@@ -81,7 +81,7 @@ def partition(joint: Joint, prices: Prices) -> Halves:
 
 
 def _mentioned(tree: Any) -> dict[Any, None]:
-    """The symbols and opaque values."""
+    """The symbols and opaque values that occur in `tree`."""
     found = dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Opaque))
     layouts = ((leaf.shape, leaf.strides) if isinstance(leaf, Value) else leaf for leaf in leaves(tree))
     return found | dict.fromkeys(
@@ -96,7 +96,7 @@ class _Saver(Emitter):
         super().__init__(torch.device("cpu"))
         self.changing = joint.changing
         self.graph.nodes = [node for node in joint.graph.nodes if node not in joint.late]
-        # The first is preferred, since results are stored last and the caller may write to them.
+        # Of two stores of a value the earlier is saved. The later may be a result, which the caller can overwrite.
         stores = (node for node in reversed(self.graph.nodes) if node.op == "store" and node in joint.forward)
         self.stored = {node.inputs[0]: node.output for node in stores}
 
@@ -114,6 +114,8 @@ class _Saver(Emitter):
 
 
 class _Copier:
+    """Makes backward's copies of nodes. A value that was not saved is recomputed when it is first needed."""
+
     def __init__(self, graph: Graph, saved: dict[Value, Value], targets: dict[Value, Value]) -> None:
         self.copies, self.targets = saved, targets
         self.nodes: list[Node] = []

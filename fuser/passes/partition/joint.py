@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fuser.graph.ir import Graph, Node, Phase, Value, leaves
-from fuser.graph.uses import has_effect
+from fuser.graph.uses import has_effect, read_operands
 
 
 @dataclass
@@ -18,10 +18,11 @@ class Joint:
     changing: set[Value] = field(default_factory=set)  # inputs that may be overwritten before backward runs
     kept: set[Value] = field(default_factory=set)  # values that the user asked not to recompute
     watched: list[Value] = field(default_factory=list)  # inputs and results that eager saves, and so checks for changes
-    sums: dict[Value, tuple[Value, ...]] = field(default_factory=dict)  # autograd's own, of one tensor's gradients
+    sums: dict[Value, tuple[Value, ...]] = field(default_factory=dict)  # autograd's sums of gradients, and terms
     totals: dict[int, Value] = field(default_factory=dict)  # by a result's position: its gradient from all of its uses
 
     def _needed(self, outputs: Iterable[object], backward: bool) -> set[Node]:
+        """The nodes that lead to `outputs`, or to an effect that belongs to this half."""
         needed = {leaf.node for leaf in leaves(outputs) if isinstance(leaf, Value) and leaf.node}
         for node in reversed(self.graph.nodes):
             if node in needed or (has_effect(node) and (node in self.late) == backward):
@@ -38,7 +39,7 @@ class Joint:
                 each in tangents or each.node in late for each in node.inputs
             ):
                 late.add(node)
-        # Forward's last writes are traced after backward, and may share a pure op with it.
+        # Forward's writes to its inputs are traced after backward, so they may use a pure op that backward made first.
         pending = [node for node in self.graph.nodes if node.op == "assign" and node.origin.phase is not Phase.BACKWARD]
         while pending:
             late.discard(node := pending.pop())
@@ -59,7 +60,7 @@ class Joint:
     @cached_property
     def wanted(self) -> list[Value]:
         """What backward takes from forward, whether saved or computed again."""
-        operands = (value for node in self.backward for value in node.inputs[node.op == "assign" :])
+        operands = (value for node in self.backward for value in read_operands(node))
         given = {each.value for each in self.graph.inputs[self.primals :]}
         found = dict.fromkeys([*operands, *leaves(self.graph.outputs[self.results :])])
         return [each for each in found if isinstance(each, Value) and each.node not in self.late and each not in given]

@@ -1,8 +1,9 @@
 """From the backward graph of all the results, make the one that a `Request` asks for.
 
-A value is unused if it comes from gradients that are not given, and from none that is. Eager would never compute it.
-So it is left out of autograd's sums, an input whose gradient is unused gets None, and any other reader gets what
-zeros for those gradients stand for.
+A request may give the gradients of only some results, as when a graph returns a loss and logits, and only the loss is
+differentiated. A value is *unused* if it depends on a missing gradient and on no given one. Eager would never compute
+it. So it is left out of autograd's sums, and an input whose gradient is unused gets None. Any other reader of an unused
+value gets the value that it would have if the missing gradients were zeros.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _COMBINING = ("add", "sub", "select", "concat", "scatter")
 class BackwardGraph:
     graph: Graph
     gradients: Sequence[Value]  # the inputs that are the results' gradients
-    sums: Mapping[Value, tuple[Value, ...]]  # autograd's own, with their terms
+    sums: Mapping[Value, tuple[Value, ...]]  # the sums that autograd adds for a tensor with several uses, and terms
     totals: Mapping[int, Value] = field(default_factory=dict)  # by place in `gradients`: with the uses inside added
     parts: frozenset[int] = frozenset()  # the outputs that are parts of a subclass, and so cannot be None
 
@@ -49,12 +50,15 @@ class BackwardGraph:
         return sources
 
     def sources_of_parts(self) -> dict[int, int]:
-        """By position among the outputs."""
+        """`sources` for the outputs in `parts`, by position."""
         sources = self.sources() if self.parts else {}
         return {i: sources.get(each, 0) for i in self.parts if isinstance(each := self.graph.outputs[i], Value)}
 
     def levels(self) -> tuple[tuple[int, ...], ...]:
-        """Places in `gradients`. Each result is above those that it is computed from. Empty if there is one level."""
+        """Positions in `gradients`, in groups. A result is in a later group than the results that it is computed from.
+
+        It is empty if no result is computed from another.
+        """
         sources = self.sources() if self.totals else {}
         heights = [0] * len(self.gradients)
         # A result has more sources than any that is computed from it, so its own height is settled first.
@@ -65,7 +69,10 @@ class BackwardGraph:
         return found if len(found) > 1 else ()
 
     def answering(self, request: Request) -> Graph:
-        """The given gradients are its last inputs. With a sole gradient there is one request, so no copy is made."""
+        """The graph for `request`. The given gradients are its last inputs.
+
+        With only one gradient there is only one possible request, so the graph itself is returned and not a copy.
+        """
         is_whole = [each.value for each in self.graph.inputs[-1:]] == list(self.gradients)
         return self.graph if is_whole else _Pruner(self, request).run()
 
@@ -159,7 +166,7 @@ class _Pruner:
         return node.op in _SCALING or node.op not in ELEMENTWISE
 
     def shortcut(self, value: Value) -> None:
-        """A complete gradient is as it is given, and a sum with one unused term is the other."""
+        """Use a gradient that the request gives complete as it is. For a sum with one unused term, use the other."""
         terms = self.whole.sums.get(value, ())
         if value in self.complete:
             self.take_for(value, self.complete[value])
@@ -167,6 +174,7 @@ class _Pruner:
             self.take_for(value, next(each for each in terms if each not in self.unused))
 
     def take_for(self, value: Value, other: Value) -> None:
+        """Let `other` stand for `value` in the new graph."""
         for kind in (self.used, self.unused, self.zeros):
             (kind.add if other in kind else kind.discard)(value)
         if other in self.zeros:
@@ -180,7 +188,7 @@ class _Pruner:
             add_call(self.b, torch.ops.aten.clone.default, [self.copy(other)], {}, [((), made)], "it has other strides")
 
     def share(self, bit: int) -> Value | None:
-        """What a result's uses inside add to its gradient, in memory."""
+        """A buffer with the part of a result's gradient that comes from the graph's own uses of that result."""
         total = self.whole.totals.get(bit)
         if total is None or total in self.unused:
             return None
@@ -195,7 +203,7 @@ def _is_constant_zero(value: Value) -> bool:
 
 
 def _needed_for_values(graph: Graph) -> list[Node]:
-    """With none that is there for its effect, which the program for the inputs' gradients will have, once."""
+    """The nodes that the outputs need. Effects are left out: they run once, in the program for inputs' gradients."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if node.op == "require" or (node.op == "call" and node.attrs["binds"]) or not needed.isdisjoint(node.outputs):

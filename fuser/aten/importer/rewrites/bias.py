@@ -1,6 +1,7 @@
-"""A product's bias goes to the kernel that reads the result, where there is one and the library would take a pass.
+"""Add a product's bias in the kernel that reads the product, if only kernels do.
 
-On the CPU, `addmm` first fills its result with the bias. cuBLAS adds it for nothing, and halves would round twice.
+On the CPU, `addmm` takes an extra pass to fill its result with the bias. It is left alone on a GPU, where cuBLAS adds
+the bias at no cost, and in half precision, where the result would be rounded twice.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ from torch import fx
 from fuser.aten.importer.sources import users_line
 from fuser.aten.tracing.assumptions import REMEDY
 from fuser.frontend.dynamo.regions import example_of
-from fuser.frontend.dynamo.rewrites.matching import spelling, written_operands
+from fuser.frontend.dynamo.spellings import spelling, written_operands
 from fuser.runtime.errors import FuserError, UnsupportedError
 from fuser.torch_private import dynamo, fakes
 

@@ -16,7 +16,7 @@ from torch import fx
 from fuser.aten.importer.sources import users_line
 from fuser.aten.tracing.writes import refuse_boolean_scan
 from fuser.frontend.dynamo.regions import example_of
-from fuser.frontend.dynamo.rewrites.matching import are_ordinary, spelling
+from fuser.frontend.dynamo.spellings import are_ordinary, spelling
 from fuser.runtime.errors import SizeError
 from fuser.torch_private import fakes
 

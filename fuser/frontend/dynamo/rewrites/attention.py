@@ -15,7 +15,6 @@ from torch import Tensor, fx
 from fuser.frontend.dynamo.regions import Region, example_of
 from fuser.frontend.dynamo.rewrites.matching import (
     Chain,
-    are_ordinary,
     arguments,
     elements,
     has_separate_rows,
@@ -23,6 +22,7 @@ from fuser.frontend.dynamo.rewrites.matching import (
     name_of,
     same_sizes,
 )
+from fuser.frontend.dynamo.spellings import are_ordinary
 from fuser.torch_private import state
 from fuser.torch_private.fakes import has_fused_attention
 
@@ -76,7 +76,7 @@ def written_out(node: fx.Node) -> Region | None:
 
 
 def _mask_of(node: fx.Node) -> Any:
-    """Numbers that are added to the scores."""
+    """The second operand of this `add`, if the library can take it as a mask."""
     scores, mask = (example_of(each) for each in (*node.args, None)[:2])
     if node.kwargs or len(node.args) != 2 or not are_ordinary(mask) or mask.requires_grad:
         return None
@@ -111,7 +111,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, 
 
 
 def with_repeated_heads(node: fx.Node) -> Region | None:
-    """One query is left to `decoding`, which does better."""
+    """Attention whose keys and values repeat each head. A single query is left to the importer's `decoding`."""
     if name_of(node) != "scaled_dot_product_attention":
         return None
     given = arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0, is_causal=False)
@@ -141,7 +141,7 @@ def _is_dense_by_rows(x: Tensor) -> bool:
 
 
 def _group_size(chain: Chain) -> int | None:
-    """If it repeats each head along a new dimension, and merges that with the heads."""
+    """How many times each head is repeated, if the chain is an `expand` and then a view that merges the copies."""
     if not (merged := chain.take("view")) or not (repeated := chain.take("expand")) or example_of(repeated).dim() != 5:
         return None
     batch, heads, group, *rest = example_of(repeated).shape

@@ -1,4 +1,4 @@
-"""Read Dynamo's nodes, in which one op has many spellings: a function, a method or an operator."""
+"""Match chains of ops in Dynamo's graph."""
 
 from __future__ import annotations
 
@@ -10,28 +10,14 @@ import torch
 from torch import fx
 
 from fuser.frontend.dynamo.regions import changes_state, example_of
-from fuser.torch_private import fakes, operators, state
+from fuser.frontend.dynamo.spellings import IN_PLACE, spelling
+from fuser.torch_private import fakes, state
 
 _SYNONYMS = {
     "truediv": "div", "itruediv": "div", "div_": "div", "imul": "mul", "mul_": "mul", "iadd": "add", "add_": "add",
     "bmm": "matmul", "reshape": "view", "flatten": "view", "contiguous": "view",
     "type": "to", "type_as": "to", "float": "to",
 }  # fmt: skip
-_IN_PLACE = (
-    "setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor",
-    "ilshift", "irshift",
-)  # fmt: skip
-_OPERATORS = ("and_", "or_", "not_")  # Their names only avoid Python's keywords.
-_OTHER_HOMES = ("builtins", "torch.functional", "torch._C._linalg", "torch._C._special", "torch._C._fft")
-
-
-def spelling(node: Any) -> str:
-    if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
-        return ""
-    if isinstance(node.target, str):
-        return node.target
-    home = getattr(node.target, "__module__", "")
-    return node.target.__name__ if home in ("_operator", "torch", "torch.nn.functional", "torch._C._nn") else ""
 
 
 def name_of(node: Any) -> str:
@@ -39,23 +25,13 @@ def name_of(node: Any) -> str:
 
 
 def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any]:
-    """By the names given, in their order. It has more if the call does."""
+    """The call's arguments by name. `defaults` name the first ones in order; any after those are named "0", "1"..."""
     names = [*defaults, *map(str, range(len(node.args)))]
     return defaults | dict(zip(names, node.args)) | dict(node.kwargs)
 
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return list(map(str, a)) == list(map(str, b))
-
-
-def are_ordinary(*tensors: Any) -> bool:
-    """Dense, of no subclass, and with no size from data."""
-    return all(
-        type(each) is fakes.FakeTensor
-        and each.layout == torch.strided
-        and not (each.is_nested or fakes.symbols_from_data(*each.shape, *each.stride()))
-        for each in tensors
-    )
 
 
 def may_multiply(node: fx.Node, *operands: torch.Tensor) -> bool:
@@ -82,13 +58,13 @@ def elements(shape: Sequence[Any]) -> int:
 
 
 class Chain:
-    """Nodes that lead to a last one, each read only by the next. It grows backwards."""
+    """Nodes that lead to a last one, each read only by the next. It is extended backwards, from that last one."""
 
     def __init__(self, last: fx.Node, operand: Any) -> None:
         self.nodes, self.head = [last], operand
 
     def take(self, *names: str) -> fx.Node | None:
-        """The head, if it is such an op. Its first operand is then the head."""
+        """If the head is one of these ops, add it to the chain and return it. Its first operand becomes the head."""
         node = self.head
         if name_of(node) not in names or len(node.users) != 1 or not node.args or "out" in node.kwargs:
             return None
@@ -112,6 +88,7 @@ class Chain:
 
 
 def may_write(node: fx.Node) -> bool:
+    """A cautious answer, since a false alarm only costs a rewrite."""
     name = spelling(node)
     if node.op.startswith("call") and not name:
         return True
@@ -119,25 +96,4 @@ def may_write(node: fx.Node) -> bool:
     is_operand = (
         bool(node.args) and example_of(node) is example_of(node.args[0]) and name_of(node) not in ("to", "view")
     )
-    return is_operand or "out" in node.kwargs or "norm" in name or name.endswith("_") or name in _IN_PLACE
-
-
-def written_operands(node: fx.Node) -> list[fx.Node]:
-    """Closer to the truth than `may_write`, for where a false alarm would refuse a program."""
-    operands, name = node.all_input_nodes, spelling(node)
-    if not node.op.startswith("call"):
-        return []
-    if node.kwargs.get("out") is not None or (name.startswith(("_foreach", "_fused")) and name.endswith("_")):
-        return operands
-    if isinstance(node.target, fakes.OpOverload):
-        return operands if operators.schema_of(node.target).is_mutable else []
-    if not name:
-        return [] if getattr(node.target, "__module__", "") in _OTHER_HOMES else operands
-    if "batch_norm" in name or "instance_norm" in name:
-        return operands[1:]
-    by_name = name.strip("_") in _IN_PLACE or (
-        name.endswith("_") and not name.endswith("__") and name not in _OPERATORS
-    )
-    has_flag = any(each is True for each in (*node.args, node.kwargs.get("inplace")))
-    by_flag = has_flag and bool(operands) and example_of(node) is example_of(operands[0])
-    return operands[:1] if by_name or by_flag else []
+    return is_operand or "out" in node.kwargs or "norm" in name or name.endswith("_") or name in IN_PLACE
