@@ -5,8 +5,9 @@ Fusible ops are pure algebra, and their results have no layout. Memory is explic
     store(x)            a new buffer that holds x
     assign(buffer, x)   overwrites a buffer. A pure value that reads the buffer still means its old contents.
                         With a route and indices, it is a scatter done in place.
-    view(buffer, ...)   another layout over the same memory. Any further operands only order it: it comes after the
-                        ops that made them, which have filled parts of that memory.
+    view(buffer)        another layout over the same memory
+    view(buffer, ...)   the buffer itself, but only after the ops that made the other operands. It orders a buffer's
+                        readers after the ops that fill its parts, for example.
     call(buffers...)    an unfused op, or a branch or a loop with its blocks
 
 So merging or simplifying pure ops can never change what aliases what.

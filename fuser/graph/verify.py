@@ -245,6 +245,9 @@ def _assign(node: Node, facts: Facts) -> None:
 def _view(node: Node, facts: Facts) -> None:
     _expect(all(operand.is_buffer for operand in node.inputs), "it views a pure value")
     _expect(node.output.memory is node.inputs[0].memory, "its result is not the memory that it views")
+    if len(node.inputs) > 1:
+        _expect(node.attrs["offset"] == 0, "it has several operands, and so cannot have an offset")
+        _same_shape(node.output.shape, node.inputs[0].shape, facts)
 
 
 def _call(node: Node, facts: Facts) -> None:

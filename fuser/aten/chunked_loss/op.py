@@ -6,14 +6,15 @@ therefore computes the gradients too, and the derivative only scales them. No pr
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 
-from fuser.aten.rules.losses import SUM, nll_loss
+from fuser.aten.rules.losses import NONE, nll_loss
 from fuser.aten.rules.norms import log_softmax
 from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter
@@ -56,33 +57,38 @@ class Loss:
 
 def linear_cross_entropy(b: Emitter, given: Operands, chunks: int, wanted: Collection[GradientOf]) -> Loss:
     """`wanted` are the parts that the derivative will be asked for."""
-    losses, counts, of_input, of_bias = [], [], [], []
-    of_weight = None
+    # Each chunk takes views of these, so that all chunks of one length share a kernel.
+    all_targets, all_picked = b.store(given.targets), given.is_picked and b.store(given.is_picked)
+    count = b.reduce("sum", b.cast(b.ne(given.targets, given.ignored), torch.float32), [0])
+    losses, of_input, of_bias = [], [], []
+    of_weight, previous = None, list[Value]()
     for start, length in _pieces(given.x.shape[0], chunks):
-        rows, targets = _rows(b, given.x, start, length), b.slice(given.targets, 0, start, length)
+        # Waiting for the previous chunk keeps their kernels from fusing, which would need both chunks' logits at once.
+        rows, targets = _rows(b, _after(b, given.x, previous), start, length), _rows(b, all_targets, start, length)
         logs = log_softmax(b, _logits(b, rows, given.weight, given.bias), 1)
-        loss, count = nll_loss(b, logs, targets, None, SUM, given.ignored)
-        losses.append(loss)
-        counts.append(count)
+        losses.append(b.store(nll_loss(b, logs, targets, None, NONE, given.ignored)[0]))
+        previous = [losses[-1]]
         if not wanted:
             continue
         slope = _slope(b, logs, targets, given.ignored)
-        if given.is_picked:  # A row that is not picked still goes through the products, as zeros, as it does in eager.
-            slope = b.where(b.reshape(b.slice(given.is_picked, 0, start, length), [length, 1]), slope, 0.0)
+        if all_picked:  # A row that is not picked still goes through the products, as zeros, as it does in eager.
+            slope = b.where(b.reshape(_rows(b, all_picked, start, length), [length, 1]), slope, 0.0)
         slope = b.store(b.cast(slope, rows.dtype))
+        previous.append(slope)
         if GradientOf.INPUT in wanted:
             of_input.append(_product(b, slope, _transposed(b, given.weight)))
         if GradientOf.WEIGHT in wanted:
             of_weight = _product(b, _transposed(b, slope), rows, added=of_weight)
         if GradientOf.BIAS in wanted:
-            of_bias.append(b.reduce("sum", b.widen(slope), [0]))
+            of_bias.append(b.store(b.reduce("sum", b.widen(slope), [0])))
+            previous.append(of_bias[-1])
 
     gradients = {GradientOf.WEIGHT: of_weight} if of_weight else {}
     if of_input:
         gradients[GradientOf.INPUT] = b.relabel(b.concat(of_input, 0), given.x.shape)
     if of_bias:
-        gradients[GradientOf.BIAS] = _total(b, of_bias)
-    total, count = _total(b, losses), _total(b, counts)
+        gradients[GradientOf.BIAS] = functools.reduce(b.add, of_bias)
+    total = b.reduce("sum", b.concat(losses, 0), [0])
     return Loss(b.div(total, count) if given.is_mean else total, count, given.is_mean, gradients)
 
 
@@ -109,17 +115,17 @@ def _slope(b: Emitter, logs: Value, targets: Value, ignored: Size) -> Value:
     return b.mul(b.sub(b.exp(logs), b.cast(is_target, logs.dtype)), b.cast(b.ne(column, ignored), logs.dtype))
 
 
-def _total(b: Emitter, terms: list[Value]) -> Value:
-    total = terms[0]
-    for term in terms[1:]:
-        total = b.add(total, term)
-    return total
+def _after(b: Emitter, buffer: Value, earlier: Sequence[Value]) -> Value:
+    """`buffer` itself, but what reads this runs after the ops that make the `earlier` buffers."""
+    if not earlier:
+        return buffer
+    return b.append("view", [buffer, *earlier], [replace(buffer, base=buffer.memory)], offset=0).output
 
 
-def _rows(b: Emitter, matrix: Value, start: Size, length: Size) -> Value:
-    assert matrix.strides is not None
-    view = Value(matrix.dtype, ShapeOrData((length, matrix.shape[1])), matrix.device, matrix.strides, matrix.memory)
-    return b.append("view", [matrix], [view], offset=sizes.mul(start, matrix.strides[0])).output
+def _rows(b: Emitter, buffer: Value, start: Size, length: Size) -> Value:
+    assert buffer.strides is not None
+    view = Value(buffer.dtype, ShapeOrData((length, *buffer.shape[1:])), buffer.device, buffer.strides, buffer.memory)
+    return b.append("view", [buffer], [view], offset=sizes.mul(start, buffer.strides[0])).output
 
 
 def _transposed(b: Emitter, matrix: Value) -> Value:

@@ -77,6 +77,17 @@ def test_values_and_gradients(fn, expected, chunks):
     assert chunks == expected
 
 
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_each_chunk_has_one_kernel_which_reads_no_other_chunks_logits(has_gradients):
+    with torch.set_grad_enabled(has_gradients):
+        forward = fuser.explain(shifted, inputs(length=15), dynamic=False).compilations[0]
+    logits_read = (
+        sum(buffer.shape == (10, CLASSES) for buffer in fused.buffers if buffer not in fused.results)
+        for fused in forward.kernels
+    )
+    assert [count for count in logits_read if count] == [1, 1, 1]
+
+
 def test_under_autocast(chunks):
     def fn(*args):
         with torch.autocast("cpu", torch.bfloat16):

@@ -92,6 +92,10 @@ def with_an_integer_operand(node, given):
     node.inputs = node.inputs[0], given["h"]
 
 
+def with_an_offset_and_two_operands(node, given):
+    node.inputs, node.attrs = node.inputs * 2, {"offset": 1}
+
+
 FAULTS = [
     ("exp", field("op", "expo"), "no such op"),
     ("exp", field("inputs", lambda node: node.outputs), "operand 0 is not defined before"),
@@ -143,6 +147,8 @@ FAULTS = [
     ("store", result(strides=(1,) * 9), "one stride for each dimension"),
     ("view", operand(0, "pure"), "views a pure value"),
     ("view", result(base=None), "not the memory that it views"),
+    ("view", operand(1, "h"), "has shape"),
+    ("view", with_an_offset_and_two_operands, "cannot have an offset"),
     ("aten.mm.default", operand(0, "pure"), "an operand is a pure value"),
     ("aten.mm.default", attribute(args=(OperandRef(0), OperandRef(2))), "operand that it does not have"),
     ("aten.mm.default", attribute(paths=()), "one path for each result"),
