@@ -76,7 +76,10 @@ def trace(
 
 
 def _needs_real_graphs(joint: fx.GraphModule, examples: Any) -> bool:
-    """A nested region's two halves are called as ATen graphs, and compiled autograd and traced hooks rewrite them."""
+    """Whether PyTorch will use the forward and backward graphs itself, so that stand-ins for them would not do.
+
+    It calls those of a nested region (which has no `examples`), and rewrites them for compiled autograd and for hooks.
+    """
     inputs = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
     return not examples or rewrites_backward() or any(isinstance(each, BackwardState) for each in inputs)
 

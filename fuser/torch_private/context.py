@@ -18,7 +18,10 @@ from fuser.torch_private.fakes import example_in
 
 
 def is_plain_context() -> bool:
-    """`with torch.device(...)` and `set_default_device` are modes too, and are in `settings`."""
+    """Whether Dynamo is tracing with no mode, transform or hook that could change what ops do.
+
+    A default device is a mode too, but is allowed, since `settings` records it.
+    """
     modes = torch.overrides._get_current_function_mode_stack()
     return (
         (context := TracingContext.try_get()) is not None
@@ -33,7 +36,7 @@ def is_plain_context() -> bool:
 
 
 def settings() -> list[object]:
-    """Those that decide what ops a function is traced to."""
+    """The settings of PyTorch that decide what ops a function is traced to."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return [
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()),
@@ -53,7 +56,7 @@ def settings() -> list[object]:
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Nor do subclasses' own `__torch_function__`s run."""
+    """Switch off all modes, and the `__torch_function__` of tensor subclasses."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
@@ -68,7 +71,7 @@ def _environment() -> Any:
 
 
 def known_of_sizes() -> list[object]:
-    """Tracing takes these for granted, and some come from code that left no trace in the graph."""
+    """The ranges, equalities and guards that tracing will rely on. Some come from code that is not in the graph."""
     known = _environment()
     asserted = (each.expr for asserts in known.deferred_runtime_asserts.values() for each in asserts)
     kinds = known.var_to_range.items(), known.replacements.items(), known.divisible, asserted
@@ -95,7 +98,7 @@ def new_sizes_guardable() -> Iterator[None]:
 
 
 class SizeGuards:
-    """Those that tracing adds, from now on, to what Dynamo will check before each call."""
+    """The guards on sizes that tracing adds from now on, which Dynamo will check before each call."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.environment = _environment()
@@ -104,13 +107,13 @@ class SizeGuards:
         self.known = len(self.environment.guards)
 
     def added(self) -> str | None:
-        """As Python. None if some are about a float or a size that is no input."""
+        """As a Python expression. None if one of them is about a float, or a size that is not an input."""
         new = self.environment.guards[self.known :]
         if not all(each.expr.free_symbols <= self.symbols for each in new):
             return None
         return (self.sizes and self.environment.produce_guards_expression(self.sizes, guards=new)) or "True"
 
     def adopt(self, guards: str) -> bool:
-        """Add them, if they hold for the example's sizes."""
+        """If guards from `added` hold for the example's sizes, add them to this tracing too and return True."""
         examples = [each.node.hint for each in self.sizes]
         return all(self.environment.evaluate_guards_expression(guards, each) for each in (examples, self.sizes))

@@ -6,11 +6,8 @@ ranges, so the guards of a trace say exactly which sizes it is right for.
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import sympy
@@ -29,97 +26,17 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
 from fuser.torch_private import patches
+from fuser.torch_private.export_guards import ExportShapeEnv
 
 aten = torch.ops.aten
 RECURRENT = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
-_TORCH = torch.__path__[0] + os.sep
-_PLUMBING = tuple(_TORCH + each for each in ("__init__.py", "fx/experimental/sym", "fx/experimental/recording.py"))
 
 
 class LayoutChanged(Exception):
     """The traced function changes an input's shape, strides or storage in place."""
 
 
-def _asker(frame: FrameType | None) -> str:
-    """Who asks a question about sizes: the "model", a "check" that an op makes, or an "op" that picks its way."""
-    is_a_truth_test = False
-    while frame and frame.f_code.co_filename.startswith((*_PLUMBING, __file__)):
-        if frame.f_code.co_name == "expect_true":
-            return "check"
-        is_a_truth_test |= frame.f_code.co_name == "__bool__"
-        frame = frame.f_back
-    file = frame.f_code.co_filename if frame else ""
-    folder = os.path.dirname(file.removeprefix(_TORCH)) if file.startswith(_TORCH) else ""
-    if folder.startswith("_dynamo/variables"):  # It reads the branches of `torch.cond`.
-        return "model"
-    return "model" if is_a_truth_test and not folder.startswith(("_", "fx", "utils", "export")) else "op"
-
-
-def _recorded_op(frame: FrameType | None) -> fx.Node | None:
-    """The node of the op that is being put in the graph, if there is one.
-
-    Its frame must not be kept. While that holds the result, `zeros_like` and its kin return an untraced copy of it.
-    """
-    while frame and frame.f_code.co_name != "proxy_call":
-        frame = frame.f_back
-    return next(iter(reversed(frame.f_locals["proxy_mode"].tracer.graph.nodes))) if frame else None
-
-
-def picks_a_layout(guard: sympy.Basic) -> bool:
-    """PyTorch asks whether a size is 0 or 1 to take a short cut, and the long way serves those sizes too."""
-    if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)):
-        return False
-    has_remainder = any(type(each).__name__.endswith("Mod") for each in sympy.preorder_traversal(guard))
-    terms = sympy.Add.make_args(guard.lhs)
-    return not has_remainder and not any(each.free_symbols and each.could_extract_minus_sign() for each in terms)
-
-
-class _Environment(symbolic_shapes.ShapeEnv):
-    """It keeps no guard for a question whose answer cannot change a result."""
-
-    def __init__(self) -> None:
-        super().__init__(specialize_zero_one=False, duck_shape=False, tracked_fakes=[], trace_asserts=True)
-        self.ops_are_kept_whole = False
-        self.models_answers: list[sympy.Basic] = []
-        # For a trace that fails: the last answer, and those that the last op was given with no guard.
-        self.last_answer: sympy.Basic = sympy.true
-        self.unguarded: list[sympy.Basic] = []
-        self._last_op: fx.Node | None = None
-
-    def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_question = isinstance(hint, bool) and bool(orig_expr.free_symbols)
-        if not is_question or self._needs_a_guard(
-            orig_expr if hint else sympy.Not(orig_expr), hint is kwargs.get("fallback_value")
-        ):
-            return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
-        with self.suppress_guards():
-            return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
-
-    def _needs_a_guard(self, answer: sympy.Basic, is_general: bool) -> bool:
-        """`is_general`: it is the answer that PyTorch takes for any size that it cannot know."""
-        self.last_answer, asker = answer, _asker(sys._getframe(1))
-        if asker == "model":
-            self.models_answers.append(answer)
-        if asker != "op":
-            return True
-        if is_general or picks_a_layout(answer):
-            return False
-        if not (op := self.ops_are_kept_whole and _recorded_op(sys._getframe(1))):
-            return True
-        self.unguarded, self._last_op = [*(self.unguarded if op is self._last_op else ()), answer], op
-        return False
-
-    def create_unspecified_symint_and_symbol(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = isinstance(value, torch.SymInt)
-        return value if is_ours else super().create_unspecified_symint_and_symbol(value, *args, **kwargs)
-
-    def produce_guards(self, *args: Any, **kwargs: Any) -> list[str]:
-        """`torch.export` would refuse a guard that does not hold for the whole of a range."""
-        self.dim_constraints = symbolic_shapes.DimConstraints({}, {}, set(), {})
-        return []
-
-
-def _fake_mode(environment: _Environment, export: bool = False) -> FakeTensorMode:
+def _fake_mode(environment: ExportShapeEnv, export: bool = False) -> FakeTensorMode:
     """PyTorch finds the shapes of a recurrent layer's results by running each step, which would fix their number.
 
     The mode cannot be of a subclass, since higher-order ops look up their rules by its exact type.
@@ -151,12 +68,15 @@ def _as_dynamic(number: torch.SymInt) -> Any:
 
 
 class Tracing:
+    """One set of symbols and fake tensors, and the guards that running, exporting and tracing a model put on them."""
+
     def __init__(self) -> None:
         patches.add_shape_rule_for_encoder_layers()
-        self.environment = _Environment()
+        self.environment = ExportShapeEnv()
         self.mode = _fake_mode(self.environment)
 
     def symbol(self, example: int, low: int, high: int | None) -> Any:
+        """A new size, from `low` to `high`. Questions about it are answered as for `example`."""
         source = ConstantSource(f"size{len(self.environment.var_to_range)}")
         symbol = self.environment.create_symbol(
             example,

@@ -37,7 +37,7 @@ def declared_dims(module: Any, args: Any, kwargs: Any, shapes: Any) -> list[dict
     if hasattr(shapes, "dynamic_shapes"):
         shapes = shapes.dynamic_shapes(module, args, kwargs)
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    # Each leaf that can be dynamic becomes an object of its own.
+    # Leaves are matched by `id` below, so each that can be dynamic becomes an object of its own.
     leaves = [dynamic_shapes._IntWrapper(each) if type(each) is int else each for each in leaves]
     leaves = [each.detach() if isinstance(each, torch.Tensor) else each for each in leaves]
     found: dict[int, dict[int, Any]] = {}
@@ -100,7 +100,7 @@ def hint_of(environment: Any, symbol: sympy.Symbol) -> int:
 
 
 def guards_of(program: ExportedProgram, leaves: Sequence[Any]) -> Iterator[Any]:
-    """What the first tracing asked of its own stand-ins, asked of `leaves`."""
+    """Evaluate the guards that `torch.export` recorded for its own inputs, on `leaves` as the inputs."""
     args, kwargs = program.call_spec.in_spec.unflatten(leaves)
     names = {**symbolic_shapes.SYMPY_INTERP, "inf": math.inf, "L": dict(zip(parameters_of(program)[0], args)) | kwargs}
     return (eval(guard, names) for guard in program._guards_code)  # as `ExportedProgram.module` does with them
@@ -125,7 +125,7 @@ def example_of(value: Any) -> Any:
 
 
 def as_node(interpreter: fx.Interpreter, node: fx.Node) -> Any:
-    """What is traced inside it gets the node's line of source."""
+    """A context in which whatever is traced gets the node's line of source."""
     return interpreter._set_current_node(node)
 
 
@@ -156,7 +156,7 @@ def rebuilt(like: Any, parts: Iterator[torch.Tensor]) -> Any:
 
 
 def is_cpu_only(op: Any) -> bool:
-    """Known only of PyTorch's own ops, in a build that has its CUDA kernels."""
+    """Whether it is known to have no CUDA kernel. That can be told only of PyTorch's own ops, in a CUDA build."""
     is_known = torch.version.cuda and op.namespace in ("aten", "mkl", "mkldnn", "onednn")
     if not (is_known and torch._C._dispatch_has_kernel(op.name())):
         return False

@@ -25,6 +25,7 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def faked(op: Any, args: Any, kwargs: Any) -> Any:
+    """The op's result for fake operands."""
     with detect_fake_mode(args) or FakeTensorMode(), enable_python_dispatcher():
         return op(*args, **kwargs)
 
@@ -49,7 +50,7 @@ def as_in_eager() -> Iterator[None]:
 
 
 def lazy_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.GraphModule:
-    """Its Python is not generated unless it is called."""
+    """A module for `graph`, whose Python code is generated only if it is called."""
     return _LazyGraphModule(root or torch.nn.Module(), graph)
 
 
@@ -74,17 +75,17 @@ def has_fused_attention(query: torch.Tensor, key: torch.Tensor, has_mask: bool, 
 
 
 def example_size(size: Any) -> int:
-    """With no guard. It may steer a choice, and must decide no result."""
+    """The size in the traced example. This adds no guard, so it may steer a choice but must decide no result."""
     return size if isinstance(size, int) else size.node.hint or 1
 
 
 def example_number(number: Any) -> Any:
-    """With no guard, of a number that does not come from data."""
+    """The value in the traced example, with no guard. None for a number that comes from data."""
     return number.node.hint if isinstance(number, Symbolic) else number
 
 
 def symbols_from_data(*values: Any) -> set[sympy.Symbol]:
-    """Those of these numbers that no guard can cover."""
+    """The symbols in these numbers that come from data, and that no guard can therefore cover."""
     return {symbol for each in values if isinstance(each, Symbolic) for symbol in free_unbacked_symbols(each)}
 
 
@@ -98,7 +99,7 @@ def fake_scalar() -> torch.Tensor:
 
 
 def expression_of(value: Symbolic) -> tuple[sympy.Basic, Any]:
-    """With the environment that knows its symbols."""
+    """Its SymPy expression, and the environment that knows the expression's symbols."""
     return value.node.expr, value.node.shape_env
 
 
@@ -111,6 +112,6 @@ def range_in(environment: Any, symbol: sympy.Symbol) -> tuple[float, float]:
 
 
 def example_in(environment: Any, symbol: sympy.Symbol) -> sympy.Expr | None:
-    """None for a symbol that comes from data."""
+    """The symbol's value in the traced example. None for a symbol that comes from data."""
     values = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     return values.get(symbol)

@@ -1,4 +1,4 @@
-"""The private PyTorch names for operators, which unlike those for tracing can be had without importing Dynamo."""
+"""PyTorch's operators: their schemas, names and overloads. This module does not import Dynamo."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def names_of(op: Any) -> tuple[str, str]:
 
 
 def overloads_of(op: Any) -> list[Any]:
-    """Of whatever stands for an op. There are none for anything else."""
+    """The overloads of an op, of a custom op, or just the one that is given. Empty for anything else."""
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op

@@ -15,8 +15,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from fuser.torch_private import dynamo
 
-# A tag of such a node. For each result's position, it has the autograd node that made the result, as its sequence
-# number, and the result's place among that node's.
+# A key in the `meta` of a node that is such a complete gradient. Its value maps the result's position to a pair: the
+# sequence number of the autograd node that made the result, and which of that node's outputs the result is.
 TOTALS = "fuser_totals"
 
 
@@ -44,8 +44,9 @@ def tagging(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _viewed_views(output: fx.Node) -> list[fx.Node]:
-    """Results such as `h` in `h = linear(x); return h, h[:, 0]`: a view, from which all others in its memory are taken.
+    """The results that are views, and of which all other results in the same memory are views in turn.
 
+    In `h = linear(x); return h, h[:, 0]`, `h` is such a result, since `linear` returns a view of a hidden matrix.
     AOTAutograd would rebuild each from the hidden base, and `h` would get no gradient. So `h` is made the base.
     """
     by_memory: dict[Any, list[fx.Node]] = {}
@@ -68,7 +69,7 @@ def _is_taken_from(first: fx.Node, node: fx.Node) -> bool:
 
 
 def _as_a_base(view: torch.Tensor) -> torch.Tensor:
-    """The same memory, as `matmul` returns its own. Nothing in the graph writes to it."""
+    """The same memory, which autograd does not take for a view. That is safe since the graph never writes to it."""
     return torch.ops.aten._unsafe_view(view, view.shape) if is_contiguous_or_false(view) else view
 
 

@@ -94,6 +94,7 @@ def _shuffle(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> A
 
 
 def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
+    """Each correction is given the op and its decomposition so far, which it calls when it has nothing to correct."""
     correct: Callable[..., Any]
     kinds = (
         (_OF_TWO_OPERANDS, _two_operands),

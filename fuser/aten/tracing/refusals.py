@@ -94,7 +94,7 @@ def _operands(node: fx.Node) -> dict[str, Any]:
 
 
 def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """There are none for an op that is not to be tried."""
+    """The operands by their names in the schema. Empty for an op that is not to be tried."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     if op.namespace != "aten" or is_random or returns_a_view(op) or _NEVER_TRIED.search(operators.names_of(op)[0]):
         return {}
@@ -110,7 +110,7 @@ def _changing_numbers(op: Any, given: dict[str, Any]) -> Iterator[str]:
 
 
 def _shrunk(op: Any, given: dict[str, Any]) -> tuple[tuple[str, str, Any], ...]:
-    """Hashable. Each operand comes with its text, since 1, 1.0 and True are one key."""
+    """The operands with small sizes, as a key for a cache. Each has its text too, since 1, 1.0 and True are equal."""
 
     def size(value: Any) -> int:
         return min(value, 3) if isinstance(value, int) else 3

@@ -1,6 +1,7 @@
 """Keep interpolation and its gradient whole while tracing.
 
-PyTorch's tracer opens it into indexing before autograd sees it, and the gradient is then a scatter for each tap.
+PyTorch's tracer opens it into indexing before autograd sees it, and the gradient is then a scatter for each
+neighbour that an output reads.
 """
 
 from __future__ import annotations

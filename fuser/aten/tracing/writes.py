@@ -24,6 +24,7 @@ def mark_writes(module: fx.GraphModule) -> None:
 
 
 def writes(node: fx.Node) -> bool:
+    """Before functionalisation: whether the node is spelled as a write, like `x.add_(y)`, `x += y` or `out=x`."""
     if node.op not in ("call_function", "call_method"):
         return False
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
@@ -39,4 +40,5 @@ def refuse_boolean_scan(name: str, target: object, line: str) -> None:
 
 
 def is_a_write(node: fx.Node) -> bool:
+    """After functionalisation: whether the node came from one that `mark_writes` marked."""
     return _WRITES in node.meta.get("custom", ())

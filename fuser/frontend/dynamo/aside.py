@@ -38,7 +38,14 @@ def _cause(error: BaseException) -> Cause:
     return Cause(reason, innermost_line([(each.filename, each.lineno, each.line) for each in stack]))
 
 
+def _failed_condition(failure: str) -> str:
+    """Dynamo's "0/1: L['n'] == 3  # if n == 3:" becomes "n == 3"."""
+    return as_written(re.sub(r"^\S+: |\s+#.*", "", failure.partition("\n")[0]))
+
+
 class Aside:
+    """Calls a function through `backend`, and collects its graph breaks and the reasons for its recompilations."""
+
     def __init__(self, backend: Callable[..., Any], dynamic: bool | None, fullgraph: bool) -> None:
         self.backend, self.dynamic, self.fullgraph = backend, dynamic, fullgraph
         self.breaks: list[Cause] = []
@@ -46,15 +53,16 @@ class Aside:
 
     @property
     def recompilations(self) -> list[Cause]:
-        """In this call, or earlier in this process, of the functions that this call goes through."""
+        """Why the functions that this call went through were compiled again, now or earlier in this process."""
         found: list[Cause] = []
         for code, failures in self.failed_guards.items():
-            reasons = ["it has hit Dynamo's limit, so new cases run uncompiled"] * recompilations.has_hit_the_limit(
-                failures
-            )
-            reasons += (as_written(re.sub(r"^\S+: |\s+#.*", "", each.partition("\n")[0])) for each in failures)
+            reasons = [_failed_condition(failure) for failure in failures]
+            if recompilations.has_hit_the_limit(failures):
+                reasons.insert(0, "it has hit Dynamo's limit, so new cases run uncompiled")
             line = f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}"
-            found += (Cause(each, line) for each in dict.fromkeys(reasons) if each and "BACKEND_MATCH" not in each)
+            for reason in dict.fromkeys(reasons):
+                if reason and "BACKEND_MATCH" not in reason:  # A report's own backend fails that guard.
+                    found.append(Cause(reason, line))
         return found
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -67,7 +75,7 @@ class Aside:
             raise UsageError(f"cannot trace {line or 'the function'}\n  {reason}") from error
         finally:
             recompilations.reopen(self.failed_guards)
-            # Later compilations will go on adding to these.
+            # Copied, since later compilations will go on adding to these lists.
             self.failed_guards = {code: list(each) for code, each in self.failed_guards.items()}
 
     def _around(self, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:

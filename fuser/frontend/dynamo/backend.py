@@ -1,4 +1,4 @@
-"""The `torch.compile` backend. A graph that has been compiled before needs none of the compiler, nor its import."""
+"""The `torch.compile` backend. For a graph that is in the cache it does not even import the compiler."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def backend(
     compiled = _compiled(module, inputs, Options.read(options, mode))
 
     def call(*inputs: Any) -> Any:
-        if has_dual_level():  # Asked here, it costs each call one step less.
+        if has_dual_level():  # `refuse_tangents` asks this too, but asking first saves a Python call.
             refuse_tangents(inputs)
         return compiled(*inputs)
 
@@ -72,6 +72,8 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) 
 
 
 def _cached_backward(found: Found, program: Program, weights: Collection[int], settings: Options) -> Backward:
+    """The cache has one backward program. Any other is compiled from the cached backward graph when it is needed."""
+
     def compile_for(request: Request) -> Runner:
         from fuser.pipeline import compiling
 

@@ -49,6 +49,7 @@ def compile_with(
     options: dict[str, Any],
     around: frames.AroundTracing | None = None,
 ) -> Any:
+    """As `compile`, with any backend. `around` takes the place of `trace_frame`."""
     if not callable(model):
         raise UsageError(f"cannot compile a {type(model).__name__}; expected a module or a function")
     if not isinstance(dynamic, bool | None):
@@ -75,15 +76,11 @@ def _with_own_errors(trace: Callable[[], Any]) -> Any:
 
 
 def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
-    """Trace with the arguments' sizes dynamic, and through the ops whose results' sizes come from data.
+    """Trace with the arguments' sizes dynamic. Three kinds of frame fail so, and are traced with constant sizes:
 
-    Dynamo fails, or gives up on the frame, if it goes on to branch on such a size, and the backend rejects a graph that
-    assumes something of one. The frame is then traced again with a graph break at each of those ops, so that the code
-    around them still compiles.
-
-    It also refuses a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do, and an op
-    that takes no symbolic size. And it may fail on an argument that is a view with symbolic sizes. Such a frame is
-    traced with the sizes that it has.
+    - one with a loop or a branch whose sizes agree only as numbers, as those of `h` and `h @ w` do for a square `w`;
+    - one with an op that takes no symbolic size;
+    - one with an argument that is a view, whose base PyTorch cannot guard or rebuild.
     """
     tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
     try:
@@ -103,6 +100,12 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
 
 
 def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -> Any:
+    """Keep in the graph the ops whose results' sizes come from data, such as `nonzero`, if the frame allows it.
+
+    Dynamo fails, or gives up on the frame, if it goes on to branch on such a size, and the backend rejects a graph that
+    assumes something of one. The frame is then traced again with a graph break at each of those ops, so that the code
+    around them still compiles.
+    """
     with frames.sizes_dynamic(dynamic):
         try:
             with patches.capturing_sizes_from_data(), from_data.breaks_allowed():
@@ -112,13 +115,13 @@ def _trace_through_data(dynamic: list[torch.Tensor], trace: Callable[[], Any]) -
             pass
         except FuserError:
             raise
-        except Exception:  # It takes many forms. A failure that has another cause comes again below.
+        except Exception:  # A branch on data raises many kinds of error. Any other error comes again below.
             pass
         return trace()
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
-    """Modules are not entered, and a Parameter is passed over: a weight keeps its size."""
+    """The tensors in an argument and its containers. Modules and parameters are left out: a weight keeps its size."""
     if id(value) in seen:
         return
     seen.add(id(value))

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
-from fuser.torch_private import dynamo, fakes
+from fuser.frontend.dynamo.nodes import example_of
+from fuser.torch_private import dynamo
 
 
 class Region(NamedTuple):
@@ -21,26 +21,16 @@ class Region(NamedTuple):
     args: tuple[Any, ...]
 
 
-def example_of(item: Any) -> Any:
-    return item.meta.get("example_value") if isinstance(item, fx.Node) else item
-
-
-def changes_state(node: fx.Node) -> bool:
-    """Such as the grad mode or autocast: a call that takes and gives neither tensors nor sizes."""
-    values = map(example_of, (node, *node.all_input_nodes))
-    kinds = torch.Tensor | fakes.Symbolic | int | float | tuple
-    return node.op == "call_function" and not any(isinstance(each, kinds) for each in values)
-
-
 def replaced(module: fx.GraphModule, regions: Sequence[Region]) -> fx.GraphModule:
-    """Of two that overlap, the first."""
+    """A copy of `module` with a call in place of each region. A region that overlaps an earlier one is left out."""
     if not regions:
         return module
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     ending_at, inside = dict[fx.Node, Region](), set[fx.Node]()
-    for each in (each for each in regions if inside.isdisjoint(each.nodes)):
-        ending_at[each.nodes[-1]] = each
-        inside.update(each.nodes)
+    for candidate in regions:
+        if inside.isdisjoint(candidate.nodes):
+            ending_at[candidate.nodes[-1]] = candidate
+            inside.update(candidate.nodes)
     for node in module.graph.nodes:
         if node not in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -38,7 +38,7 @@ from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hid
 from fuser.torch_private import aot_autograd, autograd_function, context, forward_metadata, patches, state
 
 REWRITES = attention.written_out, attention.with_repeated_heads
-MakeRunner = Callable[[Compilation, bool], Runner]  # told whether it is a backward graph
+MakeRunner = Callable[[Compilation, bool], Runner]  # The flag says whether it is a backward graph.
 
 
 def compile_traced(
@@ -49,9 +49,10 @@ def compile_traced(
     place: Place | None = None,
     for_report: bool = False,
 ) -> Callable[..., Any]:
-    """A graph with a `place` in the cache is kept there, and runs without PyTorch's wrappers, unless it needs them.
+    """Trace Dynamo's graph to ATen ops, compile it, and return what to call in its place.
 
-    `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
+    Given a `place` in the cache, the programs are stored there and called directly, unless they need AOTAutograd's
+    wrappers. With `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
     """
     refuse_writes(module)
     stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
@@ -95,6 +96,7 @@ def _traced(
 
 
 def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
+    """With the corrections applied, and the rewrites unless they could differ from eager."""
     rules = [foreach.one_by_one, unfolds.as_slices, permuted_writes.through_a_copy]
     if not options.eager_random:
         rules.append(seeded_blocks.with_a_seed)
@@ -105,7 +107,12 @@ def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
 
 
 class _Stages:
-    """What AOTAutograd calls back as it traces one of Dynamo's graphs."""
+    """What AOTAutograd calls back as it traces one of Dynamo's graphs.
+
+    With no gradients it calls only `forward`. Otherwise it calls `partition` with the joint graph, then `forward` and
+    `adapt_function`, and `backward` when backward first runs. Those two get stand-ins for graphs, unless PyTorch has
+    split the joint graph itself.
+    """
 
     def __init__(
         self,
@@ -121,22 +128,23 @@ class _Stages:
         self.labels = list(map(users_name, placeholders))
         self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
         self.written: set[int] = set()  # the positions of inputs
-        self.has_merged_inputs = False  # into one base, from which the graph takes each at its traced offset
-        self.takes_a_common_base = False  # the kind of merging that overlapping arguments cause
+        self.has_merged_inputs = False  # The traced graph has other inputs than Dynamo's, so positions do not match.
+        self.takes_a_common_base = False  # It has one input for several arguments that overlap.
         self.takes_plain_tensors = all(is_plain(each) for each in inputs if isinstance(each, torch.Tensor))
-        self.has_subclasses = False  # that AOTAutograd has taken apart
+        self.has_subclasses = False  # AOTAutograd has replaced a tensor subclass by the tensors inside it.
         self.halves: Halves | None = None
-        self.whole: BackwardGraph | None = None
-        self.widths: list[int] = []  # how many of backward's inputs each result's gradient is
+        self.whole: BackwardGraph | None = None  # backward for all results, from which each program is cut
+        self.widths: list[int] = []  # for each result, how many tensors its gradient has
         self.sources_of_parts: dict[int, int] = {}
         self.plan: Gradients | None = None
         self.examples: Examples = {}
         self.wrapping: Wrapping | None = None
         self.run_forward: Runner | None = None
         self.run_backward: Backward | None = None
-        self.compilations: list[Compilation] = []  # until they are in the cache
+        self.compilations: list[Compilation] = []  # held until they are stored in the cache
 
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
+        """Completes and checks a graph that AOTAutograd has traced, and returns an importer for it."""
         count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
         labels = self.labels if count == len(self.labels) and not is_backward else ()
         self.takes_a_common_base |= aot_autograd.takes_a_common_base(aten)
@@ -167,7 +175,10 @@ class _Stages:
         return compiled_once(compile_for)
 
     def keep_if_whole(self, request: Request | None = None) -> None:
-        """With the first backward program, and the graph to make others from if there can be any."""
+        """Store the programs once forward, and the first backward if there is one, have been compiled.
+
+        If several results have gradients, the backward graph is stored too, so that other programs can be cut from it.
+        """
         if self.place and self.wrapping and len(self.compilations) == 1 + bool(self.halves):
             place, made, self.place, self.compilations = self.place, self.compilations, None, []
             traced = TracedPrograms(

@@ -21,7 +21,7 @@ def _compiled_by_fuser() -> None:
 
 
 def _module(inputs: Iterable[Any], outputs: Iterable[Any]) -> fx.GraphModule:
-    """The arguments are examples. An output that is one of the inputs is shown to be."""
+    """A graph with these example values. An output whose example is an input's is that input's own node."""
     graph = fx.Graph()
 
     def described(node: fx.Node, example: Any) -> fx.Node:
@@ -43,7 +43,8 @@ def stand_ins(importer: Importer, halves: Halves, results: int) -> tuple[fx.Grap
     outputs = [each.meta.get("val") if isinstance(each, fx.Node) else each for each in leaves(graph.output_node().args)]
     primals: Sequence[Any] = inputs[: len(halves.forward.inputs)]
 
-    # A saved tensor that seems to share memory with a gradient is not taken to be donated, so `retain_graph` works.
+    # One fake scalar stands for the saved tensors and for the gradients. AOTAutograd then believes that they share
+    # memory, and so does not mark the saved tensors as free to overwrite, which would forbid `retain_graph=True`.
     anything = fakes.fake_scalar()
     examples: dict[Any, Any] = {each.value: example for each, example in zip(halves.forward.inputs, primals)}
     for node, imported in importer.values.items() if halves.objects else ():

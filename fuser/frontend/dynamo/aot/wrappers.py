@@ -1,4 +1,4 @@
-"""What a traced graph's own structure adds to AOTAutograd's account of how it must be called."""
+"""Describe as plain data how a traced graph must be called, so that its programs can run without AOTAutograd."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def gradients_plan() -> tuple[Gradients, int]:
 
 
 def sole_views(forward: Graph, results: Sequence[int]) -> tuple[int, ...]:
-    """Those of these outputs that are views of memory which no input and no other of them has."""
+    """The `results` that are views of memory which no input and no other of the `results` shares."""
     values = {i: each for i, each in enumerate(forward.outputs) if i in results and isinstance(each, Value)}
     sharers = Counter(each.memory for each in values.values())
     return tuple(i for i, each in values.items() if each.base and each.memory.node and sharers[each.memory] == 1)
 
 
 def completed(wrapping: Wrapping, plan: Gradients, forward: Graph, halves: Halves | None) -> Wrapping | None:
-    """With what the partition has decided. None if the graphs take or give anything that it does not describe."""
+    """Add what the partition has decided. None if the graphs have inputs or outputs that `plan` does not count."""
     if halves is None:
         return wrapping if not plan.of_results and len(forward.outputs) == plan.results else None
     passed, backward = len(halves.tensors) + len(halves.symbols), halves.backward

@@ -1,6 +1,6 @@
 """A backward graph as bytes, so that a later process can make its program for other results with no new tracing.
 
-It is a pickle. That asks no more trust of the cache than its shared libraries do.
+It is a pickle. The cache must be trusted anyway, since it also holds shared libraries.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fuser.symbolic import sizes
 
 
 def to_bytes(whole: BackwardGraph, examples: Examples, kernels: Sequence[UsersKernel]) -> bytes:
-    """`kernels` are the user's own, which the reader has too."""
+    """`kernels` are the user's Triton kernels. They are stored by position, and `from_bytes` is given them again."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
@@ -27,7 +27,7 @@ def to_bytes(whole: BackwardGraph, examples: Examples, kernels: Sequence[UsersKe
                 return sizes.host_function, (item.spelling, bool(item.is_integer))
             return NotImplemented
 
-    # With the nodes first and in order, no value leads the pickler down a long chain of others.
+    # The nodes go first, in order, so that the pickler never recurses through a long chain of operands.
     Pickler(file := io.BytesIO()).dump((whole.graph.nodes, whole, dict(examples)))
     return file.getvalue()
 

@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from fuser.passes.partition.requests import BackwardGraph
 
 T = TypeVar("T")
-ENTRIES = 8  # to a key, as many as Dynamo keeps for a function
-_LAUNCH = "launch "  # and a position: what an entry has for the op that launches a user's kernel
+ENTRIES = 8  # for each key: as many as Dynamo keeps for a function
+_LAUNCH = "launch "  # In an entry, the op "launch 2" launches the third of the user's Triton kernels.
 _log = logging.getLogger("fuser.cache")
 
 
@@ -51,11 +51,13 @@ def place_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
 
 @dataclass(frozen=True)
 class Found:
+    """An entry that has been read from the cache."""
+
     traced: TracedPrograms
     codes: dict[Code, str]  # to build before the first call
     pickled: bytes
     users_kernels: Sequence[UsersKernel]
-    lines: Mapping[str, str]  # of the user's code: where each is now
+    lines: Mapping[str, str]  # from the user's lines when the entry was stored, to those lines now
 
     def backward_graph(self) -> tuple[BackwardGraph, Examples]:
         from fuser.frontend.dynamo.cache import backward_graphs
@@ -67,7 +69,7 @@ class Found:
 
 
 class Place:
-    """Of one graph. It must be made before the graph is traced."""
+    """One graph's entries in the cache. Make it before tracing the graph, so that it sees which guards are added."""
 
     def __init__(self, key: str, module: fx.GraphModule) -> None:
         self.cache, self.is_off = DiskCache(), torch.compiler.config.force_disable_caches
@@ -79,7 +81,10 @@ class Place:
         self.guards: str | None = None
 
     def entries(self) -> Iterator[tuple[str, dict[str, Any] | None, bytes]]:
-        """Each is a line of JSON about it, a line with the programs, and a backward graph if it may be needed."""
+        """Each entry's name, its header (None if the entry is free) and the rest.
+
+        An entry is a line of JSON for its header, a line with the programs, and then perhaps a pickled backward graph.
+        """
         for name in self.names:
             head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
             yield name, json.loads(head), body
@@ -100,7 +105,7 @@ class Place:
         return None
 
     def note_guards(self) -> bool:
-        """Once the graph has been traced. Without them it cannot be kept."""
+        """Call this after tracing. Returns whether the new guards can be stored, without which the graph cannot be."""
         self.guards = self.sizes.added()
         return self.guards is not None
 
@@ -111,7 +116,7 @@ class Place:
         codes: Sequence[str],
         backward: tuple[BackwardGraph, Examples] | None,
     ) -> None:
-        """`codes` are those to build before the first call."""
+        """`groups` counts each program's kernels, and `codes` names the code to build before the first call."""
         from fuser.frontend.dynamo.cache import backward_graphs
 
         if self.is_off or self.guards is None:
@@ -127,7 +132,7 @@ class Place:
         self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}\n".encode() + pickled)
 
     def without_kernel(self, record: Any) -> Any:
-        """A user's kernel is no plain data. The graph that finds the entry has it, in the same place."""
+        """A user's kernel cannot be stored, so its position is. Any graph with this key has it at that position."""
         if not (isinstance(record, UsersLaunch) and record.kernel in self.users_kernels):
             return record
         fields = {name: value for name, value in vars(record).items() if name != "kernel"}
@@ -141,7 +146,7 @@ class Place:
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """Those of its blocks too."""
+    """All but the inputs, including the nodes inside branches and loops."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     return (node for graph in graphs for node in graph.nodes if node.op != "placeholder")
 

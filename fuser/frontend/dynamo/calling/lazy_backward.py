@@ -1,4 +1,4 @@
-"""Each backward program is compiled when it is first asked for, which it may never be."""
+"""Compile each backward program when it is first needed. Many are never needed."""
 
 from __future__ import annotations
 

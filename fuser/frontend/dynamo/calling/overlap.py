@@ -17,7 +17,7 @@ _can_retrace = ContextVar("can_retrace", default=False)
 
 
 def _sharing(inputs: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> list[list[int]]:
-    """The sets of inputs that have one storage, of which some input is written."""
+    """The groups of inputs that share a storage, and in which some input is written. All are given by position."""
     storages = [inputs[position].untyped_storage() for position in tensors]
     if len(set(storages)) == len(storages):
         return []
@@ -34,7 +34,10 @@ def guarded(
     written: Collection[int],
     at_offsets: bool = False,
 ) -> Callable[..., Any]:
-    """`at_offsets`: the graph relies on where in their shared memory the examples lie."""
+    """Call `compiled`, or `eager` if a written input shares memory with others in a way that the examples did not.
+
+    With `at_offsets`, inputs that share memory must also begin at the same offsets as the examples did.
+    """
     plain = torch.Tensor, torch.nn.Parameter
     tensors = [i for i, each in enumerate(examples) if type(each) in plain and each.layout == torch.strided]
     if not written or len(tensors) < 2:

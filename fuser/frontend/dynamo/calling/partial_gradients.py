@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from fuser.aten.tracing.writes import writes
-from fuser.frontend.dynamo.regions import example_of
+from fuser.frontend.dynamo.nodes import example_of
 from fuser.graph.ir import leaves
 from fuser.runtime.errors import AutogradError
 from fuser.runtime.python.autograd.results import is_pytorchs

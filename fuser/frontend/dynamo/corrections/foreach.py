@@ -12,13 +12,15 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import users_line
-from fuser.frontend.dynamo.regions import Region, example_of
+from fuser.frontend.dynamo.nodes import example_of
+from fuser.frontend.dynamo.regions import Region
 from fuser.runtime.errors import UnsupportedError
 
 
 def one_by_one(node: fx.Node) -> Region | None:
+    """For such an op, a region that calls it once for each entry of its lists."""
     name = getattr(node.target, "__name__", "").partition(".")[0] if node.op == "call_function" else ""
-    is_lerps = name == "_foreach_sub" and "_foreach_lerp_" in users_line(node)  # as Dynamo takes it apart
+    is_lerps = name == "_foreach_sub" and "_foreach_lerp_" in users_line(node)  # Dynamo decomposes that op.
     if is_lerps and _reads_what_it_wrote(node.args[1], node.args):
         raise UnsupportedError(
             "fuser cannot compile a torch._foreach_lerp_ that reads a tensor after writing it, at "
@@ -49,7 +51,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _are_apart(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Known to be, as parameters that are pieces of one flat buffer are."""
+    """Whether they are known not to overlap, as parameters that are pieces of one flat buffer are."""
     if a.untyped_storage() is not b.untyped_storage():
         return True
     first, second = _span(a), _span(b)
@@ -57,7 +59,7 @@ def _are_apart(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> range | None:
-    """In bytes. None if it depends on a symbolic size."""
+    """The bytes from its first element to its last. None if that depends on a symbolic size."""
     start = tensor.storage_offset()
     stop = start + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return range(start * tensor.itemsize, stop * tensor.itemsize) if type(start) is type(stop) is int else None

@@ -19,8 +19,7 @@ from torch import fx
 
 from fuser.aten.importer.sources import users_line
 from fuser.aten.tracing.assumptions import REMEDY
-from fuser.frontend.dynamo.regions import example_of
-from fuser.frontend.dynamo.spellings import spelling, written_operands
+from fuser.frontend.dynamo.nodes import example_of, spelling, written_operands
 from fuser.runtime.errors import FuserError, UnsupportedError
 from fuser.torch_private import dynamo, fakes
 
@@ -76,7 +75,7 @@ def _require(anchor: fx.Node, condition: fx.Node, problem: str) -> None:
 
 
 def _reads_a_number(node: fx.Node) -> bool:
-    """Dynamo also passes a float that changes as a tensor, and reads it so."""
+    """Whether it is a call of `.item()`. Dynamo also passes a float that changes as a tensor, and reads it so."""
     is_read = node.target in ("item", torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
     return is_read and isinstance(example_of(node), fakes.Symbolic)
 
@@ -96,7 +95,7 @@ def _floats_at_risk(made: list[fx.Node]) -> list[fx.Node]:
         elif reads and isinstance(value, fakes.Symbolic):
             left = _symbols_in(value) & reads.keys()
             given = [each for arg in node.args for each in _symbols_in(example_of(arg)) & reads.keys()]
-            if dynamo.is_erased(node):  # Its operands are lost, so a constant may have come from any float.
+            if dynamo.is_erased(node):  # Its operands are lost, so a constant result may be from any float.
                 at_risk |= left if _symbols_in(value) or _is_about_sizes(node) else reads.keys()
             elif node.target not in _ARITHMETIC or len(given) != len(left):
                 at_risk.update(given)
@@ -104,13 +103,16 @@ def _floats_at_risk(made: list[fx.Node]) -> list[fx.Node]:
 
 
 def _is_about_sizes(erased: fx.Node) -> bool:
-    """Such as `len(x) > 0`. No comparison of a float with an integer is folded, unless an earlier node is suspect."""
+    """Whether an erased node computed an integer or compared with one, as `len(x) > 0` does.
+
+    The tracer folds a comparison of a float with an integer only after an earlier node has put that float at risk.
+    """
     value = example_of(erased)
     return isinstance(value, torch.SymInt) or (isinstance(value, torch.SymBool) and int in map(type, erased.args))
 
 
 def _is_guarded_finite(number: Any) -> bool:
-    """This adds the guard, if the number is an argument. Dynamo's own excludes only NaN."""
+    """If the float is an argument, asking this adds a guard that it is finite. Dynamo's own excludes only NaN."""
     return not fakes.symbols_from_data(number) and bool(abs(number) <= sys.float_info.max)
 
 
@@ -125,13 +127,13 @@ def _require_finite(node: fx.Node) -> None:
 
 
 def _unsure_dimensions(node: fx.Node) -> list[int]:
-    """The dimensions that it was traced to keep, and would drop if data made them 1."""
+    """The dimensions that a `squeeze` was traced to keep, and would drop if data made their size 1."""
     if spelling(node) not in _SQUEEZES:
         return []
     shape = example_of(node.all_input_nodes[0]).shape
     given = [*node.args[1:], *([node.kwargs["dim"]] if "dim" in node.kwargs else [])]
     named = [each for dims in given for each in (dims if isinstance(dims, tuple | list) else [dims])]
-    if not named or spelling(node) == "squeeze_":  # In place, the example no longer has the shape that `named` is of.
+    if not named or spelling(node) == "squeeze_":  # After `squeeze_`, `named` refers to a shape that is gone.
         named = list(range(len(shape)))
     return [dim for dim in map(example_of, named) if shape and fakes.may_be_one_by_data(shape[dim])]
 
@@ -191,12 +193,15 @@ def _stale_reads(made: list[fx.Node]) -> Iterator[tuple[fx.Node, str]]:
         learnt = _symbols_of(node).difference(*given) if node.all_input_nodes or _reads_a_number(node) else set()
         if learnt & stale:
             yield node, "a tensor is read again after a write that the tracer does not follow"
-        skipped = spelling(node) in _SELECTIONS and len(node.all_input_nodes) > 1
-        for operand in node.all_input_nodes[skipped:] if learnt else ():
+        if not learnt:
+            continue
+        is_a_selection = spelling(node) in _SELECTIONS and len(node.all_input_nodes) > 1
+        for operand in node.all_input_nodes[1:] if is_a_selection else node.all_input_nodes:
             reads[operand] = reads.get(operand, set()) | learnt
 
 
 def _symbols_of(node: fx.Node) -> set[Any]:
+    """The symbols from data in the number that it reads, or in its results' sizes."""
     value = example_of(node)
     if _reads_a_number(node):
         return _symbols_in(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from fuser.frontend.dynamo.regions import example_of
+from fuser.frontend.dynamo.nodes import example_of
 from fuser.torch_private import dynamo, fakes
 
 _WEIGHT, _MASK, _MASK_TYPE = 3, 18, 19  # positions among the layer's operands
@@ -17,7 +17,7 @@ _MASKS_KEYS = 1
 
 
 def zero_padding(module: fx.GraphModule) -> None:
-    """In Dynamo's graph."""
+    """In Dynamo's graph: zero the padding before an encoder's first layer, and again after its last."""
     done: set[fx.Node] = set()
     for first in module.graph.find_nodes(op="call_function", target=dynamo.ENCODER_LAYER):
         if first in done or not (layers := _layers_from(first)):
@@ -27,7 +27,7 @@ def zero_padding(module: fx.GraphModule) -> None:
             hidden = _call(first.args[_MASK], "ne", 0)
             is_last = _call(_call(_call(_call(hidden, "cumsum", 1), "ne", 0), "eq", hidden), "all")
             padding = _call(_call(hidden, "logical_and", is_last), "unsqueeze", 2)
-            first.update_arg(0, _call(first.args[0], "masked_fill", padding, 0))  # It may hold anything, NaN too.
+            first.update_arg(0, _call(first.args[0], "masked_fill", padding, 0))  # Padding may even hold NaN.
         with module.graph.inserting_before(layers[-1].next):
             result = _call(layers[-1], "masked_fill", padding, 0)
         layers[-1].replace_all_uses_with(result, lambda user, result=result: user is not result)  # type: ignore[misc]
@@ -36,7 +36,7 @@ def zero_padding(module: fx.GraphModule) -> None:
 
 
 def _layers_from(first: fx.Node) -> list[fx.Node]:
-    """All the layers of an encoder that eager would run with no padding, if `first` is such a one's first."""
+    """If `first` begins an encoder from which eager would leave padding out, all of that encoder's layers."""
     if first.args[_MASK_TYPE:] != (_MASKS_KEYS,):
         return []
     source = dynamo.encoder_of(dynamo.source_name(first.args[_WEIGHT]) or "")  # type: ignore[arg-type]
@@ -52,6 +52,7 @@ def _layers_from(first: fx.Node) -> list[fx.Node]:
 
 
 def _call(x: Any, method: str, *args: Any) -> fx.Node:
+    """Add the node `x.method(*args)`, with its example."""
     node = x.graph.call_method(method, (x, *args))
     node.meta["example_value"] = fakes.method_result(example_of(x), method, *map(example_of, args))
     node.stack_trace = x.stack_trace

@@ -8,7 +8,8 @@ from typing import Any
 from torch import fx
 
 from fuser.aten.tracing.written_layouts import loses_its_layout, write_
-from fuser.frontend.dynamo.regions import Region, example_of
+from fuser.frontend.dynamo.nodes import example_of
+from fuser.frontend.dynamo.regions import Region
 
 
 def through_a_copy(node: fx.Node) -> Region | None:

@@ -1,4 +1,4 @@
-"""Refuse the writes in place that eager does and the tracer does not.
+"""Refuse the writes in place that eager refuses and the tracer accepts.
 
 Their target overlaps their source or itself, or is of a type that cannot hold the result, as in `counts *= 0.5`.
 """
@@ -15,8 +15,7 @@ from torch import fx
 
 from fuser.aten.importer.sources import users_line
 from fuser.aten.tracing.writes import refuse_boolean_scan
-from fuser.frontend.dynamo.regions import example_of
-from fuser.frontend.dynamo.spellings import are_ordinary, spelling
+from fuser.frontend.dynamo.nodes import are_ordinary, example_of, spelling
 from fuser.runtime.errors import SizeError
 from fuser.torch_private import fakes
 
@@ -39,7 +38,7 @@ def refuse_writes(module: fx.GraphModule) -> None:
 
 
 def _types_written(node: fx.Node) -> Iterator[tuple[torch.dtype, torch.dtype]]:
-    """Each target's, with that of an operand. The tracer checks other ops itself."""
+    """Pairs of a target's type and an operand's, for the ops whose types the tracer does not check."""
     if not (_PRODUCTS.fullmatch(spelling(node)) and node.args):
         return
     given: Any = fx.node.map_arg(node.args[:3], example_of)
@@ -63,7 +62,7 @@ def _may_overlap(node: fx.Node) -> bool:
 
 
 def _eagers_error(node: fx.Node) -> str:
-    """Eager's rules are its own, so it is asked, with tensors that lie in memory as the examples do."""
+    """Run the write in eager, on new tensors that overlap as the examples do. Returns its error, or ""."""
     memories: dict[torch.UntypedStorage, torch.Tensor] = {}
 
     def real(operand: fx.Node) -> Any:

@@ -8,7 +8,6 @@ each get their own.
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,27 +16,27 @@ import torch
 from torch import Tensor, fx
 
 from fuser.aten.importer.sources import users_line
+from fuser.frontend.dynamo.corrections.seeded_draws import SeededDraws, mixed, random_bits
 from fuser.frontend.dynamo.describing.graphs import fetched
-from fuser.frontend.dynamo.regions import Region, example_of
+from fuser.frontend.dynamo.nodes import example_of
+from fuser.frontend.dynamo.regions import Region
 from fuser.graph.calls import draws
 from fuser.graph.ir import leaves
 from fuser.runtime.errors import UnsupportedError
-from fuser.torch_private.fakes import HigherOrderOperator, TorchDispatchMode
-from fuser.torch_private.operators import is_composite
+from fuser.torch_private.fakes import HigherOrderOperator
 
 _MAY_DRAW = re.compile("dropout|^rand|bernoulli|^normal_|^uniform_|^exponential_|gumbel|multi_head_attention_forward")
-_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
 def with_a_seed(node: fx.Node) -> Region | None:
-    """For a node of Dynamo's graph."""
+    """For a node of Dynamo's graph: a branch or a loop that draws random numbers and needs a gradient."""
     tensors = [each for each in leaves(example_of(node)) if isinstance(each, Tensor)]
     if not (_is_a_block_op(node.target) and not node.kwargs and _may_draw(node)):
         return None
     if not any(getattr(example_of(each), "requires_grad", False) for each in node.all_input_nodes):
         return None
     if getattr(node.target, "__name__", "") == "scan" and not any(_is_a_block_op(x.target) for x in _inside(node)):
-        return None  # Alone of these ops, it saves what its rounds drew.
+        return None  # Unlike the others, `scan` saves what it drew and does not run its body again.
 
     def seeded(*args: Any) -> tuple[Any]:
         return (_call(node.target, torch.randint(1 << 62, (), device=tensors[0].device), *args),)
@@ -46,7 +45,7 @@ def with_a_seed(node: fx.Node) -> Region | None:
 
 
 def refuse_new_draws(node: fx.Node) -> None:
-    """For a node of a backward graph."""
+    """For a node of a backward graph. A random op that is still inside a block is one that no seed replaced."""
     if isinstance(node.target, HigherOrderOperator) and node.target.name().startswith(tuple(_CALLS)):
         for inner in _inside(node):
             if hasattr(inner.target, "tags") and draws(inner.target, inner.args, inner.kwargs):
@@ -101,24 +100,26 @@ def _while_loop(op: Any, seed: Tensor, test: Any, body: Any, carried: Sequence[A
 
 
 def _scan(op: Any, seed: Tensor, body: Any, initial: Sequence[Any], rows: Sequence[Tensor], operands: Any) -> Any:
-    seeds = _bits(seed, rows[0].shape[:1])
+    seeds = random_bits(seed, rows[0].shape[:1])
     return op(_taking_a_seed(body, len(initial) + len(rows)), initial, [*rows, seeds], operands)
 
 
 def _map(op: Any, seed: Tensor, body: Any, rows: Sequence[Tensor], operands: Any) -> Any:
-    return op(_taking_a_seed(body, len(rows)), [*rows, _bits(seed, rows[0].shape[:1])], operands)
+    return op(_taking_a_seed(body, len(rows)), [*rows, random_bits(seed, rows[0].shape[:1])], operands)
 
 
 _CALLS: dict[str, Callable[..., Any]] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan, "map_impl": _map}
 
 
 class _Seeded(fx.Interpreter):
+    """Runs a block, and gives each of its random ops and inner blocks a seed derived from the block's own."""
+
     def __init__(self, block: fx.GraphModule, seed: Tensor) -> None:
         super().__init__(block)
         self.seed, self.numbers = seed, itertools.count(1)
 
     def next_seed(self) -> Tensor:
-        return _mixed(_mixed(self.seed) + next(self.numbers))
+        return mixed(mixed(self.seed) + next(self.numbers))
 
     def run_node(self, n: fx.Node) -> Any:
         if not _may_draw(n):
@@ -127,72 +128,5 @@ class _Seeded(fx.Interpreter):
             return _call(n.target, self.next_seed(), *self.fetch_args_kwargs_from_env(n)[0])
         if isinstance(n.target, HigherOrderOperator):
             return super().run_node(n)
-        with _Drawing(self.next_seed):
+        with SeededDraws(self.next_seed):
             return super().run_node(n)
-
-
-class _Drawing(TorchDispatchMode):
-    """Any random op that it does not know stays as it is."""
-
-    def __init__(self, next_seed: Callable[[], Tensor]) -> None:
-        super().__init__()
-        self.next_seed = next_seed
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if kwargs.get("generator") is not None or not draws(op, args, kwargs):
-            return op(*args, **kwargs)
-        if is_composite(op):  # It arrives whole where autograd is off, and in steps elsewhere.
-            with self:
-                return op.decompose(*args, **kwargs)
-        if name == "native_dropout":
-            x, p, _ = args
-            keep = self.uniform(x) >= p
-            return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
-        if name in ("rand", "randn", "rand_like", "randn_like"):
-            like = (torch.empty_like if name.endswith("_like") else torch.empty)(*args, **kwargs)
-            return like.copy_(self.normal(like) if name.startswith("randn") else self.uniform(like))
-        if name.rstrip("_") not in _DISTRIBUTIONS or name == "normal":
-            return op(*args, **kwargs)
-        drawn = (_Drawing.flip if name == "bernoulli_" else _DISTRIBUTIONS[name.rstrip("_")])(self, *args)
-        return (args[0] if name.endswith("_") else torch.empty_like(args[0])).copy_(drawn)
-
-    def uniform(self, like: Tensor) -> Tensor:
-        """In [0, 1), with as many bits as the type of `like` holds exactly."""
-        dtype = like.dtype if like.is_floating_point() else torch.float32
-        count = 1 - int(math.log2(torch.finfo(dtype).eps))
-        whole = _bits(self.next_seed().to(like.device), like.shape) & ((1 << count) - 1)
-        return whole.to(torch.promote_types(dtype, torch.float32)) * 2.0**-count
-
-    def fine(self, like: Tensor) -> Tensor:
-        """Uniform, and at least as fine as float32."""
-        return self.uniform(like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32)))
-
-    def normal(self, like: Tensor) -> Tensor:
-        """By Box and Muller's method."""
-        return (-2 * torch.log1p(-self.fine(like))).sqrt() * torch.cos(2 * math.pi * self.fine(like))
-
-    def flip(self, like: Tensor, p: Any = 0.5) -> Tensor:
-        return self.fine(like) < p
-
-
-_DISTRIBUTIONS: dict[str, Callable[..., Tensor]] = {  # with the ops' own arguments
-    "bernoulli": lambda mode, x, p=None: mode.flip(x, x if p is None else p),
-    "uniform": lambda mode, x, low=0.0, high=1.0: mode.uniform(x) * (high - low) + low,
-    "normal": lambda mode, x, mean=0.0, std=1.0: mode.normal(x) * std + mean,
-    "exponential": lambda mode, x, rate=1.0: torch.log1p(-mode.fine(x).clamp(min=2.0**-25)) / -rate,
-}
-
-
-def _bits(seed: Tensor, shape: Sequence[Any]) -> Tensor:
-    """64 for each element: the outputs of SplitMix64, in order."""
-    positions = torch.arange(math.prod(shape), device=seed.device)
-    return _mixed(seed + positions.view(shape) * _GOLDEN)
-
-
-def _mixed(bits: Tensor) -> Tensor:
-    def folded(bits: Tensor, shift: int) -> Tensor:
-        return bits ^ ((bits >> shift) & ((1 << 64 - shift) - 1))
-
-    bits = folded(bits, 30) * (0xBF58476D1CE4E5B9 - (1 << 64))
-    return folded(folded(bits, 27) * (0x94D049BB133111EB - (1 << 64)), 31)

@@ -37,11 +37,11 @@ _IMPURE = ("IMPORT_NAME", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")  # instr
 
 
 class Unhashable(Exception):
-    pass
+    """Something cannot be described, so its graph is not cached. The message says what."""
 
 
 def described(value: Any, number: Callable[[fx.Node], int] = id, within: tuple[Any, ...] = ()) -> object:
-    """`within` has the user's functions that have led to it."""
+    """A plain value whose text identifies `value`. `within` has the user's functions that are being described."""
     if type(value) in _PLAIN or isinstance(value, _OF_TORCH):
         return value
     part = functools.partial(described, number=number, within=within)
@@ -70,6 +70,7 @@ def described(value: Any, number: Callable[[fx.Node], int] = id, within: tuple[A
 
 
 def pytorchs_function(function: Any) -> str:
+    """The full name of a function that is known to depend only on its arguments. Any other is refused."""
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
     if isinstance(function, HigherOrderOperator):
         is_known = name in _HIGHER_ORDER
@@ -102,7 +103,7 @@ def _is_pytorchs(function: types.FunctionType) -> bool:
 
 
 def _users_function(function: types.FunctionType, part: Callable[[Any], object]) -> Iterator[object]:
-    """One that keeps state between calls is refused, as is one that names anything that cannot be described."""
+    """Its bytecode and all that it names. A function that may keep state between calls is refused."""
 
     def steps(code: types.CodeType) -> Iterator[object]:
         yield code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, code.co_flags

@@ -1,4 +1,8 @@
-"""Find the runs of nodes that one of Dynamo's graphs repeats. It goes by the nodes alone, and not by modules."""
+"""Find the sequences of nodes that one of Dynamo's graphs repeats. It looks at the nodes alone, and not at modules.
+
+Each node gets a token, which is equal for nodes that compute alike. A run is a stretch of tokens that repeats with some
+period, as `abcabcabc` does with period 3. A run is cut into blocks of one period, and each block is an `Instance`.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,11 @@ from torch import fx
 from fuser.aten.importer.sources import users_line
 from fuser.frontend.dynamo.describing.graphs import fetched, operands_of
 from fuser.frontend.dynamo.describing.values import Unhashable
-from fuser.frontend.dynamo.regions import example_of
+from fuser.frontend.dynamo.nodes import example_of
 from fuser.torch_private import fakes
 
 STAMP_COST = 4  # Tracing a stamp takes about as long as tracing so many nodes.
-LEAST_GAIN = 8  # nodes, which pay for a second start of AOTAutograd
+LEAST_GAIN = 8  # A run must save this many nodes, to pay for starting AOTAutograd once more.
 PERIODS_TRIED, CUTS_TRIED = 24, 100
 
 
@@ -32,7 +36,7 @@ class Occurrence:
 
 
 def layout_of(value: Any) -> Hashable:
-    """It compares expressions, and so adds no guard."""
+    """A value's type, sizes and strides, with expressions for symbolic sizes, so that comparing them adds no guard."""
     if isinstance(value, fakes.Symbolic):
         return int(found) if (found := fakes.expression_of(value)[0]).is_Integer else found
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
@@ -57,6 +61,7 @@ def _token(node: fx.Node) -> Hashable:
 
 
 def _weight(node: fx.Node) -> int:
+    """How many nodes must be traced for it: more than one if it fetches a branch or a loop's body."""
     block = node.op == "get_attr" and fetched(node)
     return len(block.graph.nodes) if isinstance(block, fx.GraphModule) else 1
 
@@ -78,7 +83,10 @@ class _Finder:
         self.last_use = [max((self.place.get(user, len(nodes)) for user in node.users), default=0) for node in nodes]
 
     def periods(self) -> list[int]:
-        """The commonest distances from a few nodes to the next few like them, and multiples of the shortest."""
+        """Periods to try: the commonest distances between two occurrences of the same three tokens.
+
+        A period that is too short to pay for a stamp is also tried as its largest multiple up to 32.
+        """
         latest: dict[tuple[int, ...], int] = {}
         distances, tokens = Counter[int](), self.tokens.tolist()
         for place, few in enumerate(zip(tokens, tokens[1:], tokens[2:])):
@@ -106,7 +114,7 @@ class _Finder:
             tokens[best[0] : best[1]] = -1
 
     def blocks(self, start: int, end: int, period: int) -> list[tuple[int, int]]:
-        """A run can be cut anywhere in its period. This takes the most blocks, with the fewest values between them."""
+        """Cut a run where that gives the most blocks, and then the fewest values that pass between blocks."""
 
         def price(first: int) -> tuple[int, int]:
             crossing = sum(last >= first + period for last in self.last_use[first : first + period])
@@ -138,7 +146,7 @@ class _Finder:
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
-    """With repeats, which `all_input_nodes` drops."""
+    """An operand that is used twice is listed twice, unlike in `all_input_nodes`."""
     found: list[fx.Node] = []
     fx.node.map_arg((node.args, node.kwargs), found.append)
     return found

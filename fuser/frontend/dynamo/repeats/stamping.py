@@ -15,7 +15,8 @@ import torch
 from torch import fx
 
 from fuser.frontend.dynamo.describing.graphs import fetched
-from fuser.frontend.dynamo.regions import Region, changes_state, replaced
+from fuser.frontend.dynamo.nodes import changes_state
+from fuser.frontend.dynamo.regions import Region, replaced
 from fuser.frontend.dynamo.repeats.finding import Occurrence, find_instances, layout_of
 from fuser.frontend.dynamo.repeats.template import Half, Template, trace_template
 from fuser.torch_private import dynamo, fakes, totals
@@ -26,7 +27,7 @@ _library = torch.library.Library("fuser", "FRAGMENT")
 _library.define("stamp(int number, bool is_backward, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
 _STAMP = torch.ops.fuser.stamp.default
 _numbers = itertools.count()
-_templates: dict[int, Template] = {}  # by the numbers of the stamps that are being traced; an op takes no objects
+_templates: dict[int, Template] = {}  # An op cannot take an object, so each stamp takes its number in this table.
 
 
 class Misfit(Exception):
@@ -48,7 +49,11 @@ def stamped(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
 
 
 def _with_templates(module: fx.GraphModule) -> list[tuple[Occurrence, Template]]:
-    """It makes the graph's own changes to grad mode and autocast as it goes, so each is traced as it would run."""
+    """Each instance that can be stamped, with the template for its kind.
+
+    The graph's own changes to grad mode and autocast are made along the way, so a template is traced in the state in
+    which its block runs. An instance that ends in another state than it began in is left out.
+    """
     changes = {node for node in module.graph.nodes if changes_state(node)}
     if not (is_plain_context() and all(node.target in dynamo.STATE_CHANGES for node in changes)):
         return []
@@ -74,6 +79,7 @@ def _with_templates(module: fx.GraphModule) -> list[tuple[Occurrence, Template]]
 
 
 def _stamp(number: int, *inputs: Any) -> Sequence[torch.Tensor]:
+    """What the shortened graph calls in place of a block."""
     template = _templates[number]
     for given, node, requires_grad in zip(inputs, template.forward.inputs, template.requires_grad, strict=True):
         if layout_of(given) != layout_of(node.meta["val"]) or getattr(given, "requires_grad", False) != requires_grad:
@@ -102,7 +108,7 @@ class _Stamp(torch.autograd.Function):
         gradients = [given[position] for position in template.of_results]
         if any(each is None or each.layout != torch.strided for each in gradients):
             raise Misfit
-        # With a result among its operands, forward cannot be dropped while backward stays.
+        # The backward stamp also takes a forward result, so that the forward stamp is not removed as unused.
         found = dict(zip(template.of_inputs, _STAMP(ctx.number, True, [*gradients, ctx.result], [])))
         return None, *map(found.get, range(len(template.forward.inputs)))
 
@@ -120,6 +126,7 @@ def _results(number: int, is_backward: bool, tensors: Any, sizes: Any) -> list[t
 
 
 def expand(aten: fx.GraphModule) -> None:
+    """Replace each stamp in a traced graph by a copy of its template's nodes."""
     copies: dict[int, dict[fx.Node, Any]] = {}
     for stamp in aten.graph.find_nodes(op="call_function", target=_STAMP):
         number, is_backward, tensors, sizes = stamp.args
@@ -153,7 +160,7 @@ def _copy(aten: fx.GraphModule, half: Half, number: int, own: dict[fx.Node, Any]
 
 
 def _laid_out(node: fx.Node, example: torch.Tensor, stamp: fx.Node) -> fx.Node:
-    """Views were traced for the example's strides. The copy is a pure op, and so fuses away."""
+    """`node` with the example's strides, which the template's views rely on. A copy that this adds fuses away."""
     if layout_of(node.meta["val"]) == layout_of(example):
         return node
     copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))

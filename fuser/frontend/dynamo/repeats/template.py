@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.joint_graph import phase_of
-from fuser.frontend.dynamo.regions import example_of
+from fuser.frontend.dynamo.nodes import example_of
 from fuser.frontend.dynamo.repeats.finding import Occurrence
 from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Phase, leaves
@@ -33,17 +33,19 @@ class Template:
     backward: Half
     requires_grad: Sequence[bool]  # of each input
     written: Sequence[int]
-    of_results: Sequence[int]  # those whose gradients backward takes
-    of_inputs: Sequence[int]  # those whose gradients it gives
+    of_results: Sequence[int]  # the positions of the results whose gradients backward takes
+    of_inputs: Sequence[int]  # the positions of the inputs whose gradients it gives
 
 
 class _Done(Exception):
+    """Stops AOTAutograd once it has traced the block, since nothing is to be compiled."""
+
     def __init__(self, module: fx.GraphModule, results: int | None) -> None:
         self.module, self.results = module, results
 
 
 def trace_template(module: fx.GraphModule, instance: Occurrence) -> Template | None:
-    """None if the block does what only the whole graph's tracing can follow, or report."""
+    """None if the block cannot be traced alone. Tracing the whole graph then handles it, or reports its error."""
     graph = fx.Graph()
     copies = {each: graph.placeholder(each.name) for each in instance.inputs}
     for node in instance.nodes:
@@ -67,7 +69,7 @@ def trace_template(module: fx.GraphModule, instance: Occurrence) -> Template | N
 
 
 def _template(aten: fx.GraphModule, results: int | None, instance: Occurrence) -> Template | None:
-    """`results` is None if it has no backward."""
+    """Split a traced block into its halves. `results` counts forward's outputs, and is None with no backward."""
     given, outputs = aten.graph.find_nodes(op="placeholder"), list(leaves(aten.graph.output_node().args))
     late: set[fx.Node] = set()
     for node in aten.graph.nodes if results else ():

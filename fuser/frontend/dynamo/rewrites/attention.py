@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fuser.frontend.dynamo.regions import Region, example_of
+from fuser.frontend.dynamo.nodes import are_ordinary, example_of
+from fuser.frontend.dynamo.regions import Region
 from fuser.frontend.dynamo.rewrites.matching import (
     Chain,
     arguments,
@@ -22,7 +23,6 @@ from fuser.frontend.dynamo.rewrites.matching import (
     name_of,
     same_sizes,
 )
-from fuser.frontend.dynamo.spellings import are_ordinary
 from fuser.torch_private import state
 from fuser.torch_private.fakes import has_fused_attention
 

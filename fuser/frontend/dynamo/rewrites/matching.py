@@ -1,4 +1,4 @@
-"""Match chains of ops in Dynamo's graph."""
+"""Match a chain of Dynamo's nodes, whichever way each op in it is spelled."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.dynamo.regions import changes_state, example_of
-from fuser.frontend.dynamo.spellings import IN_PLACE, spelling
+from fuser.frontend.dynamo.nodes import IN_PLACE, changes_state, example_of, spelling
 from fuser.torch_private import fakes, state
 
 _SYNONYMS = {

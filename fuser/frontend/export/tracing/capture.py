@@ -25,7 +25,8 @@ from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.python.loading.calling import label_of
 from fuser.torch_private import exported_programs
 from fuser.torch_private.dynamo import uncompiled
-from fuser.torch_private.export_tracing import Tracing, picks_a_layout
+from fuser.torch_private.export_guards import picks_a_layout
+from fuser.torch_private.export_tracing import Tracing
 from fuser.torch_private.exported_programs import pytree
 from fuser.torch_private.fakes import expression_of
 from fuser.torch_private.running import wraps_tensors

@@ -1,4 +1,4 @@
-"""Read Dynamo's nodes, in which one op has many spellings: a function, a method or an operator."""
+"""Read the nodes of Dynamo's graph, in which one op has many spellings: a function, a method or an operator."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.dynamo.regions import example_of
 from fuser.torch_private import fakes, operators
 
 IN_PLACE = (
@@ -18,8 +17,20 @@ _OPERATORS = ("and_", "or_", "not_")  # Their names only avoid Python's keywords
 _OTHER_HOMES = ("builtins", "torch.functional", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 
 
+def example_of(item: Any) -> Any:
+    """The fake value that Dynamo traced for a node. A constant operand is its own example."""
+    return item.meta.get("example_value") if isinstance(item, fx.Node) else item
+
+
+def changes_state(node: fx.Node) -> bool:
+    """Such as the grad mode or autocast: a call that takes and gives neither tensors nor sizes."""
+    values = map(example_of, (node, *node.all_input_nodes))
+    kinds = torch.Tensor | fakes.Symbolic | int | float | tuple
+    return node.op == "call_function" and not any(isinstance(each, kinds) for each in values)
+
+
 def spelling(node: Any) -> str:
-    """The name of the method, or of the function of PyTorch's, that it calls. It is empty for any other node."""
+    """The name by which it calls a method, an operator or one of PyTorch's functions, such as "add_". Otherwise ""."""
     if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
         return ""
     if isinstance(node.target, str):
@@ -29,7 +40,7 @@ def spelling(node: Any) -> str:
 
 
 def are_ordinary(*tensors: Any) -> bool:
-    """Whether all are dense, are of no subclass, and have no size that comes from data."""
+    """Dense, of no subclass, and with no size from data."""
     return all(
         type(each) is fakes.FakeTensor
         and each.layout == torch.strided
@@ -39,7 +50,7 @@ def are_ordinary(*tensors: Any) -> bool:
 
 
 def written_operands(node: fx.Node) -> list[fx.Node]:
-    """The operands that `node` writes. For an op that is not known, all of them."""
+    """The operands that it may write to. An unknown function is taken to write to all of them."""
     operands, name = node.all_input_nodes, spelling(node)
     if not node.op.startswith("call"):
         return []
