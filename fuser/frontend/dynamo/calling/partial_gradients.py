@@ -71,7 +71,7 @@ def _needs_a_gradient(node: Any) -> bool:
 def _memory_of(node: Any) -> Any:
     example = example_of(node)
     is_plain = isinstance(example, torch.Tensor) and example.layout == torch.strided
-    return example.untyped_storage() if is_plain and not hasattr(example, "__tensor_flatten__") else id(example)
+    return example.untyped_storage() if is_plain and not running.wraps_tensors(example) else id(example)
 
 
 def _used_inside(graph: fx.Graph, last_writes: dict[Any, fx.Node]) -> set[int]:
