@@ -63,13 +63,16 @@ class EarlyChecks:
         self.graph = graph
         self.emitted: set[Value] = set()
 
-    def add(self, b: Emitter, node: fx.Node, made: Sequence[Node], uses_triton: bool) -> None:
-        """`made` are the primitives that `node` has become."""
-        if not can_fail(node) or not (checks := [check for each in made for check in checks_of(each)]):
+    def add(self, b: Emitter, node: fx.Node, first: int, uses_triton: bool) -> None:
+        """`node` has become the primitives from position `first` on."""
+        if not can_fail(node) or not (checks := [check for made in b.graph.nodes[first:] for check in checks_of(made)]):
             return
         if node not in self.wholly_used or (not uses_triton and self.must_precede_a_write(node, checks)):
+            # A scatter that came before its check could not write an argument in place, and would copy it twice.
+            scattering = _take_out_scatters(b.graph.nodes, first, [check.value for check in checks])
             for check in checks:
                 self.emit(b, check)
+            b.graph.nodes += scattering
 
     def must_precede_a_write(self, node: fx.Node, checks: Sequence[ValueCheck]) -> bool:
         """Whether an argument could be written before the check fails.
@@ -114,6 +117,18 @@ class EarlyChecks:
             if node.op == "output" or any(_reads_all(user, node, found) for user in users) or _is_a_call(node):
                 found.add(node)
         return found
+
+
+def _take_out_scatters(nodes: list[Node], first: int, needed: Sequence[Value]) -> list[Node]:
+    """Remove the scatters from `first` on, and what depends on them, unless that includes a `needed` value."""
+    taken: dict[Node, None] = {}
+    for node in nodes[first:]:
+        if node.op == "scatter" or any(operand.node in taken for operand in node.inputs):
+            taken[node] = None
+    if any(value.node in taken for value in needed):
+        return []
+    nodes[first:] = [node for node in nodes[first:] if node not in taken]
+    return list(taken)
 
 
 def _is_a_call(node: fx.Node) -> bool:

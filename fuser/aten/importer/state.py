@@ -89,7 +89,7 @@ class ImportState(abc.ABC):
         """See `early_checks`. `node` has become our graph's nodes from position `first` on."""
         if node.graph not in self._early_checks:
             self._early_checks[node.graph] = EarlyChecks(node.graph)
-        self._early_checks[node.graph].add(self.b, node, self.graph.nodes[first:], self.uses_triton(self.b.device))
+        self._early_checks[node.graph].add(self.b, node, first, self.uses_triton(self.b.device))
 
     def as_traced(self, pure: Value, example: torch.Tensor) -> Value:
         """A rule's result, checked against PyTorch's own inference, and under its expressions for the sizes."""

@@ -170,3 +170,11 @@ def test_a_bad_index_leaves_a_half_precision_table_as_it_was(target):
     with pytest.raises(RuntimeError, match="out of"):
         target.compile(add_rows).run(table, torch.tensor([2, 3000]), rows)
     assert not table.any()
+
+
+@pytest.mark.parametrize("target", ["native"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_the_cpu_checking_the_indices_first_does_not_cost_a_copy_of_the_table(target, dtype):
+    table, rows = torch.ones(3000, 64, dtype=dtype), torch.ones(3, 64, dtype=dtype)
+    report = target.check(add_rows, table, torch.tensor([7, 2999, 7]), rows)
+    assert all(value.numel <= rows.numel() for _, fused in report.groups for value in fused.results)
