@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import re
 import statistics
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import spec
 import torch
@@ -20,10 +20,11 @@ from torch.utils._pytree import tree_leaves
 HERE = Path(__file__).resolve().parent
 DTYPE = torch.bfloat16
 LARGE = 8 << 20  # bytes; a kernel that moves more must keep the chip busy
-LEAST_WARPS = 16
+LEAST_BLOCKS, LEAST_WARPS, VECTOR_BYTES = 2, 16, 16
 USUAL_REGISTERS = 64  # taken for Inductor's kernels, which were never built at this size
 LEGEND = """bytes: over compulsory, with second reads that miss L2. Of kernels that move over 8 MB, the worst of each:
-warps: resident on a multiprocessor, by registers and by the grid. spills: bytes. access: the widest, in bytes."""
+blocks, warps: resident on a multiprocessor, by registers and by the grid. spills: bytes.
+access: the bytes of each access in its main loop."""
 
 
 def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) -> list[Any]:
@@ -48,14 +49,6 @@ def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) ->
     return [cost for pair in pairs for cost in costs_of(*pair)]
 
 
-def widest_allowed(w: spec.Workload, size: str) -> int:
-    """The bytes that every row of the inputs is a multiple of, up to 16."""
-    with FakeTensorMode():
-        args = tree_leaves(w.build(size, "cpu", DTYPE, False))
-    rows = (each for each in args if isinstance(each, torch.Tensor) and each.dtype == DTYPE and each.dim() > 1)
-    return math.gcd(16, *(each.shape[-1] * each.itemsize for each in rows))
-
-
 def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
     from fuser.kernel import traffic
 
@@ -67,15 +60,43 @@ def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
     return row["bytes"] + sum(missed(each) for each in row["kernels"] if each.get("bytes_reread"))
 
 
-def occupancy(cost: Any, chip: Any) -> tuple[int, int, int]:
+def access_width(ptx: str) -> int:
+    """The width, in bytes, of the accesses that move most of the main loop's bytes.
+
+    The main loop is the one whose own instructions move the most. With no loop, it is the whole kernel.
+    """
+    lines = ptx.splitlines()
+    labels = {found[1]: number for number, line in enumerate(lines) if (found := re.match(r"(\$\w+):", line))}
+    jumps = (
+        (number, found[1]) for number, line in enumerate(lines) if (found := re.search(r"\bbra\S*\s+(\$\w+)", line))
+    )
+    loops = sorted((range(labels[to], number) for number, to in jumps if labels[to] < number), key=len)
+    moved: dict[range | None, Counter[int]] = defaultdict(Counter)
+    for number, line in enumerate(lines):
+        if found := re.search(r"\b(?:ld|st|atom|red)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", line):
+            width = int(found[1] or 1) * int(found[2]) // 8
+            moved[next((loop for loop in loops if number in loop), None)][width] += width
+    in_loops = [widths for loop, widths in moved.items() if loop is not None and widths.total() >= 16]
+    return max(in_loops or moved.values(), key=Counter.total).most_common(1)[0][0]
+
+
+class Occupancy(NamedTuple):
+    blocks: int
+    warps: int
+    spills: int
+    access: int
+
+
+def occupancy(cost: Any, chip: Any) -> Occupancy:
     from fuser.runtime.toolchain import Toolchain, resources
 
-    binary = Toolchain().build(cost.code)
+    binary, warps = Toolchain().build(cost.code), cost.code.warps
     registers, spills = resources(binary)
-    offered = cost.grid[0] * cost.grid[1] * cost.code.warps // chip.multiprocessors
-    accesses = re.findall(r"\b(?:ld|st|atom|red)\.global\S*?(?:\.v(\d))?\.[bf](\d+)\s", binary.ptx)
-    widest = max(int(count or 1) * int(bits) // 8 for count, bits in accesses)
-    return min(chip.resident_warps(cost.code.warps, registers), offered), spills, widest
+    resident, offered = (
+        chip.resident_warps(warps, registers),
+        cost.grid[0] * cost.grid[1] * warps // chip.multiprocessors,
+    )
+    return Occupancy(min(resident, offered) // warps, min(resident, offered), spills, access_width(binary.ptx))
 
 
 def main() -> int:
@@ -83,6 +104,7 @@ def main() -> int:
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--kernels", action="store_true", help="list each launch")
     parser.add_argument("-k", default="", metavar="SUBSTR")
+    parser.add_argument("--workloads", type=Path, default=spec.DEFAULT_FILE, metavar="FILE")
     opts = parser.parse_args()
     use_checkout()
     from trial import cases
@@ -91,13 +113,16 @@ def main() -> int:
 
     chip, recorded = CHIPS["sm_90"], json.loads((HERE / "inductor_h100.json").read_text())["rows"]
     print(
-        f"{LEGEND}\n{'':28}{'Inductor':>15} |{'fuser':>35}\n{'':28} launches bytes | launches bytes warps spills access"
+        f"{LEGEND}\n{'':28}{'Inductor':>15} |{'fuser':>42}\n{'':28} launches bytes | launches bytes blocks warps spills access"
     )
     rows, failed = {}, False
-    for label, w, backward in cases(spec.load(substring=opts.k), opts.dynamic, False):
+    for label, w, backward in cases(spec.load(opts.workloads, opts.k), opts.dynamic, False):
         theirs = recorded[f"{label} gpu {'dynamic' if opts.dynamic else 'static'}"]
         ours, compulsory = costs(w, backward, "gpu", opts.dynamic), theirs["compulsory_bytes"]
-        warps, spills, widths = zip(*(occupancy(each, chip) for each in ours if each.bytes > LARGE))
+        large = [occupancy(each, chip) for each in ours if each.bytes > LARGE] or [
+            occupancy(max(ours, key=lambda each: each.bytes), chip)
+        ]
+        blocks, warps, spills, widths = zip(*large)
         row = rows[label] = (
             theirs["launches"],
             inductors_bytes(theirs, chip) / compulsory,
@@ -105,15 +130,16 @@ def main() -> int:
             sum(each.bytes for each in ours) / compulsory,
         )
         missed = row[2] > row[0] or row[3] > 1.02 * row[1] or min(warps) < LEAST_WARPS or max(spills) > 0
-        missed |= min(widths) < widest_allowed(w, "gpu2" if opts.dynamic else "gpu")
+        missed |= min(blocks) < LEAST_BLOCKS or min(widths) < VECTOR_BYTES
         failed |= missed
         print(
-            f"{label:28}{row[0]:9}{row[1]:6.2f} |{row[2]:9}{row[3]:6.2f}{min(warps):6}{max(spills):7}{min(widths):7}",
+            f"{label:28}{row[0]:9}{row[1]:6.2f} |{row[2]:9}{row[3]:6.2f}",
+            f"{min(blocks):6}{min(warps):6}{max(spills):7}{min(widths):7}",
             "MISSED" * missed,
             flush=True,
         )
         for each in ours if opts.kernels else ():
-            print(f"    {each.bytes / 1e6:8.1f} MB", each.grid, each.code.warps, occupancy(each, chip), each.code.name)
+            print(f"    {each.bytes / 1e6:8.1f} MB", each.grid, each.code.warps, *occupancy(each, chip), each.code.name)
     launches = [sum(row[side] for row in rows.values()) for side in (2, 0)]
     print(f"launches: {launches[0]} of Inductor's {launches[1]}")
     print(

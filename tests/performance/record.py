@@ -55,8 +55,8 @@ class Recorder:
 
 
 def untouched(t: torch.Tensor) -> torch.Tensor:
-    """Address space only: pages that are never written cost no memory."""
-    return torch.empty_like(t, device="cpu")
+    """Address space only: pages that are never written cost no memory. Indices are zeros, since an ATen op reads them."""
+    return (torch.zeros_like if t.dtype == torch.int64 else torch.empty_like)(t, device="cpu")
 
 
 def main() -> None:
