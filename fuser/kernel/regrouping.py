@@ -20,24 +20,39 @@ from fuser.kernel.extraction import Extraction, Workspace
 from fuser.kernel.ir import KernelIR, Part, Reduce, Ref
 from fuser.kernel.online import PARTS, fold_dependent_reductions
 from fuser.symbolic.index import Axis
+from fuser.symbolic.sizes import product, typical
 
 SHORT_RUN = 128  # bytes: a cache line on a GPU, and two on a CPU
+TALL = 256  # rows, beside which a partial result for each column is little to write
 
 
-def interleaved_axis(kernel: KernelIR) -> Axis | None:
+def interleaved_axes(kernel: KernelIR) -> list[Axis]:
     """The row's innermost axis, if it is short and the next row's elements follow it in memory."""
     if len(kernel.reduced) < 2 or len(kernel.axes) < 3:
-        return None
+        return []
     *_, outer, inner = kernel.axes
     if inner not in kernel.reduced or outer in kernel.reduced or not isinstance(inner.extent, int):
-        return None
+        return []
     large = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
     is_interleaved = all(
         (op.index.coefficient(inner), op.index.coefficient(outer)) == (1, inner.extent)
         and inner.extent * op.dtype.itemsize < 2 * SHORT_RUN
         for op in large
     )
-    return inner if large and is_interleaved else None
+    return [inner] if large and is_interleaved else []
+
+
+def batch_axes(kernel: KernelIR) -> list[Axis]:
+    """The outermost reduced axis of tall columns, if some operand changes along it and along no other reduced axis.
+
+    A weight's gradient sums over samples and pixels, and reads each sample's statistics. If the samples are summed last,
+    those reads leave the loop over the pixels.
+    """
+    reduced = [axis for axis in kernel.axes if axis in kernel.reduced]
+    if len(reduced) < 2 or typical(product(axis.extent for axis in reduced[1:])) < TALL:
+        return []
+    per_sample = (op for op in kernel.accesses if kernel.along(op.index) & kernel.reduced == {reduced[0]})
+    return reduced[:1] if any(kernel.along(op.index) - kernel.reduced for op in per_sample) else []
 
 
 def can_regroup(kernel: KernelIR) -> bool:
@@ -46,11 +61,11 @@ def can_regroup(kernel: KernelIR) -> bool:
     return reduces and not kernel.scans and not kernel.crossed and not sweeps.closing_clobbers(kernel)
 
 
-def sweep_by_sweep(kernel: KernelIR, inner: Collection[Axis] = ()) -> list[KernelIR]:
-    """`inner` are the row's axes that are reduced last, by a small kernel of their own."""
+def sweep_by_sweep(kernel: KernelIR, later: Collection[Axis] = ()) -> list[KernelIR]:
+    """`later` are the row's axes that are reduced last, by a small kernel of their own."""
     # A softmax's results are not a state that can be merged further, so only moments are folded.
-    kernel = fold_dependent_reductions(kernel, ["moments"] if inner else PARTS)
-    outer = kernel.reduced.difference(inner)
+    kernel = fold_dependent_reductions(kernel, ["moments"] if later else PARTS)
+    outer = kernel.reduced.difference(later)
     rows = [axis for axis in kernel.axes if axis not in kernel.reduced]
     columns = [axis for axis in kernel.axes if axis not in outer]
     every_sweep, kernels = sweeps.sweeps_of(kernel), list[KernelIR]()
@@ -69,13 +84,13 @@ def sweep_by_sweep(kernel: KernelIR, inner: Collection[Axis] = ()) -> list[Kerne
         part, axes, reduced = Extraction(kernel, dict(given)), list(kernel.axes), outer
         part.take(sweeps.element_roots(kernel, sweep))
         operands = {ref: [part.moved[kernel.body[ref].args[0]]] for ref in sweep.reductions}
-        if inner and sweep.reductions:
+        if later and sweep.reductions:
             states = {
                 ref: spill(part.body, _reduce(kernel, ref, part.body, args, outer), f"state{ref}", columns)
                 for ref, args in operands.items()
             }
             kernels.append(part.finish(axes, reduced, workspaces))
-            part, axes, reduced = Extraction(kernel, dict(given)), columns, frozenset(inner)
+            part, axes, reduced = Extraction(kernel, dict(given)), columns, frozenset(later)
             operands = {ref: [workspace.load(part.body) for workspace in state] for ref, state in states.items()}
         for ref, args in operands.items():
             results = _reduce(kernel, ref, part.body, args, reduced)

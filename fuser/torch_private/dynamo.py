@@ -42,6 +42,12 @@ def source_name(placeholder: fx.Node) -> str | None:
     return source and (source.name() if callable(source.name) else source.name)
 
 
+def is_a_wrapped_number(placeholder: fx.Node) -> bool:
+    """Whether it is a Python number, which Dynamo puts in a 0-d tensor at each call."""
+    argument = placeholder.meta.get("grapharg")
+    return getattr(argument, "pass_arg_as_tensor", False) and not argument.is_tensor
+
+
 def without_tables(source: str) -> str:
     """`m._modules['fc']._parameters['weight']` becomes `m.fc.weight`."""
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", source)

@@ -54,5 +54,10 @@ def check(condition: bool | torch.SymBool, message: str) -> None:
     torch._check(condition, lambda: message)
 
 
+def composite(op: Any, *args: Any) -> Any:
+    """Run PyTorch's own steps for a composite op, even while tracing has other steps for it."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
 def suggest_memory_format(x: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(x)

@@ -21,6 +21,7 @@ HERE = Path(__file__).resolve().parent
 DTYPE = torch.bfloat16
 LARGE = 8 << 20  # bytes; a kernel that moves more must keep the chip busy
 LEAST_BLOCKS, LEAST_WARPS, VECTOR_BYTES = 2, 16, 16
+LEAST_IN_FLIGHT = LEAST_WARPS * 32 * 4 * VECTOR_BYTES  # Fewer warps must make up for it with more loads each.
 USUAL_REGISTERS = 64  # taken for Inductor's kernels, which were never built at this size
 LEGEND = """bytes: over compulsory, with second reads that miss L2. Of kernels that move over 8 MB, the worst of each:
 blocks, warps: resident on a multiprocessor, by registers and by the grid. spills: bytes.
@@ -60,24 +61,28 @@ def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
     return row["bytes"] + sum(missed(each) for each in row["kernels"] if each.get("bytes_reread"))
 
 
-def access_width(ptx: str) -> int:
-    """The width, in bytes, of the accesses that move most of the main loop's bytes.
+def main_loop(ptx: str) -> tuple[int, int]:
+    """The width of the accesses that move most of the main loop's bytes, and the bytes that a thread loads in it.
 
     The main loop is the one whose own instructions move the most. With no loop, it is the whole kernel.
     """
-    lines = ptx.splitlines()
+    lines = ptx.partition("acq_rel")[0].splitlines()  # Only the last program to reach a counter runs what follows.
     labels = {found[1]: number for number, line in enumerate(lines) if (found := re.match(r"(\$\w+):", line))}
     jumps = (
         (number, found[1]) for number, line in enumerate(lines) if (found := re.search(r"\bbra\S*\s+(\$\w+)", line))
     )
     loops = sorted((range(labels[to], number) for number, to in jumps if labels[to] < number), key=len)
     moved: dict[range | None, Counter[int]] = defaultdict(Counter)
+    loaded: Counter[range | None] = Counter()
     for number, line in enumerate(lines):
         if found := re.search(r"\b(?:ld|st|atom|red)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", line):
             width = int(found[1] or 1) * int(found[2]) // 8
-            moved[next((loop for loop in loops if number in loop), None)][width] += width
-    in_loops = [widths for loop, widths in moved.items() if loop is not None and widths.total() >= 16]
-    return max(in_loops or moved.values(), key=Counter.total).most_common(1)[0][0]
+            loop = next((loop for loop in loops if number in loop), None)
+            moved[loop][width] += width
+            loaded[loop] += width if "ld.global" in line else 0
+    busy_loops = [loop for loop, widths in moved.items() if loop is not None and widths.total() >= VECTOR_BYTES]
+    main = max(busy_loops or moved, key=lambda loop: moved[loop].total())
+    return moved[main].most_common(1)[0][0], loaded[main]
 
 
 class Occupancy(NamedTuple):
@@ -85,6 +90,12 @@ class Occupancy(NamedTuple):
     warps: int
     spills: int
     access: int
+    in_flight: int  # the bytes that a multiprocessor's threads load in one turn of the main loop
+
+    @property
+    def is_enough(self) -> bool:
+        hides_latency = self.warps >= LEAST_WARPS or self.in_flight >= LEAST_IN_FLIGHT
+        return self.blocks >= LEAST_BLOCKS and hides_latency and not self.spills and self.access >= VECTOR_BYTES
 
 
 def occupancy(cost: Any, chip: Any) -> Occupancy:
@@ -96,7 +107,8 @@ def occupancy(cost: Any, chip: Any) -> Occupancy:
         chip.resident_warps(warps, registers),
         cost.grid[0] * cost.grid[1] * warps // chip.multiprocessors,
     )
-    return Occupancy(min(resident, offered) // warps, min(resident, offered), spills, access_width(binary.ptx))
+    resident, (access, loaded) = min(resident, offered), main_loop(binary.ptx)
+    return Occupancy(resident // warps, resident, spills, access, 32 * resident * loaded)
 
 
 def main() -> int:
@@ -113,7 +125,8 @@ def main() -> int:
 
     chip, recorded = CHIPS["sm_90"], json.loads((HERE / "inductor_h100.json").read_text())["rows"]
     print(
-        f"{LEGEND}\n{'':28}{'Inductor':>15} |{'fuser':>42}\n{'':28} launches bytes | launches bytes blocks warps spills access"
+        f"{LEGEND}\n{'':28}{'Inductor':>15} |{'fuser':>42}\n"
+        f"{'':28} launches bytes | launches bytes blocks warps spills access"
     )
     rows, failed = {}, False
     for label, w, backward in cases(spec.load(opts.workloads, opts.k), opts.dynamic, False):
@@ -122,15 +135,16 @@ def main() -> int:
         large = [occupancy(each, chip) for each in ours if each.bytes > LARGE] or [
             occupancy(max(ours, key=lambda each: each.bytes), chip)
         ]
-        blocks, warps, spills, widths = zip(*large)
+        blocks, warps, spills, widths, _ = zip(*large)
         row = rows[label] = (
             theirs["launches"],
             inductors_bytes(theirs, chip) / compulsory,
             len(ours),
             sum(each.bytes for each in ours) / compulsory,
         )
-        missed = row[2] > row[0] or row[3] > 1.02 * row[1] or min(warps) < LEAST_WARPS or max(spills) > 0
-        missed |= min(blocks) < LEAST_BLOCKS or min(widths) < VECTOR_BYTES
+        missed = not all(each.is_enough for each in large)
+        if opts.workloads == spec.DEFAULT_FILE:  # Awkward shapes may spend a launch or a workspace on wider accesses.
+            missed |= row[2] > row[0] or row[3] > 1.02 * row[1]
         failed |= missed
         print(
             f"{label:28}{row[0]:9}{row[1]:6.2f} |{row[2]:9}{row[3]:6.2f}",

@@ -55,7 +55,7 @@ class Recorder:
 
 
 def untouched(t: torch.Tensor) -> torch.Tensor:
-    """Address space only: pages that are never written cost no memory. Indices are zeros, since an ATen op reads them."""
+    """Address space only: pages that are never written cost no memory. Indices, which ATen ops read, are 0."""
     return (torch.zeros_like if t.dtype == torch.int64 else torch.empty_like)(t, device="cpu")
 
 

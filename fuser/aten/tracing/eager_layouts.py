@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fuser.torch_private import operators
+from fuser.torch_private import operators, patches
 
 aten = torch.ops.aten
 
@@ -54,6 +55,23 @@ def _norm(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
         return otherwise(x, *args)
     result, *statistics = op(x.contiguous(), *args)
     return result.contiguous(memory_format=layout), *statistics
+
+
+def _group_norm(x: Tensor, *args: Any) -> Tensor:
+    result = operators.composite(aten.group_norm.default, x, *args)
+    return result.contiguous(memory_format=operators.suggest_memory_format(x)) if x.is_cpu else result
+
+
+def group_norms_laid_out() -> AbstractContextManager[None]:
+    """Autograd must see a group norm's layout too. Otherwise each gradient of its result is first made contiguous."""
+    return patches.traced_as({aten.group_norm.default: _group_norm})
+
+
+def _group_norm_gradients(op: Any, otherwise: Callable[..., Any], grad: Tensor, x: Tensor, *args: Any) -> Any:
+    if not x.is_cpu or x.is_contiguous():
+        return otherwise(grad, x, *args)
+    of_input, *others = op(grad, x.contiguous(), *args)
+    return None if of_input is None else of_input.contiguous(memory_format=operators.suggest_memory_format(x)), *others
 
 
 def _unique(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
@@ -99,6 +117,7 @@ def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
     kinds = (
         (_OF_TWO_OPERANDS, _two_operands),
         (_NORMS, _norm),
+        ("native_group_norm_backward.default", _group_norm_gradients),
         (_UNIQUE, _unique),
         (_LIKE_FIRST, _like_first),
         (_CONTIGUOUS, _contiguous),

@@ -14,7 +14,7 @@ from fuser.assembly.building import building
 from fuser.frontend.dynamo.cache.programs import Found, place_of
 from fuser.frontend.dynamo.calling import overlap, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
-from fuser.frontend.dynamo.corrections import from_data, padded_encoders
+from fuser.frontend.dynamo.corrections import drawn_numbers, from_data, padded_encoders
 from fuser.frontend.process import set_for_compiling
 from fuser.options import DEVICES, Options
 from fuser.runtime.program.records import Program
@@ -47,6 +47,7 @@ def backend(
 def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
+    inputs = drawn_numbers.widen(module, inputs)
     from_data.settle_assumptions(module)
     padded_encoders.zero_padding(module)
     weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}

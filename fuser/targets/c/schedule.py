@@ -92,7 +92,7 @@ class TaskScheduler:
         length, innermost = sizes.product(axis.extent for axis in kernel.reduced), kernel.axes[-1]
         is_nested = innermost in kernel.crossed
         too_few = ask.at_most(rows, 7 if is_nested else 4 * LEAST_STRIP) and not ask.at_most(length, 4 * SEGMENT)
-        is_unsuited = innermost not in kernel.reduced or regrouping.interleaved_axis(kernel)
+        is_unsuited = innermost not in kernel.reduced or regrouping.interleaved_axes(kernel)
         if is_unsuited or too_few or ask.at_most(sizes.mul(rows, length), 0):
             return [schedule for part in self.in_two_passes() if part.effects for schedule in _choose(part, ask)]
         walked = () if is_nested else tuple(crossing.summed_rows(kernel))
@@ -109,9 +109,11 @@ def _choose(kernel: KernelIR, ask: Questions) -> list[TaskSchedule]:
         return [TaskSchedule("scatter", replace(kernel, reduced=colliding), {kernel.axes[-1]: block})]
     if not kernel.reduced:
         return [_pointwise(unroll_short_axis(kernel))]
-    if (inner := regrouping.interleaved_axis(kernel)) and regrouping.can_regroup(kernel):
-        return [schedule for part in regrouping.sweep_by_sweep(kernel, [inner]) for schedule in _choose(part, ask)]
-    return [_rows(kernel, ask) if kernel.axes[-1] in kernel.reduced else _columns(join_for_vectors(kernel, 16), ask)]
+    by_rows = kernel.axes[-1] in kernel.reduced
+    later = regrouping.interleaved_axes(kernel) if by_rows else regrouping.batch_axes(kernel)
+    if later and regrouping.can_regroup(kernel):
+        return [schedule for part in regrouping.sweep_by_sweep(kernel, later) for schedule in _choose(part, ask)]
+    return [_rows(kernel, ask) if by_rows else _columns(join_for_vectors(kernel, 16), ask)]
 
 
 def _colliding_axes(kernel: KernelIR) -> frozenset[Axis]:

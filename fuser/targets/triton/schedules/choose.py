@@ -26,9 +26,11 @@ def choose(work: Tileable, ask: Questions) -> list[TileSchedule]:
         schedule = transposing(work, ask, across) if across else pointwise(work, ask)
     elif kernel.axes[-1] in kernel.reduced:
         schedule = held_rows(work, ask)
-        if not schedule and (inner := regrouping.interleaved_axis(kernel)) and work.can_regroup:
-            return _in_turn(work.sweep_by_sweep(inner), ask)
+        if not schedule and (inner := regrouping.interleaved_axes(kernel)) and work.can_regroup:
+            return _in_turn(work.sweep_by_sweep(*inner), ask)
         schedule = schedule or long_rows(work, ask)
+    elif (batch := regrouping.batch_axes(kernel)) and work.can_regroup:
+        return _in_turn(work.sweep_by_sweep(*batch), ask)
     else:
         work = work.joined
         if not (schedule := short_columns(work, ask) or columns(work, ask)):

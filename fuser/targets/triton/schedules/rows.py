@@ -23,7 +23,7 @@ from fuser.kernel.tiling import AlignedRows
 from fuser.loops.buckets import Questions
 from fuser.targets.triton import registers
 from fuser.targets.triton.schedule import WARP, Role, TileDimension, TileSchedule, extent_of, power_of_two
-from fuser.targets.triton.schedules.split import MOST_SHARES, shared_out
+from fuser.targets.triton.schedules.split import LEAST_BLOCKS, MOST_SHARES, shared_out
 from fuser.targets.triton.schedules.tileable import Tileable, widest_vector
 
 MOST_THREADS = 512
@@ -63,9 +63,8 @@ def row_in_registers(
     vectors = length // lanes
     in_a_piece = vectors & -vectors
     pieces = vectors // in_a_piece
-    # A padded tile that takes all of a multiprocessor's registers is worse than pieces that leave room for two.
-    is_crowded = block // most * registers.estimate(words, most) > work.chip.registers // 2
-    budget = min(work.chip.registers // (2 * in_a_piece), registers.MOST) if is_crowded else registers.BUDGET
+    # Each thread then holds more. That is as good as more threads, for as long as two programs fit a multiprocessor.
+    budget = min(work.chip.registers // (LEAST_BLOCKS * in_a_piece), registers.MOST)
     fits = 1 < pieces <= MOST_PIECES and registers.estimate(words, pieces * lanes) <= max(budget, registers.BUDGET)
     return RowShape(pieces, in_a_piece, most) if fits and WARP <= in_a_piece <= MOST_THREADS else padded
 

@@ -52,8 +52,8 @@ class Tileable:
     def can_regroup(self) -> bool:
         return regrouping.can_regroup(self.kernel)
 
-    def _sweep_by_sweep(self, *inner: Axis) -> Sequence[Tileable]:
-        return [Tileable(kernel, self.chip, is_brief=True) for kernel in regrouping.sweep_by_sweep(self.kernel, inner)]
+    def _sweep_by_sweep(self, *later: Axis) -> Sequence[Tileable]:
+        return [Tileable(kernel, self.chip, is_brief=True) for kernel in regrouping.sweep_by_sweep(self.kernel, later)]
 
     def is_narrow(self, ask: Questions, schedule: TileSchedule) -> bool:
         """Whether 32-bit indices will do. A reshape's division can make numbers far greater than any offset."""

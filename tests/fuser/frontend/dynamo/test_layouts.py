@@ -28,3 +28,19 @@ def test_a_write_through_a_reshape_reaches_what_it_does_in_eager(op):
 
     a, b = torch.rand(2, 4, 3, 5).contiguous(memory_format=torch.channels_last), torch.rand(2, 4, 3, 5)
     assert_close(fuser.compile(fn, dynamic=False)(a, b), fn(a, b), check_stride=True)
+
+
+@torch.enable_grad()
+def test_a_channels_last_group_norms_gradient_is_channels_last_and_is_not_copied():
+    x = torch.randn(2, 8, 3, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
+    weight, seed = torch.randn(8, requires_grad=True), torch.randn_like(x)
+
+    def fn(x):
+        return torch.nn.functional.group_norm(x, 2, weight).sin()
+
+    result, (want,) = fuser.compile(fn, dynamic=False)(x), torch.autograd.grad(fn(x), x, seed)
+    torch.autograd.grad(result, x, seed, retain_graph=True)
+    with torch.profiler.profile() as profile:
+        (got,) = torch.autograd.grad(result, x, seed)
+    torch.testing.assert_close(got, want, check_stride=True)
+    assert "aten::copy_" not in {event.name for event in profile.events()}

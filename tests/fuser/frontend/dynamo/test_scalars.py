@@ -1,6 +1,7 @@
 """A number that changes between calls becomes an argument. Dynamo takes the first value for a constant."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -64,3 +65,18 @@ def test_a_size_is_rounded_up_to_a_power_of_two_by_its_bits():
     fast = fuser.compile(fn, fullgraph=True)
     for x in (torch.randn(10), torch.randn(20)):
         torch.testing.assert_close(fast(x), fn(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_numbers_from_pythons_random_module_are_drawn_at_each_call(dtype):
+    def fn(x):
+        return x * random.random(), x + (random.uniform(-1, 1) * 3 + 1) * random.randint(1, 5)
+
+    x = torch.arange(4, dtype=dtype)
+    for _ in range(2):  # The second compilation comes from the cache.
+        torch.compiler.reset()
+        fast = fuser.compile(fn)
+        fast(x)
+        for seed in range(2):
+            got, want = ((random.seed(seed), each(x))[1] for each in (fast, fn))
+            assert_close(got, want, **{"rtol": 1e-14, "atol": 0} if dtype == torch.float64 else {})
