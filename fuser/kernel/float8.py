@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from fuser.kernel.body import Body
-    from fuser.kernel.ir import Ref
+from fuser.kernel.ir import Ref
+
+
+class OpWriter(Protocol):
+    """What these conversions need of a kernel's `Body`, which calls them."""
+
+    def dtype(self, ref: Ref) -> torch.dtype: ...
+    def constant(self, value: float, dtype: torch.dtype) -> Ref: ...
+    def cast(self, ref: Ref, dtype: torch.dtype) -> Ref: ...
+    def bitcast(self, ref: Ref, dtype: torch.dtype) -> Ref: ...
+    def compute(self, name: str, *args: Ref) -> Ref: ...
+    def select(self, condition: Ref, a: Ref, b: Ref) -> Ref: ...
 
 
 class Format(NamedTuple):
@@ -33,11 +42,11 @@ def _bits_of(number: float) -> int:
     return int(struct.unpack("i", struct.pack("f", number))[0])
 
 
-def _with(body: Body, name: str, ref: Ref, number: float) -> Ref:
+def _with(body: OpWriter, name: str, ref: Ref, number: float) -> Ref:
     return body.compute(name, ref, body.constant(number, body.dtype(ref)))
 
 
-def encode(body: Body, x: Ref, dtype: torch.dtype) -> Ref:
+def encode(body: OpWriter, x: Ref, dtype: torch.dtype) -> Ref:
     """Rounds to the nearest, and a tie to the even."""
     mantissa, bias, _, overflow = FORMATS[dtype]
     dropped, size = 23 - mantissa, body.compute("abs", x)
@@ -53,7 +62,7 @@ def encode(body: Body, x: Ref, dtype: torch.dtype) -> Ref:
     return body.bitcast(body.cast(body.compute("or", code, sign), torch.uint8), dtype)
 
 
-def decode(body: Body, x: Ref) -> Ref:
+def decode(body: OpWriter, x: Ref) -> Ref:
     mantissa, bias, greatest, overflow = FORMATS[body.dtype(x)]
     byte = body.cast(body.bitcast(x, torch.uint8), torch.int32)
     code = _with(body, "and", byte, 0x7F)

@@ -45,7 +45,7 @@ def interleaved_axes(kernel: KernelIR) -> list[Axis]:
 def batch_axes(kernel: KernelIR) -> list[Axis]:
     """The outermost reduced axis of tall columns, if some operand changes along it and along no other reduced axis.
 
-    A weight's gradient sums over samples and pixels, and reads each sample's statistics. If the samples are summed last,
+    A weight's gradient sums over samples and pixels, and reads each sample's statistics. If samples are summed last,
     those reads leave the loop over the pixels.
     """
     reduced = [axis for axis in kernel.axes if axis in kernel.reduced]

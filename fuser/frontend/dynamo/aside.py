@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+from torch import fx
+
 from fuser.aten.importer.sources import as_written, innermost_line
 from fuser.frontend.dynamo.compile import compile_with, trace_frame
+from fuser.frontend.dynamo.corrections import drawn_numbers
 from fuser.runtime.errors import UsageError
 from fuser.torch_private import dynamo, frames, patches, recompilations
 
@@ -69,7 +72,7 @@ class Aside:
         recompilations.reopen(recompilations.at_the_limit())
         try:
             with recompilations.parts_uncompiled(fn := dynamo.uncompiled(fn)):
-                return compile_with(self.backend, fn, self.dynamic, self.fullgraph, {}, self._around)(*args, **kwargs)
+                return compile_with(self._backend, fn, self.dynamic, self.fullgraph, {}, self._around)(*args, **kwargs)
         except frames.TorchDynamoException as error:
             reason, line = _cause(error)
             raise UsageError(f"cannot trace {line or 'the function'}\n  {reason}") from error
@@ -77,6 +80,9 @@ class Aside:
             recompilations.reopen(self.failed_guards)
             # Copied, since later compilations will go on adding to these lists.
             self.failed_guards = {code: list(each) for code, each in self.failed_guards.items()}
+
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        return self.backend(module, drawn_numbers.widen(module, inputs))
 
     def _around(self, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
         failures, found = self.failed_guards.setdefault(code, recompilations.failed_guards(code)), list[Cause]()
