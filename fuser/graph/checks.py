@@ -31,8 +31,8 @@ def checks_of(node: Node) -> Iterator[ValueCheck]:
 
 def _of_gather(attrs: Mapping[str, Any], shape: Shape, indices: Iterator[Value]) -> Iterator[ValueCheck]:
     for axis, size in zip(attrs["axes"], shape):
-        if axis is None:
-            yield ValueCheck(_before_broadcasting(next(indices)), size, attrs["failure"])
+        if axis is None and (index := next(indices)) and attrs["failure"]:
+            yield ValueCheck(_before_broadcasting(index), size, attrs["failure"])
 
 
 def _before_broadcasting(value: Value) -> Value:

@@ -52,10 +52,11 @@ class _Lowering:
 
     def write(self, op: GroupOp) -> None:
         at = self.group.space.alignment[op.result]
-        ref = self.value(op.inputs[-1], at, self.always)
         if "route" in op.attrs:
-            self.scatter(op, at, ref)
-        elif argument := self.arguments.get(op.inputs[0] if op.op == "assign" else op.result):
+            self.anchors[op.result] = self.scatter(op, at)
+            return
+        ref = self.value(op.inputs[-1], at, self.always)
+        if argument := self.arguments.get(op.inputs[0] if op.op == "assign" else op.result):
             # Later ops here must see the very number that other kernels will read.
             ref = self.body.cast(ref, argument.buffer.dtype)
             index = dot(at, argument.strides)
@@ -64,22 +65,24 @@ class _Lowering:
             ref = self.body.cast(ref, self.group.dtypes[op.result])
         self.anchors[op.result] = ref
 
-    def scatter(self, op: GroupOp, at: Point, ref: Ref) -> None:
-        body, (target, *indices, source) = self.body, op.inputs
-        number = body.add(
-            Position(dtype=torch.int64, index=dot(at, sizes.contiguous_strides(self.group.shape(source))))
-        )
-        in_range = self.always
+    def scatter(self, op: GroupOp, origin: Point) -> Ref:
+        """If no step of its route can fail, an element whose index is out of range is neither read nor written."""
+        body, (target, *indices, source), at = self.body, op.inputs, origin
+        strides = sizes.contiguous_strides(self.group.shape(source))
+        number, in_range = body.add(Position(dtype=torch.int64, index=dot(at, strides))), self.always
+        gathers = [dict(attrs) for name, _, _, attrs in op.attrs["route"] if name == "gather"]
         for name, shape, operand_shape, attrs in op.attrs["route"]:
             if name == "gather":
                 at, in_range = self.follow(dict(attrs), indices, operand_shape, at, in_range, writes=True)
             else:
                 at = MOVEMENT[name](at, dict(attrs), shape, operand_shape, self.group.facts)
+        ref = self.value(source, origin, self.always if any(each["failure"] for each in gathers) else in_range)
         _, buffer, strides = self.arguments[target]
         args = body.cast(ref, buffer.dtype), in_range, number
         body.add(
             Scatter(dtype=buffer.dtype, args=args, index=dot(at, strides), buffer=buffer, kind=op.attrs["combine"])
         )
+        return ref
 
     def value(self, value: int, at: Point, guard: Ref) -> Ref:
         if value in self.anchors:  # Fusion has made sure that `at` is its own place.
@@ -187,7 +190,8 @@ class _Lowering:
             if isinstance(wanted, Position):
                 low_enough = body.below(wanted.index, size)
             ok = body.compute("and", body.compute("ge", ref, zero), low_enough)
-            self.check(ok, guard, attrs["failure"])
+            if attrs["failure"]:
+                self.check(ok, guard, attrs["failure"])
             if isinstance(wanted, Position) and body.truth(ok) and not writes:  # Positions may repeat.
                 point.append(wanted.index)
             else:

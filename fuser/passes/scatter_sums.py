@@ -9,6 +9,7 @@ import torch
 
 from fuser.graph.calls import add_empty, is_contained
 from fuser.graph.ir import Graph, Node, Value
+from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.graph.uses import Users, users_of
 from fuser.passes.prices import Prices
 from fuser.passes.rewriting import Examples, Rewriter, likely
@@ -56,8 +57,8 @@ def widen_touched_rows(graph: Graph, prices: Prices, examples: Examples) -> None
     Where few of its rows are touched, convert only those. For `table.index_add(0, index, source)`:
 
         owner[index[i]] = max(owner[index[i]], i)    equal indices agree on one position; the rest is never read
-        total[i] = widen(table[index[i]])
-        total[owner[index[i]]] += source[i]
+        total[i] = widen(table[index[i]]) + source[i]
+        total[owner[index[i]]] += source[i]    only where i is not the owner, so only for an index that repeats
         table[index[i]] = narrow(total[owner[index[i]]])    equal indices write equal rows
 
     Each row is still summed in 32 bits and rounded once, however often its index repeats.
@@ -154,7 +155,11 @@ def _in_touched_rows(b: Rewriter, scatter: Node, dtype: torch.dtype) -> Value:
 
     slots = b.broadcast(b.reshape(owners, _with_ones(list_shape, range(1, len(list_shape)))), list_shape)
     by_owner: dict[str, Any] = {"axes": (None, *range(1, len(list_shape))), "failure": _failure_of(scatter)}
-    totals = _scatter(b, old, [slots], as_list(source), by_owner, scatter.attrs["combine"])
+    others = b.where(b.eq(owners, b.reshape(b.iota(owners.numel, owners.device), owners.shape)), -1, owners)
+    others = b.broadcast(b.reshape(others, _with_ones(list_shape, range(1, len(list_shape)))), list_shape)
+    combine = scatter.attrs["combine"]
+    own = b.apply(REDUCTIONS[combine].combine, old, as_list(source))
+    totals = _scatter(b, own, [others], as_list(source), {**by_owner, "failure": None}, combine)
     new = b.reshape(b.pure("gather", [totals, slots], list_shape, **by_owner), [source.shape[axis] for axis in order])
     new = b.cast(b.permute(new, [order.index(axis) for axis in range(source.rank)]), dtype)
     return b.pure("scatter", [table, *indices, new], table.shape, route=route, combine="")

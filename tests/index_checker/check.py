@@ -47,7 +47,7 @@ def _check_store(run, reference, anchor, target, refs):
     written *= all(extent for axis, extent in run.extents.items() if axis not in kernel.reduced | kernel.crossed)
     assert written == math.prod(shape), f"it writes {written} elements of {math.prod(shape)}"
     for ref in (ref for ref in refs if run.values[ref] is not None and written):
-        op = kernel.body[ref]
+        op, should_write = kernel.body[ref], np.True_
         if isinstance(op, ir.Scatter):
             offset, got, is_written, number = _flat(run.index(op.index), *(run.values[each] for each in op.args))
             place = unravel(number, shape)
@@ -57,7 +57,7 @@ def _check_store(run, reference, anchor, target, refs):
         else:
             offset, got = _flat(run.index(op.index), run.values[ref])
             place = _place(offset, shape, run.at(target.strides))
-        wrong = got != reference.value(anchor.inputs[-1], place)
+        wrong = (got != reference.value(anchor.inputs[-1], place)) & should_write
         assert not wrong.any(), (
             f"what it writes to {op.buffer.name}[{offset[wrong.argmax()]}] comes from other elements"
         )

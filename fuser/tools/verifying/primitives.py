@@ -78,9 +78,13 @@ def _moved(op: str, x: Tensor, indices: Sequence[Tensor], attrs: Mapping[str, An
 def _scattered(target: Tensor, indices: list[Tensor], source: Tensor, attrs: Mapping[str, Any]) -> Tensor:
     places = torch.arange(target.numel(), device=target.device).reshape(target.shape)
     for op, shape, _, step in reversed(attrs["route"]):
-        taken = [indices.pop() for axis in dict(step).get("axes", ()) if axis is None]
-        places = _moved(op, places, taken[::-1], dict(step), shape)
-    arguments = target.flatten(), 0, places.flatten(), source.flatten()
+        taken = [indices.pop() for axis in dict(step).get("axes", ()) if axis is None][::-1]
+        skips = op == "gather" and dict(step)["failure"] is None  # A negative index then writes nothing.
+        places = _moved(op, places, [index.clamp(min=0) if skips else index for index in taken], dict(step), shape)
+        for index in taken if skips else ():
+            places = places.masked_fill(index < 0, -1)
+    is_written = places.flatten() >= 0
+    arguments = target.flatten(), 0, places.flatten()[is_written], source.flatten()[is_written]
     written = (
         torch.scatter_reduce(*arguments, _REDUCTIONS[attrs["combine"]])
         if attrs["combine"]

@@ -256,3 +256,67 @@ def test_rows_that_are_streamed_side_by_side(target):
         return x.amax(1), x.sum(1) * index, (x.T[:, index].T * 2).sum(1)
 
     target.check(fn, torch.randint(-8, 8, (512, 150)) / 4, torch.randperm(512), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ragged_rows_in_registers_start_at_every_alignment(target, dtype):
+    def fn(x, weight):
+        x.add_(1)
+        return F.layer_norm(x, x.shape[1:]) * weight, x.softmax(1), x.argmin(1)
+
+    compiled = target.compile(fn, None)
+    for length in (257, 263, 300):
+        x = torch.randn(9, length).to(dtype)
+        x[0, 0], x[1, -1], x[2, 3] = 9, -9, -9  # in a head, or a tail
+        compiled.check(x, torch.rand(length).to(dtype))
+    assert ran(target, "ragged")
+
+
+def test_long_rows_that_cannot_be_aligned_are_split_too(target):
+    target.check(lambda x, y: statistics(x + y, 1), torch.randn(2, 70_001), torch.randn(2, 70_002)[:, 1:])
+    assert ran(target, "split_long_rows1")
+
+
+@pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])
+def test_short_columns_with_special_values(target, dynamic):
+    compiled = target.compile(lambda x: (x.softmax(1), x.amax(1)), dynamic)
+    for height in (5, 21, 40):
+        x = torch.randn(2, height, 72)
+        x[0, :, 0], x[0, -1, 1], x[1, 2, -1] = -math.inf, math.nan, math.inf
+        compiled.check(x)
+    assert ran(target, "short_columns")
+
+
+@pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])
+def test_a_channels_last_group_norm_and_its_gradients_walk_columns(target, dynamic):
+    def fn(x, grad, weight):
+        sizes = x.shape[0], 20, x[0, 0].numel(), 2
+        y, mean, rstd = torch.ops.aten.native_group_norm(x, weight, weight, *sizes, 1e-5)
+        return y, torch.ops.aten.native_group_norm_backward(grad, x, mean, rstd, weight, *sizes, [True] * 3)
+
+    x, grad = (torch.randn(2, 20, 45, 41).contiguous(memory_format=torch.channels_last) for _ in range(2))
+    x[1, :10] = 3.3  # Its variance is exactly 0.
+    grad[1, :10] = 0
+    target.check(fn, x + 2, grad / 64, torch.randn(20), dynamic=dynamic)
+    assert ran(target, "columns4") and (target.gpu is None or not ran(target, "long_rows"))
+
+
+@pytest.mark.parametrize("target", ["ptxsim"], indirect=True)
+@pytest.mark.parametrize("dynamic", [False, None], ids=["static", "dynamic"])
+def test_narrow_columns_take_more_shares_than_one_program_can_combine(target, dynamic, monkeypatch):
+    for module in ("split", "columns"):
+        monkeypatch.setattr(f"fuser.targets.triton.schedules.{module}.MOST_PARTIALS", 512)
+
+    def fn(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True), (x * 2).softmax(0)
+
+    target.check(fn, torch.randn(2300, 64) + 5, torch.randn(64), torch.rand(64), dynamic=dynamic)
+    assert target.gpu.launches[0].grid[1] > 512 // 64
+    assert target.gpu.launches[1].grid[0] > 1
+
+
+def test_padding_in_three_dimensions_and_joining_transposed_pieces(target):
+    def fn(x, y):
+        return F.pad(x, (1, 2, 2, 1, 1, 1), "reflect"), torch.cat([y.T, y[:7].T * 2], 1).flip(1) + 1
+
+    target.check(fn, torch.randn(2, 4, 5, 37), torch.randn(40, 50), exact=True)
