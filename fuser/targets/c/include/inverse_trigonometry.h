@@ -1,8 +1,8 @@
 /* asin, acos, atan and atan2. Each is a multiple of pi / 2 plus a multiple of an odd polynomial in a small argument. */
 
-/* quarters pi / 2 + factor (s + tail). The small terms, with the rounding error of pi / 2, are summed apart. */
+/* quarters pi / 2 + factor (s + tail). The sum starts from its smallest term, the rounding error of pi / 2. */
 FZM_INLINE float fzm_angle(float quarters, float factor, float s, float tail) {
-    return fz_fma_f32(factor, s, quarters * 1.5707964f) + fz_fma_f32(factor, tail, quarters * -4.371139e-8f);
+    return fz_fma_f32(quarters, 1.5707964f, fz_fma_f32(factor, s, fz_fma_f32(factor, tail, quarters * -4.371139e-8f)));
 }
 
 /* As fzm_angle, for asin(s). Up to 1/2, s is a. Above, it is sqrt((1 - a) / 2), for asin a = pi / 2 - 2 asin s. */
