@@ -56,12 +56,24 @@ def _uniform(b: Emitter, shape: Sequence[Size], dtype: torch.dtype, **options: A
     return _fraction(b, _bits(b, shape, **options), torch.float64 if dtype == torch.float64 else torch.float32)
 
 
+def _cosine_of_turns(b: Emitter, turns: Value) -> Value:
+    """cos(2 pi turns), for turns in [0, 1). In float32 a short Taylor series is far cheaper than a general cosine."""
+    if turns.dtype == torch.float64:
+        return b.cos(b.mul(turns, 2 * math.pi))
+    x = b.sub(b.abs(b.sub(turns, 0.5)), 0.25)  # The result is sin(2 pi x), with |x| <= 1/4.
+    *lower, highest = ((-1) ** (n // 2) * (2 * math.pi) ** n / math.factorial(n) for n in range(1, 13, 2))
+    square, series = b.mul(x, x), b.full((), highest, x.dtype, x.device)
+    for coefficient in reversed(lower):
+        series = b.fma(series, square, coefficient)
+    return b.mul(series, x)
+
+
 def _normal(b: Emitter, shape: Sequence[Size], dtype: torch.dtype, **options: Any) -> Value:
     """By Box and Muller's method."""
     bits, dtype = _bits(b, shape, **options), dtypes.wide(dtype)
     more = _bits(b, shape) if dtype == torch.float64 else b.shift_right(bits, 32)
     radius = b.sqrt(b.mul(b.log(b.sub(1, _fraction(b, bits, dtype))), -2))
-    return b.mul(radius, b.cos(b.mul(_fraction(b, more, dtype), 2 * math.pi)))
+    return b.mul(radius, _cosine_of_turns(b, _fraction(b, more, dtype)))
 
 
 def _float_type(dtype: torch.dtype | None) -> torch.dtype:
@@ -102,8 +114,12 @@ def randint(b: Emitter, *arguments: Any, dtype: torch.dtype | None = None, **opt
     _require(b.facts.less(0, count) and (fits or (dtype == torch.int64 and sizes.is_symbolic(count))))
     if b.facts.less(1 << 40, count):  # A remainder would favour the lower ones by more than a part in 2**23.
         raise Unfusible("its range is too wide")
-    positive = b.and_(_bits(b, shape, **options), dtypes.highest(torch.int64))
-    return b.cast(b.add(b.fmod(positive, count), low), dtype)
+    bits = _bits(b, shape, **options)
+    if b.facts.at_most(count, 1 << 20):  # Scaling a 43-bit fraction is as fair as that, and needs no division.
+        drawn = b.shift_right(b.mul(b.and_(bits, (1 << 43) - 1), count), 43)
+    else:
+        drawn = b.fmod(b.and_(bits, dtypes.highest(torch.int64)), count)
+    return b.cast(b.add(drawn, low), dtype)
 
 
 @lowers("rand_like")
