@@ -22,7 +22,7 @@ def checks_of(node: Node) -> Iterator[ValueCheck]:
     indices = iter(node.inputs[1:])
     if node.op == "checked":
         yield ValueCheck(_before_broadcasting(node.inputs[1]), None, node.attrs["failure"])
-    elif node.op == "gather":
+    elif node.op == "gather" and node.attrs["failure"] is not None:
         yield from _of_gather(node.attrs, node.inputs[0].shape, indices)
     for op, _, operand_shape, attrs in node.attrs.get("route", ()):
         if op == "gather":

@@ -35,6 +35,7 @@ class Emitter:
         self.origin = Origin()
         self.rough = False  # Inside a composite op whose result is rounded to 16 bits.
         self.eager_random = self.eager_rounding = False  # as the options
+        self.for_c = False  # The op is known to become C. A rule may then pick a form that suits a CPU.
         self.must_repeat = False  # No result may depend on the order in which a GPU's threads run.
         self.writes_input = False  # Inside an op whose result is written back over the input that it changes.
         self.seeds: dict[Any, Value] = {}
@@ -266,10 +267,11 @@ class Emitter:
         start, end = (self.full(replaced(x.shape, axis, n), value, x.dtype, x.device) for n in (before, after))
         return self.concat([start, x, end], axis)
 
-    def gather(self, x: Value, along: Sequence[int | Value], shape: Sequence[Size], failure: Failure) -> Value:
+    def gather(self, x: Value, along: Sequence[int | Value], shape: Sequence[Size], failure: Failure | None) -> Value:
         """`along` has, for each dimension of `x`, an axis of the result or indices that broadcast to `shape`.
 
         For example, with `along` = [index, 1], `result[i, j] = x[index[i, j], j]`.
+        An index out of range raises `failure`. None promises that there is no such index, and nothing is checked.
         """
         indices = [self.broadcast(self.cast(each, torch.int64), shape) for each in along if isinstance(each, Value)]
         axes = tuple(None if isinstance(each, Value) else each for each in along)

@@ -52,6 +52,8 @@ def _own_instructions(node: Node, prices: Prices) -> float:
     if node.op == "cast":
         types = node.output.dtype, node.inputs[0].dtype
         return prices.int64_conversion if torch.int64 in types and any(t.is_floating_point for t in types) else 0
+    if node.op == "gather" and node.attrs["axes"][-1:] == (None,):
+        return prices.row_gather
     return 1 if node.op in ("concat", "gather") else 0
 
 

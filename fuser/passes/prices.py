@@ -15,6 +15,7 @@ class Prices:
     storing_bytes: int  # the bytes that storing an element is taken to move
     launch_bytes: int  # the bytes that could be moved in the time that one more launch takes
     int64_conversion: float  # the instructions of a cast between int64 and a float
+    row_gather: float  # the instructions of a read whose place in its row comes from a tensor
     read: int  # The times to read a byte and to write one, in any unit in which both are whole numbers.
     write: int
 
@@ -27,7 +28,7 @@ class Prices:
 # From an H100's data sheet. Storing is priced as writing a half-precision number, and a launch by what one block moves
 # in its time.
 GPU_PRICES = Prices(
-    instructions_per_byte=9, storing_bytes=2, launch_bytes=1 << 16, int64_conversion=0, read=10, write=10
+    instructions_per_byte=9, storing_bytes=2, launch_bytes=1 << 16, int64_conversion=0, row_gather=1, read=10, write=10
 )
 
 # Measured by tests/performance/prices.py on one core of an AMD EPYC with AVX-512. Reading a byte took 0.034 ns and
@@ -35,7 +36,13 @@ GPU_PRICES = Prices(
 # Storing is priced as writing a float32 and reading it back. AVX2 has no vector instruction that converts int64, so
 # such a cast is priced to be stored, and the loops that use its result still vectorise.
 CPU_PRICES = Prices(
-    instructions_per_byte=3, storing_bytes=8, launch_bytes=1 << 14, int64_conversion=24, read=10, write=11
+    instructions_per_byte=3,
+    storing_bytes=8,
+    launch_bytes=1 << 14,
+    int64_conversion=24,
+    row_gather=24,
+    read=10,
+    write=11,
 )
 
 LAUNCH_BYTES = GPU_PRICES.launch_bytes

@@ -68,7 +68,8 @@ def _check_at(group, kernel, at, bits, is_whole):
     assert 0 in extents or min(extents, default=1) > 0, f"its loops have the extents {extents}"
     if min(extents, default=0) < 0:  # Beside an extent of 0, so nothing runs.
         return
-    run, reference = Run(kernel, at, bits), Reference(group, at)
+    trusts_indices = any(op.op == "gather" and op.attrs["failure"] is None for op in group.ops)
+    run, reference = Run(kernel, at, bits, trusts_indices), Reference(group, at)
     for anchor in (op for op in group.ops if op.op in ("store", "assign")):
         if target := reference.arguments.get(anchor.inputs[0] if anchor.op == "assign" else anchor.result):
             refs = [ref for ref in kernel.effects if getattr(kernel.body[ref], "buffer", None) == target.buffer]

@@ -33,8 +33,8 @@ def _positions(kernel, extents):
 class Run:
     """`values` has an array for each op, or None where the check cannot tell: after a workspace or a row's sample."""
 
-    def __init__(self, kernel, at, bits=64):
-        self.kernel, self.at, self.bits = kernel, at, bits
+    def __init__(self, kernel, at, bits=64, trusts_indices=False):
+        self.kernel, self.at, self.bits, self.trusts_indices = kernel, at, bits, trusts_indices
         self.extents = {axis: at(axis.extent) for axis in kernel.axes}
         self.dims = {axis: dim for dim, axis in enumerate(kernel.axes)}
         positions = _positions(kernel, self.extents)
@@ -59,7 +59,10 @@ class Run:
 
     def atom(self, atom):
         if isinstance(atom, Indirect):
-            return self.values[atom.value]
+            place = self.values[atom.value]
+            if self.trusts_indices:  # Made-up data is not in range as promised, so read what the reference reads.
+                return np.where((place >= 0) & (place < self.at(atom.extent)), place, 0)
+            return place
         if not isinstance(atom, Axis) and atom not in self.atoms:  # Targets divide with no sign.
             numerator = self.index(atom.numerator).astype(f"uint{self.bits}")
             self.atoms[atom] = (numerator // max(self.at(atom.divisor), 1)).astype(np.int64)

@@ -38,7 +38,8 @@ def fused(state: ImportState, node: fx.Node, op: OpOverload, args: tuple[Any, ..
 
     b.device = examples[0].device if examples else b.device
     b.writes_input = node in state.written_back
-    b.must_repeat = state.uses_triton(b.device) and torch.are_deterministic_algorithms_enabled()
+    b.for_c = not state.uses_triton(b.device)
+    b.must_repeat = not b.for_c and torch.are_deterministic_algorithms_enabled()
     operands = map_leaves(lambda leaf: leaf.pure if isinstance(leaf, Traced) else leaf, (args, kwargs))
     pure_args, pure_kwargs = rounding.operands_for(b, operands, examples)
     first = len(state.graph.nodes)

@@ -53,6 +53,12 @@ def fill(b: Emitter, x: Value, value: Term) -> Value:
     return copy(b, x, value)
 
 
+@lowers("eye")
+def eye(b: Emitter, rows: Size, columns: Size | None = None, *, dtype: torch.dtype | None = None, **_: Any) -> Value:
+    on_diagonal = b.eq(b.reshape(b.iota(rows), [rows, 1]), b.iota(rows if columns is None else columns))
+    return b.cast(on_diagonal, dtype or torch.get_default_dtype())
+
+
 @lowers("arange")
 def arange(b: Emitter, *bounds: Scalar, dtype: torch.dtype | None = None, **_: Any) -> Value:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]

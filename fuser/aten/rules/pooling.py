@@ -1,4 +1,8 @@
-"""Pooling, as a reduction over sliding windows of a padded tensor."""
+"""Pooling, as a reduction over sliding windows of a padded tensor.
+
+A GPU reduces a whole window at once. A CPU does better to pool large windows in stages, one axis at a time and the last
+axis last: the first stage reads whole rows with vectors, and leaves little for the stage that cannot.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,8 @@ from typing import NamedTuple
 import torch
 
 from fuser.aten.rules.pointwise import isnan
-from fuser.aten.rules.registry import RULES, along
+from fuser.aten.rules.registry import MOST_WRITTEN_OUT, RULES, along, has_contiguous_rows, lowers, tabulated, taken
+from fuser.aten.rules.shapes import select
 from fuser.graph.emitter import Emitter, Term
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -18,14 +23,20 @@ from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar, Size
 
 Sizes = Sequence[Size]
+Stages = list[list[int]]  # the axes that each stage pools
+# Given a tensor, some axes and a value for padding: its windows along those axes, with a last dimension for each.
+Windows = Callable[[Value, Sequence[int], Scalar], Value]
+
+# Up to these, one stage is as fast on a CPU: the elements of a maximum's window, and an average's last stride.
+SMALL_WINDOW, SHORT_STRIDE = 9, 4
 
 
 class Sweep(NamedTuple):
     """The windows along one axis."""
 
     axis: int
-    windows: Size
-    size: Size
+    windows: Size  # how many there are
+    size: Size  # of each
     stride: Size
     padding: Size
     dilation: Size
@@ -34,7 +45,8 @@ class Sweep(NamedTuple):
 def sweeps_of(
     b: Emitter, x: Value, spatial: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> list[Sweep]:
-    settings = (list(each) * (spatial // len(each)) for each in (size, stride or size, padding, dilation))
+    """One for each of the last `spatial` axes. A setting with a single number applies to all of them."""
+    settings = (list(setting) * (spatial // len(setting)) for setting in (size, stride or size, padding, dilation))
     sweeps = []
     for axis, length, step, pad, gap in zip(range(x.rank - spatial, x.rank), *settings):
         room = sizes.total([x.shape[axis], pad, pad, sizes.mul(gap, sizes.sub(1, length)), -1])
@@ -46,26 +58,48 @@ def sweeps_of(
     return sweeps
 
 
-def _windows(b: Emitter, x: Value, sweeps: Sequence[Sweep], fill: Scalar) -> Value:
-    """With a last dimension added for each sweep."""
-    for axis, count, size, stride, padding, dilation in sweeps:
+def sliding_windows(b: Emitter, sweeps: Sequence[Sweep], x: Value, axes: Sequence[int], fill: Scalar) -> Value:
+    """A `Windows`, once it is given the sweeps."""
+    for axis, count, size, stride, padding, dilation in (sweep for sweep in sweeps if sweep.axis in axes):
         end = sizes.total([sizes.mul(sizes.sub(count, 1), stride), sizes.mul(sizes.sub(size, 1), dilation), 1])
         after = b.facts.maximum(sizes.sub(end, sizes.add(x.shape[axis], padding)), 0)
         x = b.window(b.pad(x, axis, padding, after, fill), axis, count, size, stride, dilation)
     return x
 
 
-def _greatest(b: Emitter, x: Value, spatial: int, windows_of: Callable[[Value, Scalar], Value]) -> tuple[Value, Value]:
-    within = range(x.rank, x.rank + spatial)
-    windows = windows_of(x, dtypes.lowest(x.dtype))
-    best = b.reduce("max", windows, within, keepdim=True)
-    # The position is the last NaN's, or else the first of the greatest. Padding is at -1.
-    plane = x.shape[-spatial:]
-    places = windows_of(b.broadcast(b.reshape(b.iota(sizes.product(plane), x.device), plane), x.shape), -1)
-    holds = b.and_(b.eq(windows, best), b.ge(places, 0))
-    first = b.reduce("min", b.where(holds, places, dtypes.highest(torch.int64)), within)
-    last_nan = b.reduce("max", b.where(isnan(b, windows), places, -1), within)
-    return b.reshape(best, first.shape), b.where(b.ge(last_nan, 0), last_nan, first)
+def stages_of(b: Emitter, x: Value, counts: Sizes, is_large: bool = True) -> Stages:
+    """For pooling the last axes of `x` to `counts`. Stages gain nothing where a window spans whole rows."""
+    axes = list(range(x.rank - len(counts), x.rank))
+    in_stages = b.for_c and is_large and counts[-1] != 1 and has_contiguous_rows(x)
+    return [[axis] for axis in axes] if in_stages else [axes]
+
+
+def summed(b: Emitter, x: Value, stages: Stages, windows_of: Windows) -> Value:
+    for axes in stages:
+        windows = windows_of(x, axes, 0)
+        if len(stages) > 1 and isinstance(length := windows.shape[-1], int) and length <= MOST_WRITTEN_OUT:
+            terms = (select(b, windows, -1, place) for place in range(length))
+            x = functools.reduce(b.add, terms, b.full((), 0, x.dtype, x.device))
+        else:
+            x = b.reduce("sum", windows, range(x.rank, windows.rank))
+    return x
+
+
+def _greatest(b: Emitter, x: Value, stages: Stages, windows_of: Windows) -> tuple[Value, Value]:
+    """Each window's maximum, and its place in the plane: the last NaN's, or else the first greatest element's."""
+    plane = x.shape[stages[0][0] :]
+    dtype = torch.int32 if b.facts.less(sizes.product(plane), 1 << 31) else torch.int64
+    nowhere = dtypes.highest(dtype)
+    places = b.broadcast(b.reshape(b.cast(b.iota(sizes.product(plane), x.device), dtype), plane), x.shape)
+    for axes in stages:
+        within = range(x.rank, x.rank + len(axes))
+        windows, places = windows_of(x, axes, dtypes.lowest(x.dtype)), windows_of(places, axes, nowhere)
+        best = b.reduce("max", windows, within, keepdim=True)
+        # One minimum finds either place: a NaN's is inverted, so that it is negative and a later one is lower.
+        ranks = b.where(isnan(b, windows), b.not_(places), b.where(b.eq(windows, best), places, nowhere))
+        lowest = b.reduce("min", ranks, within)
+        x, places = b.reshape(best, lowest.shape), b.maximum(lowest, b.not_(lowest))
+    return x, b.cast(places, torch.int64)
 
 
 def max_pool(
@@ -73,7 +107,9 @@ def max_pool(
     size: Sizes, stride: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,), ceil_mode: bool = False,
 ) -> tuple[Value, Value]:  # fmt: skip
     sweeps = sweeps_of(b, x, spatial, size, stride, padding, dilation, ceil_mode)
-    return _greatest(b, x, spatial, lambda each, fill: _windows(b, each, sweeps, fill))
+    is_large = sizes.typical(sizes.product(sweep.size for sweep in sweeps)) > SMALL_WINDOW
+    stages = stages_of(b, x, [sweep.windows for sweep in sweeps], is_large)
+    return _greatest(b, x, stages, functools.partial(sliding_windows, b, sweeps))
 
 
 def _covered(b: Emitter, x: Value, sweep: Sweep, with_padding: bool) -> Value:
@@ -85,7 +121,7 @@ def _covered(b: Emitter, x: Value, sweep: Sweep, with_padding: bool) -> Value:
 
 
 def divisor(b: Emitter, x: Value, sweeps: Sequence[Sweep], ceil_mode: bool, with_padding: bool) -> Term:
-    """Of each window's average."""
+    """What each window's sum is divided by."""
     if not ceil_mode and (with_padding or all(sweep.padding == 0 for sweep in sweeps)):
         return sizes.product(sweep.size for sweep in sweeps)
     return functools.reduce(b.mul, (_covered(b, x, sweep, with_padding) for sweep in sweeps))
@@ -96,12 +132,14 @@ def avg_pool(
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: Size | None = None,
 ) -> Value:  # fmt: skip
     sweeps = sweeps_of(b, x, spatial, size, stride, padding, (1,), ceil_mode)
-    total = b.reduce("sum", _windows(b, b.widen(x), sweeps, 0), range(x.rank, x.rank + spatial))
+    stages = stages_of(b, x, [sweep.windows for sweep in sweeps], sizes.typical(sweeps[-1].stride) > SHORT_STRIDE)
+    total = summed(b, b.widen(x), stages, functools.partial(sliding_windows, b, sweeps))
     divide = b.div if x.dtype.is_floating_point else b.quotient
     return b.narrow(divide(total, divisor_override or divisor(b, x, sweeps, ceil_mode, count_include_pad)), x.dtype)
 
 
 def even_windows(x: Value, counts: Sizes) -> list[Size] | None:
+    """The size of an adaptive pooling's windows, if `counts` divide the plane evenly so that it is a plain one."""
     lengths = [
         sizes.exact_quotient(size, count) if count != 0 else None
         for size, count in zip(x.shape[-len(counts) :], counts)
@@ -117,27 +155,35 @@ def _adaptive_bounds(b: Emitter, x: Value, axis: int, count: Size) -> tuple[Valu
     return start, b.sub(b.quotient(b.add(scaled, sizes.total([size, parts, -1])), parts), start)
 
 
-def adaptive_windows(b: Emitter, counts: Sizes, x: Value, fill: Scalar) -> Value:
-    """As `_windows`. Each is filled out to the length of the longest."""
-    spatial, first = len(counts), x.rank - len(counts)
-    rank, places, inside, longest = x.rank + spatial, [], [], []
-    for axis, count in enumerate(counts, first):
+def _adaptive_elements(b: Emitter, counts: Sizes, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Windows of one length, in which a shorter one repeats its last element, and the mask of what is not a repeat."""
+    rank, shape, inside = x.rank + len(axes), list(x.shape), []
+    places: dict[int, Value] = {}
+    for within, axis in enumerate(axes, x.rank):
+        count = counts[axis - x.rank]
         size, parts = x.shape[axis], b.facts.maximum(count, 1)
         # A window starts at most (count - 1) / count past a whole place.
-        longest.append(sizes.ceildiv(sizes.total([size, parts, -1]), parts))
-        start, length = (along(b, each, axis, rank) for each in _adaptive_bounds(b, x, axis, count))
-        offset = along(b, b.iota(longest[-1], x.device), axis + spatial, rank)
-        places.append(b.minimum(b.add(start, offset), sizes.sub(size, 1)))
+        longest = sizes.ceildiv(sizes.total([size, parts, -1]), parts)
+        start, length = (along(b, bound, axis, rank) for bound in _adaptive_bounds(b, x, axis, count))
+        offset = along(b, b.iota(longest, x.device), within, rank)
+        places[axis], shape[axis] = tabulated(b, b.add(start, b.minimum(offset, b.sub(length, 1)))), count
+        shape.append(longest)
         inside.append(b.lt(offset, length))
     failure = Failure("RuntimeError", "adaptive pooling needs a plane that is not empty")
-    windows = b.gather(x, [*range(first), *places], [*x.shape[:first], *counts, *longest], failure)
-    return b.where(functools.reduce(b.and_, inside), windows, b.full((), fill, x.dtype, x.device))
+    return taken(b, x, places, shape, failure), functools.reduce(b.and_, inside)
+
+
+def adaptive_windows(b: Emitter, counts: Sizes, x: Value, axes: Sequence[int], fill: Scalar) -> Value:
+    """A `Windows`, once it is given the counts of the last axes. Shorter windows are padded to match the longest."""
+    windows, is_own = _adaptive_elements(b, counts, x, axes)
+    return b.where(is_own, windows, b.full((), fill, x.dtype, x.device))
 
 
 def adaptive_max_pool(spatial: int, b: Emitter, x: Value, counts: Sizes) -> tuple[Value, Value]:
     if lengths := even_windows(x, counts):
         return max_pool(spatial, b, x, lengths)
-    return _greatest(b, x, spatial, functools.partial(adaptive_windows, b, counts))
+    # A repeated element changes no maximum, so nothing needs masking.
+    return _greatest(b, x, stages_of(b, x, counts), lambda y, axes, fill: _adaptive_elements(b, counts, y, axes)[0])
 
 
 def adaptive_areas(b: Emitter, x: Value, counts: Sizes) -> Value:
@@ -148,8 +194,18 @@ def adaptive_areas(b: Emitter, x: Value, counts: Sizes) -> Value:
 def adaptive_avg_pool(spatial: int, b: Emitter, x: Value, counts: Sizes) -> Value:
     if lengths := even_windows(x, counts):
         return avg_pool(spatial, b, x, lengths)
-    total = b.reduce("sum", adaptive_windows(b, counts, b.widen(x), 0), range(x.rank, x.rank + spatial))
+    total = summed(b, b.widen(x), stages_of(b, x, counts), functools.partial(adaptive_windows, b, counts))
     return b.narrow(b.div(total, adaptive_areas(b, x, counts)), x.dtype)
+
+
+@lowers("im2col")
+def unfold_plane(b: Emitter, x: Value, size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Value:
+    """`F.unfold`: a column for each window, holding its elements from every channel."""
+    sweeps, first = sweeps_of(b, x, 2, size, stride, padding, dilation, False), x.rank - 2
+    windows = sliding_windows(b, sweeps, x, [first, first + 1], 0)
+    columns = b.permute(windows, [*range(first), first + 2, first + 3, first, first + 1])
+    height, count = sizes.product(columns.shape[first - 1 : -2]), sizes.product(columns.shape[-2:])
+    return b.reshape(columns, (*x.shape[: first - 1], height, count))
 
 
 for _n in (2, 3):

@@ -7,7 +7,7 @@ serves a traced graph and a built one alike.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,11 +17,13 @@ from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
 from fuser.runtime.errors import UsageError
+from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+MOST_WRITTEN_OUT = 16  # On a CPU, a sum of up to this many terms is faster as separate additions than as a reduction.
 
 
 class Unfusible(Exception):
@@ -94,6 +96,28 @@ def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
 
 def count_of(x: Value, axes: Sequence[int]) -> Size:
     return sizes.product(x.shape[axis] for axis in axes)
+
+
+def has_contiguous_rows(x: Value) -> bool:
+    """Whether the last axis is the innermost in eager's layout. It is only a guess at how `x` will be stored."""
+    strides = x.strides or x.eager_strides
+    return not strides or strides[-1] == 1
+
+
+def taken(b: Emitter, x: Value, places: Mapping[int, Value], shape: Sequence[Size], if_empty: Failure) -> Value:
+    """A gather along some axes, at `places` that the rule has clamped. Only an axis with no elements can then fail."""
+    is_safe = all(b.facts.less(0, x.shape[axis]) for axis in places)
+    return b.gather(x, [places.get(axis, axis) for axis in range(x.rank)], shape, None if is_safe else if_empty)
+
+
+def tabulated(b: Emitter, table: Value) -> Value:
+    """A small tensor that a gather's loop reads. That loop is scalar on a CPU, so there the table is computed first."""
+    return b.store(table) if b.for_c else table
+
+
+def tabulated_places(b: Emitter, places: Value, size: Size) -> Value:
+    """`tabulated`, for places along an axis of `size`. In 32 bits, more of them stay in the cache."""
+    return b.store(b.cast(places, torch.int32)) if b.for_c and b.facts.less(size, 1 << 31) else tabulated(b, places)
 
 
 def along(b: Emitter, line: Value, axis: int, rank: int) -> Value:

@@ -1,7 +1,8 @@
 """The gradients of pooling and unfolding.
 
 Each element sums over the windows that cover it. Unlike a scatter from the windows, that needs no zeroed buffer and no
-atomics, repeats bit for bit, and fuses with what follows.
+atomics, repeats bit for bit, and fuses with what follows. The exception is a maximum's gradient on a CPU, where a
+scatter needs no atomics either, and touches one element for each window.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from fuser.aten.rules import pooling
 from fuser.aten.rules.pooling import Sizes, Sweep, adaptive_areas, adaptive_windows, divisor, even_windows, sweeps_of
 from fuser.aten.rules.registry import RULES, Unfusible, axis_of, lowers
+from fuser.aten.rules.scatters import written
 from fuser.aten.rules.shapes import among_zeros, flip
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
@@ -18,7 +21,8 @@ from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
-MOST_COVERING = 64  # A maximum's gradient asks each covering window, where the library's touches one element a window.
+MOST_COVERING = 64  # windows over one element. A maximum's gradient reads them all, so past this the library is faster.
+TINY_WINDOW = 8  # elements. On a CPU, if such windows do not overlap, comparing each element beats a scatter.
 
 
 def _overlap(sweep: Sweep) -> Size:
@@ -28,9 +32,11 @@ def _overlap(sweep: Sweep) -> Size:
 
 
 def _covering_along(b: Emitter, x: Value, sweep: Sweep, within: int, length: Size) -> Value:
-    """Dimension `within` runs through each window. It becomes one that runs through the windows over each element.
+    """Regroup `x` from [window, place in the window] to [element, window that covers it], along one sweep.
 
-    Place `a * stride + r` of the padded axis is place `u * stride + r` of window `a - u`, for each `u`.
+    The first of those is dimension `sweep.axis` and the second is `within`. With windows of 3 at a stride of 2, element
+    4 is place 0 of window 2 and place 2 of window 1. In general, element `a * stride + r` of the padded axis is place
+    `u * stride + r` of window `a - u`, for each `u`.
     """
     axis, stride, overlap = sweep.axis, sweep.stride, _overlap(sweep)
     x = among_zeros(b, x, within, 0, sweep.dilation, sizes.mul(overlap, stride))
@@ -47,14 +53,14 @@ def _covering_along(b: Emitter, x: Value, sweep: Sweep, within: int, length: Siz
 
 
 def _covering(b: Emitter, windows: Value, sweeps: Sequence[Sweep], shape: Sizes) -> Value:
-    """`windows` has a last dimension for each sweep, and so has the result. It is zero where no window is."""
+    """`_covering_along` each sweep. An element with fewer covering windows than the most has zeros for the rest."""
     for within, sweep in enumerate(sweeps, len(shape)):
         windows = _covering_along(b, windows, sweep, within, shape[sweep.axis])
     return windows
 
 
 def _throughout(b: Emitter, x: Value, sweeps: Sequence[Sweep]) -> Value:
-    """One value for each window, at every place of it."""
+    """`x` has one value for each window. Repeat it at every place in that window."""
     return b.broadcast(b.reshape(x, (*x.shape, *[1] * len(sweeps))), (*x.shape, *(each.size for each in sweeps)))
 
 
@@ -63,9 +69,23 @@ def _total(b: Emitter, terms: Value, rank: int) -> Value:
 
 
 def _where_chosen(b: Emitter, x: Value, spatial: int, grads: Value, chosen: Value) -> Value:
+    """For each element, the sum of `grads` over the covering windows whose maximum it was."""
     plane = x.shape[-spatial:]
     own = b.reshape(b.iota(sizes.product(plane), x.device), (*plane, *[1] * spatial))
     return _total(b, b.where(b.eq(chosen, own), grads, 0), x.rank)
+
+
+def _scattered(b: Emitter, x: Value, spatial: int, grad: Value, chosen: Value) -> Value:
+    """Add each window's gradient to the element that it chose. A window that holds only padding chose none."""
+    first, area = x.rank - spatial, sizes.product(x.shape[-spatial:])
+    is_element = b.and_(b.ge(chosen, 0), b.lt(chosen, area))
+    places, terms = b.where(is_element, chosen, 0), b.where(is_element, grad, 0)
+    failure = Failure("RuntimeError", "pooling needs a plane that is not empty")
+
+    def chosen_elements(image: Value) -> Value:
+        return b.gather(b.reshape(image, (*x.shape[:first], area)), [*range(first), places], places.shape, failure)
+
+    return written(b, b.full(x.shape, 0, grad.dtype, grad.device), chosen_elements, lambda shape: terms, "sum")
 
 
 def max_pool_backward(
@@ -73,10 +93,13 @@ def max_pool_backward(
     size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool, chosen: Value,
 ) -> Value:  # fmt: skip
     sweeps = sweeps_of(b, x, spatial, size, stride, padding, dilation, ceil_mode)
-    if b.facts.less(MOST_COVERING, sizes.product(map(_overlap, sweeps))):
+    overlap, area = sizes.product(map(_overlap, sweeps)), sizes.product(sweep.stride for sweep in sweeps)
+    if b.for_c and (overlap != 1 or sizes.typical(area) > TINY_WINDOW):
+        return _scattered(b, x, spatial, grad, chosen)
+    if b.facts.less(MOST_COVERING, overlap):
         raise Unfusible("so many windows overlap that a library does it best")
-    # `chosen` already tells which places a window has, so let it have all that it could reach.
-    sweeps = [each._replace(size=sizes.mul(_overlap(each), each.stride), dilation=1) for each in sweeps]
+    # A window never chose a place outside itself, so it can be widened to whole strides, which needs no masks.
+    sweeps = [sweep._replace(size=sizes.mul(_overlap(sweep), sweep.stride), dilation=1) for sweep in sweeps]
     grads, chosen = (_covering(b, _throughout(b, each, sweeps), sweeps, x.shape) for each in (grad, chosen))
     return _where_chosen(b, x, spatial, grads, chosen)
 
@@ -98,7 +121,10 @@ def adaptive_max_pool_backward(spatial: int, b: Emitter, grad: Value, x: Value, 
         return max_pool_backward(spatial, b, grad, x, lengths, (), (0,), (1,), False, chosen)
     if 0 in grad.shape:
         return b.full(x.shape, 0, x.dtype, x.device)
-    grads, chosen = (adaptive_windows(b, x.shape[-spatial:], each, 0) for each in (grad, chosen))
+    if b.for_c:
+        return _scattered(b, x, spatial, grad, chosen)
+    axes = range(x.rank - spatial, x.rank)
+    grads, chosen = (adaptive_windows(b, x.shape[-spatial:], each, axes, 0) for each in (grad, chosen))
     return _where_chosen(b, x, spatial, grads, chosen)
 
 
@@ -108,7 +134,9 @@ def adaptive_avg_pool_backward(spatial: int, b: Emitter, grad: Value, x: Value) 
     if 0 in grad.shape:
         return b.full(x.shape, 0, x.dtype, x.device)
     shares = b.div(b.widen(grad), adaptive_areas(b, x, grad.shape[-spatial:]))
-    return b.narrow(_total(b, adaptive_windows(b, x.shape[-spatial:], shares, 0), x.rank), grad.dtype)
+    plane = x.shape[-spatial:]
+    stages = pooling.stages_of(b, x, plane)[::-1]  # The tensor grows, so here the last axis is best done first.
+    return b.narrow(pooling.summed(b, shares, stages, functools.partial(adaptive_windows, b, plane)), grad.dtype)
 
 
 for _n in (2, 3):

@@ -26,7 +26,7 @@ _LOSSES = """
 """
 _REDUCTIONS = "count_nonzero dist nansum renorm trace _weight_norm_interface"
 _MOVEMENT = """
-    block_diag channel_shuffle eye im2col linspace logspace pixel_shuffle pixel_unshuffle rot90 _unsafe_masked_index
+    block_diag channel_shuffle linspace logspace pixel_shuffle pixel_unshuffle rot90 _unsafe_masked_index
 """
 _BACKWARD = """
     binary_cross_entropy_backward elu_backward glu_backward huber_loss_backward log_sigmoid_backward logit_backward

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fuser.graph.primitives.reductions import REDUCTIONS
-from fuser.kernel.ir import Load, Partial, Scan, Scatter, Store
+from fuser.kernel.ir import Apply, Load, Partial, Ref, Scan, Scatter, Store
 from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import Convert, Expr, Lane, Primitive, Tile, converted
 from fuser.loops.scope import LoopScope
@@ -20,11 +20,26 @@ class LaneScope(LoopScope):
         if not any(runs_along(op, axis) for axis in innermost):
             # GCC 12 miscompiles conditional loads that interleave, so only contiguous ones are left conditional.
             return self.build.read(op.buffer, offset, mask, clamped=True)
-        if innermost[0] not in self.kernel.varies[op.args[0]]:
-            # GCC vectorises a conditional load only if the condition seems to differ between lanes.
-            (lanes,) = self.tile(innermost)
-            mask = Convert(Lane(lanes), torch.int32) < Convert(mask, torch.int32) * (1 << 30)
-        return self.build.read(op.buffer, offset, mask)
+        return self.build.read(op.buffer, offset, self._as_if_varying(op.args[0]))
+
+    def _expression(self, ref: Ref) -> Expr:
+        op, innermost = self.kernel.body[ref], self.kernel.axes[-1:]
+        if isinstance(op, Apply) and op.name == "select" and self.kernel.varies[ref].intersection(innermost):
+            choices = (self.kernel.body[arg] for arg in op.args[1:])
+            # GCC moves a load into the branch that uses it, and so makes it conditional.
+            if any(
+                isinstance(choice, Load) and not choice.args and runs_along(choice, *innermost) for choice in choices
+            ):
+                return Primitive("select", (self._as_if_varying(op.args[0]), *(self.known[arg] for arg in op.args[1:])))
+        return super()._expression(ref)
+
+    def _as_if_varying(self, condition: Ref) -> Expr:
+        """GCC vectorises a conditional load only if the condition seems to differ between lanes."""
+        mask, innermost = self.known[condition], self.kernel.axes[-1]
+        if innermost in self.kernel.varies[condition]:
+            return mask
+        (lanes,) = self.tile([innermost])
+        return Convert(Lane(lanes), torch.int32) < Convert(mask, torch.int32) * (1 << 30)
 
     def store(self, op: Store, value: Expr, mask: Expr | None, tile: Tile) -> None:
         """One task makes all the writes that could collide, so none is atomic."""

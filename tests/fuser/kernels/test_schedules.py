@@ -190,11 +190,10 @@ def pooling_of_a_relu(x):
 
 
 def gradient_of_pooling(x):
-    def fn(grad, x, chosen):
-        return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [3, 3], [2, 2], [1, 1], [1, 1], False, chosen)
+    def fn(grad, x):
+        return torch.ops.aten.avg_pool2d_backward(grad, x, [3, 3], [2, 2], [1, 1], False, True, 8)
 
-    pooled, chosen = F.max_pool2d(x, 3, 2, 1, return_indices=True)
-    return fn, pooled, x, chosen
+    return fn, F.max_pool2d(x, 3, 2, 1).round(), x
 
 
 @pytest.mark.parametrize("target", ["native"], indirect=True)

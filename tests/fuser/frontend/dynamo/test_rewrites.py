@@ -153,7 +153,7 @@ def test_a_sum_of_gradients_that_pooling_reads_by_windows_stays_channels_last():
     stem, left, right = (nn.Conv2d(channels, 64, 1) for channels in (3, 64, 64))
 
     def fn(x):
-        pooled = F.max_pool2d(stem(x), 3, 2, 1)
+        pooled = F.avg_pool2d(stem(x), 3, 2, 1)
         return left(pooled) * right(pooled)
 
     x = torch.randn(2, 3, 112, 112, requires_grad=True)
