@@ -101,14 +101,14 @@ def output_roles(module: fx.GraphModule) -> tuple[list[int], dict[int, fx.Node]]
     return results, {i: inputs[each] for i, each in updates if each in inputs}
 
 
-def takes_a_common_base(module: fx.GraphModule) -> bool:
-    """Whether arguments that overlap have been replaced by one input, from which the graph takes each as a view."""
-    descriptions = (node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder"))
-    return any(isinstance(each, SyntheticBaseAOTInput | ViewBaseAOTInput) for each in descriptions)
+def common_bases(module: fx.GraphModule) -> list[int]:
+    """The positions of the inputs that each stand for several overlapping arguments, which are views of it."""
+    descriptions = enumerate(node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder"))
+    return [position for position, each in descriptions if isinstance(each, SyntheticBaseAOTInput | ViewBaseAOTInput)]
 
 
 def has_no_common_base(error: BaseException) -> bool:
-    """Whether tracing failed to make that input, as it does for symbolic sizes if no argument records a base."""
+    """Whether tracing failed to make such an input, as it does for symbolic sizes if no argument records a base."""
     return "size_bytes_is_heap_allocated_" in str(error)
 
 

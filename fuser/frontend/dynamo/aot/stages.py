@@ -129,7 +129,7 @@ class _Stages:
         self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
         self.written: set[int] = set()  # the positions of inputs
         self.has_merged_inputs = False  # The traced graph has other inputs than Dynamo's, so positions do not match.
-        self.takes_a_common_base = False  # It has one input for several arguments that overlap.
+        self.common_bases: list[int] = []  # the inputs that stand for several arguments that overlap
         self.takes_plain_tensors = all(is_plain(each) for each in inputs if isinstance(each, torch.Tensor))
         self.has_subclasses = False  # AOTAutograd has replaced a tensor subclass by the tensors inside it.
         self.halves: Halves | None = None
@@ -147,13 +147,13 @@ class _Stages:
         """Completes and checks a graph that AOTAutograd has traced, and returns an importer for it."""
         count = sum(phase_of(node) is not Phase.BACKWARD for node in aten.graph.find_nodes(op="placeholder"))
         labels = self.labels if count == len(self.labels) and not is_backward else ()
-        self.takes_a_common_base |= aot_autograd.takes_a_common_base(aten)
         stamping.expand(aten)
         returned_views.reroot(aten)
         for node in (each for each in aten.graph.nodes if is_backward or phase_of(each) is Phase.BACKWARD):
             seeded_blocks.refuse_new_draws(node)
         if not is_backward:
             guard_ones(aten)
+            self.common_bases = aot_autograd.common_bases(aten)
         importer = Importer(aten, DEVICES, labels, self.options)
         self.examples = importer.b.examples
         return importer
@@ -224,7 +224,7 @@ class _Stages:
             graph = importer.run()
             if self.for_report:
                 importer.keep_traced()
-        if self.takes_a_common_base:
+        if self.common_bases:
             forward_metadata.rebuild_views_from_strides()
         views = wrappers.sole_views(graph, forward_metadata.take_over_sole_views())
         self.plan, updates = wrappers.gradients_plan()
@@ -242,6 +242,8 @@ class _Stages:
         run = hiding_views(
             self.run_forward if self.halves else forward_metadata.recording_views(self.run_forward), views
         )
+        if self.common_bases:
+            run = overlap.checking_bases(run, {position: examples[position] for position in self.common_bases})
         return aot_autograd.takes_a_list(run if self.takes_plain_tensors else without_subclasses(run))
 
     def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

@@ -6,12 +6,15 @@ Tracing takes account of the sharing that it sees, but Dynamo does not check tha
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.python.autograd.gradients import Runner
 
 _can_retrace = ContextVar("can_retrace", default=False)
 
@@ -50,13 +53,42 @@ def guarded(
     traced = sharing(examples)
 
     def call(*inputs: Any) -> Any:
-        if (now := sharing(inputs)) and now != traced:
-            message = "an argument that is written shares memory with another, and not as in the first call"
-            warnings.warn(f"{message}, so fuser runs this call unfused", stacklevel=2)
-            return eager(*inputs)
-        return compiled(*inputs)
+        if not (now := sharing(inputs)) or now == traced:
+            try:
+                return compiled(*inputs)
+            except _OtherBase:
+                pass
+        message = "an argument that is written shares memory with another, and not as in the first call"
+        warnings.warn(f"{message}, so fuser runs this call unfused", stacklevel=2)
+        return eager(*inputs)
 
     return call
+
+
+class _OtherBase(UnsupportedError):
+    """Raised before a program starts, so that `guarded` can run the call unfused instead."""
+
+
+def checking_bases(run: Runner, examples: Mapping[int, torch.Tensor]) -> Runner:
+    """AOTAutograd passes overlapping arguments as their common base, whose constant sizes and strides nothing guards.
+
+    `examples` are the bases that were traced, by their positions among the program's inputs.
+    """
+    layouts = {position: _layout(example) for position, example in examples.items()}
+
+    def checked(args: list[Any]) -> list[Any]:
+        for position, traced in layouts.items():
+            given = _layout(args[position])
+            if len(given) != len(traced) or any(old not in (None, new) for old, new in zip(traced, given)):
+                raise _OtherBase("arguments that overlap lie in memory of another size than in the first call")
+        return run(args)
+
+    return checked
+
+
+def _layout(tensor: torch.Tensor) -> list[int | None]:
+    """Its sizes, strides and offset, with None for any that is symbolic."""
+    return [each if type(each) is int else None for each in (*tensor.shape, *tensor.stride(), tensor.storage_offset())]
 
 
 @contextmanager

@@ -87,6 +87,19 @@ def test_overlapping_arguments_of_changing_size_that_record_no_base(compiler, is
     with warnings.catch_warnings(record=True, action="always") as caught:
         for length in 8, 12, 14:
             ours, theirs = torch.arange(length), torch.arange(length)
-            found = fast(ours[:-2].detach(), ours[1:-1].detach())
-            torch.testing.assert_close((found, ours), (fn(theirs[:-2], theirs[1:-1]), theirs))
+            found = fast(ours[:-1].detach(), ours[1:].detach())
+            torch.testing.assert_close((found, ours), (fn(theirs[:-1], theirs[1:]), theirs))
     assert any("unfused" in str(warning.message) for warning in caught) != is_fused
+
+
+@pytest.mark.filterwarnings("ignore:an argument that is written shares memory")
+@pytest.mark.parametrize("view", [lambda x: x, torch.Tensor.detach], ids=["views", "detached"])
+def test_overlapping_arguments_in_a_base_of_another_size(view):
+    def fn(a, b):
+        return a.add_(1) * b
+
+    fast = fuser.compile(fn, dynamic=False)
+    for length in 12, 6, 20:
+        ours, theirs = torch.arange(length), torch.arange(length)
+        found = fast(view(ours[:4]), view(ours[1:5]))
+        torch.testing.assert_close((found, ours), (fn(theirs[:4], theirs[1:5]), theirs))
