@@ -44,7 +44,7 @@ def source_name(placeholder: fx.Node) -> str | None:
 
 def is_a_wrapped_number(placeholder: fx.Node) -> bool:
     """Whether it is a Python number, which Dynamo puts in a 0-d tensor at each call."""
-    argument = placeholder.meta.get("grapharg")
+    argument: Any = placeholder.meta.get("grapharg")
     return getattr(argument, "pass_arg_as_tensor", False) and not argument.is_tensor
 
 
