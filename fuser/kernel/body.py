@@ -39,14 +39,14 @@ class Body:
         return self.add(replace(op, args=tuple(moved[ref] for ref in op.args), index=index))
 
     def finish(self, kernel: KernelIR) -> KernelIR:
-        """`kernel` with this body, less the ops that no effect needs."""
+        """`kernel` with this body, without the ops that no effect needs."""
         draft, live = replace(kernel, body=tuple(self.ops)), Body(self.facts)
         moved: dict[Ref, Ref] = {}
-        for ref in draft.needed_for(ref for ref in draft.effects if not self._passes(ref)):
+        for ref in draft.needed_for(ref for ref in draft.effects if not self._always_holds(ref)):
             moved[ref] = live.copy(self.ops[ref], moved)
         return replace(kernel, body=tuple(live.ops))
 
-    def _passes(self, effect: Ref) -> bool:
+    def _always_holds(self, effect: Ref) -> bool:
         op = self.ops[effect]
         return isinstance(op, Assert) and self.truth(op.args[0]) is True
 

@@ -1,4 +1,4 @@
-"""A sum over a row in which at most one element is not zero, as in the gradient of a cross-entropy, needs no pass."""
+"""A sum over a row in which at most one element is not zero, as in the gradient of a cross-entropy, needs no sweep."""
 
 from __future__ import annotations
 

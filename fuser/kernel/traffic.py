@@ -33,6 +33,6 @@ def total(buffers: Iterable[Buffer], known: Footprints) -> Formula:
 
 
 def missed(again: Formula, programs: Formula, resident: int, l2_bytes: int) -> Formula:
-    """Of the bytes that programs read a second time: all, if those of the resident programs do not fit in L2."""
+    """How many of the bytes that programs read `again` miss L2. All do, if the resident programs' data exceeds it."""
     held = folded("*", again, folded("min", programs, resident))
     return folded("if", folded(">", held, folded("*", programs, l2_bytes)), again, 0) if again != 0 else 0

@@ -50,7 +50,7 @@ class Questions:
         return self._answers[condition]
 
     def _implied(self, question: Formula) -> Answer:
-        """By earlier answers, so that the tree has few leaves that no input can reach."""
+        """The answer, if earlier ones imply it. This keeps the tree from having leaves that no input can reach."""
         for earlier, answer in self._answers.items():
             is_several = isinstance(earlier, tuple) and earlier[0] == "and"
             if not answer and not is_several and _implies(question, earlier):
@@ -72,7 +72,7 @@ class Questions:
         )
 
     def aligned(self, buffers: Iterable[Buffer]) -> bool:
-        """To 16 bytes."""
+        """Whether every buffer starts at a multiple of 16 bytes."""
         addresses = [("address", name) for name in sorted({each.name for each in buffers if not each.fresh})]
         return not addresses or self._all([(None, ("not", ("&", ("|", *addresses), 15)))])
 
@@ -90,7 +90,7 @@ def decision_tree(facts: Facts, schedule: Callable[[Questions], Variant]) -> Cho
 
 
 def greatest(every: Iterable[Size], facts: Facts) -> list[Size]:
-    """Those that no other is known to reach."""
+    """Leave out each size that is known to be at most another."""
     kept: list[Size] = []
     for size in sorted(every, key=lambda size: (-sizes.typical(size), sizes.show(size))):
         if not any(facts.at_most(size, other) for other in kept):

@@ -40,7 +40,7 @@ class Caller:
         return self.argument(value, Parameter("", "i32"))
 
     def counters(self, count: int) -> str:
-        """A pointer to some that nothing else in the launch has."""
+        """A pointer to `count` counters that nothing else in the launch uses."""
         self.counted += count
         return f"{self.argument(COUNTERS, _COUNTERS)} + {self.counted - count}"
 

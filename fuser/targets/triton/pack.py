@@ -27,7 +27,7 @@ class Member(NamedTuple):
 
 
 def parameters_taken(member: Member) -> int:
-    """At most, in any one launch."""
+    """The most parameters that a member can add to one launch of a pack."""
     return max(len(step.arguments) for step in member.variant.steps) + 2
 
 
@@ -84,17 +84,18 @@ class _Dispatcher(Caller):
     def family(self, code: Code, run: range) -> list[str]:
         """Each family's variables are its own, since Triton wants one type for a name on both sides of an `if`."""
         is_split = any(self.steps[member].grid[1] != 1 for member in run)
-        names = [f"{each}_{run.start}" for each in ("start", *["width"] * is_split, *(p.name for p in code.parameters))]
+        placing = ["start", "width"] if is_split else ["start"]  # where in the grid a member's programs lie
+        names = [f"{name}_{run.start}" for name in (*placing, *(parameter.name for parameter in code.parameters))]
 
         def arguments(member: int) -> list[str]:
             step = self.steps[member]
-            values = [*map(self.integer, (self.starts[member], *step.grid[:is_split])), *self.arguments(step)]
+            values = [*map(self.integer, (self.starts[member], *step.grid)[: len(placing)]), *self.arguments(step)]
             return [f"{name} = {value}" for name, value in zip(names, values)]
 
         lines = list(self.search([range(member, member + 1) for member in run], list(map(arguments, run))))
         program = f"(program - {names[0]})"
         ids = f"{program} % {names[1]}, {program} // {names[1]}" if is_split else f"{program}, {self.integer(0)}"
-        return [*lines, f"{code.name}({ids}, {', '.join(names[1 + is_split :])})"]
+        return [*lines, f"{code.name}({ids}, {', '.join(names[len(placing) :])})"]
 
     def together(self) -> Step:
         if len(self.steps) == 1:

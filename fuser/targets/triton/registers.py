@@ -15,7 +15,7 @@ def _words(itemsize: int) -> int:
 
 
 def per_element(kernel: KernelIR, whole_rows: bool, lanes: int) -> float:
-    """A thread has all its loads in flight at once. With `whole_rows`, it keeps values from one pass to the next.
+    """A thread has all its loads in flight at once. With `whole_rows`, it keeps values between sweeps.
 
     An element that is not part of a vector takes a whole register, and an address and a mask besides.
     """
@@ -25,12 +25,13 @@ def per_element(kernel: KernelIR, whole_rows: bool, lanes: int) -> float:
     loaded = sum(op.dtype.itemsize / 4 if lanes > 1 else _words(op.dtype.itemsize) + 2 for op in loads)
     kept = sum(_words(kernel.body[ref].dtype.itemsize) for ref in sweeps.carried(kernel)) if whole_rows else 0
     summed = sum(_words(op.dtype.itemsize) for op in kernel.body if isinstance(op, Partial)) if whole_rows else 0
-    drawing = 2 * any(isinstance(op, Apply) and op.name == "philox" for op in kernel.body) if summed else 0
-    return max(loaded, kept, 1) + summed + drawing + (kept > 1)
+    draws = summed and any(isinstance(op, Apply) and op.name == "philox" for op in kernel.body)
+    temporaries = (2 if draws else 0) + (1 if kept > 1 else 0)
+    return max(loaded, kept, 1) + summed + temporaries
 
 
 def most_elements(words: float, limit: int) -> int:
-    """That a thread can take: a power of two from 4 to `limit`."""
+    """How many a thread can take, at `words` registers each: a power of two from 4 to `limit`."""
     return next((count for count in (32, 16, 8) if count <= limit and estimate(words, count) <= BUDGET), 4)
 
 
