@@ -68,7 +68,10 @@ def check(row: Row, args: Any, results: list[Tensor]) -> None:
 
 
 def measure(row: Row, timer: Timer, repeats: int) -> dict[str, Any]:
+    from fuser import stats
+
     torch.compiler.reset()
+    groups_before = stats().groups
     args = tree_map_only(Input, lambda each: each.tensor, row.args)
 
     def call(*args: Any) -> Any:
@@ -77,7 +80,7 @@ def measure(row: Row, timer: Timer, repeats: int) -> dict[str, Any]:
     compiled = torch.compile(call, backend="fuser", fullgraph=True, dynamic=False)
     check(row, args, tensors(compiled(*args)))
     ms = medians({"eager": partial(call, *args), "fuser": partial(compiled, *args)}, timer, repeats)
-    return {"ms": ms, "speed": ms["eager"] / ms["fuser"]}
+    return {"ms": ms, "speed": ms["eager"] / ms["fuser"], "groups": stats().groups - groups_before}
 
 
 def main() -> int:
@@ -108,7 +111,8 @@ def main() -> int:
             print(f"{label:52}FAILED {describe(error)}", flush=True)
         else:
             figures = f"{found['ms']['eager']:10.3f}{found['ms']['fuser']:10.3f}{found['speed']:8.2f}"
-            print(f"{label:52}{figures}{'  slow' if found['speed'] < GOAL else ''}", flush=True)
+            remarks = {"slow": found["speed"] < GOAL, "no kernel of ours": not found["groups"]}
+            print(f"{label:52}{figures}", *(word for word, applies in remarks.items() if applies), sep="  ", flush=True)
         if opts.json:
             save(opts.json, {"setup": setup, "rows": rows})
     speeds = {label: found["speed"] for label, found in rows.items() if "speed" in found}

@@ -10,7 +10,7 @@ from fuser.symbolic.sizes import Scalar
 
 
 def _as_stored(b: Emitter, x: Value) -> Value:
-    """These gradients jump, so they are chosen by the value that eager would have saved."""
+    """`x` rounded as eager saved it. These gradients jump at a threshold, and rounding can move `x` across it."""
     return b.widen(rounded(b, x))
 
 

@@ -1,4 +1,4 @@
-"""Tensors made from numbers. Where they live is the emitter's `device`."""
+"""Tensors made from numbers. They are put on the emitter's `device`."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ def diagonal_scatter(b: Emitter, x: Value, source: Value, offset: Size = 0, dim1
         raise UsageError(f"cannot write {source.rank} dimensions into a diagonal that has {len(shape)}")
     for pair in zip(source.shape, shape):
         b.require_equal(*pair, "cannot write size {} into a diagonal of size {}")
-    # One element for each column, which then stands for all of that column.
+    # Pad the source to one element for each column, broadcast it down the rows, and keep it only on the diagonal.
     before = b.facts.minimum(_corner(b, offset)[1], x.shape[columns])
     after = sizes.sub(x.shape[columns], sizes.add(before, shape[-1]))
     line = b.pad(b.relabel(b.cast(source, x.dtype), shape), source.rank - 1, before, after, 0)

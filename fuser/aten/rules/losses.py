@@ -1,4 +1,4 @@
-"""The losses that check their arguments, and their gradients. PyTorch's decompositions serve for the others."""
+"""Losses that must check their targets or inputs, and their gradients. Other losses use PyTorch's decompositions."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def nll_loss_backward(
     b: Emitter, grad: Value, x: Value, target: Value, weight: Value | None,
     reduction: int, ignore_index: Size, total_weight: Value,
 ) -> Value:  # fmt: skip
-    """Each score asks whether it is the target, so this fuses with the softmax's gradient where a scatter cannot."""
+    """Compare each class with the target. Unlike a scatter, that fuses with the softmax's gradient."""
     axis = min(x.rank - 1, 1)
     per_sample = replaced(x.shape, axis, 1)
     target = b.cast(b.reshape(target, per_sample), torch.int64)
@@ -85,7 +85,7 @@ def binary_cross_entropy(
 
 
 def _margins(b: Emitter, x: Value, target: Value, margin: Scalar, weight: Value | None) -> tuple[Value, Value, Term]:
-    """For each sample: by how much each rival falls short of the margin, which score is the target, and its weight."""
+    """Each wrong class's `max(0, margin - target's score + its score)`, the target's mask, and the target's weight."""
     scores = b.reshape(b.widen(x), (1, 1, *x.shape)[-2:])
     b.require_equal(target.numel, scores.shape[0], "there are {} targets for {} samples")
     target, failure = b.reshape(target, [scores.shape[0], 1]), Failure("RuntimeError", "target out of range")

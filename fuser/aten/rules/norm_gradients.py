@@ -39,7 +39,7 @@ def _weighted(b: Emitter, x: Value, weight: Value | None) -> Value:
 
 
 def _unrounded(b: Emitter, statistic: Value) -> Value:
-    """On the CPU a norm's statistics are rounded to its input's type, which its gradient can do without."""
+    """On the CPU, forward rounds a norm's statistics to its input's type. Use the float32 value from before that."""
     return statistic.node.inputs[0] if statistic.node and statistic.op == "narrow" else b.widen(statistic)
 
 
@@ -48,12 +48,12 @@ def _mean(b: Emitter, x: Value, axes: Sequence[int]) -> Value:
 
 
 def _across(b: Emitter, grad: Value, standard: Value, axes: Sequence[int]) -> Value:
-    """`grad` less its part along `standard`, which normalising would undo."""
+    """`grad` minus its projection on `standard`, the normalised input. Normalising cancels any change along that."""
     return b.sub(grad, b.mul(standard, _mean(b, b.mul(grad, standard), axes)))
 
 
 def _through_standardising(b: Emitter, grad: Value, standard: Value, axes: Sequence[int]) -> Value:
-    """The gradient of the input, over the reciprocal of its standard deviation."""
+    """The input's gradient, before it is multiplied by `rstd`."""
     return b.sub(_across(b, grad, standard, axes), _mean(b, grad, axes))
 
 
@@ -62,11 +62,12 @@ def _of_scale_and_shift(b: Emitter, grad: Value, standard: Value, axes: Sequence
 
 
 def _wanted(b: Emitter, gradients: Sequence[Value], of: Sequence[Value | None], mask: Sequence[bool]) -> Gradients:
-    """Each with the shape and type of what it is the gradient of."""
-    return [
-        b.narrow(b.reshape(gradient, like.shape), like.dtype) if like and wanted else gradient if wanted else None
-        for gradient, like, wanted in zip(gradients, of, mask)
-    ]
+    """The gradients that `mask` asks for, each with the shape and type of its tensor in `of`, and None for the rest."""
+
+    def shaped(gradient: Value, like: Value | None) -> Value:
+        return b.narrow(b.reshape(gradient, like.shape), like.dtype) if like else gradient
+
+    return [shaped(gradient, like) if wanted else None for gradient, like, wanted in zip(gradients, of, mask)]
 
 
 @lowers("native_layer_norm_backward")

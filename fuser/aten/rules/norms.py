@@ -17,7 +17,7 @@ from fuser.symbolic.sizes import Scalar, Size
 
 
 def _shifted(b: Emitter, x: Value, dim: int) -> tuple[Value, Value, Value]:
-    """A row's greatest element, the row less that, and the sum of its exponentials."""
+    """Each row's maximum, `x - maximum`, and `sum(exp(x - maximum))`."""
     axes, x = axes_of(x, dim), b.widen(x)
     greatest = b.reduce("max", x, axes, True)
     shifted = b.sub(x, greatest)
@@ -51,13 +51,13 @@ def _scale_and_shift(b: Emitter, x: Value, scale: Value | None, shift: Value | N
 
 
 def _statistics(b: Emitter, x: Value, axes: Sequence[int], eps: Scalar) -> tuple[CentralMoments, Value]:
-    """With the reciprocal of the standard deviation."""
+    """The moments of `x`, and `rstd`, the reciprocal of its standard deviation."""
     found = moments(b, b.widen(x), axes)
     return found, b.rsqrt(b.add(b.div(found.squares, count_of(x, axes)), eps))
 
 
 def _standardised(b: Emitter, found: CentralMoments, rstd: Value, weight: Value | None, bias: Value | None) -> Value:
-    """`(x - mean) * rstd * weight + bias`, in one step for each element. The weight is the same for many elements."""
+    """`(x - mean) * rstd * weight + bias`, as one fma for each element. The factors are folded for each row first."""
     scale = _scale_and_shift(b, b.where(found.is_constant, b.mul(rstd, 0), rstd), weight, None)
     return b.fma(found.offsets, scale, _scale_and_shift(b, b.mul(b.neg(found.error), scale), None, bias))
 

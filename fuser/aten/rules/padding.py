@@ -12,9 +12,9 @@ from fuser.graph.ir import Value
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
-MOST_ADDED = 4  # A border this narrow is summed by the kernel that uses it, with no reduction of its own.
+MOST_ADDED = 4  # A border up to this wide is summed by plain additions, which fuse where a reduction would not.
 
-# Given an axis and the amounts before and after, none negative, these return the borders.
+# Makes the two borders along an axis, given their widths, which are not negative.
 Borders = Callable[[Emitter, Value, int, Size, Size], list[Value]]
 
 

@@ -114,7 +114,7 @@ def round_decimals(b: Emitter, x: Value, *, decimals: int) -> Value:
 
 
 def rounded(b: Emitter, x: Value) -> Value:
-    """`x` as eager would have it in memory, for a composite op that is discontinuous."""
+    """`x` really rounded to its type. Kernels keep halves in float32, which a discontinuous op would reveal."""
     return b.cast(b.widen(x), x.dtype)
 
 
@@ -122,7 +122,7 @@ def rounded(b: Emitter, x: Value) -> Value:
 
 
 def _operands(b: Emitter, x: Term, y: Term) -> tuple[Value, Value, torch.dtype]:
-    """In their common type, widened. On the CPU an integer divisor of zero raises, as in eager."""
+    """A division's operands, widened, and their common type. On the CPU an integer divisor of 0 raises, as in eager."""
     dtype = b.common_type(x, y)
     (left, right), device = b.align([x, y], [dtype, dtype])
     if dtype.is_floating_point:
@@ -133,12 +133,12 @@ def _operands(b: Emitter, x: Term, y: Term) -> tuple[Value, Value, torch.dtype]:
 
 
 def _wrong_side(b: Emitter, rest: Value, divisor: Value) -> Value:
-    """Where truncating and flooring differ."""
+    """Where the truncated remainder and the divisor have opposite signs, so that flooring gives another result."""
     return b.and_(b.ne(rest, 0), b.ne(b.lt(rest, 0), b.lt(divisor, 0)))
 
 
 def _divides_halves_by_scalar(b: Emitter, x: Term, y: Term) -> bool:
-    """Then eager rounds neither the divisor nor the quotient."""
+    """Whether halves are divided by a scalar. Eager then rounds neither the divisor nor the quotient."""
     is_scalar = not isinstance(y, Value) or (y.numel == 1 and y.device.type == "cpu")
     return isinstance(x, Value) and b.common_type(x, y) in dtypes.HALVES and is_scalar
 
@@ -172,7 +172,7 @@ def floor_divide(b: Emitter, x: Term, y: Term) -> Value:
     correction = b.cast(_wrong_side(b, rest, y), x.dtype)
     if not dtype.is_floating_point:
         return b.sub(b.quotient(x, y), correction)
-    # floor(x / y) would follow the rounded quotient. This is a whole number but for rounding, so take the nearest.
+    # floor(x / y) is wrong if x / y rounds up to a whole number. (x - rest) / y is whole but for rounding, so round it.
     plain, whole = b.div(x, y), b.sub(b.div(b.sub(x, rest), y), correction)
     floor = b.floor(whole)
     nearest = b.where(b.gt(b.sub(whole, floor), 0.5), b.add(floor, 1), floor)
@@ -222,7 +222,8 @@ def power(b: Emitter, x: Term, y: Term) -> Value:
 def _shift(name: str, b: Emitter, x: Term, y: Term) -> Value:
     """A count that is negative, or the type's width or more, shifts every bit out.
 
-    That takes two steps. Given a choice between one shift and zero, LLVM drops the upper half of a 64-bit count.
+    The shift is done in two halves. Selecting between one shift and 0 is simpler, but LLVM then ignores the upper 32
+    bits of a 64-bit count.
     """
     dtype = b.common_type(x, y)
     (value, count), _ = b.align([x, y], [dtype, dtype])
@@ -274,7 +275,7 @@ def fmin(b: Emitter, x: Value, y: Value) -> Value:
 @lowers("lerp")
 @in_float
 def lerp(b: Emitter, start: Value, end: Value, weight: Term) -> Value:
-    """From the nearer end, so that weights 0 and 1 are exact."""
+    """Interpolate from the nearer end, so that weights of 0 and 1 give exact results."""
     gap = b.sub(end, start)
     if isinstance(weight, int | float):
         return b.fma(weight, gap, start) if abs(weight) < 0.5 else b.fma(weight - 1, gap, end)

@@ -1,7 +1,7 @@
 """Random numbers, as pure functions of a seed and an element's logical position.
 
-So they do not depend on layout or schedule, and backward can compute them again. A graph draws its seed from PyTorch's
-generator once for each run, and each op offsets it.
+The numbers therefore do not depend on layout or schedule, and backward can compute them again. A graph draws one seed
+from PyTorch's generator each time that it runs, and every random op adds its own offset to that.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def _seed(b: Emitter) -> Value:
 
 
 def _bits(b: Emitter, shape: Sequence[Size], generator: Any = None, **_: Any) -> Value:
-    """64 of them for each element."""
+    """64 random bits for each element."""
     if generator is not None or b.eager_random:
         raise Unfusible("it has a generator of its own" if generator is not None else "eager_random is on")
     b.draws += 1
@@ -52,7 +52,7 @@ def _fraction(b: Emitter, bits: Value, dtype: torch.dtype) -> Value:
 
 
 def _uniform(b: Emitter, shape: Sequence[Size], dtype: torch.dtype, **options: Any) -> Value:
-    """At least as fine as float32."""
+    """Fractions in [0, 1) with at least 24 bits, even for a half-precision `dtype`."""
     return _fraction(b, _bits(b, shape, **options), torch.float64 if dtype == torch.float64 else torch.float32)
 
 
@@ -112,10 +112,10 @@ def randint(b: Emitter, *arguments: Any, dtype: torch.dtype | None = None, **opt
     most = int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else dtypes.highest(dtype)
     fits = b.facts.at_most(max(dtypes.lowest(dtype), -most - 1), low) and b.facts.at_most(high, most + 1)
     _require(b.facts.less(0, count) and (fits or (dtype == torch.int64 and sizes.is_symbolic(count))))
-    if b.facts.less(1 << 40, count):  # A remainder would favour the lower ones by more than a part in 2**23.
+    if b.facts.less(1 << 40, count):  # A remainder would favour low values by more than one part in 2**23.
         raise Unfusible("its range is too wide")
     bits = _bits(b, shape, **options)
-    if b.facts.at_most(count, 1 << 20):  # Scaling a 43-bit fraction is as fair as that, and needs no division.
+    if b.facts.at_most(count, 1 << 20):  # Scaling a 43-bit fraction stays within that bias, with no division.
         drawn = b.shift_right(b.mul(b.and_(bits, (1 << 43) - 1), count), 43)
     else:
         drawn = b.fmod(b.and_(bits, dtypes.highest(torch.int64)), count)
@@ -141,7 +141,7 @@ def randint_like(b: Emitter, x: Value, *bounds: Size, dtype: torch.dtype | None 
 def uniform(b: Emitter, x: Value, low: Scalar = 0.0, high: Scalar = 1.0, **options: Any) -> Value:
     _require(_constant(low, high) and 0 <= high - low < torch.finfo(_float_type(x.dtype)).max)
     drawn = b.cast(b.fma(_uniform(b, x.shape, x.dtype, **options), high - low, low), x.dtype)
-    return b.where(b.eq(drawn, high), low, drawn)  # Rounding may reach the end that is left out.
+    return b.where(b.eq(drawn, high), low, drawn)  # Rounding can give `high`, which the range excludes.
 
 
 @lowers("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")

@@ -18,7 +18,7 @@ from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar
 
 Dims = int | Sequence[int] | None
-MOST_MEMBERS = 64  # Each element is compared with every one.
+MOST_MEMBERS = 64  # of `isin`'s set, since each element is compared with every member
 
 
 def _accumulate(
@@ -37,7 +37,7 @@ def extremum(kind: str, b: Emitter, x: Value, dim: Dims = None, keepdim: bool = 
 
 
 def extremum_and_position(kind: str, b: Emitter, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    """The position is the first that holds the extremum, or NaN: a second reduction, but a plain one."""
+    """The position is the first that holds the extremum or a NaN. It is found by a second, ordinary reduction."""
     axes, best = axes_of(x, dim), extremum(kind, b, x, dim, keepdim=True)
     if not axes:
         return x, b.full((), 0, torch.int64, x.device)
@@ -56,7 +56,7 @@ def _position(kind: str, b: Emitter, x: Value, dim: int | None = None, keepdim: 
 
 def _truth(kind: str, b: Emitter, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     axes = [] if dim is not None and not isinstance(dim, int) and not dim else axes_of(x, dim)
-    # Over no elements the working type's identity would show, so compare it rather than cast it.
+    # Compare with 0 instead of casting: the maximum of no elements is the lowest int32, which would cast to True.
     found = b.gt(b.reduce(kind, b.cast(b.cast(x, torch.bool), torch.int32), axes, keepdim), 0)
     return b.cast(found, torch.uint8) if x.dtype == torch.uint8 else found
 
@@ -112,7 +112,7 @@ def moments(b: Emitter, x: Value, axes: Sequence[int]) -> CentralMoments:
     share = b.div(1, b.full((), count, x.dtype, x.device))
     error = b.where(isnan(b, total), 0, b.mul(total, share))  # The mean of a row with an infinity stays infinite.
     squares = b.sub(rough, b.minimum(b.mul(total, error), limits.max))
-    is_constant = b.lt(squares, b.mul(rough, 8 * limits.eps))  # The error explains every offset.
+    is_constant = b.lt(squares, b.mul(rough, 8 * limits.eps))  # The offsets are all just the estimate's error.
     return CentralMoments(b.add(estimate, error), b.where(is_constant, 0, squares), offsets, error, is_constant)
 
 

@@ -1,7 +1,7 @@
 """The table of rules, and what many of them share.
 
-A rule takes an emitter and then the op's arguments as its schema has them. It infers its own types and shapes, so it
-serves a traced graph and a built one alike.
+A rule writes one ATen op in primitives. It takes an emitter, `b`, and then the op's arguments in the order of its
+schema. It infers its own types and shapes, so it serves both traced graphs and the Builder.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Unfusible(Exception):
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
-    """A name is an overload, such as "max.dim", or stands for all of an op's other functional overloads."""
+    """Register a rule. "max.dim" names one overload, and "add" every overload with no rule of its own."""
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
@@ -42,12 +42,14 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 def rule_for(name: str, overload: str = "") -> Rule | None:
     if name.startswith("_foreach_"):
-        single = RULES.get({"_foreach_norm": "linalg_vector_norm", "_foreach_max": "amax"}.get(name, name[9:]))
+        single_name = name.removeprefix("_foreach_")
+        single = RULES.get({"norm": "linalg_vector_norm", "max": "amax"}.get(single_name, single_name))
         return single and functools.partial(_for_each, single)
     return RULES.get(f"{name}.{overload}") or RULES.get(name)
 
 
 def _for_each(rule: Rule, b: Emitter, *args: Any, **kwargs: Any) -> list[Value]:
+    """A `_foreach_` op: apply `rule` to the first item of every list, then to the second, and so on."""
     count = len(next(arg for arg in args if isinstance(arg, list)))
     if rule is RULES["linalg_vector_norm"] and len(args) > 2:
         args, kwargs = args[:2], {"dtype": args[2]}
@@ -58,7 +60,7 @@ def _for_each(rule: Rule, b: Emitter, *args: Any, **kwargs: Any) -> list[Value]:
 
 @contextmanager
 def roughly(b: Emitter, dtype: torch.dtype) -> Iterator[None]:
-    """Around the steps of a result that is rounded to `dtype`: 16 bits allow a GPU's approximate instructions."""
+    """If `dtype` has 16 bits, let the ops inside use a GPU's approximate instructions. Rounding hides their error."""
     was_rough, b.rough = b.rough, b.rough or dtype in dtypes.HALVES
     try:
         yield
@@ -67,7 +69,7 @@ def roughly(b: Emitter, dtype: torch.dtype) -> Iterator[None]:
 
 
 def in_float(rule: Rule) -> Rule:
-    """For an elementwise op of several steps: do them all in its float type, or in float32 if that is narrower."""
+    """Decorate an elementwise rule of several steps, so that they all run in at least float32 and round only once."""
 
     @functools.wraps(rule)
     def widened(b: Emitter, *args: Any, **kwargs: Any) -> Value:
@@ -87,7 +89,7 @@ def axis_of(dim: int, rank: int) -> int:
 
 
 def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
-    """None or an empty list means all."""
+    """The sorted, non-negative axes that `dims` names. None or an empty list names them all."""
     named = [axis_of(dim, x.rank) for dim in ([dims] if isinstance(dims, int) else dims or range(x.rank))]
     if len(set(named)) < len(named):
         raise UsageError(f"dimensions {list(named)} name one twice")

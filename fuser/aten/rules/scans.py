@@ -18,7 +18,7 @@ def _accumulate(kind: str, b: Emitter, x: Value, dim: int, *, dtype: torch.dtype
 
 
 def _extremum(kind: str, b: Emitter, x: Value, dim: int) -> tuple[Value, Value]:
-    """The position is the last that holds the extremum so far, or NaN."""
+    """Each position is the latest one so far that holds the running extremum or a NaN."""
     if not (axes := axes_of(x, dim)):
         return x, b.full((), 0, torch.int64, x.device)
     best = b.scan(kind, x, *axes)

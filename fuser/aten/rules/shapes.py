@@ -16,7 +16,7 @@ from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar, Size
 
-MOST_UNEQUAL_PIECES, MOST_PIECES = 8, 32  # Every element tests every unequal piece; past this the library is faster.
+MOST_UNEQUAL_PIECES, MOST_PIECES = 8, 32  # of a `cat`. Past these, the library's is faster.
 
 
 @lowers("view.default", "_unsafe_view", "reshape", "view_copy.default")
@@ -83,7 +83,7 @@ def _slice_bounds(b: Emitter, size: Size, start: Size | None, end: Size | None, 
     """The first position and the length."""
 
     def clamped(position: Size) -> Size:
-        if isinstance(position, int) and position >= 1 << 62:  # how tracing spells "to the end"
+        if isinstance(position, int) and position >= 1 << 62:  # Tracing writes an open end as a huge number.
             return size
         return b.facts.minimum(b.facts.maximum(from_the_end(b, position, size), 0), size)
 
@@ -226,12 +226,12 @@ def among_zeros(b: Emitter, x: Value, axis: int, start: Size, step: Size, size: 
 
 
 def _rewritten(b: Emitter, x: Value, source: Value, place: Callable[[Value], Value]) -> Value:
-    """For an input, such as a cache, of which only these elements need then be written."""
+    """As a scatter, for when `x` is an input that is updated in place, such as a cache. Only `source` is written."""
     return routes.scatter(b, x, place, lambda shape: source)
 
 
 def _overlay(b: Emitter, x: Value, source: Value, axis: int, start: Size, step: Size) -> Value:
-    """`x` is read at every element's own place, so the result can be written over it."""
+    """`x` with a slice replaced, as a select. Each element reads only its own place in `x`, so it can overwrite `x`."""
     count, size = source.shape[axis], x.shape[axis]
     source = b.relabel(b.cast(source, x.dtype), replaced(x.shape, axis, count))
     if count == size:

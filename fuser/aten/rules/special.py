@@ -12,7 +12,7 @@ from fuser.aten.rules.registry import RULES, in_float, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 
-# From here on, twelve terms of the asymptotic series are exact in float64. Below, e^x fits in float32.
+# For |x| >= 60, twelve terms of the asymptotic series reach float64's precision. For |x| < 60, e^x fits in float32.
 BESSEL_FAR, BESSEL_TERMS = 60, 12
 
 
@@ -37,7 +37,7 @@ def digamma(b: Emitter, x: Value) -> Value:
 
 
 def _bessel(order: int, scaled: bool, b: Emitter, x: Value) -> Value:
-    """The modified Bessel function I, over e^|x| if `scaled`. It overflows where e^|x| does, as in eager."""
+    """The modified Bessel function I, divided by e^|x| if `scaled`. It overflows where e^|x| does, as in eager."""
     size = b.abs(x)
     near = b.apply(f"cyl_bessel_i{order}", b.minimum(size, BESSEL_FAR))
     ratios = (((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, BESSEL_TERMS))

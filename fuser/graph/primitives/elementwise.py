@@ -34,13 +34,13 @@ class Elementwise:
     c: Template
     typing: Typing = Typing.SAME
     cost: int = 1  # roughly, instructions
-    jumps: bool = False  # It is discontinuous, so half-precision operands are first rounded as eager's were.
+    jumps: bool = False  # It is discontinuous, so its half-precision operands are first rounded, as in eager.
     rough_triton: str | None = None  # cheaper float32 code, ample for a result that is rounded to 16 bits
     c_carried: str | None = None  # C code with less latency, for updating an accumulator
     triton_helper: str = ""  # a function that its Triton code calls
     # The files of fuser/targets/c/include that its C code needs besides math.h, in the order to include them.
     c_headers: tuple[str, ...] = ()
-    on_bool: str | None = None  # the op that this one amounts to on truth values
+    on_bool: str | None = None  # the primitive to use for bool operands, such as "or" for "add"
 
 
 ELEMENTWISE: dict[str, Elementwise] = {}
