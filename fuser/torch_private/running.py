@@ -39,6 +39,11 @@ def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the wrappers that `vmap`, `grad` and `jvp` pass around, which have no memory."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def wraps_tensors(value: Any) -> bool:
     """Whether it is a subclass that holds other tensors, as a quantised weight does."""
     return hasattr(value, "__tensor_flatten__")

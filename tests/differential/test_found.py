@@ -24,6 +24,11 @@ def case(name, expression, dynamic=False, target="cpu", **inputs):
 
 
 CASES = [
+    case(
+        "a result beside a transform's wrappers",
+        "torch.func.jvp(lambda x: x * 2, (x0 * 1,), (x0 / 2,))[1]; v0.sum(); (v0, v1)[0]",
+        x0=counting(4).requires_grad_(),
+    ),
     case("a sum of one negative zero", "x0.sum(1)", x0=-torch.zeros(3, 1)),
     case("a sum of two negative zeros", "x0.sum(1)", x0=-torch.zeros(3, 2, 4)),
     case("the gradient of overlapping windows", "(x0 * 2).unfold(1, 2, 1)", x0=counting(2, 4).requires_grad_()),

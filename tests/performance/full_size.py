@@ -71,7 +71,7 @@ def main_loop(ptx: str) -> tuple[int, int]:
     jumps = (
         (number, found[1]) for number, line in enumerate(lines) if (found := re.search(r"\bbra\S*\s+(\$\w+)", line))
     )
-    loops = sorted((range(labels[to], number) for number, to in jumps if labels[to] < number), key=len)
+    loops = sorted((range(labels[to], number) for number, to in jumps if labels.get(to, number) < number), key=len)
     moved: dict[range | None, Counter[int]] = defaultdict(Counter)
     loaded: Counter[range | None] = Counter()
     for number, line in enumerate(lines):

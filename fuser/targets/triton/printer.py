@@ -166,11 +166,8 @@ class _TritonPrinter(NestPrinter):
                 return self.infix(value)
             case e.Primitive(name, operands, rough):
                 return self.primitive(name, list(map(self.operand, operands)), self.concrete(operands[-1].dtype), rough)
-            case e.Read(buffer, offset, mask, other):
-                loaded = (
-                    f"tl.load({self.address(buffer, offset, value.tile)}{self.optional(mask)}{self.optional(other)})"
-                )
-                return f"{loaded} != 0" if buffer.dtype == torch.bool else loaded
+            case e.Read():
+                return self.read(value) + (" != 0" if value.dtype == torch.bool else "")
             case e.Convert(source, dtype, keeps_bits):
                 if self.concrete(source.dtype) == self.concrete(dtype) or (
                     keeps_bits and self.concrete(dtype).itemsize == 1
@@ -190,6 +187,19 @@ class _TritonPrinter(NestPrinter):
                 return self.divide(value)
         assert isinstance(value, e.Prefix)
         return self.prefix(value)
+
+    def read(self, read: e.Read) -> str:
+        """A tile with no last dimension is loaded without it. Otherwise Triton repeats each load for a whole vector."""
+        pointer, shape = self.address(read.buffer, read.offset, read.tile), self.shape(read.tile)
+        if not read.tile or shape[-1] > 1:
+            return f"tl.load({pointer}{self.optional(read.mask)}{self.optional(read.other)})"
+        shorter, others = shape[:-1], read.operands[1:]
+        arguments = [f"tl.reshape({pointer}, {shorter})"]
+        arguments += [
+            f"tl.reshape({self.spread(each, read.tile)}, {shorter})" if each.tile else self.expression(each)
+            for each in others
+        ]
+        return f"tl.expand_dims(tl.load({', '.join(arguments)}), {len(shorter)})"
 
     def primitive(self, name: str, operands: list[str], dtype: torch.dtype, rough: bool = False) -> str:
         row = ELEMENTWISE[name]

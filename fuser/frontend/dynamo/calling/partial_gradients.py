@@ -71,7 +71,8 @@ def _needs_a_gradient(node: Any) -> bool:
 def _memory_of(node: Any) -> Any:
     example = example_of(node)
     is_plain = isinstance(example, torch.Tensor) and example.layout == torch.strided
-    return example.untyped_storage() if is_plain and not running.wraps_tensors(example) else id(example)
+    is_wrapper = is_plain and (running.wraps_tensors(example) or running.is_transformed(example))
+    return example.untyped_storage() if is_plain and not is_wrapper else id(example)
 
 
 def _used_inside(graph: fx.Graph, last_writes: dict[Any, fx.Node]) -> set[int]:
