@@ -63,6 +63,11 @@ CASES = [
         "x0 * x0 - x0 * x0; torch.stack([v0.isnan(), v0.isfinite(), (v0 + 1).float().isnan()])",
         x0=torch.tensor([2.0, 300.0]).half(),
     ),
+    case(
+        "a tangent that needs a gradient", "torch.func.jvp(lambda t: t * 2, (x0 * 1,), (x0 / 2,))[1]; v0.sum(0)",
+        x0=counting(2, 3).requires_grad_(),
+    ),
+    case("a permuted write under vmap", "torch.vmap(lambda t: (t * 2).T.cumsum_(1) + 1)(x0)", x0=counting(2, 3, 4)),
 ]  # fmt: skip
 
 
