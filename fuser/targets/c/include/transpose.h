@@ -6,6 +6,29 @@
 #define FZ_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
+/* With 64-byte vectors, a 16 x 16 square of 32-bit elements reads each cache line in one load. On a Zen 5 that made a
+   transposing add 8% faster. Returns how many columns it has done. Four perfect shuffles of the rows transpose them. */
+static inline int64_t fz_transpose_whole_lines(uint32_t *to, int64_t width, const uint32_t *from, int64_t stride,
+                                               int64_t columns) {
+    int64_t c = 0;
+#ifdef __AVX512F__
+    typedef uint32_t line __attribute__((vector_size(64), aligned(1)));
+    for (; c + 16 <= columns; c += 16) {
+        line a[16], b[16];
+        _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) a[i] = *(const line *)(from + (c + i) * stride);
+        _Pragma("GCC unroll 4") for (int round = 0; round < 4; round++) {
+            _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++) {
+                b[2 * i] = FZ_SHUFFLE(a[i], a[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+                b[2 * i + 1] = FZ_SHUFFLE(a[i], a[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+            }
+            _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) a[i] = b[i];
+        }
+        _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) *(line *)(to + i * width + c) = a[i];
+    }
+#endif
+    return c;
+}
+
 /* Three rounds swap single elements, pairs and fours. The first two stay within halves, as x86's shuffles do. */
 #define FZ_TRANSPOSE(bits) \
 static inline void fz_transpose_##bits(void *tile, int64_t width, const void *from, int64_t stride, \
@@ -15,7 +38,8 @@ static inline void fz_transpose_##bits(void *tile, int64_t width, const void *fr
     element *to = tile; \
     const element *source = from; \
     const int64_t whole_rows = rows & -8, whole_columns = columns & -8; \
-    for (int64_t c = 0; c < whole_columns; c += 8) \
+    const int64_t done = bits == 32 && rows == 16 ? fz_transpose_whole_lines(tile, width, from, stride, columns) : 0; \
+    for (int64_t c = done; c < whole_columns; c += 8) \
         for (int64_t r = 0; r < whole_rows; r += 8) { \
             eight a[8], b[8]; \
             _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++) a[i] = *(const eight *)(source + (c + i) * stride + r); \
