@@ -277,7 +277,8 @@ row("sum whole", X)
 row("norm", X, 3, [1])
 row("dist", X, Y)
 row("renorm", X, 2, 0, 1.0)
-row("trace", normal(8192, 8192))
+# No dense matrix that fits in memory has a long diagonal, so these rows overlap.
+row("trace", Input(lambda: X.tensor.round().as_strided([HEIGHT * WIDTH // 2] * 2, [1, 1])))
 row("_safe_softmax", X, 1)
 row("_weight_norm_interface", X, normal(HEIGHT, 1))
 

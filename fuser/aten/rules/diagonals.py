@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from fuser.aten.rules.registry import RULES, axis_of, lowers
+from fuser.graph import routes
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.runtime.errors import UsageError
@@ -64,6 +65,8 @@ def diagonal_scatter(b: Emitter, x: Value, source: Value, offset: Size = 0, dim1
         raise UsageError(f"cannot write {source.rank} dimensions into a diagonal that has {len(shape)}")
     for pair in zip(source.shape, shape):
         b.require_equal(*pair, "cannot write size {} into a diagonal of size {}")
+    if b.for_c and x.op != "full":  # On a CPU, a copy and a few writes are faster than a select between two loads.
+        return routes.scatter(b, x, lambda matrix: diagonal(b, matrix, offset, dim1, dim2), lambda shape: source)
     # Pad the source to one element for each column, broadcast it down the rows, and keep it only on the diagonal.
     before = b.facts.minimum(_corner(b, offset)[1], x.shape[columns])
     after = sizes.sub(x.shape[columns], sizes.add(before, shape[-1]))
