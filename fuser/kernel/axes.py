@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Below, KernelIR, Load, Reduce, Ref, Scatter, Store
+from fuser.kernel.ir import Below, KernelIR, Load, Reduce, Ref, Store
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, unflattened_axes
+from fuser.symbolic.index import Axis, Index, Indirect, unflattened_axes
 from fuser.symbolic.route import Route
 from fuser.symbolic.sizes import Size, exact_quotient, typical
 
@@ -59,11 +59,19 @@ def by_weight(kernel: KernelIR) -> list[Load | Store]:
 
 def order_axes(kernel: KernelIR) -> KernelIR:
     """They are numbered in that order too, so that kernels which do the same print the same."""
-    # A scatter's index says nothing of the axes that go through its indices, so the other accesses decide first.
-    accesses = sorted(by_weight(kernel), key=lambda op: isinstance(op, Scatter))
+    accesses = by_weight(kernel)
+
+    def stride(op: Load | Store, axis: Axis) -> float:
+        """An axis that only picks an index from a tensor counts as the dimension that the index runs along."""
+        indirect = (
+            abs(typical(weight))
+            for atom, weight in op.index.terms
+            if isinstance(atom, Indirect) and axis in kernel.varies[atom.value]
+        )
+        return abs(typical(op.index.coefficient(axis))) or min(indirect, default=0) or math.inf
 
     def strides(axis: Axis) -> list[float]:
-        return [abs(typical(op.index.coefficient(axis))) or math.inf for op in accesses]
+        return [stride(op, axis) for op in accesses]
 
     ordered, route = sorted(kernel.axes, key=strides, reverse=True), Route(kernel.facts, ())
     for ref in kernel.scans[:1]:  # It must be walked in its own order.
