@@ -38,7 +38,7 @@ def written(b: Emitter, x: Value, place: Place, source: Source, combine: str = "
         return routes.scatter(b, x, place, source)
     dtype = dtypes.working(x.dtype)
     wide = b.cast(x, dtype)
-    if combine == "sum" or not dtype.is_floating_point:
+    if combine == "sum" or not dtype.is_floating_point or b.for_c:  # C needs no atomics, and its maximum keeps a NaN.
         return b.narrow(routes.scatter(b, wide, place, lambda shape: b.cast(source(shape), x.dtype), combine), x.dtype)
 
     def numbers(each: Value) -> Value:
