@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps
-from fuser.kernel.ir import Apply, KernelIR, Load, Ref
+from fuser.kernel.ir import Apply, KernelIR, Load, Ref, Scatter
 from fuser.kernel.stretches import cuts_along, stretches_of
 from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import Expr, Extent, TileAxis, greatest, least
@@ -99,7 +99,7 @@ def _over_block(scope: LaneScope, blocks: Mapping[Axis, AxisBlock]) -> None:
 def _along_row(
     scope: LaneScope, effects: Sequence[Ref], inner: Axis, block: AxisBlock, staged: Mapping[Ref, tuple[Buffer, Expr]]
 ) -> None:
-    kind = LoopKind.SERIAL if _only_gathers(scope.kernel, scope.missing(effects), inner) else LoopKind.VECTOR
+    kind = LoopKind.SERIAL if only_gathers(scope.kernel, scope.missing(effects), inner) else LoopKind.VECTOR
     with scope.build.each_lane(block.lanes, 0, block.length, kind) as lane:
         element = scope.inner()
         element.bind(inner, block.start + lane)
@@ -108,10 +108,12 @@ def _along_row(
         element.perform(effects)
 
 
-def _only_gathers(kernel: KernelIR, refs: Sequence[Ref], inner: Axis) -> bool:
-    """A vector's gather instruction is slower than a scalar load for each lane, on many processors."""
+def only_gathers(kernel: KernelIR, refs: Sequence[Ref], inner: Axis) -> bool:
+    """A vector's gather or scatter instruction is slower than a scalar access for each lane, on many processors."""
     ops = [kernel.body[ref] for ref in refs]
-    places = (atom for op in ops if isinstance(op, Load) for atom in op.index.atoms if isinstance(atom, Indirect))
+    places = (
+        atom for op in ops if isinstance(op, Load | Scatter) for atom in op.index.atoms if isinstance(atom, Indirect)
+    )
     is_costly = any(isinstance(op, Apply) and ELEMENTWISE[op.name].cost >= WORTH_GATHERING for op in ops)
     return not is_costly and any(inner in kernel.varies[place.value] for place in places)
 

@@ -23,7 +23,7 @@ from fuser.loops.writer import NestWriter
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, flatten
 from fuser.symbolic.sizes import Size, ceildiv
-from fuser.targets.c.blocks import AxisBlock, write_block
+from fuser.targets.c.blocks import AxisBlock, only_gathers, write_block
 from fuser.targets.c.lane_loops import with_lane_loops
 from fuser.targets.c.schedule import SEGMENT, TaskSchedule
 from fuser.targets.c.scope import LaneScope
@@ -274,5 +274,7 @@ class TaskWriter(NestWriter[LaneScope]):
             by_column = {ref: state for ref, state in states.items() if column in kernel.varies[ref]}
             for ref in (ref for ref in states if ref not in by_column):
                 self.accumulator(ref).take(states[ref], [scope.known[arg] for arg in kernel.body[ref].args])
-            with self.build.each_lane(self.blocks[column].lanes, 0, self.blocks[column].length):
+            is_serial = only_gathers(kernel, scope.missing(sweep.roots), column)
+            kind = LoopKind.SERIAL if is_serial else LoopKind.VECTOR
+            with self.build.each_lane(self.blocks[column].lanes, 0, self.blocks[column].length, kind):
                 self._at_element(scope.inner(), sweep, stored, by_column)
