@@ -93,6 +93,7 @@ class _CPrinter(NestPrinter):
         self.nest, self.parameters = nest, Parameters(nest.index_bits)
         self.headers = dict.fromkeys(["math.h", "index.h", "threads.h"])
         self.arrays: set[e.Local] = set()
+        self.in_vector_loop = False
         self.scratch: set[Buffer] = set()
 
     def pointer(self, buffer: Buffer) -> str:
@@ -118,7 +119,13 @@ class _CPrinter(NestPrinter):
                     written = self.primitive(REDUCTIONS[kind].combine, [place, written], buffer.dtype, carried=True)
                 self.line(f"{'' if mask is None else f'if ({text(mask)}) '}{place} = {written};")
             case ir.Ensure(condition, failure):
-                self.line(f"status |= {self.operand(condition)} ? 0 : {1 << self.nest.failures.index(failure)};")
+                holds, bit = self.operand(condition), 1 << self.nest.failures.index(failure)
+                # Only a vector loop has to do without branches. Elsewhere one that is never taken costs less.
+                branchless, branch = (
+                    f"status |= {holds} ? 0 : {bit};",
+                    f"if (__builtin_expect(!{holds}, 0)) status |= {bit};",
+                )
+                self.line(branchless if self.in_vector_loop else branch)
             case ir.Prefetch(buffer, offset):
                 self.line(f"__builtin_prefetch({self.pointer(buffer)} + {self.operand(offset)});")
             case ir.Stage(target, pitch, source, offset, stride, rows, columns):
@@ -165,7 +172,10 @@ class _CPrinter(NestPrinter):
             self.line("#pragma omp simd" + (" reduction(|:status)" if self.nest.failures else ""))
         advance = f"{counter}++" if step == "1" else f"{counter} += {step}"
         with self.indented(f"for (int64_t {counter} = {start}; {counter} < {end}; {advance}) {{", "}"):
+            was_in_vector_loop = self.in_vector_loop
+            self.in_vector_loop |= loop.kind is ir.LoopKind.VECTOR
             self.block(loop.body)
+            self.in_vector_loop = was_in_vector_loop
             carry = ""
             for digit, count in loop.digits:
                 name = digit.name
