@@ -35,14 +35,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fuser.kernel import crossing, regrouping, sweeps
-from fuser.kernel.axes import crossing_axis, follow, unroll, unroll_short_axis
+from fuser.kernel.axes import crossing_axis, unroll_pieces, unroll_short_axis
 from fuser.kernel.ir import KernelIR, Part, Scatter, Store
 from fuser.kernel.online import fold_dependent_reductions
 from fuser.kernel.tiling import join_for_vectors
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, Quotient
-from fuser.symbolic.route import Route
 from fuser.symbolic.sizes import Size, ceildiv
 
 SEGMENT = 4096  # elements of a row that are summed in float32 before they join the row's float64 total
@@ -50,6 +49,7 @@ ENOUGH_TASKS = 64
 # Rows whose partial results are summed together: enough to outweigh those, and few enough for float32.
 LEAST_STRIP, LONGEST_STRIP = 16, 256
 # A core's prefetcher reads only so far ahead in one page. On a Xeon, one stream a core gave 18 GB/s and several 26.
+# On a Zen 5 it was 44 and 48, but only 22 for neighbouring rows, whose streams cross each other's pages.
 STREAMS, LEAST_STREAMED, MOST_STREAMED_OPS = 4, 1 << 16, 48
 
 
@@ -131,7 +131,7 @@ def _pointwise(kernel: KernelIR) -> TaskSchedule:
     if across := crossing_axis(kernel):
         # A cache line across, and long runs along, which stream better than a square's short ones.
         height = 32 if all(op.dtype.itemsize < 4 for op in kernel.accesses) else 16
-        return TaskSchedule("transposing", kernel, {across: height, kernel.axes[-1]: 8192 // height})
+        return TaskSchedule("transposing", kernel, {across: height, kernel.axes[-1]: 4096 // height})
     return TaskSchedule("pointwise", kernel, dict.fromkeys(kernel.axes[-1:], 4096))
 
 
@@ -166,7 +166,7 @@ def _shared_out(schedule: TaskSchedule, ask: Questions, least: int, too_few: int
 
 
 def _in_streams(kernel: KernelIR) -> KernelIR:
-    """Have a task reduce neighbouring rows side by side, if it reads little else and writes only their totals."""
+    """Have a task reduce several distant rows side by side, if it reads little else and writes only their totals."""
     if any(isinstance(op, Part) for op in kernel.body):
         return kernel
     if len(kernel.axes) != 2 or len(kernel.reduced) != 1 or kernel.scans or len(kernel.body) > MOST_STREAMED_OPS:
@@ -178,6 +178,4 @@ def _in_streams(kernel: KernelIR) -> KernelIR:
         return kernel
     if not whole or rows.extent < count * ENOUGH_TASKS // 2 or any(isinstance(op, Store) for op in whole):
         return kernel
-    route = Route(kernel.facts, kernel.axes)
-    _, neighbours = route.split(rows, count)
-    return unroll(follow(kernel, route), [neighbours])
+    return unroll_pieces(kernel, rows, rows.extent // count)
