@@ -97,7 +97,8 @@ def main() -> int:
         parser.error("no row matches")
 
     keep_freed_memory()
-    torch.ones(2**29)  # Touch 2 GB now. Otherwise a row that happens to grow the heap is timed with its page faults.
+    # Touch 1.5 GB now, or a row that happens to grow the heap is timed with its page faults. glibc would return 2 GB.
+    torch.ones(3 * 2**27)
     if opts.busy:
         torch.set_num_threads(1)
     setup = f"torch {torch.__version__}, cpu, {torch.get_num_threads()} threads, float32"
