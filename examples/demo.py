@@ -73,7 +73,7 @@ def main() -> None:
     print("batch x length   largest error   eager ms   fuser ms")
     for tokens in batches:
         error = (fast(tokens) - model(tokens)).abs().max().item()
-        # Taken in turns, so that a busy machine slows both alike.
+        # The two are timed alternately, so that a busy machine slows both alike.
         pairs = [(milliseconds(model, tokens), milliseconds(fast, tokens)) for _ in range(9)]
         eager, fused = map(statistics.median, zip(*pairs))
         print(f"{tokens.shape[0]:5} x {tokens.shape[1]:<6} {error:15.1e} {eager:10.2f} {fused:10.2f}")

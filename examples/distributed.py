@@ -28,9 +28,10 @@ class Block(nn.Module):
 
 
 def parallel_model(strategy, mesh, compiled):
+    """`compiled` compiles a module or a function, or returns it unchanged for the eager run."""
     torch.manual_seed(0)
     model = nn.Sequential(Block(), Block()).to(mesh.device_type)
-    if strategy == "fsdp":  # Its hooks gather each block's weights, outside the compiled code.
+    if strategy == "fsdp":  # FSDP's hooks gather each block's weights, outside the compiled code.
         for block in model:
             block.forward = compiled(block.forward)
             fully_shard(block, mesh=mesh)

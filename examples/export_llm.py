@@ -23,7 +23,7 @@ class LayerCache(torch.nn.Module):
 
 
 class Cache:
-    """What the model's attention layers see of the buffers, during one call."""
+    """Stands in for Hugging Face's cache during one call. Each attention layer calls `update` with its new rows."""
 
     def __init__(self, layers: torch.nn.ModuleList, positions: torch.Tensor) -> None:
         self.layers, self.positions = layers, positions
@@ -34,7 +34,7 @@ class Cache:
 
 
 class Decoder(torch.nn.Module):
-    """The buffers that it writes become the state of each instance."""
+    """Keeps the cache in buffers. The model writes to them, so each instance of the program gets its own copy."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Decoder(torch.nn.Module):
         return self.step(tokens)
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The logits of the token that follows."""
+        """Add the tokens to the cache, and return the logits of the next token."""
         positions = self.length + torch.arange(tokens.shape[1])
         self.length.add_(tokens.shape[1])
         visible = (torch.arange(CONTEXT) <= positions[:, None])[None, None]
@@ -68,7 +68,7 @@ def export(model: torch.nn.Module, path: str, targets: list[str] | None) -> None
 
 
 def generate(program, tokens: torch.Tensor, count: int, end: int) -> list[int]:
-    request = program.instance()  # with a cache of its own
+    request = program.instance()  # Each instance has its own cache.
     made = [request.prompt(tokens).argmax(-1, keepdim=True)]
     while len(made) < count and made[-1] != end:
         made.append(request.step(made[-1]).argmax(-1, keepdim=True))

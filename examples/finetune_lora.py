@@ -34,7 +34,8 @@ if not options.eager:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     model.compile(backend="fuser")  # In place, so the names of the weights stay as they are.
 
-paragraphs = [each for each in "\n\n".join(topics.values()).split("\n\n") if 80 < len(each) < 400]
+# Python's own documentation serves as the training text, so that there is no data set to download.
+paragraphs = [text for text in "\n\n".join(topics.values()).split("\n\n") if 80 < len(text) < 400]
 with tempfile.TemporaryDirectory() as folder:
     settings = transformers.TrainingArguments(
         folder,
@@ -47,8 +48,8 @@ with tempfile.TemporaryDirectory() as folder:
         disable_tqdm=True,
     )
     pad = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    transformers.Trainer(model, settings, pad, [tokenizer(each) for each in paragraphs]).train()
+    transformers.Trainer(model, settings, pad, [tokenizer(text) for text in paragraphs]).train()
     with safetensors.safe_open(Path(folder, f"checkpoint-{options.steps}", "adapter_model.safetensors"), "pt") as saved:
         print("the checkpoint has the usual keys:", set(saved.keys()) == usual_keys)
 
-print("compilations:", fuser.stats().graphs // 2)  # Each makes a forward and a backward graph.
+print("compilations:", fuser.stats().graphs // 2)  # A compilation makes a forward and a backward graph.

@@ -1,6 +1,7 @@
-"""Differentiate a loop by hand: one program pushes what each iteration needs, and another pops it.
+"""Differentiate a loop by hand, with graphs from `fuser.Builder`.
 
-The loop is `h = tanh(h @ w)`, until `h` is small. How often it runs depends on the data.
+The loop repeats `h = tanh(h @ w)` until `h` is small, so the number of iterations depends on the data. The forward
+program pushes each iteration's values on a stack, and the backward program pops them in reverse order.
 """
 
 import torch

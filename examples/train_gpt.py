@@ -1,4 +1,4 @@
-"""Train a small GPT on Python's own documentation, with its model and its AdamW compiled, beside an eager twin."""
+"""Train a small GPT on Python's own documentation, with its model and its AdamW compiled, beside an eager copy."""
 
 import argparse
 import copy
