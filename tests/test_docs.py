@@ -69,7 +69,7 @@ def test_the_code_for_adding_an_op_fuses_that_op(run_script, tmp_path):
     """It is added to a copy of the source, which the script beside that copy imports."""
     assert not {"special_spherical_bessel_j0", "nextafter"} & RULES.keys(), "the page needs ops that do not fuse yet"
     shutil.copytree(ROOT / "fuser", tmp_path / "fuser")
-    rule, _, primitive, primitives_rule, _ = blocks("docs/internals/adding-an-op.md", "py")
+    rule, _, _, primitive, primitives_rule, _ = blocks("docs/internals/adding-an-op.md", "py")
     for name, code in [
         ("aten/rules/special.py", rule),
         ("graph/primitives/elementwise.py", primitive),
