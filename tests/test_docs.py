@@ -40,11 +40,12 @@ def test_python_examples_run(example, tmp_path, monkeypatch, fresh_dynamo):
 RECIPE_LIBRARIES = "sentence_transformers", "lightning", "accelerate", "peft"
 
 
+@pytest.mark.slow  # Importing these libraries takes most of their 45 seconds.
 @pytest.mark.parametrize(("position", "library"), list(enumerate(RECIPE_LIBRARIES)))
 def test_recipes_run(position, library, run_script, tmp_path, monkeypatch):
     """Each in a process of its own, since these libraries keep global state. A recipe compares itself with eager."""
     if not importlib.util.find_spec(library):
-        pytest.skip(f"needs {library}, from the extra 'test'")
+        pytest.skip(f"needs {library}, from the extra 'slow'")
     recipes = blocks(RECIPES, "python")
     assert len(recipes) == len(RECIPE_LIBRARIES) and library in recipes[position]
     monkeypatch.chdir(tmp_path)
