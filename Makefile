@@ -4,6 +4,7 @@ PYTHON ?= python3
 WORKERS ?= 2
 FIGURES ?= build/gpu.json
 
+AWKWARD := --workloads tests/performance/awkward.py
 BIN := $(VENV)/bin
 READY := $(if $(filter .venv,$(VENV)),.venv/installed)
 # The checkout comes first, whatever the environment holds.
@@ -40,6 +41,10 @@ bench: $(READY)
 	$(BIN)/python tests/performance/full_size.py
 	$(BIN)/python tests/performance/full_size.py --dynamic
 	$(BIN)/python tests/performance/speed.py $(ARGS)
+	$(BIN)/python tests/performance/traffic.py $(AWKWARD) $(ARGS)
+	$(BIN)/python tests/performance/full_size.py $(AWKWARD)
+	$(BIN)/python tests/performance/full_size.py $(AWKWARD) --dynamic
+	$(BIN)/python tests/performance/speed.py $(AWKWARD) $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
 	$(BIN)/python tests/performance/ops.py
 	$(BIN)/python tests/performance/calls.py

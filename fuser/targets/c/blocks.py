@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps
-from fuser.kernel.ir import Apply, KernelIR, Load, Ref, Scatter
+from fuser.kernel.ir import Apply, KernelIR, Load, Ref, Scatter, Store
 from fuser.kernel.stretches import cuts_along, stretches_of
 from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import Expr, Extent, TileAxis, greatest, least
@@ -25,6 +25,7 @@ from fuser.targets.c.scope import LaneScope
 MOST_STAGED = 4  # Their tiles live on a worker thread's stack, which can be small.
 MOST_COPIED_OPS, OPS_PER_LOOP = 1500, 40  # The C compiler's time grows with the ops, and with the loops around them.
 MOST_CUTS = 7
+MOST_STREAMS = 8  # as many as L1 has ways. More, a power of two apart, evict each other.
 WORTH_GATHERING = 8  # the cost of an op whose vector form makes up for a vector's slow gathering
 
 
@@ -99,13 +100,34 @@ def _over_block(scope: LaneScope, blocks: Mapping[Axis, AxisBlock]) -> None:
 def _along_row(
     scope: LaneScope, effects: Sequence[Ref], inner: Axis, block: AxisBlock, staged: Mapping[Ref, tuple[Buffer, Expr]]
 ) -> None:
-    kind = LoopKind.SERIAL if only_gathers(scope.kernel, scope.missing(effects), inner) else LoopKind.VECTOR
-    with scope.build.each_lane(block.lanes, 0, block.length, kind) as lane:
-        element = scope.inner()
-        element.bind(inner, block.start + lane)
-        for ref, (tile, row_start) in staged.items():
-            element.define(ref, scope.build.read(tile, row_start + lane))
-        element.perform(effects)
+    for part in [effects] if staged else _apart(scope, effects):
+        kind = LoopKind.SERIAL if only_gathers(scope.kernel, scope.missing(part), inner) else LoopKind.VECTOR
+        with scope.build.each_lane(block.lanes, 0, block.length, kind) as lane:
+            element = scope.inner()
+            element.bind(inner, block.start + lane)
+            for ref, (tile, row_start) in staged.items():
+                element.define(ref, scope.build.read(tile, row_start + lane))
+            element.perform(part)
+
+
+def _apart(scope: LaneScope, effects: Sequence[Ref]) -> list[Sequence[Ref]]:
+    """Give effects that share no work loops of their own, if one loop would walk too many places at once."""
+    kernel, parts, done = scope.kernel, list[list[Ref]](), set[Ref]()
+    if len(kernel.accesses) <= MOST_STREAMS or kernel.overwritten:
+        return [effects]
+    streams = MOST_STREAMS
+    for effect in effects:
+        needed = scope.missing([effect])
+        if not done.isdisjoint(needed):
+            return [effects]
+        own = sum(isinstance(kernel.body[ref], Load | Store) for ref in needed)
+        if streams + own > MOST_STREAMS or not parts:
+            parts.append([])
+            streams = 0
+        parts[-1].append(effect)
+        streams += own
+        done.update(needed)
+    return list(parts)
 
 
 def only_gathers(kernel: KernelIR, refs: Sequence[Ref], inner: Axis) -> bool:

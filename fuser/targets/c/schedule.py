@@ -36,7 +36,7 @@ from dataclasses import dataclass, replace
 
 from fuser.kernel import crossing, regrouping, sweeps
 from fuser.kernel.axes import crossing_axis, unroll_pieces, unroll_short_axis
-from fuser.kernel.ir import KernelIR, Part, Scatter, Store
+from fuser.kernel.ir import KernelIR, Part, Scan, Scatter, Store
 from fuser.kernel.online import fold_dependent_reductions
 from fuser.kernel.tiling import join_for_vectors
 from fuser.loops.buckets import Questions
@@ -166,16 +166,21 @@ def _shared_out(schedule: TaskSchedule, ask: Questions, least: int, too_few: int
 
 
 def _in_streams(kernel: KernelIR) -> KernelIR:
-    """Have a task reduce several distant rows side by side, if it reads little else and writes only their totals."""
-    if any(isinstance(op, Part) for op in kernel.body):
+    """Have a task read several distant places side by side, if it reads little else and writes only totals.
+
+    Those are several rows, or several parts of the only row.
+    """
+    if len(kernel.axes) > 2 or len(kernel.reduced) != 1 or len(kernel.body) > MOST_STREAMED_OPS:
         return kernel
-    if len(kernel.axes) != 2 or len(kernel.reduced) != 1 or kernel.scans or len(kernel.body) > MOST_STREAMED_OPS:
-        return kernel
-    rows, elements = kernel.axes[0], sizes.product(axis.extent for axis in kernel.axes)
+    outer, elements = kernel.axes[0], sizes.product(axis.extent for axis in kernel.axes)
     whole = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
-    count = STREAMS // max(len(whole), 1)
-    if not isinstance(elements, int) or elements < LEAST_STREAMED or count < 2 or rows.extent % count:
+    if (
+        not whole
+        or any(isinstance(op, Store) for op in whole)
+        or any(isinstance(op, Part | Scan) for op in kernel.body)
+    ):
         return kernel
-    if not whole or rows.extent < count * ENOUGH_TASKS // 2 or any(isinstance(op, Store) for op in whole):
+    count = STREAMS // len(whole)
+    if not isinstance(elements, int) or elements < LEAST_STREAMED or count < 2 or outer.extent % count:
         return kernel
-    return unroll_pieces(kernel, rows, rows.extent // count)
+    return unroll_pieces(kernel, outer, outer.extent // count) if outer.extent >= count * ENOUGH_TASKS // 2 else kernel

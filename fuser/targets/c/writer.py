@@ -13,7 +13,7 @@ import torch
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps
-from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter
+from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter, Store
 from fuser.kernel.sweeps import RowSweep
 from fuser.kernel.tiling import runs_along
 from fuser.loops.accumulators import RunningState, accumulator_for
@@ -30,6 +30,8 @@ from fuser.targets.c.scope import LaneScope
 
 LANES = 32  # accumulators along a row: four AVX2 vectors, enough to hide an addition's latency
 BYTES_AHEAD = 2048  # of a row's reads. On a Xeon, 1 to 4 KB were alike, and up to 40% faster than none.
+CACHE_LINE = 64
+WRITES_PREFETCHED = range(SEGMENT, 1 << 16)  # row lengths. Shorter rows' writes overlap the next row; longer leave L2.
 ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
 WORTH_KEEPING = 8  # A value that costs this much is kept for the next sweep over a row, and not computed again.
 
@@ -249,15 +251,24 @@ class TaskWriter(NestWriter[LaneScope]):
                 elements(first + in_vectors, length - in_vectors)
 
     def _prefetch(self, scope: LaneScope, sweep: RowSweep, position: Expr) -> None:
-        """Ask early for what a row's first sweep streams in. A processor's own prefetching stops at each page's end."""
-        kernel, inner = self.kernel, self.kernel.axes[-1]
-        if sweep != sweeps.sweeps_of(kernel)[0]:
-            return
-        rows, here = set(self.schedule.walked or self.row_axes), scope.inner()
+        """Ask early for what a row's first sweep streams in. A processor's own prefetching stops at each page's end.
+
+        A later sweep finds its row in the cache, and would leave memory idle. So it asks for what the next will write.
+        """
+        kernel, inner, every_sweep = self.kernel, self.kernel.axes[-1], sweeps.sweeps_of(self.kernel)
+        number, rows, here = every_sweep.index(sweep), set(self.schedule.walked or self.row_axes), scope.inner()
+        if number == 0:
+            wanted, bytes_ahead = sweeps.loop_body(kernel, sweep), BYTES_AHEAD
+        else:
+            length = sizes.product(axis.extent for axis in kernel.reduced)
+            is_worthwhile = self.shares == 1 and isinstance(length, int) and length in WRITES_PREFETCHED
+            following = every_sweep[number + 1 : number + 2] if is_worthwhile else []
+            wanted, bytes_ahead = [ref for later in following for ref in later.effects], 0
         here.bind(inner, position)
-        for op in (kernel.body[ref] for ref in sweeps.loop_body(kernel, sweep)):
-            if isinstance(op, Load) and op.index.is_affine and runs_along(op, inner) and op.index.axes >= rows:
-                for ahead in range(BYTES_AHEAD, BYTES_AHEAD + LANES * op.dtype.itemsize, 64):
+        for op in (kernel.body[ref] for ref in wanted):
+            is_streamed = op.index.is_affine and runs_along(op, inner) and op.index.axes >= rows
+            if isinstance(op, Store if number else Load) and is_streamed:
+                for ahead in range(bytes_ahead, bytes_ahead + LANES * op.dtype.itemsize, CACHE_LINE):
                     self.build.add(Prefetch(op.buffer, here.index(op.index) + ahead // op.dtype.itemsize))
 
     def _down_columns(self, row: LaneScope, sweep: RowSweep, stored: Sequence[Ref], totals: States) -> None:

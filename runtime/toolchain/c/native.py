@@ -136,7 +136,8 @@ def _isa_flags(target: str) -> list[str]:
         return list(processors.instruction_sets()[target.removeprefix("cpu-")])
     machine = platform.machine()
     if machine == "x86_64":
-        return ["-march=native"]
+        # For Intel's processors, compilers default to half of AVX-512's width. PyTorch's own kernels use all of it.
+        return ["-march=native", "-mprefer-vector-width=512"]
     # Apple's compiler already assumes its own processors ("arm64"), and older ones refuse `native`.
     return ["-mcpu=native"] if machine == "aarch64" else []
 

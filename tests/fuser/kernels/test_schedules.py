@@ -319,3 +319,10 @@ def test_padding_in_three_dimensions_and_joining_transposed_pieces(target):
         return F.pad(x, (1, 2, 2, 1, 1, 1), "reflect"), torch.cat([y.T, y[:7].T * 2], 1).flip(1) + 1
 
     target.check(fn, torch.randn(2, 4, 5, 37), torch.randn(40, 50), exact=True)
+
+
+def test_many_copies_of_one_tensor_and_several_parts_of_one_long_sum(target):
+    def fn(x):
+        return [piece * 2 for piece in x.unbind()], x.sum(), x.amax()
+
+    target.check(fn, torch.randint(-8, 8, (12, 6000)) / 4, exact=True)
