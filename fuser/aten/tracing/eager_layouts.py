@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuser.torch_private import operators, patches
+from fuser.torch_private import operators, patches, running
 
 aten = torch.ops.aten
 
@@ -59,7 +59,9 @@ def _norm(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> Any:
 
 def _group_norm(x: Tensor, *args: Any) -> Tensor:
     result = operators.composite(aten.group_norm.default, x, *args)
-    return result.contiguous(memory_format=operators.suggest_memory_format(x)) if x.is_cpu else result
+    if not x.is_cpu or running.is_transformed(result):  # Under `vmap` a tensor cannot be asked for a memory format.
+        return result
+    return result.contiguous(memory_format=operators.suggest_memory_format(x))
 
 
 def group_norms_laid_out() -> AbstractContextManager[None]:

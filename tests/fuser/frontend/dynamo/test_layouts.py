@@ -44,3 +44,11 @@ def test_a_channels_last_group_norms_gradient_is_channels_last_and_is_not_copied
         (got,) = torch.autograd.grad(result, x, seed)
     torch.testing.assert_close(got, want, check_stride=True)
     assert "aten::copy_" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("in_dims", [(0, None), (None, 0)], ids=["of images", "of weights"])
+def test_a_channels_last_group_norm_has_gradients_under_vmap(in_dims):
+    x, weight = torch.randn(3, 2, 3, 5, 4).movedim(-1, 2), torch.randn(3, 4)
+    args = [tensor if dim == 0 else tensor[0] for tensor, dim in zip((x, weight), in_dims)]
+    fn = torch.vmap(torch.func.grad(lambda x, weight: F.group_norm(x, 2, weight).sin().sum()), in_dims)
+    assert_close(fuser.compile(fn, dynamic=False)(*args), fn(*args))
