@@ -66,8 +66,8 @@ class State:
             )
         if iterator := outside.moved_iterator():
             raise UnsupportedError(
-                f"the model takes an item from {iterator}, and a program would repeat that item at every call; "
-                "pass it as an argument, or keep a position in a buffer"
+                f"the model takes an item from {iterator} or adds one to it, and a program cannot; "
+                "pass the item as an argument or return it, or keep a position in a buffer"
             )
         if generator or outside.may_read_the_clock:
             self._check_repeatable(model, point, generator)

@@ -118,10 +118,22 @@ def _position_of(value: Any, depth: int = 0) -> Any:
     if depth > _DEEPEST or not isinstance(value, tuple | Iterator):
         return len(value) if isinstance(value, list) else id(value)
     if isinstance(value, io.IOBase):
-        with suppress(OSError, ValueError):
-            return value.tell() if value.readable() else None
-        return None
+        return _position_in_file(value)
     return [_position_of(part, depth + 1) for part in (value if isinstance(value, tuple) else _parts_of(value))]
+
+
+def _position_in_file(file: io.IOBase) -> int | None:
+    """In a file that can be written too, it is counted from the end, so that adding to a log does not move it."""
+    with suppress(OSError, ValueError):
+        if not file.readable():
+            return None
+        position = file.tell()
+        if not file.writable():
+            return position
+        end = file.seek(0, io.SEEK_END)
+        file.seek(position)
+        return position - end
+    return None
 
 
 def _parts_of(iterator: Any) -> Sequence[Any]:
@@ -130,6 +142,8 @@ def _parts_of(iterator: Any) -> Sequence[Any]:
         return [frame and frame.f_lasti, *gc.get_referents(iterator)]
     if hasattr(iterator, "__length_hint__"):
         return [operator.length_hint(iterator)]
+    if hasattr(iterator, "line_num"):  # a reader from `csv`
+        return [iterator.line_num]
     if hasattr(iterator, "__dict__"):
         return list(vars(iterator).values())
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning), suppress(TypeError):

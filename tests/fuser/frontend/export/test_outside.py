@@ -1,5 +1,6 @@
 """A value from outside PyTorch is never fixed in silence."""
 
+import csv
 import io
 import itertools
 import random
@@ -48,6 +49,7 @@ REFUSED = {
     "a list's iterator": (iter([1, 1, 2]), times_the_next, "an item from 'source'"),
     "map": (map(abs, [1, 1, 2]), times_the_next, "an item from 'source'"),
     "a generator": (started(n for n in [1, 1, 2]), times_the_next, "an item from 'source'"),
+    "csv": (csv.reader(["1", "2"]), lambda source, x: x * float(next(source)[0]), "an item from 'source'"),
     "a file": (io.StringIO("1\n2\n"), times_the_next, "an item from 'source'"),
 }
 
@@ -81,3 +83,14 @@ def times_itself(log, x):
 def test_one_that_cannot_change_a_result_is_exported(step):
     model, x = Holding({"unused": itertools.count()}, step), torch.ones(3)
     assert_close(fuser.export(model, (x,), targets="cpu")(x), model(x))
+
+
+def test_a_log_file_that_could_be_read_is_not_an_input(tmp_path):
+    def logs(file, x):
+        file.write("called\n")
+        return x * 2
+
+    x = torch.ones(3)
+    with open(tmp_path / "log", "w+") as on_disk:
+        for file in (io.StringIO(), on_disk):
+            assert_close(fuser.export(Holding(file, logs), (x,), targets="cpu")(x), x * 2)
