@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch._dynamo import optimize
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import OptimizeContext
+from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     TorchDynamoException,
@@ -65,7 +65,12 @@ def compile_frames(
     context = optimize(wrapped, nopython=fullgraph, dynamic=dynamic)
     if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
         context.callback = cast(Any, _Callback(cast(Any, context.callback), around))
-    return context(model)
+    compiled = context(model)
+    if isinstance(compiled, OptimizedModule):
+        # `register_full_backward_hook` keeps a hook in this wrapper, but sets the flag on the model inside it. The
+        # wrapper calls its hooks only if it sees that flag, which it does once it has none of its own.
+        vars(compiled).pop("_is_full_backward_hook", None)
+    return compiled
 
 
 def has_compiled(traced: Any) -> bool:

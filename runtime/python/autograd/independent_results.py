@@ -94,6 +94,7 @@ class FuserKeeper(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         if gradient is not None:
             ctx.keepers.note_given(ctx.bit)

@@ -72,6 +72,7 @@ class FuserRelay(torch.autograd.Function):
         return tuple(each.detach() for each in results[: len(call.plan.levels[level])])
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         call, present = ctx.call, ctx.call.present_pass()
         below = call.plan.levels[ctx.level - 1]
@@ -79,7 +80,6 @@ class FuserRelay(torch.autograd.Function):
         return None, None, *given, *map(shares.get, below)
 
 
-@torch.compiler.disable
 def _shares(call: _Call, present: _Pass, level: int, given: Sequence[Any]) -> dict[int, Any]:
     """What the levels from this one up add to the gradients of the watched results just below."""
     for bit, gradient in zip(call.plan.levels[level], given):

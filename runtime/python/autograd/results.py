@@ -1,10 +1,17 @@
-"""Make the several results of one autograd node behave as eager's do, which each have a node of their own."""
+"""Make the several results of one autograd node behave as eager's do, which each have a node of their own.
+
+A compiled training step may call `backward()` or `register_hook`, and Dynamo then traces every Python function that
+PyTorch calls back. So each such function, here and in the modules beside this one, has `torch.compiler.disable`.
+"""
 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from fuser.runtime.python.autograd import independent_results, inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients
@@ -36,8 +43,11 @@ def is_pytorchs(hook: Callable[..., Any]) -> bool:
 class _HooksOfAResult(collections.OrderedDict[int, Any]):
     """Autograd calls the hooks of all of a node's results, with None for an unused one, which eager skips."""
 
+    @torch.compiler.disable
     def __setitem__(self, key: int, hook: Any) -> None:
-        def when_used(gradient: Any) -> Any:
-            return None if gradient is None else hook(gradient)
+        super().__setitem__(key, hook if is_pytorchs(hook) else functools.partial(_when_used, hook))
 
-        super().__setitem__(key, hook if is_pytorchs(hook) else when_used)
+
+@torch.compiler.disable
+def _when_used(hook: Callable[..., Any], gradient: Any) -> Any:
+    return None if gradient is None else hook(gradient)

@@ -1,5 +1,6 @@
 """Autograd has one node for a compiled call, but its results behave as if each had its own."""
 
+import os
 import weakref
 
 import pytest
@@ -8,6 +9,8 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fuser
+from fuser.frontend.dynamo.backend import backend
+from fuser.frontend.dynamo.compile import compile_with
 
 
 def leaves(*shapes):
@@ -127,3 +130,34 @@ def test_a_view_that_is_not_used_inside_may_be_hooked():
     row.register_hook(seen.append)
     (loss + row.sum()).backward()
     assert_close(seen, [torch.ones(4)])
+
+
+def test_a_backward_pass_inside_compiled_code_does_not_trace_fuser_itself():
+    def step(x, y):
+        hidden = x.sin()
+        row = hidden[0]
+        results = row.exp().sum(), y.cos().sum(), hidden, row
+        torch._dynamo.graph_break()
+        results[1].register_hook(lambda gradient: -gradient)
+        (results[0] + results[1]).backward()
+
+    def note(code, arguments, trace):
+        traced.add(code.co_filename)
+        return trace()
+
+    traced, got, want = set(), leaves((3, 4), (4,)), leaves((3, 4), (4,))
+    compile_with(backend, step, None, False, {}, note)(*got)
+    step(*want)
+    assert_close([leaf.grad for leaf in got], [leaf.grad for leaf in want])
+    assert __file__ in traced
+    assert not [path for path in traced if path.startswith(os.path.dirname(fuser.__file__))]
+
+
+def test_a_full_backward_hook_on_the_compiled_module_is_called():
+    def gradient(model):
+        (x,) = leaves((3, 4))
+        model.register_full_backward_hook(lambda module, of_inputs, of_results: (of_inputs[0] * 2,))
+        model(x).sum().backward()
+        return x.grad
+
+    assert_close(gradient(fuser.compile(torch.nn.Tanh())), gradient(torch.nn.Tanh()))

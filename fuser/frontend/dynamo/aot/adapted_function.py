@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from fuser.runtime.python.autograd import inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
 from fuser.runtime.python.autograd.results import separated
@@ -33,6 +35,7 @@ def _forward(original: Callable[..., Any], ctx: Any, *inputs: Any) -> Any:
     return original(ctx, *inputs)
 
 
+@torch.compiler.disable
 def _backward(original: Callable[..., Any], ctx: Any, *given: Any) -> Any:
     is_one_list = isinstance(given[0], list)  # as newer versions of PyTorch pass the gradients
     gradients = given[0] if is_one_list else list(given)

@@ -8,6 +8,7 @@ with wrapper subclasses. The inputs' gradients are right all the same, so only a
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,16 +93,7 @@ def _used_inside(graph: fx.Graph, last_writes: dict[Any, fx.Node]) -> set[int]:
 def _watch(partial: Sequence[tuple[torch.Tensor, str]], results: Sequence[Any]) -> None:
     """A hook is refused when it is registered. `retain_grad` and `torch.autograd.grad` show only in backward."""
     references = [(weakref.ref(tensor), why) for tensor, why in partial]
-
-    @torch.utils.hooks.unserializable_hook
-    def check(gradients: Any) -> None:
-        for reference, why in references:
-            if (tensor := reference()) is None:
-                continue
-            node = tensor.grad_fn  # It keeps its `id` only while it is held.
-            if tensor.retains_grad or (id(node), tensor.output_nr) in running.edges_asked_for(in_a_hook=True):
-                raise AutogradError(_REFUSAL.format("`retain_grad`" if tensor.retains_grad else "`autograd.grad`", why))
-
+    check = torch.utils.hooks.unserializable_hook(functools.partial(_refuse_a_look, references))
     for tensor, why in partial:
         hooks = _RefusedHooks(why)
         collections.OrderedDict.__setitem__(hooks, -1, check)
@@ -110,11 +102,22 @@ def _watch(partial: Sequence[tuple[torch.Tensor, str]], results: Sequence[Any]) 
         node.register_prehook(check)
 
 
+@torch.compiler.disable
+def _refuse_a_look(references: Sequence[tuple[weakref.ref[torch.Tensor], str]], gradients: Any) -> None:
+    for reference, why in references:
+        if (tensor := reference()) is None:
+            continue
+        node = tensor.grad_fn  # It keeps its `id` only while it is held.
+        if tensor.retains_grad or (id(node), tensor.output_nr) in running.edges_asked_for(in_a_hook=True):
+            raise AutogradError(_REFUSAL.format("`retain_grad`" if tensor.retains_grad else "`autograd.grad`", why))
+
+
 class _RefusedHooks(collections.OrderedDict[int, Any]):
     def __init__(self, why: str) -> None:
         super().__init__()
         self.why = why
 
+    @torch.compiler.disable
     def __setitem__(self, key: int, hook: Any) -> None:
         if not is_pytorchs(hook):
             raise AutogradError(_REFUSAL.format("a hook", self.why))
