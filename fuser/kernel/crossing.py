@@ -13,7 +13,7 @@ from fuser.kernel import sweeps
 from fuser.kernel.axes import tidy_loops
 from fuser.kernel.body import Body
 from fuser.kernel.extraction import Extraction, Workspace
-from fuser.kernel.ir import KernelIR, Partial, Reduce, Ref
+from fuser.kernel.ir import Derivation, KernelIR, Partial, Reduce, Ref
 from fuser.symbolic.index import Axis
 from fuser.symbolic.sizes import Size
 
@@ -72,8 +72,8 @@ def in_one_pass(kernel: KernelIR, strips: Size | None) -> tuple[KernelIR, Kernel
     second = Extraction(kernel, {ref: combined(ref) for ref in crossing})
     second.take(late)
     return (
-        first.finish([*strip, *kernel.axes], kernel.reduced, partials.values()),
-        tidy_loops(second.finish([*summed, *kept], summed, partials.values())),
+        first.finish(Derivation.ALONG_ROWS, [*strip, *kernel.axes], kernel.reduced, partials.values()),
+        tidy_loops(second.finish(Derivation.ACROSS_ROWS, [*summed, *kept], summed, partials.values())),
     )
 
 
@@ -91,6 +91,6 @@ def in_two_passes(kernel: KernelIR) -> tuple[KernelIR, KernelIR]:
     for ref in wanted:
         totals[ref].store(first.body, first.moved[ref])
     return (
-        tidy_loops(first.finish(kernel.axes, kernel.reduced, totals.values())),
-        tidy_loops(second.finish(kernel.axes, kernel.crossed, totals.values())),
+        tidy_loops(first.finish(Derivation.ALONG_ROWS, kernel.axes, kernel.reduced, totals.values())),
+        tidy_loops(second.finish(Derivation.ACROSS_ROWS, kernel.axes, kernel.crossed, totals.values())),
     )

@@ -9,7 +9,7 @@ import torch
 
 from fuser.groups.buffer import Buffer
 from fuser.kernel.body import Body
-from fuser.kernel.ir import KernelIR, Load, Ref, Store
+from fuser.kernel.ir import Derivation, KernelIR, Load, Ref, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, flatten
 
@@ -34,12 +34,14 @@ class Extraction:
     def _obtain(self, refs: Iterable[Ref]) -> None:
         self.moved |= {ref: self.given[ref](self.body) for ref in refs if ref not in self.moved}
 
-    def finish(self, axes: Iterable[Axis], reduced: Iterable[Axis], workspaces: Iterable[Workspace]) -> KernelIR:
+    def finish(
+        self, derivation: Derivation, axes: Iterable[Axis], reduced: Iterable[Axis], workspaces: Iterable[Workspace]
+    ) -> KernelIR:
         lengths = {workspace.buffer: workspace.length for workspace in workspaces}
         kernel = self.kernel
         elements, reach = {**kernel.elements, **lengths}, kernel.reach.union(lengths.values())
         outline = replace(kernel, axes=tuple(axes), reduced=frozenset(reduced), elements=elements, reach=reach)
-        return self.body.finish(outline)
+        return self.body.finish(replace(outline, derivation=derivation))
 
 
 class Workspace:

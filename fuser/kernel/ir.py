@@ -5,6 +5,7 @@ Nothing here says how the axes are walked. A value varies along some of them, an
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -132,6 +133,15 @@ class Partial(Store):
     kind: str
 
 
+class Derivation(enum.Enum):
+    """How a kernel was made from another. The value starts the names of the workspaces that it is divided through."""
+
+    NONE = ""
+    ALONG_ROWS = "along"  # the first of a crossing kernel's two parts
+    ACROSS_ROWS = "across"  # the second
+    REGROUPED = "regrouped"
+
+
 @dataclass(frozen=True)
 class KernelIR:
     """A row is all the points of the `reduced` axes, at one point of the others.
@@ -146,6 +156,7 @@ class KernelIR:
     facts: Facts
     reach: frozenset[Size]  # no offset or index is larger than the greatest of these
     elements: Mapping[Buffer, Size] = field(compare=False)  # of each buffer
+    derivation: Derivation = Derivation.NONE
 
     @cached_property
     def varies(self) -> list[frozenset[Axis]]:
@@ -169,6 +180,11 @@ class KernelIR:
     @property
     def accesses(self) -> list[Load | Store]:
         return [op for op in self.body if isinstance(op, Load | Store) and not op.buffer.by_value]
+
+    @property
+    def largest_accesses(self) -> list[Load | Store]:
+        """Those that vary along every axis."""
+        return [op for op in self.accesses if self.along(op.index) == set(self.axes)]
 
     @property
     def scans(self) -> list[Ref]:

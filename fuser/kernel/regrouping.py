@@ -17,7 +17,7 @@ from fuser.kernel import sweeps
 from fuser.kernel.axes import merge_axes, order_axes
 from fuser.kernel.body import Body
 from fuser.kernel.extraction import Extraction, Workspace
-from fuser.kernel.ir import KernelIR, Part, Reduce, Ref
+from fuser.kernel.ir import Derivation, KernelIR, Part, Reduce, Ref
 from fuser.kernel.online import PARTS, fold_dependent_reductions
 from fuser.symbolic.index import Axis
 from fuser.symbolic.sizes import product, typical
@@ -33,7 +33,7 @@ def interleaved_axes(kernel: KernelIR) -> list[Axis]:
     *_, outer, inner = kernel.axes
     if inner not in kernel.reduced or outer in kernel.reduced or not isinstance(inner.extent, int):
         return []
-    large = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
+    large = kernel.largest_accesses
     is_interleaved = all(
         (op.index.coefficient(inner), op.index.coefficient(outer)) == (1, inner.extent)
         and inner.extent * op.dtype.itemsize < 2 * SHORT_RUN
@@ -56,9 +56,13 @@ def batch_axes(kernel: KernelIR) -> list[Axis]:
 
 
 def can_regroup(kernel: KernelIR) -> bool:
-    """The closing effects will run before the last sweep does, so they must not change what it reads."""
-    reduces = any(isinstance(op, Reduce) for op in kernel.body)
-    return reduces and not kernel.scans and not kernel.crossed and not sweeps.closing_clobbers(kernel)
+    """The closing effects will run before the last sweep does, so they must not change what it reads.
+
+    A kernel is regrouped only once. With sizes that are not known, the variants of all its parts multiply.
+    """
+    if kernel.derivation is Derivation.REGROUPED or kernel.scans or kernel.crossed:
+        return False
+    return any(isinstance(op, Reduce) for op in kernel.body) and not sweeps.closing_clobbers(kernel)
 
 
 def sweep_by_sweep(kernel: KernelIR, later: Collection[Axis] = ()) -> list[KernelIR]:
@@ -74,7 +78,8 @@ def sweep_by_sweep(kernel: KernelIR, later: Collection[Axis] = ()) -> list[Kerne
     workspaces: list[Workspace] = []
 
     def spill(body: Body, results: Sequence[Ref], name: str, axes: Sequence[Axis]) -> list[Workspace]:
-        made = [Workspace(f"{name}{position}", body.dtype(ref), axes) for position, ref in enumerate(results)]
+        stem = kernel.derivation.value + name  # Both parts of a crossing kernel may be regrouped.
+        made = [Workspace(f"{stem}{position}", body.dtype(ref), axes) for position, ref in enumerate(results)]
         for workspace, result in zip(made, results):
             workspace.store(body, result)
         workspaces.extend(made)
@@ -89,7 +94,7 @@ def sweep_by_sweep(kernel: KernelIR, later: Collection[Axis] = ()) -> list[Kerne
                 ref: spill(part.body, _reduce(kernel, ref, part.body, args, outer), f"state{ref}", columns)
                 for ref, args in operands.items()
             }
-            kernels.append(part.finish(axes, reduced, workspaces))
+            kernels.append(part.finish(Derivation.REGROUPED, axes, reduced, workspaces))
             part, axes, reduced = Extraction(kernel, dict(given)), columns, frozenset(later)
             operands = {ref: [workspace.load(part.body) for workspace in state] for ref, state in states.items()}
         for ref, args in operands.items():
@@ -100,7 +105,7 @@ def sweep_by_sweep(kernel: KernelIR, later: Collection[Axis] = ()) -> list[Kerne
                 given |= {user: totals[position].load for user, position in _results_of(kernel, ref).items()}
         if sweep is last_reducing:
             part.take(sweeps.closing_effects(kernel))
-        kernels.append(part.finish(axes, reduced, workspaces))
+        kernels.append(part.finish(Derivation.REGROUPED, axes, reduced, workspaces))
     return [order_axes(merge_axes(each)) for each in kernels]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,14 @@ from fuser.symbolic import sizes
 from fuser.symbolic.index import Atom, Axis, Index, Quotient, absolute, divide, magnitude, unflatten
 from fuser.symbolic.route import Route
 from fuser.symbolic.sizes import Size, exact_quotient
+
+VECTOR_BYTES = 16
+
+
+def vector_lanes(buffers: Iterable[Buffer]) -> int:
+    """How many elements of the narrowest buffer fill a vector. Single bytes, often a mask, count only when alone."""
+    widths = {buffer.dtype.itemsize for buffer in buffers}
+    return VECTOR_BYTES // min(widths - {1} or widths) if widths else 1
 
 
 def runs_along(op: Op, axis: Axis) -> bool:
@@ -122,7 +130,7 @@ def join_for_vectors(kernel: KernelIR, lanes: int) -> KernelIR:
     both = sizes.mul(outer.extent, inner.extent)
     if not isinstance(both, int) or both % lanes or inner.extent % lanes == 0:
         return kernel
-    large = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
+    large = kernel.largest_accesses
     if (
         (outer in kernel.reduced) != (inner in kernel.reduced)
         or not large
@@ -153,14 +161,14 @@ def aligned_rows(kernel: KernelIR) -> AlignedRows | None:
     large = [op for op in kernel.accesses if kernel.along(op.index) >= Index.of(x).axes | {r}]
     if len({op.index for op in large}) != 1 or kernel.scans:
         return None
-    start, widths = large[0].index - Index.of(r), {op.dtype.itemsize for op in large}
+    start, buffers = large[0].index - Index.of(r), frozenset(op.buffer for op in large)
     is_masked = any(isinstance(op, Load) and op.args for op in large)
     if r in kernel.along(start) or not start.is_affine or is_masked:
         return None
-    lanes, route = 16 // min(widths - {1} or widths), Route(kernel.facts, kernel.axes)
+    lanes, route = vector_lanes(buffers), Route(kernel.facts, kernel.axes)
     if isinstance(r.extent, int) and r.extent < 2 * lanes:
         return None
     vector, lane = route.new_axis(sizes.floordiv(r.extent, lanes)), route.new_axis(lanes)
     head = divide(start + (lanes - 1), lanes, kernel.facts) * lanes - start
     route.send(r, head + Index.of(vector) * lanes + Index.of(lane))
-    return AlignedRows(kernel.with_axes([x, vector, lane], route), kernel, frozenset(op.buffer for op in large), head)
+    return AlignedRows(kernel.with_axes([x, vector, lane], route), kernel, buffers, head)

@@ -62,6 +62,14 @@ class Accumulator:
         else:
             self.merge(state, self.fold(self.padded(operands, mask), vector))
 
+    def state_of(self, operands: Sequence[Expr], mask: Expr | None) -> RunningState:
+        """Each lane's state, if it took in nothing but a reduction's operands."""
+        return self.padded(self.single(operands[0]) if len(operands) == 1 else operands, mask)
+
+    def single(self, x: Expr) -> RunningState:
+        """The state of one element."""
+        return [x]
+
     def padded(self, state: RunningState, mask: Expr | None) -> RunningState:
         """The empty state where `mask` is false."""
         return [where(mask, part, empty) for part, empty in zip(state, self.empty)]
@@ -105,6 +113,10 @@ class SoftmaxAccumulator(Accumulator):
     def empty(self) -> RunningState:
         return [self.number(torch.finfo(self.dtype).min), self.number(0.0)]
 
+    def single(self, x: Expr) -> RunningState:
+        top = self.build.let("top", _maximum(self.empty[0], x))
+        return [top, _exp(x - top)]
+
     def step(self, state: RunningState, x: Expr, mask: Expr | None = None, vector: Tile = SCALAR) -> None:
         (top, total), let = state, self.build.let
         x = let("element", where(mask, x, self.number(-math.inf)))
@@ -144,6 +156,9 @@ class MomentsAccumulator(Accumulator):
     @property
     def empty(self) -> RunningState:
         return [self.number(0.0)] * 3
+
+    def single(self, x: Expr) -> RunningState:
+        return [self.number(1.0), x, self.number(0.0)]
 
     def start(self, tile: Tile = SCALAR, alike: Tile = SCALAR, name: str = "acc") -> RunningState:
         """Lanes that have the same count share it, and its reciprocal too."""

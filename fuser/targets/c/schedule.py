@@ -173,7 +173,7 @@ def _in_streams(kernel: KernelIR) -> KernelIR:
     if len(kernel.axes) > 2 or len(kernel.reduced) != 1 or len(kernel.body) > MOST_STREAMED_OPS:
         return kernel
     outer, elements = kernel.axes[0], sizes.product(axis.extent for axis in kernel.axes)
-    whole = [op for op in kernel.accesses if kernel.along(op.index) == set(kernel.axes)]
+    whole = kernel.largest_accesses
     if (
         not whole
         or any(isinstance(op, Store) for op in whole)

@@ -134,7 +134,7 @@ class TileWriter(NestWriter[TileScope]):
         for ref in sweep.reductions:
             accumulator, by_tile = self.accumulator(ref), dict[Tile, list[RunningState]]()
             for piece in self.held:
-                state = accumulator.padded(self._operands(piece, ref), self.placer.mask_in_row(piece))
+                state = accumulator.state_of(self._operands(piece, ref), self.placer.mask_in_row(piece))
                 by_tile.setdefault(piece.tile(piece.kernel.reduced), []).append(state)
             folded = [
                 accumulator.fold(functools.reduce(accumulator.merged, same), tile) for tile, same in by_tile.items()
@@ -147,9 +147,7 @@ class TileWriter(NestWriter[TileScope]):
         kernel, over = self.kernel, self.placer.tile(self.in_row) - self.vector
         scans = {ref: op for ref in row.missing(sweep.roots) if isinstance(op := kernel.body[ref], Scan)}
         row.carries = {ref: self._start_scan(row, ref, op) for ref, op in scans.items()}
-        states = {
-            ref: self.accumulator(ref).start(over, alike=row.tile(kernel.varies[ref])) for ref in sweep.reductions
-        }
+        states = {ref: self._start_state(row, ref, over) for ref in sweep.reductions}
 
         def work_on(pieces: Sequence[TileScope], vector: Tile) -> None:
             for piece in pieces:
@@ -170,6 +168,12 @@ class TileWriter(NestWriter[TileScope]):
                 is_first_share = None if self.share is None else self.share.equals(0)
                 work_on([self.placer.edges(scope, end, is_first_share)], SCALAR)
         return {ref: self.accumulator(ref).fold(state, over) for ref, state in states.items()}
+
+    def _start_state(self, row: TileScope, ref: Ref, over: Tile) -> RunningState:
+        """Neighbouring rows take in equally many elements, but states that were found earlier have their own counts."""
+        accumulator, rows = self.accumulator(ref), row.tile(self.kernel.varies[ref])
+        takes_elements = len(self.kernel.body[ref].args) == 1
+        return accumulator.start(over, alike=rows) if takes_elements else accumulator.start(over | rows)
 
     def _start_scan(self, row: TileScope, ref: Ref, op: Scan) -> Expr:
         first = row.known[op.args[1]] if op.args[1:] else Accumulator(self.build, op.kind, op.dtype).empty[0]

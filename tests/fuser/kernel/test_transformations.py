@@ -1,5 +1,7 @@
 """The kernel's transformations, each beside the nearest kernel that it must leave alone."""
 
+from dataclasses import replace
+
 from kernel_text import kernel
 
 from fuser.kernel import ir, regrouping, sweeps, tiling
@@ -57,3 +59,14 @@ def test_each_stretch_of_a_concatenation_reads_one_piece_with_no_mask():
     stretches = stretches_of(joined, joined.axes[-1], [37])
     loads = [[(op.buffer.name, op.args) for op in each.body if isinstance(op, ir.Load)] for each in stretches]
     assert loads == [[("in0", ())], [("in1", ())]]
+
+
+def test_the_parts_of_a_crossing_kernel_are_regrouped_through_workspaces_of_their_own():
+    def workspaces(derivation):
+        groups = replace(centred("900, 32, 10"), derivation=derivation)
+        parts = regrouping.sweep_by_sweep(groups, regrouping.interleaved_axes(groups))
+        assert not any(map(regrouping.can_regroup, parts))
+        return {buffer.name for buffer in parts[-1].elements if buffer.workspace}
+
+    along, across = workspaces(ir.Derivation.ALONG_ROWS), workspaces(ir.Derivation.ACROSS_ROWS)
+    assert along and along.isdisjoint(across)

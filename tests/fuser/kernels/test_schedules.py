@@ -326,3 +326,18 @@ def test_many_copies_of_one_tensor_and_several_parts_of_one_long_sum(target):
         return [piece * 2 for piece in x.unbind()], x.sum(), x.amax()
 
     target.check(fn, torch.randint(-8, 8, (12, 6000)) / 4, exact=True)
+
+
+def test_a_sum_with_a_scale_for_each_of_two_outer_axes(target):
+    x, by_sample, by_frame = (torch.randint(-8, 8, shape) / 4 for shape in [(3, 4, 300, 8), (3, 1, 1, 8), (4, 1, 8)])
+    target.check(lambda x, s, f: (x * s * f).sum((0, 1, 2)), x, by_sample, by_frame, exact=True)
+
+
+def test_the_moments_of_many_samples_are_merged_in_a_loop(target):
+    target.check(lambda x, scale: (x * scale).var((0, 1)), torch.randn(50, 260, 8), torch.randn(50, 1, 8))
+
+
+def test_the_moments_of_interleaved_rows_may_be_found_in_short_columns(target):
+    x = torch.randn(1, 254, 5, 8).bfloat16().contiguous(memory_format=torch.channels_last)
+    target.check(lambda x: F.group_norm(x, 2), x)
+    assert ran(target, "short_columns"), launched(target)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fuser.kernel import crossing, regrouping
+from fuser.kernel import crossing, regrouping, sweeps
 from fuser.kernel.axes import crossing_axis
+from fuser.kernel.ir import KernelIR
 from fuser.loops.buckets import Questions
 from fuser.targets.triton.schedule import TileSchedule, extent_of
 from fuser.targets.triton.schedules.columns import columns, short_columns
@@ -29,7 +30,7 @@ def choose(work: Tileable, ask: Questions) -> list[TileSchedule]:
         if not schedule and (inner := regrouping.interleaved_axes(kernel)) and work.can_regroup:
             return _in_turn(work.sweep_by_sweep(*inner), ask)
         schedule = schedule or long_rows(work, ask)
-    elif (batch := regrouping.batch_axes(kernel)) and work.can_regroup:
+    elif (batch := regrouping.batch_axes(kernel)) and work.can_regroup and _regroups_into_few_variants(kernel):
         return _in_turn(work.sweep_by_sweep(*batch), ask)
     else:
         work = work.joined
@@ -51,6 +52,11 @@ def choose_crossing(work: CrossingKernel, ask: Questions) -> list[TileSchedule]:
         if chosen and first.is_narrow(ask, chosen[0]):
             return [chosen[0], *choose(chosen[1], ask)]
     return _in_turn(work.in_two_passes, ask)
+
+
+def _regroups_into_few_variants(kernel: KernelIR) -> bool:
+    """Each sweep becomes two kernels. If they must ask about their sizes, their variants multiply."""
+    return isinstance(extent_of(kernel.axes), int) or len(sweeps.sweeps_of(kernel)) == 1
 
 
 def _in_turn(kernels: Iterable[Tileable], ask: Questions) -> list[TileSchedule]:

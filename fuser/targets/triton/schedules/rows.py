@@ -46,8 +46,6 @@ def row_in_registers(
     """The tile that holds a whole row, if there are registers enough."""
     kernel = work.kernel
     length, words = extent_of(kernel.reduced), registers.per_element(kernel, True, lanes)
-    if work.is_brief and not isinstance(length, int):
-        return None
     most = registers.most_elements(words, 8 if lanes == 1 else 32 if lanes > 2 else 16)
     longest = min(most * MOST_THREADS, longest or most * MOST_THREADS)
     growth = 2 if lanes > 2 or isinstance(length, int) else 4  # Odd lengths are rare, and get fewer buckets.

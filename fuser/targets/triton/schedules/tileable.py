@@ -17,7 +17,6 @@ from fuser.targets.triton.chips import Chip
 from fuser.targets.triton.schedule import TileSchedule
 
 NARROW = 2**31 - 2**23  # the greatest 32-bit offset. It leaves room for the last tile, or the last share, to overhang.
-VECTOR_BYTES = 16
 
 
 def _buffers_along(kernel: KernelIR, axis: Axis) -> frozenset[Buffer]:
@@ -25,11 +24,8 @@ def _buffers_along(kernel: KernelIR, axis: Axis) -> frozenset[Buffer]:
 
 
 def widest_vector(kernel: KernelIR, position: int = -1) -> int:
-    """How many elements along an axis make 16 bytes. A mask's single bytes do not set the pace."""
-    widths = (
-        {buffer.dtype.itemsize for buffer in _buffers_along(kernel, kernel.axes[position])} if kernel.axes else set()
-    )
-    return VECTOR_BYTES // min(widths - {1} or widths) if widths else 1
+    """How many elements along an axis make 16 bytes."""
+    return tiling.vector_lanes(_buffers_along(kernel, kernel.axes[position])) if kernel.axes else 1
 
 
 class Tileable:

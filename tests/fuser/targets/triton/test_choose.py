@@ -3,9 +3,13 @@
 import math
 
 import pytest
-from kernel_text import labels, scheduled
+import torch
+from kernel_text import kernel, labels, scheduled
 
 from fuser.loops import ir
+from fuser.loops.buckets import decision_tree
+from fuser.runtime.program.records import Variant
+from fuser.targets.choice import CodeTarget, generator_for
 from fuser.targets.triton.chips import CHIPS
 
 
@@ -42,3 +46,17 @@ def test_a_row_in_registers_has_no_loop_and_a_longer_one_has_one_for_each_sweep(
         return sum(isinstance(each, ir.For) and each.kind is ir.LoopKind.SERIAL for each in ir.walk(nest.body))
 
     assert (loops(4096), loops(65536)) == (0, 2)
+
+
+@pytest.mark.parametrize(("op", "kernels"), [("sum", 2), ("var", 1)])
+def test_at_unknown_sizes_regrouping_makes_few_kernels_since_their_variants_multiply(op, kernels):
+    operands = "x: f32[m, n, 300, 8], s: f32[m, 1, 1, 8], t: f32[1, n, 1, 8]"
+    lowered = kernel(operands, "p = mul(x, s)", "q = mul(p, t)", f"y = {op}(q, axes=[0, 1, 2])", "return y")
+    generator, counts = generator_for(CodeTarget("sm_90", torch.device("cpu")), lowered, ""), []
+
+    def count(ask):
+        counts.append(len(generator.choose(ask)))
+        return Variant(())
+
+    decision_tree(lowered.facts, count)
+    assert max(counts) == kernels
