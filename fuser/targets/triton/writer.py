@@ -135,7 +135,9 @@ class TileWriter(NestWriter[TileScope]):
             accumulator, by_tile = self.accumulator(ref), dict[Tile, list[RunningState]]()
             for piece in self.held:
                 state = accumulator.state_of(self._operands(piece, ref), self.placer.mask_in_row(piece))
-                by_tile.setdefault(piece.tile(piece.kernel.reduced), []).append(state)
+                # The positions of a ragged row's edges differ from row to row, and so have the rows' lanes too.
+                along_row = piece.tile(piece.kernel.reduced) - row.tile(self.row_axes)
+                by_tile.setdefault(along_row, []).append(state)
             folded = [
                 accumulator.fold(functools.reduce(accumulator.merged, same), tile) for tile, same in by_tile.items()
             ]

@@ -47,16 +47,21 @@ def test_the_fastest_is_found_once_on_copies_and_remembered(target, clock):
     assert (target.gpu.launches[-1].name, clock) == (winner, [])
 
 
-@pytest.mark.slow
+SLOW_CASES = [
+    (lambda x: F.layer_norm(x, x.shape[1:]), (37, 1000)),
+    (lambda x: x.softmax(1), (2, 70_001)),
+    (lambda x: x.sum(0), (3000, 72)),
+    (lambda x: (x.softmax(1), x.sum(0)), (150, 200)),
+    (lambda x: x.t() + torch.ones(x.shape[::-1]).cumsum(1), (150, 200)),
+    (lambda x: (x[1:].sin(), x[:, 4:].cos()), (150, 200)),
+]
+
+
 @pytest.mark.parametrize(
     ("fn", "shape"),
     [
-        (lambda x: F.layer_norm(x, x.shape[1:]), (37, 1000)),
-        (lambda x: x.softmax(1), (2, 70_001)),
-        (lambda x: x.sum(0), (3000, 72)),
-        (lambda x: (x.softmax(1), x.sum(0)), (150, 200)),
-        (lambda x: x.t() + torch.ones(x.shape[::-1]).cumsum(1), (150, 200)),
-        (lambda x: (x[1:].sin(), x[:, 4:].cos()), (150, 200)),
+        (lambda x: x.softmax(1), (5, 501)),  # ragged rows, of which one rival takes two at a time
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES),
     ],
 )
 def test_every_rival_is_right(target, monkeypatch, fn, shape):
