@@ -91,6 +91,12 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
 
 @memoised
 def _divide_polynomials(a: Size, b: Size) -> Size | None:
+    if isinstance(b, int):  # The usual case, which needs no polynomial ring. Making one is slow.
+        terms = sympy.sympify(a).as_coefficients_dict()
+        is_whole = all(coefficient % b == 0 for coefficient in terms.values())
+        return normal(sympy.Add(*(term * (factor / b) for term, factor in terms.items()))) if is_whole else None
+    if not symbols_of(b) <= symbols_of(a):
+        return None
     _, (top, bottom) = sring([a, b], domain=sympy.QQ, expand=False)
     quotient, remainder = top.div(bottom)
     if remainder or any(coefficient.denominator != 1 for coefficient in quotient.values()):

@@ -53,6 +53,6 @@ def test_a_second_call_repeats_only_what_failed_and_a_cut_stage_is_not_ok(gpu, t
 
 
 def test_the_riskiest_tests_come_first_and_then_the_files_take_turns(gpu):
-    kernels = [f"tests/fuser/kernels/{each}" for each in ("a.py::1", "a.py::2", "b.py::1")]
+    kernels = [f"tests/fuser/targets/{each}" for each in ("a.py::1", "a.py::2", "b.py::1")]
     risky = ["tests/runtime/toolchain/c.py::1", "tests/runtime/d.py::1", "tests/models/e.py::1"]
     assert gpu.gpu_tests.riskiest_first([*kernels, *reversed(risky)]) == [*risky, kernels[0], kernels[2], kernels[1]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,12 +9,9 @@ from fuser.graph.formulas import folded
 from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import COUNTERS, Step
+from fuser.targets.parameters import unique_name
 
 _COUNTERS = Parameter("", "*i32")
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(repr(content).encode()).hexdigest()[:8]
 
 
 def _as_function(code: Code) -> str:
@@ -55,7 +51,7 @@ class Caller:
         self, label: str, called: Sequence[Step], lines: Sequence[str], grid: tuple[Formula, ...], warps: int
     ) -> Step:
         parameters, codes = tuple(self.parameters.values()), dict.fromkeys(each.code for each in called)
-        name = f"{label}_{digest((lines, parameters, warps))}"
+        name = unique_name(label, lines, parameters, warps)
         head = f"@triton.jit\ndef {name}({', '.join(each.name for each in parameters)}):"
         source = "\n\n".join([*map(_as_function, codes), *self.helpers, "\n    ".join([head, *lines]) + "\n"])
         return Step(

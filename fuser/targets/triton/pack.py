@@ -16,7 +16,8 @@ from fuser.runtime.program import formula
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Choice, Delegate, Kernel, Step, Variant
-from fuser.targets.triton.calls import Caller, digest
+from fuser.targets.parameters import unique_name
+from fuser.targets.triton.calls import Caller
 from fuser.targets.triton.chain import chain, pays
 
 
@@ -56,7 +57,7 @@ def pack(members: Sequence[Member], follower: Member | None = None) -> Kernel:
     rivals = () if follower else tuple(map(combined, zip(*(each.rivals for each in variants))))
     together, condition = replace(combined(variants), rivals=rivals), folded("and", *dict.fromkeys(conditions))
     buckets = together if condition is True else Choice(condition, together, Variant((), (), tuple(delegates)))
-    name = f"{members[0].kernel.name}_and_{len(delegates) - 1}_more_{digest((delegates, condition, together))}"
+    name = unique_name(f"{members[0].kernel.name}_and_{len(delegates) - 1}_more", delegates, condition, together)
     return Kernel(name, tuple(parameters), members[0].kernel.device, buckets)
 
 
