@@ -24,6 +24,7 @@ def case(name, expression, dynamic=False, target="cpu", **inputs):
 
 
 CASES = [
+    case("a running sum of one truth value", "x0.any(0); v0.cumsum_(0)", x0=counting(4)),
     case(
         "a result beside a transform's wrappers",
         "torch.func.jvp(lambda x: x * 2, (x0 * 1,), (x0 / 2,))[1]; v0.sum(); (v0, v1)[0]",

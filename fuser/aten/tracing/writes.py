@@ -34,8 +34,10 @@ def writes(node: fx.Node) -> bool:
 
 
 def refuse_boolean_scan(name: str, target: object, line: str) -> None:
-    """Tracing would scan in int64, and convert the result back."""
-    if name in ("cumsum_", "cumprod_") and getattr(target, "dtype", None) == torch.bool:
+    """Tracing would scan in int64, and convert the result back. Eager takes only a 0-d or an empty tensor."""
+    if name not in ("cumsum_", "cumprod_") or not isinstance(target, torch.Tensor) or target.dtype != torch.bool:
+        return
+    if target.dim() and not any(isinstance(size, int) and size == 0 for size in target.shape):
         raise SizeError(f"{name} is not implemented for a tensor of torch.bool, at {line or 'an unknown line'}")
 
 
