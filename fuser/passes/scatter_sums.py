@@ -13,7 +13,6 @@ from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.graph.uses import Users, users_of
 from fuser.passes.prices import Prices
 from fuser.passes.rewriting import Examples, Rewriter, likely
-from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.symbolic.sizes import Shape
@@ -154,12 +153,13 @@ def _in_touched_rows(b: Rewriter, scatter: Node, dtype: torch.dtype) -> Value:
         old = b.cast(as_list(read), wide.dtype)
 
     slots = b.broadcast(b.reshape(owners, _with_ones(list_shape, range(1, len(list_shape)))), list_shape)
-    by_owner: dict[str, Any] = {"axes": (None, *range(1, len(list_shape))), "failure": _failure_of(scatter)}
+    # Finding the owners has checked the indices. So reads by owner need no check, and a write to -1 is skipped.
+    by_owner: dict[str, Any] = {"axes": (None, *range(1, len(list_shape))), "failure": None}
     others = b.where(b.eq(owners, b.reshape(b.iota(owners.numel, owners.device), owners.shape)), -1, owners)
     others = b.broadcast(b.reshape(others, _with_ones(list_shape, range(1, len(list_shape)))), list_shape)
     combine = scatter.attrs["combine"]
     own = b.apply(REDUCTIONS[combine].combine, old, as_list(source))
-    totals = _scatter(b, own, [others], as_list(source), {**by_owner, "failure": None}, combine)
+    totals = _scatter(b, own, [others], as_list(source), by_owner, combine)
     new = b.reshape(b.pure("gather", [totals, slots], list_shape, **by_owner), [source.shape[axis] for axis in order])
     new = b.cast(b.permute(new, [order.index(axis) for axis in range(source.rank)]), dtype)
     return b.pure("scatter", [table, *indices, new], table.shape, route=route, combine="")
@@ -179,10 +179,6 @@ def _owners(b: Rewriter, scatter: Node, row_axes: Sequence[int]) -> Value:
     owner = _scatter(b, owner, indices, b.full(shape, 0, torch.int64, device), attrs, "")
     owner = _scatter(b, owner, indices, positions, attrs, "max")
     return b.pure("gather", [owner, *indices], shape, **attrs)
-
-
-def _failure_of(scatter: Node) -> Failure:
-    return dict(scatter.attrs["route"][0][3])["failure"]
 
 
 def _scatter(
