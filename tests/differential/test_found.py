@@ -15,6 +15,11 @@ def counting(*shape, dtype=torch.float32):
     return torch.arange(torch.Size(shape).numel()).to(dtype).view(shape)
 
 
+def test_an_exported_result_keeps_the_order_of_an_argument_with_gaps():
+    x = counting(300).as_strided((16, 4, 2), (2, 64, 32))
+    assert check(Program([{"x0": x}], (Line("v0", "x0.floor()"),), ("v0",), "export"), "cpu").outcome == "ok"
+
+
 def case(name, expression, dynamic=False, target="cpu", **inputs):
     """The last of the statements in `expression` is the result."""
     lines = tuple(Line(f"v{i}", each.strip()) for i, each in enumerate(expression.split(";")))

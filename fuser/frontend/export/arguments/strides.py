@@ -23,10 +23,16 @@ MAY_COPY = "contiguous", "reshape", "reshape_as", "flatten", "ravel"  # or give 
 
 
 def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its dimensions, from the outermost in memory. A tensor with gaps or repeats gets the contiguous order."""
-    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
-    is_permuted = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
-    return order if is_permuted else tuple(range(tensor.dim()))
+    """Its dimensions, from the outermost in memory. Eager's results keep that order, even if the tensor has gaps.
+
+    A dimension that repeats one element has no place in memory, and stays where it is.
+    """
+    dims, strides = range(tensor.dim()), tensor.stride()
+    steps = [stride for size, stride in zip(tensor.shape, strides) if size > 1 and stride]
+    if tensor.is_contiguous() or steps == sorted(steps, reverse=True):
+        return tuple(dims)
+    placed = iter(sorted((dim for dim in dims if strides[dim]), key=lambda dim: -strides[dim]))
+    return tuple(next(placed) if strides[dim] else dim for dim in dims)
 
 
 @dataclass(frozen=True)
