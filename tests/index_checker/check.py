@@ -93,7 +93,8 @@ def _assumptions(ask):
     """What a schedule has assumed of its sizes. The rest of its bucket says only which schedule is fastest."""
     held = (each for each, answer in ask._answers.items() if answer and isinstance(each, tuple))
     parts = (part for each in held for part in (each[1:] if each[0] == "and" else [each]))
-    tests = [part for part in parts if (part[0] == "==" and part[1][0] == "mod") or part[2:] == (NARROW,)]
+    # That a size is a multiple of something, that it fits 32 bits, or that it is 0.
+    tests = [part for part in parts if part[2:] == (NARROW,) or (part[0] in ("==", "<=") and part[2:] == (0,))]
     return lambda at: all(formula.evaluate(each, at.values) for each in tests)
 
 

@@ -168,7 +168,7 @@ def _shared_out(schedule: TaskSchedule, ask: Questions, least: int, too_few: int
 def _in_streams(kernel: KernelIR) -> KernelIR:
     """Have a task read several distant places side by side, if it reads little else and writes only totals.
 
-    Those are several rows, or several parts of the only row.
+    Those are several parts of the only row, or several rows that share an operand, as a matrix's share a vector.
     """
     if len(kernel.axes) > 2 or len(kernel.reduced) != 1 or len(kernel.body) > MOST_STREAMED_OPS:
         return kernel
@@ -180,7 +180,8 @@ def _in_streams(kernel: KernelIR) -> KernelIR:
         or any(isinstance(op, Part | Scan) for op in kernel.body)
     ):
         return kernel
-    count = STREAMS // len(whole)
+    shares_an_operand = any(kernel.along(op.index) == kernel.reduced for op in kernel.accesses)
+    count = STREAMS // len(whole) if shares_an_operand else 1
     if not isinstance(elements, int) or elements < LEAST_STREAMED or count < 2 or outer.extent % count:
         return kernel
     return unroll_pieces(kernel, outer, outer.extent // count) if outer.extent >= count * ENOUGH_TASKS // 2 else kernel

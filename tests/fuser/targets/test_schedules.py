@@ -252,7 +252,7 @@ def test_a_vector_times_a_dequantised_weight_is_one_kernel(target):
 @pytest.mark.parametrize("target", ["native"], indirect=True)
 def test_rows_that_are_streamed_side_by_side(target):
     def fn(x, index):
-        return x.amax(1), x.sum(1) * index, (x.T[:, index].T * 2).sum(1)
+        return x.amax(1), (x * x[0]).sum(1) * index, (x.T[:, index].T * 2).sum(1)
 
     target.check(fn, torch.randint(-8, 8, (512, 150)) / 4, torch.randperm(512), exact=True)
 
