@@ -36,7 +36,7 @@ from dataclasses import dataclass, replace
 
 from fuser.kernel import crossing, regrouping, sweeps
 from fuser.kernel.axes import crossing_axis, unroll_pieces, unroll_short_axis
-from fuser.kernel.ir import KernelIR, Part, Scan, Scatter, Store
+from fuser.kernel.ir import KernelIR, Part, Reduce, Scan, Scatter, Store
 from fuser.kernel.online import fold_dependent_reductions
 from fuser.kernel.tiling import join_for_vectors
 from fuser.loops.buckets import Questions
@@ -169,6 +169,7 @@ def _in_streams(kernel: KernelIR) -> KernelIR:
     """Have a task read several distant places side by side, if it reads little else and writes only totals.
 
     Those are several parts of the only row, or several rows that share an operand, as a matrix's share a vector.
+    Rows of a maximum gain too: each of its steps waits long for the last, and other rows fill that time.
     """
     if len(kernel.axes) > 2 or len(kernel.reduced) != 1 or len(kernel.body) > MOST_STREAMED_OPS:
         return kernel
@@ -181,7 +182,8 @@ def _in_streams(kernel: KernelIR) -> KernelIR:
     ):
         return kernel
     shares_an_operand = any(kernel.along(op.index) == kernel.reduced for op in kernel.accesses)
-    count = STREAMS // len(whole) if shares_an_operand else 1
+    has_slow_steps = any(isinstance(op, Reduce) and op.kind in ("max", "min") for op in kernel.body)
+    count = STREAMS // len(whole) if shares_an_operand or has_slow_steps else 1
     if not isinstance(elements, int) or elements < LEAST_STREAMED or count < 2 or outer.extent % count:
         return kernel
     return unroll_pieces(kernel, outer, outer.extent // count) if outer.extent >= count * ENOUGH_TASKS // 2 else kernel
