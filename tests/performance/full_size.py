@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 import statistics
 import sys
@@ -50,6 +51,18 @@ def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) ->
     return [cost for pair in pairs for cost in costs_of(*pair)]
 
 
+def widest_allowed(w: spec.Workload, size: str) -> int:
+    """16 bytes, unless operands of different shapes have rows of another length, whose starts cannot all be aligned."""
+    with FakeTensorMode():
+        args = tree_leaves(w.build(size, "cpu", DTYPE, False))
+    shapes = {each.shape for each in args if isinstance(each, torch.Tensor) and each.dim() > 1}
+    return (
+        VECTOR_BYTES
+        if len(shapes) < 2
+        else math.gcd(VECTOR_BYTES, *(s[-1] * DTYPE.itemsize for s in shapes if s[-1] > 1))
+    )
+
+
 def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
     from fuser.kernel import traffic
 
@@ -92,10 +105,9 @@ class Occupancy(NamedTuple):
     access: int
     in_flight: int  # the bytes that a multiprocessor's threads load in one turn of the main loop
 
-    @property
-    def is_enough(self) -> bool:
+    def is_enough(self, access: int) -> bool:
         hides_latency = self.warps >= LEAST_WARPS or self.in_flight >= LEAST_IN_FLIGHT
-        return self.blocks >= LEAST_BLOCKS and hides_latency and not self.spills and self.access >= VECTOR_BYTES
+        return self.blocks >= LEAST_BLOCKS and hides_latency and not self.spills and self.access >= access
 
 
 def occupancy(cost: Any, chip: Any) -> Occupancy:
@@ -142,7 +154,7 @@ def main() -> int:
             len(ours),
             sum(each.bytes for each in ours) / compulsory,
         )
-        missed = not all(each.is_enough for each in large)
+        missed = not all(each.is_enough(widest_allowed(w, "gpu2" if opts.dynamic else "gpu")) for each in large)
         if opts.workloads == spec.DEFAULT_FILE:  # Awkward shapes may spend a launch or a workspace on wider accesses.
             missed |= row[2] > row[0] or row[3] > 1.02 * row[1]
         failed |= missed
