@@ -32,6 +32,7 @@ class _Handler:
         self.theirs, self.outer = theirs, _unbroken(inspect.currentframe())  # The caller may be an import itself.
         self.retry: threading.Timer | None = None
         self.is_closing = False
+        self.was_interrupted = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.retry:
@@ -42,7 +43,11 @@ class _Handler:
                 self.retry.start()
         else:
             self.retry = None
-            self.theirs(number, frame)
+            try:
+                self.theirs(number, frame)
+            except KeyboardInterrupt:
+                self.was_interrupted = True
+                raise
 
 
 @contextmanager
@@ -59,6 +64,8 @@ def interrupted_safely() -> Iterator[None]:
     signal.signal(signal.SIGINT, handler := _Handler(theirs))
     try:
         yield
+        if handler.was_interrupted:  # Something swallowed it, as Dynamo's guards and Python's `__del__` do.
+            raise KeyboardInterrupt
     finally:
         handler.is_closing = True
         if (retry := handler.retry) and retry.is_alive():

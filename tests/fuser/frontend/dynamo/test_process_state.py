@@ -1,6 +1,7 @@
 """What a compilation takes from the process's settings, and what it leaves behind."""
 
 import _thread
+import contextlib
 import importlib
 import signal
 import sys
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.frontend.dynamo.aot import stages
+from fuser.runtime.interrupts import interrupted_safely
 
 
 @pytest.mark.parametrize("how", [fuser.compile, lambda fn: torch.compile(fn, backend="fuser")], ids=["ours", "torch"])
@@ -96,3 +98,10 @@ def test_a_forked_child_runs_what_eager_can(run_script):
         work()
         """
     )
+
+
+def test_ctrl_c_that_is_swallowed_during_a_compilation_is_raised_after_it(request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    with pytest.raises(KeyboardInterrupt), interrupted_safely(), contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
