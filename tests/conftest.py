@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,21 @@ from fuser.runtime.plan.checker import check_plan
 from fuser.runtime.plan.planner import plan_program
 
 use_checkout()
+
+
+# Combinations of parameters that take several seconds each. Their neighbours stay in the default suite.
+SLOW_COMBINATIONS = re.compile(
+    r"targets/test_(crossing|schedules)\.py::.*\[ptxsim-dynamic(?!-shape3)"
+    r"|test_triton_kernels_match_eager_under_ptxsim\[(llama|bert)"
+    r"|test_a_gpu_users_graph_fuses_and_builds_without_spills\[(gpt2|bert)"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_COMBINATIONS.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_configure(config):

@@ -5,6 +5,7 @@ Tracing may add guards on sizes, so one key can stand for a few entries: the fir
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
 import pickle
@@ -73,8 +74,12 @@ class Place:
 
     def __init__(self, key: str, module: fx.GraphModule) -> None:
         self.cache, self.is_off = DiskCache(), torch.compiler.config.force_disable_caches
-        self.names = [f"{key}.{number}" for number in range(ENTRIES)]
         self.lines = [users_line(node) for node in _nodes(module)]
+        # An entry's lines can be moved to these only if the same nodes share a line, and the same nodes have none.
+        numbers = {"": 0}
+        sharing = [numbers.setdefault(line, len(numbers)) for line in self.lines]
+        key = hashlib.sha256(f"{key} {sharing}".encode()).hexdigest()
+        self.names = [f"{key}.{number}" for number in range(ENTRIES)]
         launches = filter(dynamo.is_a_launch, _nodes(module))
         self.users_kernels = [UsersKernel(*dynamo.launched_by(node)[:2]) for node in launches]
         self.sizes = SizeGuards([node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")])

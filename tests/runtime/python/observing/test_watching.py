@@ -27,5 +27,7 @@ def test_a_bad_value_names_each_line_of_its_kernel(fresh_dynamo):
         y = x.log()
         return y + 1
 
+    with pytest.raises(FloatingPointError):  # This leaves the same graph in the cache, with both ops on one line.
+        fuser.compile(lambda x: x.log() + 1, check_values="nan")(-torch.ones(2))
     with pytest.raises(FloatingPointError, match=r"y = x.log\(\)\n +or .*return y \+ 1"):
         fuser.compile(fn, check_values="nan")(-torch.ones(2))
