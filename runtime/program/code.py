@@ -26,7 +26,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Code:
-    """`source` stands alone, and defines a function called `name`."""
+    """`source` defines a function called `name`, and needs nothing but the `links`."""
 
     name: str
     target: str  # "cpu" for C; "interpreter", or a GPU such as "sm_90", for Triton
@@ -34,3 +34,4 @@ class Code:
     parameters: tuple[Parameter, ...]
     warps: int = 0  # Triton only
     asserts: bool = False  # Triton only: the source calls `tl.device_assert`
+    links: tuple[str, ...] = ()  # C only: the sources of functions that many kernels call, which are compiled once

@@ -93,7 +93,7 @@ class Toolchain:
             missing = [code for code in codes if kernels[code].binary is None]
             if len(missing) > 1:
                 library = native.joined(missing)
-                binary = native.build(library, self.source_path(library), missing)
+                binary = native.build(library, self.source_path(library), missing, self._objects(library))
                 for code in missing:
                     kernels[code].binary = binary
                     counters.count_compilation()
@@ -127,12 +127,28 @@ class Toolchain:
         kernel.binary = kernel.binary or self._cache.get(kernel.key)
         if kernel.binary is None:
             with needing_room():
-                kernel.binary = _compiler_for(code).build(code, self.source_path(code))
+                if code.links:
+                    kernel.binary = native.build(code, self.source_path(code), (), self._objects(code))
+                else:
+                    kernel.binary = _compiler_for(code).build(code, self.source_path(code))
             counters.count_compilation()
             self._cache.put(kernel.key, kernel.binary)
         else:
             counters.count_hit()
         return kernel.binary
+
+    def _objects(self, code: Code) -> list[Binary]:
+        """The object files of its `links`. They are cached as kernels are, but not counted."""
+        objects = []
+        for link in native.links_of(code):
+            entry = self._kernel(link)
+            with entry.lock:
+                entry.binary = entry.binary or self._cache.get(entry.key)
+                if entry.binary is None:
+                    entry.binary = native.build_object(link, self.source_path(link))
+                    self._cache.put(entry.key, entry.binary)
+                objects.append(entry.binary)
+        return objects
 
 
 def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:

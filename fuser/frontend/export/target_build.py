@@ -82,7 +82,7 @@ def _as_saved(names: Mapping[str, str], record: Any) -> Any:
     file's bytes do not depend on where the model's code lay.
     """
     if isinstance(record, Code):
-        return replace(record, source="")
+        return replace(record, source="", links=())
     if isinstance(record, Require):
         record = replace(record, message=renamed(record.message, names))
     if getattr(record, "line", ""):

@@ -52,6 +52,7 @@ _GCC_FLAGS = (
 )
 _CLANG_FLAGS = ("-fvectorize", "-fslp-vectorize")
 _LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
+_OBJECT_FLAGS = ("-c", "-fvisibility=hidden")
 _OMP_PAUSE_SOFT = 1
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's runtime has them too
 
@@ -76,28 +77,54 @@ def c_flags(target: str = "cpu") -> list[str]:
 
 def fingerprint(code: Code) -> object:
     compiler = [program_identity(word) or word for word in c_compiler()]
-    flags = _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _isa_flags(code.target)
+    flags = _COMMON_FLAGS, _GCC_FLAGS, _CLANG_FLAGS, _OBJECT_FLAGS, _isa_flags(code.target)
     return compiler, flags, python_entry.source_for(code), _processor(), platform.libc_ver()
 
 
-def build(code: Code, path: Path, members: Sequence[Code] = ()) -> Binary:
-    """`members` are those that were `joined` to make `code`. `path` is only for messages: it may have been deleted."""
+def build(code: Code, path: Path, members: Sequence[Code] = (), objects: Sequence[Binary] = ()) -> Binary:
+    """`members` are those that were `joined` to make `code`, and `objects` are its `links`, from `build_object`.
+
+    `path` is only for messages: it may have been deleted.
+    """
+    entry = "".join(map(python_entry.source_for, members or [code])) if code.target == "cpu" else ""
+    return _compile(code, path, f"{code.source}\n{entry}", _LINK_FLAGS, objects)
+
+
+def links_of(code: Code) -> list[Code]:
+    """Each of its `links` as code of its own, which is the same for all kernels of a target that link it."""
+    return [Code(_named("linked", source), code.target, source, ()) for source in code.links]
+
+
+def build_object(link: Code, path: Path) -> Binary:
+    """An object file. A library that it is linked into keeps its functions to itself."""
+    return _compile(link, path, link.source, _OBJECT_FLAGS)
+
+
+def _compile(code: Code, path: Path, source: str, flags: Sequence[str], objects: Sequence[Binary] = ()) -> Binary:
     with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
-        library = Path(folder, "kernel.so")
-        entry = "".join(map(python_entry.source_for, members or [code])) if code.target == "cpu" else ""
-        source = f"#line 1 {json.dumps(path.name)}\n{code.source}\n{entry}"
-        command = [*c_compiler(), *c_flags(code.target), *_LINK_FLAGS, "-x", "c", "-", "-o", str(library), "-lm"]
+        output = Path(folder, "kernel.o" if "-c" in flags else "kernel.so")
+        inputs = [Path(folder, f"{each.name}.o") for each in objects]
+        for file, binary in zip(inputs, objects):
+            file.write_bytes(binary.image)
+        command = [*c_compiler(), *c_flags(code.target), *flags, *map(str, inputs), "-x", "c", "-", "-o", str(output)]
+        command += [] if "-c" in flags else ["-lm"]
+        source = f"#line 1 {json.dumps(path.name)}\n{source}"
         in_english = os.environ | {"LC_ALL": "C"}  # so that a full disk can be told from a bug
         result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", env=in_english)
         if result.returncode:
             raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
-        return Binary(code.name, code.target, library.read_bytes())
+        return Binary(code.name, code.target, output.read_bytes())
 
 
 def joined(codes: Sequence[Code]) -> Code:
     """One library with all of their functions. Starting the compiler costs about as much as a typical kernel."""
     source = "\n".join(each.source for each in codes)
-    return Code(f"library_{hashlib.sha256(source.encode()).hexdigest()[:16]}", codes[0].target, source, ())
+    links = tuple(dict.fromkeys(link for each in codes for link in each.links))
+    return Code(_named("library", source), codes[0].target, source, (), links=links)
+
+
+def _named(kind: str, source: str) -> str:
+    return f"{kind}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
 
 
 def load(code: Code, binary: Binary, cache: DiskCache) -> Callable[..., int]:

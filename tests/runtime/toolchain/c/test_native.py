@@ -1,8 +1,11 @@
 """C kernels build for this processor, and run on PyTorch's threads outside the GIL."""
 
+import dataclasses
+import shutil
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import torch
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.program.code import Code
 from fuser.runtime.toolchain import BuildError, batches, c_compiler, c_flags
+from fuser.runtime.toolchain.binaries.cache import DiskCache
 from fuser.runtime.toolchain.c import native
 
 
@@ -141,3 +145,52 @@ def test_a_batch_takes_one_run_of_the_compiler_and_a_failure_names_its_kernel(to
     assert (len(runs), counts()) == (1, (3, 3))
     with pytest.raises(BuildError, match="kernel broken failed"):
         toolchain.build_batch([code("whole", "return 0;"), code("broken", "return nothing;")])
+
+
+def linking(name, *links):
+    """A kernel that returns the sum of what the functions called `links` return, which is the length of each name."""
+    source = f"""
+        #ifndef SHARED
+        #define SHARED
+        void fuser_use_openmp(void *a, void *b, void *c) {{}}
+        #endif
+        {" ".join(f"int {link}(void);" for link in links)}
+        int {name}(int threads) {{ return {" + ".join(f"{link}()" for link in links)}; }}"""
+    return Code(name, "cpu", source, (), links=tuple(f"int {link}(void) {{ return {len(link)}; }}" for link in links))
+
+
+@pytest.fixture
+def objects_built(monkeypatch):
+    built, build = [], native.build_object
+    monkeypatch.setattr(native, "build_object", lambda link, path: built.append(link.target) or build(link, path))
+    return built
+
+
+def test_a_link_is_compiled_once_for_each_target(toolchain, restart, objects_built, counts):
+    with ThreadPoolExecutor(3) as threads:
+        launchers = list(threads.map(toolchain.load, [linking(f"kernel{n}", "one") for n in range(3)]))
+    assert [launch(1) for launch in launchers] == [3, 3, 3]
+    restart()
+    batch = [linking("first", "one"), linking("second", "one", "three")]
+    toolchain.build_batch(batch)
+    assert [toolchain.load(each)(1) for each in batch] == [3, 8]
+    toolchain.build(dataclasses.replace(batch[0], target="cpu-baseline"))
+    assert (objects_built, counts()) == (["cpu", "cpu", "cpu-baseline"], (6, 0))
+
+
+def test_a_link_is_hidden_and_outlives_the_cache(toolchain, objects_built, tmp_path):
+    binary = toolchain.build(linking("first", "one"))
+    library = native.open_library(binary, DiskCache(tmp_path / "cache"))
+    assert (hasattr(library, "first"), hasattr(library, "one")) == (True, False)
+    shutil.rmtree(tmp_path / "cache")
+    assert toolchain.load(linking("second", "one"))(1) == 3
+    assert objects_built == ["cpu"]
+
+
+def test_a_changed_link_changes_the_kernel_and_a_broken_one_shows_its_source(toolchain):
+    code = linking("kernel", "one")
+    assert toolchain.load(code)(1) == 3
+    assert toolchain.load(dataclasses.replace(code, links=("int one(void) { return 1; }",)))(1) == 1
+    with pytest.raises(BuildError, match="nothing") as failure:
+        toolchain.build(dataclasses.replace(code, links=(broken := "int one(void) { return nothing; }",)))
+    assert failure.value.path.read_text() == broken

@@ -1,0 +1,19 @@
+"""The source of the functions that include/dot.h declares. A kernel that calls them lists it in `Code.links`."""
+
+from __future__ import annotations
+
+import functools
+from importlib import resources
+
+import torch
+
+# How the functions' names end, as in `fz_dot_bf16`.
+SUFFIXES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8"}
+_FILES = ("math.h", "dot.h", "dot.c")
+
+
+@functools.cache
+def microkernels(dtype: torch.dtype) -> str:
+    """Each type has a source of its own, so that a model builds only those that it uses."""
+    folder = resources.files(__package__).joinpath("include")
+    return "\n".join([f"#define FZ_{SUFFIXES[dtype].upper()}", *(folder.joinpath(name).read_text() for name in _FILES)])
