@@ -10,7 +10,7 @@ import logging
 import operator
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
@@ -138,6 +138,24 @@ def dense_gradients() -> Patch:
         return MemoryFormatMeta(memory_format=suggest_memory_format(result))
 
     return wrapped(MemoryFormatMeta, "from_tensor", layout)
+
+
+def strides_corrected(correct: Callable[[Any, Any, Any], Sequence[Any] | None]) -> Patch:
+    """The tracer mispredicts some results' strides.
+
+    `correct` is given an op, its arguments and its fake result. It returns better strides, or None.
+    """
+
+    def dispatch(original: Any, mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = original(mode, op, types, args, kwargs or {})
+        if not isinstance(result, FakeTensor) or result.constant is not None:
+            return result
+        if (strides := correct(op, args, result)) is None:
+            return result
+        with mode:
+            return torch.empty_strided(result.shape, strides, dtype=result.dtype, device=result.device)
+
+    return wrapped(FakeTensorMode, "dispatch", dispatch)
 
 
 def unused_checks_kept(can_fail: Callable[[fx.Node], bool]) -> Patch:

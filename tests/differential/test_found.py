@@ -73,6 +73,10 @@ CASES = [
         "a tangent that needs a gradient", "torch.func.jvp(lambda t: t * 2, (x0 * 1,), (x0 / 2,))[1]; v0.sum(0)",
         x0=counting(2, 3).requires_grad_(),
     ),
+    case(
+        "contiguous operands with a permuted result", "x0 - x1",
+        x0=counting(33).as_strided((1, 1, 33), (1, 33, 1)), x1=counting(33, 1),
+    ),
     case("a permuted write under vmap", "torch.vmap(lambda t: (t * 2).T.cumsum_(1) + 1)(x0)", x0=counting(2, 3, 4)),
 ]  # fmt: skip
 

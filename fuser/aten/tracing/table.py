@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx
 
-from fuser.aten.tracing import attention_layers, eager_layouts, refusals, transfers, whole_interpolation
+from fuser.aten.tracing import (
+    attention_layers,
+    eager_layouts,
+    elementwise_layouts,
+    refusals,
+    transfers,
+    whole_interpolation,
+)
 from fuser.aten.tracing.decompositions import DECOMPOSED, REGISTERED
 from fuser.torch_private import aot_autograd
 
@@ -27,7 +35,14 @@ def decomposition_table(*more: str) -> dict[Any, Any]:
     return {op: steps for op, steps in table.items() if op not in REGISTERED}
 
 
+@contextmanager
+def tracing_corrected() -> Iterator[None]:
+    """The corrections that a table of decompositions cannot make. Every tracing to ATen ops needs them."""
+    with whole_interpolation.kept_whole(), elementwise_layouts.laid_out_as_in_eager():
+        yield
+
+
 def trace_steps(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
     """While a graph is being compiled: a function of some of its values, as functional ATen ops."""
-    with whole_interpolation.kept_whole():
+    with tracing_corrected():
         return aot_autograd.trace_function(function, examples, decomposition_table())

@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from fuser.aten.importer.early_checks import can_fail
-from fuser.aten.tracing import eager_layouts, whole_interpolation
-from fuser.aten.tracing.table import decomposition_table
+from fuser.aten.tracing import eager_layouts
+from fuser.aten.tracing.table import decomposition_table, tracing_corrected
 from fuser.aten.tracing.writes import mark_writes
 from fuser.torch_private import aot_autograd, patches
 from fuser.torch_private.aot_autograd import GraphCompiler, Partitioner
@@ -24,5 +24,5 @@ def trace_to_aten(
 ) -> Callable[..., Any]:
     """AOTAutograd calls the last three back. Its graphs are functional, but for a last `copy_` into a mutated input."""
     mark_writes(module)
-    with whole_interpolation.kept_whole(), eager_layouts.group_norms_laid_out(), patches.unused_checks_kept(can_fail):
+    with tracing_corrected(), eager_layouts.group_norms_laid_out(), patches.unused_checks_kept(can_fail):
         return aot_autograd.trace(module, inputs, forward, backward, partition, decomposition_table())

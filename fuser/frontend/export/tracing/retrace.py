@@ -19,8 +19,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.traced_sizes import guard_ones
-from fuser.aten.tracing import whole_interpolation, written_windows
-from fuser.aten.tracing.table import decomposition_table
+from fuser.aten.tracing import written_windows
+from fuser.aten.tracing.table import decomposition_table, tracing_corrected
 from fuser.aten.tracing.writes import mark_writes, refuse_boolean_scan
 from fuser.aten.tracing.written_layouts import is_permuted, loses_its_layout, write_
 from fuser.frontend.export.arguments.strides import source_of
@@ -103,7 +103,7 @@ def retrace(
     mark_writes(program.graph_module)
     table = decomposition_table("cudnn_batch_norm")
     try:
-        with whole_interpolation.kept_whole():
+        with tracing_corrected():
             module, written = tracing.trace(run, [*operands.values(), *map(stand_in, used)], table, KEPT_WHOLE)
     except LayoutChanged:
         raise UnsupportedError("the model changes an input's or a buffer's shape or storage in place") from None
