@@ -9,7 +9,7 @@ import torch
 
 # How the functions' names end, as in `fz_dot_bf16`.
 SUFFIXES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8"}
-_FILES = ("math.h", "dot.h", "dot.c")
+_FILES = ("math.h", "dot.h", "dot_words.h", "dot_pack.c", "dot.c")
 
 
 @functools.cache

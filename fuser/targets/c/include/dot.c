@@ -1,45 +1,171 @@
-/* The functions of dot.h for one type, which one of FZ_F32, FZ_F64, FZ_BF16, FZ_F16 and FZ_I8 selects. */
+/* fz_dot, and the microkernels.
+ *
+ *     for each slab of the depth:
+ *         for each batch of lines:           copied to the stack, unless their words can be read where they lie
+ *             for each ROWS of them:
+ *                 for each strip of the panel:      streams from the second-level cache
+ *                     for each word:                sums[row][vector] += word of the row * vector of the strip
+ *
+ * The unpacked operand is often a weight that is in no cache. So while a microkernel multiplies, it prefetches the
+ * lines that come next. */
 
-#if defined(FZ_F32)
-#define NAMED(function) function##_f32
-#define WIDEN(x) (x)
-typedef float element, sum;
-#elif defined(FZ_F64)
-#define NAMED(function) function##_f64
-#define WIDEN(x) (x)
-typedef double element, sum;
-#elif defined(FZ_BF16)
-#define NAMED(function) function##_bf16
-#define WIDEN(x) fz_from_bf16(x)
-typedef uint16_t element;
-typedef float sum;
-#elif defined(FZ_F16)
-#define NAMED(function) function##_f16
-#define WIDEN(x) fz_from_f16(x)
-typedef uint16_t element;
-typedef float sum;
+#define FEWER_ROWS 4 /* blocks of 6 and of 4 add up to any even number of lines, from 4 */
+#define BATCH 12
+#define COPY_PITCH 16
+
+/* The addresses to prefetch, one for every two words: eight that are `near` bytes apart, and then `far` bytes on. */
+typedef struct {
+    uintptr_t first;
+    int64_t near, far;
+} prefetches;
+
+/* A microkernel's arguments. Word w of a row is at rows[row] + w * step. */
+typedef struct {
+    const char *const *rows;
+    int64_t row_count, step, words;
+    const vector *strip;
+    sum *acc;
+    int64_t pitch;
+    int accumulate;
+    prefetches ahead;
+} block;
+
+#define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+
+INLINE void multiply_word(int rows, int vectors, vector sums[ROWS][VECTORS], const char *const lines[ROWS],
+                          int64_t offset, const vector *strip) {
+    vector words[VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) words[v] = strip[v];
+    EACH_SUM sums[r][v] = multiply_add(sums[r][v], LOAD(word, lines[r] + offset), words[v]);
+}
+
+/* `rows` and `vectors` are constants, so that the sums are registers. */
+INLINE void multiply_block(int rows, int vectors, const block *b) {
+    const int64_t step = b->step, near = b->ahead.near;
+    const vector *strip = b->strip, *const pairs_end = strip + (b->words & -2) * vectors;
+    const char *lines[ROWS];
+    vector sums[ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++) lines[r] = b->rows[r];
+    EACH_SUM sums[r][v] = BIAS ? strip[b->words * vectors + v] : (vector){0};
+
+    int64_t offset = 0;
+    for (uintptr_t eight = b->ahead.first; strip < pairs_end; eight += b->ahead.far) {
+        const vector *const end = strip + MIN(16 * vectors, pairs_end - strip);
+        uintptr_t ahead = eight;
+        do {
+            __builtin_prefetch((const void *)ahead, 0, 2);
+            ahead += near;
+            multiply_word(rows, vectors, sums, lines, offset, strip);
+            offset += step;
+            multiply_word(rows, vectors, sums, lines, offset, strip + vectors);
+            offset += step;
+        } while ((strip += 2 * vectors) < end);
+    }
+    if (b->words % 2) multiply_word(rows, vectors, sums, lines, offset, strip);
+
+    const int64_t row_count = b->row_count, pitch = b->pitch, accumulate = b->accumulate;
+    sum *acc = b->acc;
+    UNROLLED for (int r = 0; r < rows; r++, acc += pitch) {
+        if (r == row_count) break;
+        vector_of_sums *to = (vector_of_sums *)acc;
+        if (accumulate) UNROLLED for (int v = 0; v < vectors; v++) to[v] += (vector_of_sums)sums[r][v];
+        else UNROLLED for (int v = 0; v < vectors; v++) to[v] = (vector_of_sums)sums[r][v];
+    }
+}
+
+#if VECTORS == 4
+#define EACH_WIDTH(f) f(1) f(2) f(3) f(4)
 #else
-#define NAMED(function) function##_i8
-#define WIDEN(x) (int32_t)(x)
-typedef int8_t element;
-typedef int32_t sum;
+#define EACH_WIDTH(f) f(1) f(2)
 #endif
+#define DEFINE_MICROKERNELS(vectors) \
+    static void full_block_##vectors(const block *b) { multiply_block(ROWS, vectors, b); } \
+    static void short_block_##vectors(const block *b) { multiply_block(FEWER_ROWS, vectors, b); }
+#define LIST_MICROKERNELS(vectors) {short_block_##vectors, full_block_##vectors},
 
-void NAMED(fz_pack)(sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth) {
-    for (int64_t j = 0; j < (lines + 15 & -16); j++)
-        for (int64_t k = 0; k < depth; k++)
-            panel[(j & -16) * depth + k * 16 + j % 16] = j < lines ? WIDEN(data[starts[j] + k * step]) : 0;
+EACH_WIDTH(DEFINE_MICROKERNELS)
+static void (*const microkernels[VECTORS][2])(const block *) = {EACH_WIDTH(LIST_MICROKERNELS)};
+
+/* ---- Finding the words of a batch of lines. Each function sets `rows`, and returns the step in bytes. ---- */
+
+INLINE int can_read_in_place(const operand *from) {
+    return WORDS_LIE_IN_MEMORY && !BIAS && (GROUP == 1 || (from->step == 1 && from->depth % GROUP == 0));
+}
+
+INLINE int64_t rows_in_place(const char **rows, const operand *from, int64_t count) {
+    for (int64_t i = 0; i < count; i++) rows[i] = (const char *)(from->data + from->starts[i]);
+    return from->step * (int64_t)sizeof(word);
+}
+
+/* Lines of step 1 are copied one after another. */
+static int64_t rows_copied_along(const char **rows, const operand *from, int64_t count, vector *copy) {
+    const int64_t depth = from->depth, words = words_in(depth), whole = depth / (GROUP * LANES);
+    for (int64_t i = 0; i < count; i++, copy += vectors_in(words)) {
+        const element *line = from->data + from->starts[i];
+        for (int64_t v = 0; v < whole; v++) copy[v] = words_along_line(line + v * GROUP * LANES) ^ BIAS;
+        for (int64_t w = whole * LANES; w < words; w++)
+            ((word *)copy)[w] = word_at(line + w * GROUP, 1, depth - w * GROUP) ^ BIAS;
+        rows[i] = (const char *)copy;
+    }
+    return sizeof(word);
+}
+
+/* Other lines are copied side by side, as in a strip. */
+static int64_t rows_copied_across(const char **rows, const operand *from, int64_t count, vector *copy) {
+    const int64_t vectors = vectors_in(count);
+    operand rest = *from;
+    for (int64_t v = 0; v < vectors; v++, rest.starts += LANES, rest.lines -= LANES) copy_lines(copy + v, vectors, &rest);
+    if (BIAS)
+        for (int64_t v = 0; v < vectors * words_in(from->depth); v++) copy[v] ^= BIAS;
+    for (int64_t i = 0; i < count; i++) rows[i] = (const char *)((word *)copy + i);
+    return vectors * VECTOR_BYTES;
+}
+
+/* ---- The loops around the microkernels ---- */
+
+/* How many of `left` lines to take, when at most `most` can be. 8 are cut into 4 + 4, rather than 6 + 2. */
+INLINE int64_t lines_to_take(int64_t left, int64_t most) {
+    return left <= most ? left : left <= most + 2 ? most - 2 : most;
+}
+
+INLINE prefetches to_prefetch(const operand *rest, int64_t next, int64_t call) {
+    const int64_t size = sizeof(element), last = rest->lines - 1;
+    const int64_t *start = rest->starts + MIN(next, last);
+    const uintptr_t first = (uintptr_t)(rest->data + *start);
+    if (rest->step == 1) return (prefetches){first, next < last ? (start[1] - start[0]) * size : 0, 16 * GROUP * size};
+    const int64_t step = rest->step * size, half = rest->depth / 2 * step;
+    return (prefetches){first + call % 2 * half + (call / 2 % 2 ? 0 : 15 * size), step, 8 * step};
+}
+
+static void dot_slab(sum *acc, int64_t pitch, operand rest, const vector *slab, int64_t panel_lines, int accumulate) {
+    vector copy[COPY_PITCH * SLAB_WORDS / LANES];
+    const char *rows[BATCH + ROWS];
+    block b = {.words = words_in(rest.depth), .pitch = pitch, .accumulate = accumulate};
+    for (int64_t count; rest.lines > 0; rest.starts += count, rest.lines -= count) {
+        count = lines_to_take(rest.lines, BATCH);
+        const int in_place = can_read_in_place(&rest);
+        b.step = in_place         ? rows_in_place(rows, &rest, count)
+                 : rest.step == 1 ? rows_copied_along(rows, &rest, count, copy)
+                                  : rows_copied_across(rows, &rest, count, copy);
+        for (int i = 0; i < FEWER_ROWS; i++) rows[count + i] = rows[0]; /* multiplied, but not stored */
+        int64_t call = 0;
+        for (int64_t row = 0; row < count; row += b.row_count, acc += b.row_count * pitch) {
+            b.rows = rows + row, b.row_count = lines_to_take(count - row, ROWS), b.strip = slab, b.acc = acc;
+            for (int64_t left = vectors_in(panel_lines), vectors; left > 0; left -= vectors) {
+                vectors = strip_vectors(left);
+                b.ahead = to_prefetch(&rest, rest.step == 1 ? row + count : count, call++);
+                microkernels[vectors - 1][b.row_count > FEWER_ROWS](&b);
+                b.strip += vectors * strip_rows(rest.depth), b.acc += vectors * LANES;
+            }
+        }
+    }
 }
 
 void NAMED(fz_dot)(sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step, int64_t lines,
                    const sum *panel, int64_t panel_lines, int64_t depth, int accumulate) {
-    for (int64_t i = 0; i < lines; i++)
-        for (int64_t j = 0; j < panel_lines; j += 16) {
-            sum sums[16] = {0}, *to = acc + i * pitch + j;
-            for (int64_t k = 0; k < depth; k++) {
-                const sum factor = WIDEN(data[starts[i] + k * step]);
-                for (int lane = 0; lane < 16; lane++) sums[lane] += factor * panel[j * depth + k * 16 + lane];
-            }
-            for (int lane = 0; lane < 16; lane++) to[lane] = accumulate ? to[lane] + sums[lane] : sums[lane];
-        }
+    const vector *slab = (const vector *)panel;
+    for (int64_t k = 0; k < depth; k += SLAB_DEPTH, slab += vectors_in(panel_lines) * strip_rows(SLAB_DEPTH)) {
+        const operand part = {data + k * step, starts, step, lines, MIN(SLAB_DEPTH, depth - k)};
+        dot_slab(acc, pitch, part, slab, panel_lines, accumulate || k > 0);
+    }
 }
