@@ -16,7 +16,11 @@ from fuser.runtime.program.records import Settings
 DEVICES = ("cpu", "cuda")  # those that kernels run on
 GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")  # each has a row in targets/triton/chips.py
 TARGETS = ("auto", "triton", "interpreter", "cpu", *GPUS)
-CHOICES = {"order": ("dependency", "trace"), "check_values": ("off", "nan", "finite")}
+CHOICES = {
+    "order": ("dependency", "trace"),
+    "check_values": ("off", "nan", "finite"),
+    "products": ("auto", "generated", "library"),
+}
 MODES: dict[str, dict[str, bool]] = {  # `torch.compile`'s, and the options that each switches on
     "default": {},
     "lite": {},
@@ -85,6 +89,7 @@ class Options:
     autotune: bool = False  # time a few schedules when a variant is first launched on a GPU
     eager_random: bool = False  # draw eager's own random numbers, with unfused ops
     eager_rounding: bool = False  # round a half-precision result after every op
+    products: str = "auto"  # whether matrix products are our kernels or a library's
     freeze: bool = False  # take the weights of a graph with no gradients for constants
     order: str = "dependency"
     cuda_graphs: bool = False

@@ -31,6 +31,7 @@ from fuser.passes.partition.halves import Halves, partition
 from fuser.passes.partition.joint import Joint
 from fuser.passes.prices import prices_for
 from fuser.passes.scatter_sums import add_into_scatters, widen_touched_rows
+from fuser.passes.sinking import sink_products
 from fuser.runtime.program.records import Kernel, Program
 
 _log = logging.getLogger("fuser.compiler")
@@ -118,10 +119,11 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
     run(widen_touched_rows, prices, examples)
     run(remove_dead_nodes)
     run(read_before_writing)
-    run(place_anchors, prices)
+    run(place_anchors, prices, examples)
     run(remove_dead_nodes)
     run(bound_indices)
     run(write_scatters_in_place)
+    run(sink_products)
     run(write_into_concatenations)
 
 

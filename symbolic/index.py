@@ -158,6 +158,10 @@ def dot(indices: Iterable[Index], weights: Iterable[Size]) -> Index:
     return sum((index * weight for index, weight in zip(indices, weights)), Index())
 
 
+def extent_of(axes: Iterable[Axis]) -> Size:
+    return sizes.product(axis.extent for axis in axes)
+
+
 def flatten(axes: Sequence[Axis]) -> Index:
     """The position of a point among all those of `axes`, the last varying fastest."""
     return dot(map(Index.of, axes), sizes.contiguous_strides([axis.extent for axis in axes]))

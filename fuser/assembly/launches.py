@@ -72,7 +72,8 @@ def plan_launches(
         if graph.frozen and all(is_frozen(graph, each) for each in fused.buffers):  # It will be run only once.
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4
-        return fused.group.device, fused.hints, None if is_light else fused.group.label
+        is_a_product = any(op.op == "contract" for op in fused.group.ops)
+        return fused.group.device, fused.hints, None if is_light else "product" if is_a_product else fused.group.label
 
     def launch(siblings: list[Fused]) -> PlannedLaunch:
         members = [kernels[each] for each in siblings]

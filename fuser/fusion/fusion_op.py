@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuser.graph.ir import Node, Value
 from fuser.graph.views import fills_its_span
-from fuser.groups.group import make_group
+from fuser.groups.buffer import Buffer
+from fuser.groups.group import OpLoweringGroup, make_group
 from fuser.groups.space import Space
+from fuser.kernel.axes import MOST_PRODUCTS
 from fuser.kernel.ir import KernelIR, Load
 from fuser.kernel.lower import lower
+from fuser.kernel.products import as_products, outer_effects
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
-from fuser.symbolic.index import Axis, Index, dot, flatten
+from fuser.symbolic.index import Atom, Axis, Index, dot, flatten
 from fuser.symbolic.route import Route
 
 MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and takes long to compile.
@@ -35,6 +39,9 @@ class FusionOp:
     - it writes an element for each point, as a norm's result does, and so uses all the axes;
     - it writes an element for each row, as the norm's mean does, and so uses all but the reduced axes;
     - it writes an element for each column, as a weight's gradient does, and so uses all but the `crossed` axes.
+
+    A product's space is that of its result. The axis that it sums over is its own affair, so what it reads along that
+    is kept apart, in `operands`.
     """
 
     anchors: tuple[Node, ...]
@@ -43,13 +50,22 @@ class FusionOp:
     writes: tuple[BufferAccess, ...]
     ops: int
     crossed: frozenset[Axis] = frozenset()  # the axes of its reductions across the rows, such as `row` above
+    products: int = 0  # how many accumulators its products take
+    operands: tuple[BufferAccess, ...] = ()  # Each offset is that of the sum's first term.
+    sides: frozenset[frozenset[Axis]] = frozenset()  # its products' row axes, and their column axes
 
     def along(self, route: Route) -> FusionOp:
-        reads, writes = (
-            tuple(BufferAccess(buffer, route(at)) for buffer, at in each) for each in (self.reads, self.writes)
-        )
-        return FusionOp(
-            self.anchors, self.space.along(route), reads, writes, self.ops, frozenset(route.axes(self.crossed))
+        def moved(accesses: Sequence[BufferAccess]) -> tuple[BufferAccess, ...]:
+            return tuple(BufferAccess(buffer, route(at)) for buffer, at in accesses)
+
+        return replace(
+            self,
+            space=self.space.along(route),
+            reads=moved(self.reads),
+            writes=moved(self.writes),
+            crossed=frozenset(route.axes(self.crossed)),
+            operands=moved(self.operands),
+            sides=frozenset(frozenset(route.axes(side)) for side in self.sides),
         )
 
 
@@ -73,8 +89,8 @@ def _without_divisions(axes: tuple[Axis, ...], offsets: tuple[Index, ...], facts
     return route
 
 
-def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionOp:
-    """One store or assignment, with the pure ops that it takes in. `lowered` caches kernels by their text."""
+def group_of(anchor: Node, facts: Facts) -> tuple[OpLoweringGroup, list[Value], list[Node]]:
+    """The group of one anchor alone, its buffers, and the nodes that its space places."""
     source = anchor.inputs[-1]
     reduction = source.node if source.op in ("reduce", "scan") else None
     axes = [Axis(number, size) for number, size in enumerate(reduction.inputs[0].shape if reduction else source.shape)]
@@ -82,19 +98,45 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionO
     at = tuple(Index.of(axis) for axis in axes if axis not in reduced or source.op == "scan")
     alignment = {reduction: tuple(map(Index.of, axes)), anchor: at} if reduction else {anchor: at}
     space = Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)
+    return *make_group([anchor], space, [anchor.output] if anchor.op == "store" else [], facts), list(alignment)
 
-    group, buffers = make_group([anchor], space, [anchor.output] if anchor.op == "store" else [], facts)
+
+def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionOp:
+    """One store or assignment, with the pure ops that it takes in. `lowered` caches kernels by their text."""
+    group, buffers, placed = group_of(anchor, facts)
     if group.text not in lowered:
         lowered[group.text] = lower(group)
     kernel = lowered[group.text]
     buffer_of = {argument.buffer: buffer for argument, buffer in zip(group.arguments, buffers)}
-    reads = [BufferAccess(buffer_of[op.buffer], op.index) for op in kernel.body if isinstance(op, Load)]
-    space = Space(group.space.reduced, dict(zip(alignment, group.space.alignment.values())))  # under its axes' numbers
+    reads, operands = (
+        tuple(dict.fromkeys(BufferAccess(buffer_of[buffer], offset) for buffer, offset in loads))
+        for loads in _loads(kernel)
+    )
+    space = Space(group.space.reduced, dict(zip(placed, group.space.alignment.values())))  # under its axes' numbers
     place = Index() if _scatters(anchor) else dot(space.alignment[anchor], anchor.output.strides or ())
     written = BufferAccess(anchor.output, place)
 
-    route = _without_divisions(space.axes, tuple(each.offset for each in reads), facts)
-    return FusionOp((anchor,), space, tuple(dict.fromkeys(reads)), (written,), len(kernel.body)).along(route)
+    unit = FusionOp((anchor,), space, reads, (written,), len(kernel.body))
+    if kernel.contracts:
+        # Several are the parts of one product, which `sink_products` has put here. They leave no room for more.
+        products, found = 1 if len(kernel.contracts) == 1 else MOST_PRODUCTS, as_products(kernel)
+        sides = frozenset(map(frozenset, (found.rows, found.columns)))
+        unit = replace(unit, products=products, operands=operands, sides=sides)
+    return unit.along(_without_divisions(space.axes, tuple(each.offset for each in reads), facts))
+
+
+def _loads(kernel: KernelIR) -> tuple[list[tuple[Buffer, Index]], list[tuple[Buffer, Index]]]:
+    """What a pattern reads at each point, and what its products' operands read."""
+    loads = {ref: op for ref, op in enumerate(kernel.body) if isinstance(op, Load)}
+    if not kernel.contracts:
+        return [(op.buffer, op.index) for op in loads.values()], []
+    at_points = set(kernel.needed_for(outer_effects(kernel), kernel.contracts.__contains__))
+    in_operands = set(kernel.needed_for(kernel.contracts)) | (loads.keys() - at_points)
+    first_term: dict[Atom, Index] = dict.fromkeys(kernel.contracted, Index())
+    return (
+        [(op.buffer, op.index) for ref, op in loads.items() if ref in at_points],
+        [(op.buffer, op.index.replace(first_term, kernel.facts)) for ref, op in loads.items() if ref in in_operands],
+    )
 
 
 def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[BufferAccess, BufferAccess]]:
@@ -132,7 +174,8 @@ def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
     """
     pairs = [(write.offset, read.offset) for write, read in hazards(a, b)]
     pairs += [(read.offset, write.offset) for write, read in hazards(b, a)]
-    shared = [(x.offset, y.offset) for x in a.reads for y in b.reads if x.buffer is y.buffer]
+    both = (*itertools.product(a.reads, b.reads), *itertools.product(a.operands, b.operands))
+    shared = [(x.offset, y.offset) for x, y in both if x.buffer is y.buffer]
     pairs += sorted(shared, key=lambda pair: -len(pair[0].terms))
     apart, route = _routes(a.space.axes, b.space.axes, tuple(dict.fromkeys(pairs)), facts)
     return a.along(route), b.along(apart).along(route)
@@ -152,8 +195,10 @@ def conflict(a: FusionOp, b: FusionOp) -> str | None:
         scattered = {anchor.output.memory for anchor in one.anchors if _scatters(anchor)}
         if any(access.buffer.memory in scattered for access in (*other.reads, *other.writes)):
             return "one scatters to memory that the other reads or writes"
-        if scattered and other.space.reduced:
+        if scattered and (other.space.reduced or other.products):
             return "one scatters and the other reduces"
+        if {each.buffer.memory for each in one.writes} & {each.buffer.memory for each in other.operands}:
+            return "one writes an operand of the other's product"
     for write, read in (*hazards(a, b), *hazards(b, a)):
         if write.offset != read.offset or read.buffer not in (write.buffer, write.buffer.base):
             return "one reads elements other than those that the other writes at the same point"
@@ -164,6 +209,12 @@ def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
     if reason := conflict(a, b):
         return reason
     reduced = a.space.reduced | b.space.reduced
+    if reduced and (a.products or b.products):
+        return "one reduces, and the other is a product"
+    if a.products + b.products > MOST_PRODUCTS:
+        return "the kernel would have too many products"
+    if a.products and b.products and a.sides != b.sides:
+        return "their products have different rows or columns"
     if a.space.reduced and b.space.reduced and a.space.reduced != b.space.reduced:
         return DIFFERENT_AXES
     if len({*_scan_orders(a), *_scan_orders(b)}) > 1:
@@ -187,7 +238,7 @@ def fuse(
 
     if a.anchors[0].output.device != b.anchors[0].output.device:
         return refusal("they are on different devices")
-    buffers = {access.buffer for each in (a, b) for access in (*each.reads, *each.writes)}
+    buffers = {access.buffer for each in (a, b) for access in (*each.reads, *each.writes, *each.operands)}
     if len(buffers) > MOST_BUFFERS or a.ops + b.ops > MOST_OPS:
         return refusal("the kernel would be too large")
     left, right = _align(a, b, facts)
@@ -196,7 +247,8 @@ def fuse(
     space = Space(left.space.reduced or right.space.reduced, {**left.space.alignment, **right.space.alignment})
     crossed = left.crossed if right.space.reduced == space.reduced else right.space.reduced
     reads, writes = tuple(dict.fromkeys((*left.reads, *right.reads))), (*left.writes, *right.writes)
-    return FusionOp((*a.anchors, *b.anchors), space, reads, writes, a.ops + b.ops, crossed)
+    products = a.products + b.products, (*left.operands, *right.operands), left.sides or right.sides
+    return FusionOp((*a.anchors, *b.anchors), space, reads, writes, a.ops + b.ops, crossed, *products)
 
 
 def overwritable(unit: FusionOp, results: Sequence[Value]) -> Iterator[Value]:
@@ -206,6 +258,7 @@ def overwritable(unit: FusionOp, results: Sequence[Value]) -> Iterator[Value]:
         return
     result, place = next(each for each in unit.writes if each.buffer is results[0])
     elsewhere = {*(read.buffer for read in unit.reads if read.offset != place), *(each.output for each in anchors)}
+    elsewhere.update(each.buffer for each in unit.operands)
     for buffer in dict.fromkeys(read.buffer for read in unit.reads if read.buffer not in elsewhere):
         is_alike = (buffer.dtype, buffer.device, buffer.numel) == (result.dtype, result.device, result.numel)
         if is_alike and fills_its_span(buffer) and fills_its_span(result):

@@ -1,7 +1,8 @@
 """Plan a graph: which anchors share a kernel, and in what order kernels and unfused ops run.
 
 Anchors are taken in graph order. Each tries to join the FusionOps that make what it reads, and then those that read
-the same data. Then each that only reduces across the rows of another tries to join that.
+the same data. Then each that only reduces across the rows of another tries to join that. Last, products that share an
+operand try to join.
 """
 
 from __future__ import annotations
@@ -60,6 +61,7 @@ def plan_fusion(graph: Graph) -> FusionPlan:
         if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer:
             planner.add(node)
     planner.join_crossing()
+    planner.join_products()
     return planner.finish()
 
 
@@ -150,6 +152,16 @@ class _Planner:
                     break
                 if refusal.reason == DIFFERENT_AXES != fused.reason:
                     self.refusals[position] = fused
+
+    def join_products(self) -> None:
+        """This comes last, since a kernel has room for few products, and those that feed one result save more."""
+        multiplying: dict[Value, list[int]] = {}  # by an operand
+        for vertex in self.dag.in_order():
+            unit = self.units[self.dag.find(vertex)]
+            for operand in dict.fromkeys(each.buffer for each in unit.operands) if isinstance(unit, FusionOp) else ():
+                for sibling in multiplying.setdefault(operand, [])[-SIBLINGS_TRIED:]:
+                    self.try_to_fuse(self.dag.find(sibling), self.dag.find(vertex))
+                multiplying[operand].append(vertex)
 
     def merge(self, first: int, second: int, fused: FusionOp) -> None:
         self.dag.merge(first, second)

@@ -35,6 +35,7 @@ class Emitter:
         self.origin = Origin()
         self.rough = False  # Inside a composite op whose result is rounded to 16 bits.
         self.eager_random = self.eager_rounding = False  # as the options
+        self.products, self.autotune = "library", False  # as the options, but "library" under `eager_rounding`
         self.for_c = False  # The op is known to become C. A rule may then pick a form that suits a CPU.
         self.must_repeat = False  # No result may depend on the order in which a GPU's threads run.
         self.writes_input = False  # Inside an op whose result is written back over the input that it changes.
@@ -117,6 +118,10 @@ class Emitter:
         if not isinstance(size, int):
             raise UsageError(f"the number of results would be {sizes.show(size)}; give each piece's size instead")
         return size
+
+    def likely(self, size: Size) -> int:
+        """A guess at `size`, to choose between two ways that are both right."""
+        return sizes.typical(size)
 
     # Tensors from nothing
 
@@ -300,6 +305,18 @@ class Emitter:
             return x
         operand = self.cast(x, dtypes.working(x.dtype))
         return self.narrow(self.pure("scan", [operand], x.shape, kind=kind, axes=(axis,)), x.dtype)
+
+    def contract(self, left: Value, right: Value, dtype: torch.dtype, tf32: bool = False) -> Value:
+        """[..., m, k] times [..., k, n]. The operands have one type, and the same sizes before their last two.
+
+        They are rounded to their type, and the sum has at least 32 bits. With `tf32`, a GPU may round float32
+        operands to 10 bits of fraction.
+        """
+        shape = *left.shape[:-1], right.shape[-1]
+        if left.shape[-1] == 0:
+            return self.full(shape, 0, dtype, left.device)
+        right = self.relabel(right, (*left.shape[:-2], left.shape[-1], right.shape[-1]))
+        return self.pure("contract", [left, right], shape, dtype, tf32=tf32)
 
     # Memory
 

@@ -43,6 +43,7 @@ class Origin(NamedTuple):
     floats: tuple[float, ...] = ()  # the op's float arguments, which tracing has made constants
     phase: Phase = Phase.FORWARD
     hints: Hints = NO_HINTS
+    reason: str = ""  # for an op that a library could have run: why it is generated
 
 
 @dataclass(eq=False, repr=False)

@@ -204,6 +204,15 @@ def _reduction(node: Node, facts: Facts) -> None:
     _same_shape(node.output.shape, kept, facts)
 
 
+def _contract(node: Node, facts: Facts) -> None:
+    (left, right), result = node.inputs, node.output
+    _same_type(right, left.dtype, "its second operand")
+    _expect(result.dtype in (left.dtype, dtypes.working(left.dtype)), "its type does not follow from its operands'")
+    _expect(left.rank == right.rank == result.rank >= 2, "it does not multiply matrices")
+    _same_shape(left.shape[:-1], result.shape[:-1], facts, "without its last size, its first operand")
+    _same_shape(right.shape, (*result.shape[:-2], left.shape[-1], result.shape[-1]), facts, "its second operand")
+
+
 def _scatter(node: Node, facts: Facts) -> None:
     """Also an assignment that has a route."""
     (table, *indices, source), route, combine = node.inputs, node.attrs["route"], node.attrs.get("combine")
@@ -288,6 +297,7 @@ _SIGNATURES = {
     "gather": _Signature(_gather, 1, ("axes", "failure"), takes_more=True),
     "reduce": _Signature(_reduction, 1, ("kind", "axes")),
     "scan": _Signature(_reduction, 1, ("kind", "axes")),
+    "contract": _Signature(_contract, 2, ("tf32",)),
     "scatter": _Signature(_scatter, 2, ("route", "combine"), takes_more=True),
     "store": _Signature(_store, 1),
     "assign": _Signature(_assign, 2, takes_more=True),

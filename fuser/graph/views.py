@@ -28,6 +28,13 @@ def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | No
     return None
 
 
+def unmoved(value: Value) -> Value:
+    """The value whose elements `value` only rearranges."""
+    while value.node and value.op in MOVEMENT:
+        value = value.node.inputs[0]
+    return value
+
+
 def dense_strides(value: Value) -> Shape:
     """Strides with no gaps, that order the dimensions as eager does where that is known. Broadcast ones go first."""
     preferred = value.eager_strides or sizes.contiguous_strides(value.shape)

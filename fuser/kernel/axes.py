@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Below, KernelIR, Load, Reduce, Ref, Store
+from fuser.kernel.ir import Below, Contract, KernelIR, Load, Reduce, Ref, Store
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, Indirect, unflattened_axes
 from fuser.symbolic.route import Route
@@ -17,6 +17,7 @@ from fuser.symbolic.sizes import Size, exact_quotient, typical
 
 MOST_UNROLLED_OPS = 1200  # Compile time grows with this; a padded 7x7 window fits.
 MOST_PIECES = 32
+MOST_PRODUCTS = 4  # in one kernel. Their accumulators share the registers, so more would make tiles too small.
 
 
 def tidy_loops(kernel: KernelIR) -> KernelIR:
@@ -37,8 +38,9 @@ def remove_divisions(kernel: KernelIR) -> KernelIR:
 
 def merge_axes(kernel: KernelIR) -> KernelIR:
     indices = {index for op in kernel.body for index in op.index.nested()}
+    kinds = [kernel.reduced, kernel.crossed, *(op.axes for op in kernel.contracts.values())]
     for outer, inner in itertools.permutations(kernel.axes, 2):
-        if all((outer in axes) == (inner in axes) for axes in (kernel.reduced, kernel.crossed)) and all(
+        if all((outer in axes) == (inner in axes) for axes in kinds) and all(
             index.coefficient(outer) == sizes.mul(index.coefficient(inner), inner.extent) for index in indices
         ):
             route = Route(kernel.facts, kernel.axes)
@@ -97,13 +99,18 @@ def unroll(kernel: KernelIR, axes: Sequence[Axis]) -> KernelIR:
     points = list(itertools.product(*(range(axis.extent) for axis in axes)))
     moved: dict[tuple[int, ...], dict[Ref, Ref]] = {point: {} for point in points}
     for ref, op in enumerate(kernel.body):
-        if not isinstance(op, Reduce):
+        if not isinstance(op, Reduce | Contract):
             for point in points:
                 moved[point][ref] = body.copy(op, moved[point], {axis: Index((), i) for axis, i in zip(axes, point)})
             continue
         rows: dict[tuple[int, ...], Ref] = {}
         row_of = {point: tuple(i for i, axis in zip(point, axes) if axis not in op.axes) for point in points}
         rest = op.axes.difference(axes)
+        if isinstance(op, Contract):
+            for point, row in row_of.items():
+                terms = [moved[other][arg] for other in points if row_of[other] == row for arg in op.args]
+                moved[point][ref] = body.contract(terms, rest, op.tf32)
+            continue
         for point, row in row_of.items():
             term = moved[point][op.args[0]]
             rows[row] = body.compute(REDUCTIONS[op.kind].combine, rows[row], term) if row in rows else term
@@ -122,9 +129,12 @@ def unroll_pieces(kernel: KernelIR, axis: Axis, piece: Size) -> KernelIR:
     return unroll(follow(kernel, route), [outer])
 
 
-def unroll_concatenations(kernel: KernelIR) -> KernelIR:
-    """Where masks cut an axis into equal pieces, unroll those: the masks then fold away."""
-    for axis in kernel.axes:
+def unroll_concatenations(kernel: KernelIR, contracted: bool = False) -> KernelIR:
+    """Where masks cut an axis into equal pieces, unroll those: the masks then fold away.
+
+    It takes either the `contracted` axes, which is for a target to ask, or else the others.
+    """
+    for axis in (axis for axis in kernel.axes if (axis in kernel.contracted) == contracted):
         cuts = {op.limit for op in kernel.body if isinstance(op, Below) and op.index == Index.of(axis)}
         if not cuts or (kernel.scans and axis in kernel.reduced):
             continue
@@ -136,8 +146,8 @@ def unroll_concatenations(kernel: KernelIR) -> KernelIR:
             continue
         if count <= min(max(len(cuts) + 1, 4), MOST_PIECES):
             unrolled = unroll_pieces(kernel, axis, piece)
-            if len(unrolled.body) <= MOST_UNROLLED_OPS:
-                return unroll_concatenations(unrolled)
+            if len(unrolled.body) <= MOST_UNROLLED_OPS and len(unrolled.contracts) <= MOST_PRODUCTS:
+                return unroll_concatenations(unrolled, contracted)
     return kernel
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,10 +10,10 @@ import torch
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.kernel import float8
-from fuser.kernel.ir import Apply, Assert, Below, Bitcast, Cast, Constant, KernelIR, Load, Op, Position, Ref
+from fuser.kernel.ir import Apply, Assert, Below, Bitcast, Cast, Constant, Contract, KernelIR, Load, Op, Position, Ref
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
-from fuser.symbolic.index import Atom, Index, Indirect, is_below
+from fuser.symbolic.index import Atom, Axis, Index, Indirect, is_below
 from fuser.symbolic.sizes import Scalar, Size
 
 
@@ -39,12 +39,14 @@ class Body:
         return self.add(replace(op, args=tuple(moved[ref] for ref in op.args), index=index))
 
     def finish(self, kernel: KernelIR) -> KernelIR:
-        """`kernel` with this body, without the ops that no effect needs."""
+        """`kernel` with this body, without the ops that no effect needs, nor the axes of products among those."""
         draft, live = replace(kernel, body=tuple(self.ops)), Body(self.facts)
         moved: dict[Ref, Ref] = {}
         for ref in draft.needed_for(ref for ref in draft.effects if not self._always_holds(ref)):
             moved[ref] = live.copy(self.ops[ref], moved)
-        return replace(kernel, body=tuple(live.ops))
+        finished = replace(kernel, body=tuple(live.ops))
+        unused = (kernel.contracted | draft.contracted) - finished.contracted
+        return replace(finished, axes=tuple(axis for axis in kernel.axes if axis not in unused)) if unused else finished
 
     def _always_holds(self, effect: Ref) -> bool:
         op = self.ops[effect]
@@ -95,6 +97,16 @@ class Body:
         if self.dtype(a) != self.dtype(b):
             a, b = self.widen(a), self.widen(b)
         return self.add(Apply(dtype=self.dtype(a), args=(condition, a, b), name="select"))
+
+    def contract(self, operands: Sequence[Ref], axes: frozenset[Axis], tf32: bool) -> Ref:
+        """With no `axes` it is plain arithmetic. A sum starts from 0.0, so is never -0.0."""
+        dtype = dtypes.working(self.dtype(operands[0]))
+        if axes:
+            return self.add(Contract(dtype=dtype, args=tuple(operands), axes=axes, tf32=tf32))
+        wide, total = [self.cast(each, dtype) for each in operands], self.constant(0, dtype)
+        for left, right in zip(wide[::2], wide[1::2]):
+            total = self.compute("add", self.compute("mul", left, right), total)
+        return total
 
     def below(self, index: Index, limit: Size) -> Ref:
         return self.add(Below(dtype=torch.bool, index=index, limit=limit))

@@ -93,6 +93,21 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Contract(Op):
+    """A matrix product's element: the sum over its own `axes` of `a * b`, for each pair `a, b` of its arguments.
+
+    To the rest of the kernel it is like a load, since nothing else loops over those axes.
+    """
+
+    axes: frozenset[Axis]
+    tf32: bool = False
+
+    @property
+    def pairs(self) -> list[tuple[Ref, Ref]]:
+        return list(zip(self.args[::2], self.args[1::2]))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scan(Op):
     """A running reduction over the axes of its index, in that index's order. A second argument is its first value."""
 
@@ -146,7 +161,8 @@ class Derivation(enum.Enum):
 class KernelIR:
     """A row is all the points of the `reduced` axes, at one point of the others.
 
-    Most reductions are over a row. Any others cross the rows: see `fuser.kernel.crossing`.
+    Most reductions are over a row. Any others cross the rows: see `fuser.kernel.crossing`. The `axes` also include
+    those that products sum over: see `fuser.kernel.products`.
     """
 
     name: str
@@ -165,13 +181,21 @@ class KernelIR:
         for op in self.body:
             axes = op.index.axes.union(*(found[ref] for ref in op.uses))
             axes = axes.union(self.axes) if isinstance(op, Partial) else axes
-            found.append(axes - op.axes if isinstance(op, Reduce) else axes)
+            found.append(axes - op.axes if isinstance(op, Reduce | Contract) else axes)
         return found
 
     @cached_property
     def crossed(self) -> frozenset[Axis]:
         others = (op.axes for op in self.body if isinstance(op, Reduce) and op.axes != self.reduced)
         return next(others, frozenset())
+
+    @cached_property
+    def contracts(self) -> dict[Ref, Contract]:
+        return {ref: op for ref, op in enumerate(self.body) if isinstance(op, Contract)}
+
+    @cached_property
+    def contracted(self) -> frozenset[Axis]:
+        return frozenset[Axis]().union(*(op.axes for op in self.contracts.values()))
 
     def along(self, index: Index) -> frozenset[Axis]:
         """The axes that an index depends on, through indirect values too."""
@@ -219,18 +243,23 @@ class KernelIR:
             return frozenset[Axis]().union(*(images[axis] for axis in old)).difference(*others)
 
         body = (
-            replace(op, axes=moved(op.axes)) if isinstance(op, Reduce) else replace(op, index=move(op.index))
+            replace(op, axes=moved(op.axes)) if isinstance(op, Reduce | Contract) else replace(op, index=move(op.index))
             for op in self.body
         )
         return replace(self, axes=tuple(axes), reduced=moved(self.reduced), body=tuple(body))
 
     def __str__(self) -> str:
         """Its name is left out, so that kernels which do the same have the same text."""
-        loops = (f"{'reduce ' if axis in self.reduced else ''}{axis} < {show(axis.extent)}" for axis in self.axes)
+        roles = dict.fromkeys(self.reduced, "reduce ") | dict.fromkeys(self.contracted, "contract ")
+        loops = (f"{roles.get(axis, '')}{axis} < {show(axis.extent)}" for axis in self.axes)
         return "\n".join([f"kernel({', '.join(loops)}):", *(f"  {self.line(ref)}" for ref in range(len(self.body)))])
 
     def line(self, ref: Ref) -> str:
         return f"v{ref}: {short_name(self.body[ref].dtype)} = {_describe(self.body[ref])}"
+
+
+def _listed(axes: Iterable[Axis]) -> str:
+    return ", ".join(map(str, sorted(axes, key=lambda axis: axis.number)))
 
 
 def _describe(op: Op) -> str:
@@ -243,8 +272,10 @@ def _describe(op: Op) -> str:
         case Below():
             return f"{op.index} < {show(op.limit)}"
         case Reduce():
-            axes = ", ".join(map(str, sorted(op.axes, key=lambda axis: axis.number)))
-            return f"{op.kind}({', '.join(args)}) over {axes}"
+            return f"{op.kind}({', '.join(args)}) over {_listed(op.axes)}"
+        case Contract():
+            terms = " + ".join(f"v{left} * v{right}" for left, right in op.pairs)
+            return f"contract({terms}{', tf32' if op.tf32 else ''}) over {_listed(op.axes)}"
         case Apply():
             name, args = op.name, [*args, "rough"] if op.rough else args
         case Scatter() | Partial():

@@ -35,7 +35,8 @@ def lower(group: OpLoweringGroup) -> KernelIR:
     }
     # Where a leaf's rows have one element, a reduction across them is the only one left.
     reduced = group.space.reduced or next((op.axes for op in lowering.body.ops if isinstance(op, Reduce)), frozenset())
-    empty = KernelIR(group.name, group.space.axes, reduced, (), group.facts, frozenset(counts | spans), elements)
+    axes = *group.space.axes, *lowering.contracted.values()
+    empty = KernelIR(group.name, axes, reduced, (), group.facts, frozenset(counts | spans), elements)
     return lowering.body.finish(empty)
 
 
@@ -49,6 +50,8 @@ class _Lowering:
         self.always = self.body.constant(True, torch.bool)
         self.known: dict[tuple[int, Point, Ref], Ref] = {}
         self.anchors: dict[int, Ref] = {}
+        # Products of one depth and type share an axis, and so can share an operand.
+        self.contracted: dict[tuple[Size, torch.dtype], Axis] = {}
 
     def write(self, op: GroupOp) -> None:
         at = self.group.space.alignment[op.result]
@@ -131,6 +134,8 @@ class _Lowering:
             case "gather":
                 source, *indices = op.inputs
                 return self.value(source, *self.follow(op.attrs, indices, group.shape(source), at, guard))
+            case "contract":
+                return self.contract(op, at, guard)
             case "scan":
                 operand, place = self.value(op.inputs[0], at, guard), at[op.attrs["axes"][0]]
                 scan = Scan(dtype=dtype, args=(operand,), index=place, kind=op.attrs["kind"])
@@ -146,6 +151,17 @@ class _Lowering:
                 )
         fetch = self.rounded if ELEMENTWISE[op.op].jumps else self.value
         return body.compute(op.op, *(fetch(each, at, guard) for each in op.inputs), rough="rough" in op.attrs)
+
+    def contract(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
+        (left, right), (*batch, row, column) = op.inputs, at
+        depth, k = self.group.shape(left)[-1], Index()
+        if depth == 0:
+            return self.body.constant(0, self.group.dtypes[op.result])
+        if depth != 1:
+            number = max((axis.number for axis in (*self.group.space.axes, *self.contracted.values())), default=-1)
+            k = Index.of(self.contracted.setdefault((depth, self.group.dtypes[left]), Axis(number + 1, depth)))
+        operands = self.rounded(left, (*batch, row, k), guard), self.rounded(right, (*batch, k, column), guard)
+        return self.body.contract(operands, k.axes, op.attrs["tf32"])
 
     def check(self, ok: Ref, guard: Ref, failure: Failure) -> None:
         ok = self.body.compute("or", ok, self.body.compute("not", guard))

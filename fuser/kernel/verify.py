@@ -47,6 +47,8 @@ def _faults(kernel: ir.KernelIR, ref: ir.Ref) -> Iterator[str]:
             yield "a load has its buffer's type, and takes at most a mask"
         case ir.Store() if types[:1] != [op.buffer.dtype]:
             yield "a store needs a value of its buffer's type"
+        case ir.Store() if kernel.varies[ref] & kernel.contracted:
+            yield "it varies along an axis that a product sums over"
         case ir.Assert() if types != [torch.bool]:
             yield "it needs a truth value"
         case ir.Reduce():
@@ -56,6 +58,11 @@ def _faults(kernel: ir.KernelIR, ref: ir.Ref) -> Iterator[str]:
                 yield "it must reduce some of the kernel's axes"
             if op.axes not in (kernel.reduced, kernel.crossed):
                 yield "it reduces in a third way, neither along the rows nor as the others do across them"
+        case ir.Contract():
+            if not types or len(types) % 2 or len(set(types)) != 1 or op.dtype != dtypes.working(types[0]):
+                yield "a product needs pairs of operands of one type, and sums them in at least 32 bits"
+            if not op.axes or not op.axes <= set(kernel.axes) - kernel.reduced:
+                yield "it must sum over some of the kernel's axes, which no reduction does"
         case ir.Scan() if op.index.axes != kernel.reduced or set(types) != {op.dtype}:
             yield "a scan runs over a whole row, on operands of its own type"
         case ir.Part():

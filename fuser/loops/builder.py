@@ -13,6 +13,7 @@ from fuser.groups.buffer import Buffer
 from fuser.loops.expressions import (
     INDEX,
     SCALAR,
+    Address,
     Expr,
     Extent,
     Lane,
@@ -115,6 +116,10 @@ class NestBuilder:
         tile = tile | offset.tile | value.tile | (SCALAR if mask is None else mask.tile)
         self.add(Write(buffer, offset, value, mask, tile, kind, atomic))
 
+    def address(self, buffer: Buffer, offset: Expr) -> Address:
+        self._reads[buffer] = None
+        return Address(buffer, offset)
+
     def stage(self, stage: Stage) -> None:
         self._reads[stage.source] = None
         self.add(stage)
@@ -180,6 +185,24 @@ class NestBuilder:
             self._grid.append(total)
         with self._inside(loop.body):
             yield counter, {key: digits.get(key, Extent(0)) for key in counts}
+
+    @contextmanager
+    def each_run_of_points(
+        self, name: str, counts: Mapping[Key, tuple[str, Size]], most: int
+    ) -> Iterator[tuple[dict[Key, Expr], Local]]:
+        """Share a grid among workers, each of which takes up to `most` neighbours along the last key at once.
+
+        It gives the first point's digits, and how many points there are.
+        """
+        total, length = sizes.product(count for _, count in counts.values()), self.local("taken", INDEX)
+        digits = {key: self.local(digit, INDEX) for key, (digit, _) in counts.items()}
+        spelled = [(digits[key], count) for key, (_, count) in counts.items()]
+        loop = For(LoopKind.PARALLEL, self.local(name, INDEX), Extent(0), Extent(total), Extent(1), spelled)
+        loop.run = length, most
+        self.add(loop)
+        self._grid.append(total)
+        with self._inside(loop.body):
+            yield dict(digits), length
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

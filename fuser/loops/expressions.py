@@ -199,6 +199,19 @@ class Read(Expr):
 
 
 @dataclass(eq=False)
+class Address(Expr):
+    """Where an element of a buffer lies. Only a `Microkernel` takes one."""
+
+    buffer: Buffer
+    offset: Expr
+    dtype = INDEX
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.offset,)
+
+
+@dataclass(eq=False)
 class Prefix(Expr):
     """For each lane, the reduction of `value` up to and including that lane. The axes are neighbours in the tile."""
 

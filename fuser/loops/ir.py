@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import torch
+
 from fuser.groups.buffer import Buffer
 from fuser.loops.expressions import Expr, Lane, Local, Tile
 from fuser.runtime.program.records import Failure
@@ -112,6 +114,15 @@ class Stage:
     columns: Expr
 
 
+@dataclass(eq=False)
+class Microkernel:
+    """Calls a routine of the target's own, on a block of elements of `dtype`. It writes only scratch memory."""
+
+    name: str
+    dtype: torch.dtype
+    arguments: Sequence[Expr]
+
+
 class LoopKind(enum.Enum):
     SERIAL = "for"
     VECTOR = "vector for"  # Its iterations are independent, and one worker runs them.
@@ -123,6 +134,8 @@ class For:
     """Counts from `start` towards `end`, which is left out.
 
     `digits` spell the counter as a point of a grid, the last fastest. Each is a name, and how many values it takes.
+    With a `run`, the body takes several iterations at once, which differ only in the last digit. That is a name for
+    how many it takes, and the most that it can.
     """
 
     kind: LoopKind
@@ -132,6 +145,7 @@ class For:
     step: Expr
     digits: Sequence[tuple[Local, Size]] = ()
     body: list[Stmt] = field(default_factory=list)
+    run: tuple[Local, int] | None = None
 
     @property
     def carried(self) -> list[Local]:
@@ -148,7 +162,9 @@ class When:
     otherwise: list[Stmt] = field(default_factory=list)
 
 
-Stmt: TypeAlias = Let | Declare | Assign | Fold | Write | Ensure | Barrier | Prefetch | Scratch | Stage | For | When
+Stmt: TypeAlias = (
+    Let | Declare | Assign | Fold | Write | Ensure | Barrier | Prefetch | Scratch | Stage | Microkernel | For | When
+)
 
 
 @dataclass(eq=False)
@@ -183,6 +199,8 @@ def walk(block: Sequence[Stmt]) -> Iterator[Stmt]:
 
 def operands_of(statement: Stmt) -> list[Expr]:
     """The expressions that a statement evaluates itself."""
+    if isinstance(statement, Microkernel):
+        return list(statement.arguments)
     return [
         value for name, value in vars(statement).items() if isinstance(value, Expr) and name not in ("local", "counter")
     ]

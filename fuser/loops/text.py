@@ -58,6 +58,8 @@ class _TextPrinter(NestPrinter):
             case ir.Stage(target, _, source, offset, stride, rows, columns):
                 shape = f"{text(rows)} rows, {text(columns)} columns {text(stride)} apart"
                 self.line(f"stage {source.name}[{text(offset)}] in {target.name}: {shape}")
+            case ir.Microkernel(name, dtype, arguments):
+                self.line(f"{name}<{short_name(dtype)}>({', '.join(map(text, arguments))})")
             case ir.Scratch(buffer, length, _, body):
                 with self.indented(f"with scratch {buffer.name}: {short_name(buffer.dtype)} x {show(length)}:"):
                     self.block(body)
@@ -78,6 +80,8 @@ class _TextPrinter(NestPrinter):
             head += f" by {self.expression(loop.step)}"
         if loop.digits:
             head += " as (" + ", ".join(f"{digit.name} < {show(count)}" for digit, count in loop.digits) + ")"
+        if loop.run:
+            head += f", in runs of {loop.run[0].name} <= {loop.run[1]}"
         if carried := loop.carried:
             head += ", carrying " + ", ".join(variable.name for variable in carried)
         return head + ":"
@@ -106,6 +110,8 @@ class _TextPrinter(NestPrinter):
                 return f"{name}({operands})"
             case e.Convert():
                 return f"{'bits_as_' if value.keeps_bits else ''}{_type(value).partition('[')[0]}({operands})"
+            case e.Address(buffer):
+                return f"&{buffer.name}[{operands}]"
             case e.Prefix(kind, _, over):
                 return f"running {kind} of {operands} over {_axes(over)}"
         assert isinstance(value, e.Read)

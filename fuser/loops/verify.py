@@ -75,7 +75,10 @@ class _NestVerifier:
                 yield from self.tile_faults(statement.tile)
             case ir.Ensure(condition, failure) if condition.dtype != torch.bool or failure not in self.nest.failures:
                 yield "it needs a truth value, and a failure that the nest lists"
-            case ir.Stage(target, _, source) if target not in here.scratch or source not in self.nest.reads:
+            case ir.Stage(target, _, source) if target not in here.scratch or source not in (
+                *self.nest.reads,
+                *here.scratch,
+            ):
                 yield "it must copy one of the nest's operands to scratch memory"
             case ir.When(condition) if condition.dtype != torch.bool or condition.tile - here.single_lane:
                 yield "the condition is not a single truth value"
@@ -107,6 +110,8 @@ class _NestVerifier:
                     yield f"{name} has the wrong number of operands, or their types differ"
                 if is_select and types[0] != torch.bool:
                     yield "select needs a truth value first"
+            case e.Address(buffer, offset):
+                yield from _access_faults(buffer, offset, None, (*self.nest.reads, *here.scratch))
             case e.Read(buffer, offset, mask):
                 yield from _access_faults(buffer, offset, mask, (*self.nest.reads, *here.scratch))
 
@@ -125,7 +130,7 @@ def _access_faults(buffer: Buffer, offset: e.Expr, mask: e.Expr | None, allowed:
 
 def _defined_by(statement: ir.Stmt) -> list[e.Local]:
     if isinstance(statement, ir.For):
-        counters = [statement.counter, *(digit for digit, _ in statement.digits)]
+        counters = [statement.counter, *(digit for digit, _ in statement.digits), *(statement.run or ())]
         return [counter for counter in counters if isinstance(counter, e.Local)]
     return [statement.local] if isinstance(statement, ir.Let | ir.Declare | ir.Fold) else []
 

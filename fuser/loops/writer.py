@@ -21,7 +21,7 @@ If the last sweep reduces, one more launch combines its partial results and does
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
@@ -41,6 +41,15 @@ from fuser.symbolic.index import Axis, flatten
 from fuser.symbolic.sizes import Size
 
 ScopeT = TypeVar("ScopeT", bound=LoopScope)
+
+
+def nests_of_sweeps(
+    kernel: KernelIR, label: str, shares: Size, writer: Callable[[SplitPhase | None], NestWriter]
+) -> list[Nest]:
+    """One nest, or one for each phase if rows are split into several shares."""
+    if shares == 1:
+        return [writer(None).whole(label)]
+    return [writer(phase).phase(f"{label}_stage{n}", phase) for n, phase in enumerate(sweeps.phases_of(kernel))]
 
 
 class NestWriter(ABC, Generic[ScopeT]):

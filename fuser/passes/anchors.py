@@ -16,13 +16,16 @@ from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.uses import Users, users_of
-from fuser.graph.views import dense_strides
+from fuser.graph.views import dense_strides, unmoved
+from fuser.groups.group import covered_nodes
 from fuser.passes.prices import Prices
+from fuser.passes.rewriting import Examples, likely
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.symbolic.sizes import typical
 
 # Bounds on what one pattern takes in, which keep lowering shallow and kernels quick to compile.
 DEEPEST, COSTLIEST, MOST_BUFFERS = 64, 600, 32
+MOST_DECODING = 32  # instructions for an element of a compressed weight. A lookup table takes about 30 on a CPU.
 READING, WRITING_IN_CALLS, ASSIGNING = range(3)  # the turns of `read_before_writing`
 
 
@@ -33,6 +36,7 @@ class _Work:
     instructions: float = 0
     depth: int = 0
     bytes_from: Mapping[Value, float] = field(default_factory=dict)
+    multiplies: bool = False  # It takes a matrix product.
 
 
 def _elements(value: Value) -> int:
@@ -58,7 +62,7 @@ def _own_instructions(node: Node, prices: Prices) -> float:
 
 
 def _work_of(node: Node, known: Mapping[Value, _Work], prices: Prices) -> _Work:
-    instructions, depth = _own_instructions(node, prices), 0
+    instructions, depth, multiplies = _own_instructions(node, prices), 0, node.op == "contract"
     bytes_from: dict[Value, float] = {}
     for operand in dict.fromkeys(node.inputs):
         work = _Work(1, 0, {operand: operand.dtype.itemsize}) if operand.is_buffer else known[operand]
@@ -66,15 +70,17 @@ def _work_of(node: Node, known: Mapping[Value, _Work], prices: Prices) -> _Work:
         is_table = node.op == "gather" and operand is node.inputs[0]
         share = 1 if is_table else min(_elements(operand) / _elements(node.output), 1)
         instructions += min(work.instructions, 2) if node.op == "broadcast" and share < 1 else work.instructions
-        depth = max(depth, work.depth + 1)
+        depth, multiplies = max(depth, work.depth + 1), multiplies or work.multiplies
         for buffer, amount in work.bytes_from.items():
             bytes_from[buffer] = max(bytes_from.get(buffer, 0), amount * share)
-    return _Work(instructions, depth, bytes_from)
+    return _Work(instructions, depth, bytes_from, multiplies)
 
 
 def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Prices) -> bool:
     value = node.output
     is_too_large = work.depth > DEEPEST or work.instructions > COSTLIEST or len(work.bytes_from) > MOST_BUFFERS
+    if work.multiplies:  # Only the rest of the user's own op, such as adding a bias, comes before a product's store.
+        return len(users) != 1 or users[0].op not in ELEMENTWISE or users[0].origin is not node.origin
     if KIND_OF[node.op] >= Kind.REDUCTION or is_too_large:
         return True
     if node.op != "gather" and any(_repeats(node, operand) for operand in node.inputs):
@@ -87,16 +93,44 @@ def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Price
     return reads_more_than_its_size and (is_shared or (is_repeated and pays_for_a_launch))
 
 
+def _times_multiplied(graph: Graph, examples: Examples) -> dict[Value, list[int]]:
+    """For each value that products take as an operand: how many rows or columns each multiplies it with."""
+    found: dict[Value, list[int]] = {}
+    for node in (node for node in graph.nodes if node.op == "contract"):
+        for operand, others in zip(node.inputs, node.output.shape[::-1]):
+            source = unmoved(operand)
+            repeats = max(likely(operand.numel, examples) // max(likely(source.numel, examples), 1), 1)
+            found.setdefault(source, []).append(likely(others, examples) * repeats)
+    return found
+
+
+def _operand_worth_storing(value: Value, work: _Work, others: Sequence[int], prices: Prices) -> bool:
+    """An operand that is not stored is computed in the product, once for each tile of the other operand.
+
+    That pays if there is only one such tile. It also pays for a compressed weight, since it saves bytes in every tile.
+    An operand that comes from an earlier product is stored, so that the earlier one's kernel computes it.
+    """
+    if any(_is_a_products_result(buffer) and buffer.numel == value.numel for buffer in work.bytes_from):
+        return True
+    is_compressed = sum(work.bytes_from.values()) < value.dtype.itemsize and work.instructions <= MOST_DECODING
+    return not is_compressed and sum(-(-count // prices.tile_side) for count in others) > 1
+
+
+def _is_a_products_result(buffer: Value) -> bool:
+    made_by = covered_nodes([buffer.node]) if buffer.node and buffer.op == "store" else []
+    return any(node.op == "contract" for node in made_by)
+
+
 def _costs_no_more_than_a_load(node: Node, work: _Work) -> bool:
     """Such as a constant, or a slice of a buffer."""
     is_trivial = not work.bytes_from or (node.op in MOVEMENT and work.instructions <= 1)
-    return is_trivial and KIND_OF[node.op] < Kind.REDUCTION
+    return is_trivial and KIND_OF[node.op] < Kind.REDUCTION and not work.multiplies
 
 
-def _readers(value: Value, users: Users) -> Sequence[Node]:
+def _readers(value: Value, work: _Work, users: Users) -> Sequence[Node]:
     """If a value's only user widens it, that cast's users count as its own: it is stored in half the bytes."""
     match users.get(value, []):
-        case [Node(op="cast") as cast] if cast.output.dtype.itemsize > value.dtype.itemsize:
+        case [Node(op="cast") as cast] if cast.output.dtype.itemsize > value.dtype.itemsize and not work.multiplies:
             return users.get(cast.output, [])
         case direct:
             return direct
@@ -140,9 +174,9 @@ def read_before_writing(graph: Graph) -> None:
     graph.nodes = sorted(turns, key=turns.__getitem__)
 
 
-def place_anchors(graph: Graph, prices: Prices) -> None:
-    """Afterwards every reduction, scan and scatter has one user, a store."""
-    users = users_of(graph)
+def place_anchors(graph: Graph, prices: Prices, examples: Examples | None = None) -> None:
+    """Afterwards every reduction, scan and scatter has one user, a store. A product may have its bias added first."""
+    users, multiplied = users_of(graph), _times_multiplied(graph, examples or {})
     known: dict[Value, _Work] = {}
     buffer_of: dict[Value, Value] = {}
     placed: dict[Node, None] = {}
@@ -158,7 +192,12 @@ def place_anchors(graph: Graph, prices: Prices) -> None:
         store = None
         if not _costs_no_more_than_a_load(node, work):  # Then all its users read a store that is there anyway.
             store = next((user for user in users.get(value, []) if user.op == "store"), None)
-        if store is None and _worth_storing(node, work, _readers(value, users), prices):
+        is_costly_operand = (
+            value in multiplied
+            and not _costs_no_more_than_a_load(node, work)
+            and _operand_worth_storing(value, work, multiplied[value], prices)
+        )
+        if store is None and (is_costly_operand or _worth_storing(node, work, _readers(value, work, users), prices)):
             store = new_store(value, node)
         if store is not None:
             placed[store] = None

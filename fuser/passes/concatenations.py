@@ -47,12 +47,12 @@ def _product_behind(piece: Value, users: Users, returned: set[Value]) -> Node | 
 
 
 def _reductions_behind(piece: Value) -> set[Node]:
-    """The reductions that feed `piece` and read as many elements as it has, so that it may fuse with them."""
+    """The reductions and generated products that feed `piece` and have its size, so that it may fuse with them."""
     nodes = [] if piece.is_buffer or piece.node is None else covered_nodes([piece.node])
-    stored = (each.node.inputs[0] for node in nodes for each in node.inputs if each.node and each.op == "store")
-    return {
-        each.node for each in stored if each.node and each.op == "reduce" and each.node.inputs[0].numel == piece.numel
-    }
+    read = (piece, *(each for node in nodes for each in node.inputs))
+    behind = covered_nodes([each.node for each in read if each.node and each.op == "store"])
+    reductions = {node for node in behind if node.op == "reduce" and node.inputs[0].numel == piece.numel}
+    return reductions | {node for node in behind if node.op == "contract" and node.output.numel == piece.numel}
 
 
 def _fill_in_place(graph: Graph, store: Node, users: Users, returned: set[Value]) -> None:

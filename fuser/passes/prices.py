@@ -18,6 +18,7 @@ class Prices:
     row_gather: float  # the instructions of a read whose place in its row comes from a tensor
     read: int  # The times to read a byte and to write one, in any unit in which both are whole numbers.
     write: int
+    tile_side: int  # the rows or columns of a product that one tile takes. Each tile computes its operands anew.
 
     @property
     def worth_storing(self) -> float:
@@ -28,7 +29,14 @@ class Prices:
 # From an H100's data sheet. Storing is priced as writing a half-precision number, and a launch by what one block moves
 # in its time.
 GPU_PRICES = Prices(
-    instructions_per_byte=9, storing_bytes=2, launch_bytes=1 << 16, int64_conversion=0, row_gather=1, read=10, write=10
+    instructions_per_byte=9,
+    storing_bytes=2,
+    launch_bytes=1 << 16,
+    int64_conversion=0,
+    row_gather=1,
+    read=10,
+    write=10,
+    tile_side=64,
 )
 
 # Measured by tests/performance/prices.py on one core of an AMD EPYC with AVX-512. Reading a byte took 0.034 ns and
@@ -43,6 +51,7 @@ CPU_PRICES = Prices(
     row_gather=24,
     read=10,
     write=11,
+    tile_side=256,
 )
 
 LAUNCH_BYTES = GPU_PRICES.launch_bytes

@@ -12,14 +12,11 @@ import torch
 from fuser.graph.formulas import folded, to_formula
 from fuser.kernel import traffic
 from fuser.kernel.ir import KernelIR
-from fuser.kernel.sweeps import SplitPhase, phases_of
 from fuser.loops.buckets import Questions, decision_tree
 from fuser.loops.ir import Nest
-from fuser.loops.writer import NestWriter
 from fuser.runtime.program.formula import Formula
 from fuser.runtime.program.records import Choice, Step, Tensor, Variant
 from fuser.runtime.python.support.conversions import to_plain
-from fuser.symbolic.sizes import Size
 
 
 class Schedule(Protocol):
@@ -30,10 +27,6 @@ class Schedule(Protocol):
 
     @property
     def kernel(self) -> KernelIR: ...
-
-    @property
-    def shares(self) -> Size:
-        """How many workers share each row."""
 
 
 ScheduleT = TypeVar("ScheduleT", bound=Schedule)
@@ -49,7 +42,8 @@ class CodeGenerator(ABC, Generic[ScheduleT]):
 
     def buckets(self) -> Choice | Variant:
         kernel = self.kernel
-        if not kernel.effects or any(axis.extent == 0 for axis in {*kernel.axes} - kernel.reduced - kernel.crossed):
+        kept = {*kernel.axes} - kernel.reduced - kernel.crossed - kernel.contracted
+        if not kernel.effects or any(axis.extent == 0 for axis in kept):
             return Variant(())
         return decision_tree(kernel.facts, self._variant)
 
@@ -85,14 +79,6 @@ class CodeGenerator(ABC, Generic[ScheduleT]):
             self._printed.append((schedule, variant))
         return variant
 
-    def nests(self, schedule: ScheduleT) -> list[Nest]:
-        if schedule.shares == 1:
-            return [self.writer(schedule, None).whole(schedule.label)]
-        return [
-            self.writer(schedule, phase).phase(f"{schedule.label}_stage{number}", phase)
-            for number, phase in enumerate(phases_of(schedule.kernel))
-        ]
-
     def footprints_in(self, nest: Nest) -> traffic.Footprints:
         own = {each: folded("*", to_formula(length), each.dtype.itemsize) for each, length in nest.workspaces.items()}
         return {**self.footprints, **own}
@@ -107,7 +93,7 @@ class CodeGenerator(ABC, Generic[ScheduleT]):
         """The schedules that do the kernel's work, one after another. Usually there is one."""
 
     @abstractmethod
-    def writer(self, schedule: ScheduleT, phase: SplitPhase | None) -> NestWriter: ...
+    def nests(self, schedule: ScheduleT) -> list[Nest]: ...
 
     @abstractmethod
     def steps(self, schedule: ScheduleT, nests: Sequence[Nest]) -> list[Step]:

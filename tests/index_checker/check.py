@@ -14,7 +14,6 @@ from fuser.kernel.verify import verify_kernel
 from fuser.loops.verify import verify_nest
 from fuser.runtime.program import formula
 from fuser.targets.c.generator import CGenerator
-from fuser.targets.generator import CodeGenerator
 from fuser.targets.triton.generator import TritonGenerator
 from fuser.targets.triton.schedules.tileable import NARROW
 from index_checker.reference import Reference, unravel
@@ -44,7 +43,8 @@ def _flat(*arrays):
 def _check_store(run, reference, anchor, target, refs):
     kernel, shape = run.kernel, reference.shape(anchor.inputs[-1])
     written = sum(math.prod(run.extents[axis] for axis in kernel.varies[ref]) for ref in refs)
-    written *= all(extent for axis, extent in run.extents.items() if axis not in kernel.reduced | kernel.crossed)
+    summed = kernel.reduced | kernel.crossed | kernel.contracted
+    written *= all(extent for axis, extent in run.extents.items() if axis not in summed)
     assert written == math.prod(shape), f"it writes {written} elements of {math.prod(shape)}"
     for ref in (ref for ref in refs if run.values[ref] is not None and written):
         op, should_write = kernel.body[ref], np.True_
@@ -101,7 +101,7 @@ def _assumptions(ask):
 @contextlib.contextmanager
 def watching():
     """Check each kernel once its axes are tidied and as each schedule has tiled it. Run the IRs' verifiers too."""
-    latest, kernel_of, nests = threading.local(), leaves.kernel_of, CodeGenerator.nests
+    latest, kernel_of = threading.local(), leaves.kernel_of
 
     def checked_kernel(group):
         verify_kernel(kernel := kernel_of(group))
@@ -124,15 +124,19 @@ def watching():
 
         return checked_choice
 
-    def verified_nests(generator, schedule):
-        for nest in (written := nests(generator, schedule)):
-            verify_nest(nest)
-        return written
+    def verifying(nests):
+        def verified_nests(generator, schedule):
+            for nest in (written := nests(generator, schedule)):
+                verify_nest(nest)
+            return written
+
+        return verified_nests
 
     with (
         mock.patch.object(leaves, "kernel_of", checked_kernel),
         mock.patch.object(CGenerator, "choose", checking(CGenerator.choose)),
         mock.patch.object(TritonGenerator, "choose", checking(TritonGenerator.choose)),
-        mock.patch.object(CodeGenerator, "nests", verified_nests),
+        mock.patch.object(CGenerator, "nests", verifying(CGenerator.nests)),
+        mock.patch.object(TritonGenerator, "nests", verifying(TritonGenerator.nests)),
     ):
         yield

@@ -70,6 +70,8 @@ class Reference:
                 return self.value(first, source)
             case "concat":
                 return self.concatenated(op, place)
+            case "contract":
+                return self.contracted(op, place)
             case "reduce" | "scan":
                 return self.folded(op, place)
         return numbers.compute(op.op, [self.value(each, place) for each in op.inputs], dtype)
@@ -106,6 +108,14 @@ class Reference:
                 result = np.where(place[axis] >= start, self.value(piece, inside), result)
             start += length
         return result
+
+    def contracted(self, op, place):
+        (left, right), depth = op.inputs, self.shape(op.inputs[0])[-1]
+        count = np.broadcast(*place).size
+        *batch, row, column = (np.broadcast_to(each, count).repeat(depth) for each in place)
+        k = np.tile(np.arange(depth), count)
+        terms = self.value(left, (*batch, row, k)) * self.value(right, (*batch, k, column))
+        return np.broadcast_to(terms, count * depth).reshape(count, depth).sum(1)
 
     def folded(self, op, place):
         """Each distinct row is walked once."""

@@ -14,7 +14,13 @@ MOST_IN_ROWS = 1 << 15  # Rows are kept whole up to this, since a reduction need
 
 def _positions(kernel, extents):
     rng, chosen = np.random.default_rng(0), dict(extents)
-    rows = kernel.reduced | kernel.crossed
+    rows = kernel.reduced | kernel.crossed | kernel.contracted
+    while (
+        kernel.contracts and math.prod(chosen.values()) > MOST_IN_ROWS
+    ):  # A product's sums are kept whole if they can be.
+        if chosen[longest := max(set(extents) - rows or rows, key=lambda a: (chosen[a], a.number))] <= 3:
+            break
+        chosen[longest] = max(chosen[longest] // 4, 3)
     for axes, most in (set(extents) - rows, MOST_POINTS), (set(extents), MOST_IN_ROWS):
         while math.prod(chosen.values()) > most and (
             longest := max(axes, key=lambda a: (chosen[a], a.number), default=None)
@@ -86,6 +92,11 @@ class Run:
             case ir.Reduce() if op.kind in numbers.FOLDS and self.sampled.isdisjoint(op.axes):
                 dims, terms = tuple(self.dims[axis] for axis in op.axes), np.broadcast_to(args[0], self.shape)
                 return numbers.FOLDS[op.kind].reduce(terms, dims, keepdims=True, initial=numbers.IDENTITIES[op.kind])
+            case ir.Contract() if self.sampled.isdisjoint(op.axes):
+                terms = sum(left * right for left, right in zip(args[::2], args[1::2]))
+                dims = tuple(self.dims[axis] for axis in op.axes)
+                shape = [self.shape[dim] if dim in dims else 1 for dim in range(len(self.shape))]
+                return (terms + np.zeros(shape, np.int64)).sum(dims, keepdims=True)
             case ir.Scan() if self.sampled.isdisjoint(self.kernel.reduced):
                 return self.scanned(op.kind, args[0])
             case ir.Store():

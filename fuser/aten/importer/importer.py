@@ -18,7 +18,6 @@ from fuser.aten.importer.buffers import Traced, is_dense
 from fuser.aten.importer.fused import fused
 from fuser.aten.importer.losses import ChunkedLosses
 from fuser.aten.importer.rewrites import REWRITES
-from fuser.aten.importer.rewrites.joined_products import join_products
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.state import ImportState
 from fuser.aten.importer.traced_sizes import TracedEmitter
@@ -66,8 +65,6 @@ class Importer(ImportState):
     def run(self, phase_of: Callable[[fx.Node], Phase] = lambda node: Phase.FORWARD) -> Graph:
         for node in self.module.graph.nodes:
             self.visit(node, phase_of(node))
-        if self.frozen and self.options.freeze:
-            join_products(self.graph)
         return self.graph
 
     def visit(self, node: fx.Node, phase: Phase = Phase.FORWARD) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import fx
 
-from fuser.aten.importer import mutations, rounding
+from fuser.aten.importer import rounding
 from fuser.aten.importer.buffers import Buffers, Traced
 from fuser.aten.importer.early_checks import EarlyChecks
 from fuser.aten.importer.traced_sizes import TracedEmitter
@@ -57,12 +57,12 @@ class ImportState(abc.ABC):
         self.module, self.labels, self.options = module, labels, options
         self.b = TracedEmitter()
         self.b.eager_random, self.b.eager_rounding = options.eager_random, options.eager_rounding
+        self.b.products, self.b.autotune = "library" if options.eager_rounding else options.products, options.autotune
         self.graph = self.b.graph
         self.buffers = Buffers(self.b, devices)
         self.values: dict[fx.Node, Any] = {}  # what each node has become
         self.bound: set[Any] = set()  # the symbols whose values the program knows by now
         self.frozen: Collection[int] = ()  # the positions of the inputs that are the same at each call
-        self.has_gradients = mutations.has_gradients(module.graph)
         self.tested = rounding.tested_for_overflow(module.graph)
         self.escaping = _escaping(module.graph)
         copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)

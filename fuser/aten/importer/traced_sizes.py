@@ -79,6 +79,9 @@ class TracedEmitter(Emitter):
             return None
         return formula.evaluate(to_formula(size), {sizes.show(each): self.examples[each] for each in size.free_symbols})
 
+    def likely(self, size: Size) -> int:
+        return super().likely(size) if (example := self.example(size)) is None else example
+
     def is_guarded(self, *given: Size) -> bool:
         """No guard covers a size that comes from data."""
         return all(isinstance(each, int) or each.free_symbols <= self.examples.keys() for each in given)

@@ -13,6 +13,7 @@ from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     padding,
     pointwise,
     pooling,
+    products,
     random,
     reductions,
     scans,

@@ -23,7 +23,7 @@ _KINDS = {
     Kind.BROADCAST: ("broadcast",),
     Kind.INJECTIVE: ("reshape", "permute", "slice", "window", "concat", "gather"),
     Kind.REDUCTION: ("reduce", "scan"),
-    Kind.OUTPUT_FUSIBLE: ("scatter",),
+    Kind.OUTPUT_FUSIBLE: ("contract", "scatter"),
     Kind.NON_FUSIBLE: ("call", "view", "require"),
 }
 KIND_OF = {op: kind for kind, ops in _KINDS.items() for op in ops}

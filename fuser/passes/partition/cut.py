@@ -66,7 +66,7 @@ class _Costs:
         self.distant = set(self._joining_across_calls(nodes))
 
     def _joining_across_calls(self, nodes: list[Node]) -> Iterator[Node]:
-        """The ops that use a large tensor from before some library call, as the sum in `x + mlp(x)` uses `x`.
+        """The ops that use a large tensor from before some product or call, as the sum in `x + mlp(x)` uses `x`.
 
         They are not recomputed, or each layer's backward would add up all the earlier layers again. The tensor is noted
         as written, since it must be in memory while the call runs.
@@ -75,7 +75,7 @@ class _Costs:
         largest_result: dict[Value, int] = {}  # of the calls that a value is directly computed from
         for node in nodes:
             depth = max((calls_before.get(each, 0) for each in node.inputs), default=0)
-            is_call = node.op == "call" and bool(node.attrs["reason"])
+            is_call = node.op == "contract" or (node.op == "call" and bool(node.attrs["reason"]))
             for value in node.outputs:
                 calls_before[value] = depth + is_call
                 inherited = max((largest_result.get(each, 0) for each in node.inputs), default=0)

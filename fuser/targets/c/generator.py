@@ -5,27 +5,33 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from fuser.kernel.sweeps import SplitPhase
 from fuser.loops.buckets import Questions
 from fuser.loops.ir import Nest
+from fuser.loops.writer import nests_of_sweeps
 from fuser.runtime.program.records import Step
 from fuser.targets.c.printer import print_c
+from fuser.targets.c.products.schedule import PanelSchedule, choose_for_products
+from fuser.targets.c.products.writer import PanelWriter
 from fuser.targets.c.schedule import TaskSchedule, TaskScheduler
 from fuser.targets.c.writer import TaskWriter
 from fuser.targets.generator import CodeGenerator
 
+CSchedule = TaskSchedule | PanelSchedule
 
-class CGenerator(CodeGenerator[TaskSchedule]):
+
+class CGenerator(CodeGenerator[CSchedule]):
     @functools.cached_property
     def scheduler(self) -> TaskScheduler:
         return TaskScheduler(self.kernel)
 
-    def choose(self, ask: Questions) -> Sequence[TaskSchedule]:
-        return self.scheduler.choose(ask)
+    def choose(self, ask: Questions) -> Sequence[CSchedule]:
+        return [choose_for_products(self.kernel, ask)] if self.kernel.contracts else self.scheduler.choose(ask)
 
-    def writer(self, schedule: TaskSchedule, phase: SplitPhase | None) -> TaskWriter:
-        return TaskWriter(schedule)
+    def nests(self, schedule: CSchedule) -> list[Nest]:
+        if isinstance(schedule, PanelSchedule):
+            return [PanelWriter(schedule).nest()]
+        return nests_of_sweeps(schedule.kernel, schedule.label, schedule.shares, lambda phase: TaskWriter(schedule))
 
-    def steps(self, schedule: TaskSchedule, nests: Sequence[Nest]) -> list[Step]:
+    def steps(self, schedule: CSchedule, nests: Sequence[Nest]) -> list[Step]:
         printed = ((nest, *print_c(nest, self.kernel.name, self.comment)) for nest in nests)
         return [Step(code, (), args, tuple(nest.failures), self.bytes_moved(nest)) for nest, code, args in printed]

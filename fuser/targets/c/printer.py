@@ -7,6 +7,7 @@ and mix of types it meets. Every statement on a tile is already inside a loop ov
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import textwrap
 from importlib import resources
@@ -24,8 +25,10 @@ from fuser.loops.printer import FUNCTIONS, NestPrinter
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
+from fuser.targets.c.microkernels import SUFFIXES, microkernels
 from fuser.targets.parameters import NAME, Parameters, unique_name
 
+CACHE_LINE = 64
 C_TYPES = {spelling.signature: spelling.c_memory for spelling in SPELLINGS.values()}
 FUNCTION = """\
 typedef struct {{ {fields} }} {name}_arguments;
@@ -68,7 +71,7 @@ def print_c(nest: ir.Nest, kernel_name: str, comment: str) -> tuple[Code, tuple[
     )
     name = unique_name(f"{kernel_name}_{nest.label}", function)
     parts = [*map(header, printer.headers), textwrap.indent(comment, "// "), function.replace(NAME, name)]
-    return Code(name, "cpu", "\n".join(parts), parameters), arguments
+    return Code(name, "cpu", "\n".join(parts), parameters, links=tuple(printer.links)), arguments
 
 
 @functools.cache
@@ -92,6 +95,7 @@ class _CPrinter(NestPrinter):
         super().__init__(depth=1)
         self.nest, self.parameters = nest, Parameters(nest.index_bits)
         self.headers = dict.fromkeys(["math.h", "index.h", "threads.h"])
+        self.links: dict[str, None] = {}
         self.arrays: set[e.Local] = set()
         self.in_vector_loop = False
         self.scratch: set[Buffer] = set()
@@ -132,8 +136,13 @@ class _CPrinter(NestPrinter):
                 self.headers["transpose.h"] = None
                 block = f"&{self.pointer(source)}[{text(offset)}], {text(stride)}, {text(rows)}, {text(columns)}"
                 self.line(f"fz_transpose_{8 * target.dtype.itemsize}({target.name}, {pitch}, {block});")
+            case ir.Microkernel(name, dtype, arguments):
+                self.headers["dot.h"] = self.links[microkernels(dtype)] = None
+                self.line(f"fz_{name}_{SUFFIXES[dtype]}({', '.join(map(text, arguments))});")
             case ir.Scratch():
                 self.with_scratch(statement)
+            case ir.For(run=(taken, most)):
+                self.loop_in_runs(statement, taken, most)
             case ir.For():
                 self.loop(statement)
             case ir.When(condition, then, otherwise):
@@ -146,17 +155,39 @@ class _CPrinter(NestPrinter):
                 raise NotImplementedError(f"C has no {type(statement).__name__}")
 
     def with_scratch(self, scratch: ir.Scratch) -> None:
-        name, element = scratch.buffer.name, SPELLINGS[scratch.buffer.dtype].c_memory
-        length = self.parameters.size(scratch.length)
-        self.scratch.add(scratch.buffer)
+        """Nested blocks on the heap are one allocation, which the C library then keeps for the next call."""
         if scratch.on_stack:
-            self.line(f"{element} {name}[{length}] __attribute__((aligned(64)));")
+            name, element = scratch.buffer.name, SPELLINGS[scratch.buffer.dtype].c_memory
+            self.scratch.add(scratch.buffer)
+            self.line(f"{element} {name}[{self.parameters.size(scratch.length)}] __attribute__((aligned(64)));")
             self.block(scratch.body)
             return
-        self.line(f"{element} *restrict {name} = __builtin_malloc(({length} + 1) * sizeof *{name});")
-        with self.indented(f"if ({name}) {{", "} else status = -1;"):
-            self.block(scratch.body)
-            self.line(f"__builtin_free({name});")
+        nested, heap = [scratch], f"{scratch.buffer.name}_heap"
+        while len(body := nested[-1].body) == 1 and isinstance(body[0], ir.Scratch) and not body[0].on_stack:
+            nested.append(body[0])
+        lines = (sizes.ceildiv(sizes.mul(each.length, each.buffer.dtype.itemsize), CACHE_LINE) for each in nested)
+        starts = [self.parameters.size(each) for each in itertools.accumulate(lines, sizes.add, initial=0)]
+        self.line(f"char *{heap} = __builtin_malloc(({starts[-1]} + 1) * {CACHE_LINE});")
+        with self.indented(f"if ({heap}) {{", "} else status = -1;"):
+            for each, start in zip(nested, starts):
+                self.scratch.add(each.buffer)
+                element = SPELLINGS[each.buffer.dtype].c_memory
+                self.line(f"{element} *restrict {each.buffer.name} = fz_cache_line({heap}, {start});")
+            self.block(body)
+            self.line(f"__builtin_free({heap});")
+
+    def loop_in_runs(self, loop: ir.For, taken: e.Local, most: int) -> None:
+        counter = rest = self.expression(loop.counter)
+        last, count = loop.digits[-1]
+        with self.indented(
+            f"for (int64_t {counter} = begin, {taken.name}; {counter} < end; {counter} += {taken.name}) {{", "}"
+        ):
+            for digit, divisor in ((digit, self.parameters.size(size)) for digit, size in reversed(loop.digits)):
+                self.line(f"const int64_t {digit.name} = {rest} % {divisor};")
+                rest = f"{rest} / {divisor}"
+            left = f"fz_min(end - {counter}, {self.parameters.size(count)} - {last.name})"
+            self.line(f"{taken.name} = fz_even_part({left}, {most});")
+            self.block(loop.body)
 
     def loop(self, loop: ir.For) -> None:
         """Digits advance as an odometer's do, so that only the first point takes divisions."""
@@ -219,6 +250,8 @@ class _CPrinter(NestPrinter):
                 return self.primitive(name, list(map(self.operand, operands)), dtype, value.carried)
             case e.Read():
                 return self.read(value)
+            case e.Address(buffer, offset):
+                return self.pointer(buffer) + ("" if e.number_of(offset) == 0 else f" + {self.operand(offset)}")
             case e.Convert():
                 return self.convert(self.operand(value.value), value)
             case e.Literal(number, dtype):

@@ -14,6 +14,7 @@ from fuser.kernel.ir import KernelIR, Load
 from fuser.kernel.sweeps import SplitPhase
 from fuser.loops.buckets import Questions
 from fuser.loops.ir import Nest
+from fuser.loops.writer import nests_of_sweeps
 from fuser.passes.prices import LAUNCH_BYTES
 from fuser.runtime.program.records import Step
 from fuser.targets.generator import CodeGenerator
@@ -43,8 +44,11 @@ class TritonGenerator(CodeGenerator[TileSchedule]):
     def rivals(self, schedule: TileSchedule) -> Sequence[TileSchedule]:
         return rivals_of(schedule) if self.autotune else ()
 
-    def writer(self, schedule: TileSchedule, phase: SplitPhase | None) -> TileWriter:
-        return TileWriter(for_closing(schedule) if phase and not phase.running else schedule)
+    def nests(self, schedule: TileSchedule) -> list[Nest]:
+        def writer(phase: SplitPhase | None) -> TileWriter:
+            return TileWriter(for_closing(schedule) if phase and not phase.running else schedule)
+
+        return nests_of_sweeps(schedule.kernel, schedule.label, schedule.shares, writer)
 
     def steps(self, schedule: TileSchedule, nests: Sequence[Nest]) -> list[Step]:
         """The last program to finish its share does a split's closing launch, if that has little to read."""

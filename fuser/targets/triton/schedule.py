@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fuser.groups.buffer import Buffer
@@ -89,7 +88,3 @@ class TileSchedule:
 def power_of_two(size: Size, most: int) -> int:
     """The least that covers `size`, up to `most`."""
     return min(1 << max(size - 1, 0).bit_length(), most) if isinstance(size, int) else most
-
-
-def extent_of(axes: Iterable[Axis]) -> Size:
-    return sizes.product(axis.extent for axis in axes)

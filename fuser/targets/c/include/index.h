@@ -6,6 +6,15 @@ static inline int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+/* The length of the first part, if `count` is cut into the fewest parts of at most `most`, all about equal. */
+static inline int64_t fz_even_part(int64_t count, int64_t most) {
+    const int64_t parts = (count + most - 1) / most;
+    return (count + parts - 1) / parts;
+}
+
+/* The start of a 64-byte line, counted from the first that lies wholly in `memory`. */
+static inline void *fz_cache_line(char *memory, int64_t line) { return memory + (-(uintptr_t)memory & 63) + 64 * line; }
+
 /* By a size, whose multiplier and shift the host has computed. */
 static inline int64_t fz_divide(uint64_t n, uint64_t multiplier, int64_t shift) {
     return ((uint64_t)((unsigned __int128)n * multiplier >> 64) + n) >> shift;

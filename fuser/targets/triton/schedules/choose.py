@@ -9,7 +9,8 @@ from fuser.kernel import crossing, regrouping, sweeps
 from fuser.kernel.axes import crossing_axis
 from fuser.kernel.ir import KernelIR
 from fuser.loops.buckets import Questions
-from fuser.targets.triton.schedule import TileSchedule, extent_of
+from fuser.symbolic.index import extent_of
+from fuser.targets.triton.schedule import TileSchedule
 from fuser.targets.triton.schedules.columns import columns, short_columns
 from fuser.targets.triton.schedules.pointwise import pointwise, transposing
 from fuser.targets.triton.schedules.rows import held_rows, long_rows

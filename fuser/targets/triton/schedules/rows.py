@@ -21,8 +21,9 @@ from fuser.kernel import sweeps
 from fuser.kernel.ir import KernelIR
 from fuser.kernel.tiling import AlignedRows
 from fuser.loops.buckets import Questions
+from fuser.symbolic.index import extent_of
 from fuser.targets.triton import registers
-from fuser.targets.triton.schedule import WARP, Role, TileDimension, TileSchedule, extent_of, power_of_two
+from fuser.targets.triton.schedule import WARP, Role, TileDimension, TileSchedule, power_of_two
 from fuser.targets.triton.schedules.split import LEAST_BLOCKS, MOST_SHARES, shared_out
 from fuser.targets.triton.schedules.tileable import Tileable, widest_vector
 

@@ -23,11 +23,11 @@ from fuser.kernel import crossing, tiling
 from fuser.kernel.ir import KernelIR, Partial
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis
+from fuser.symbolic.index import Axis, extent_of
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.triton import registers
 from fuser.targets.triton.chips import Chip
-from fuser.targets.triton.schedule import WARP, Role, TileDimension, TileSchedule, extent_of, power_of_two
+from fuser.targets.triton.schedule import WARP, Role, TileDimension, TileSchedule, power_of_two
 from fuser.targets.triton.schedules.rows import row_in_registers
 from fuser.targets.triton.schedules.split import LEAST_BLOCKS
 from fuser.targets.triton.schedules.tileable import Tileable

@@ -1,0 +1,108 @@
+"""Matrix products. `linear`, `matmul` and `einsum` are traced to these."""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.aten.rules.pointwise import rounded
+from fuser.aten.rules.product_choice import reason_to_generate
+from fuser.aten.rules.registry import Unfusible, lowers
+from fuser.graph.emitter import Emitter
+from fuser.graph.ir import Value
+from fuser.graph.primitives import dtypes
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Scalar
+
+MOST_TERMS, MOST_RESULTS = 4, 16  # A product with so short a sum, or with so small a matrix, would not fill a tile.
+
+
+def product(b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = None) -> Value:
+    """[..., m, k] times [..., k, n]. Raises `Unfusible` if a library is to do it."""
+    for ours, theirs in zip(left.shape[:-2], right.shape):
+        b.require_equal(ours, theirs, "cannot multiply batches of {} and of {} matrices")
+    b.require_equal(left.shape[-1], right.shape[-2], "cannot multiply a matrix of {} columns by one of {} rows")
+    b.origin = b.origin._replace(reason=reason_to_generate(b, left, right))
+    dtype = dtype or left.dtype
+    if _is_better_as_a_sum(b, left, right):
+        return b.narrow(_as_a_sum(b, left, right), dtype)
+    tf32 = left.dtype == torch.float32 and not b.for_c and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return b.contract(left, right, dtype, tf32)
+
+
+def _is_better_as_a_sum(b: Emitter, left: Value, right: Value) -> bool:
+    """On a GPU that includes a vector times a matrix, for which an ordinary reduction reads memory at full speed."""
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    is_short = isinstance(depth, int) and 0 < depth <= MOST_TERMS
+    is_small = isinstance(results := sizes.mul(rows, columns), int) and results <= MOST_RESULTS
+    return is_short or is_small or (1 in (rows, columns) and not b.for_c)
+
+
+def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
+    *batch, rows, depth = left.shape
+
+    def wide(x: Value) -> Value:
+        return b.cast(rounded(b, x) if x.dtype in dtypes.HALVES and not x.is_buffer else x, dtypes.working(x.dtype))
+
+    right = b.relabel(right, (*batch, depth, right.shape[-1]))
+    turned = b.permute(right, (*range(len(batch)), len(batch) + 1, len(batch)))
+    terms = b.mul(
+        b.reshape(wide(left), (*batch, rows, 1, depth)), b.reshape(wide(turned), (*batch, 1, right.shape[-1], depth))
+    )
+    return b.reduce("sum", terms, [terms.rank - 1])
+
+
+def _with_addend(b: Emitter, total: Value, addend: Value, beta: Scalar, alpha: Scalar) -> Value:
+    """`alpha * total + beta * addend`. As in BLAS, a `beta` of 0 leaves out even a NaN in the addend."""
+    total = total if alpha == 1 else b.mul(total, alpha)
+    if beta == 0:
+        return total
+    addend = b.broadcast(addend if beta == 1 else b.mul(addend, beta), b.common_shape(addend.shape, total.shape))
+    return b.add(total, b.relabel(addend, total.shape))
+
+
+def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> None:
+    """Libraries differ in what a factor of 0 does to a NaN, so one that may be 0 is left to them."""
+    if alpha == 0 or sizes.is_symbolic(alpha) or sizes.is_symbolic(beta):
+        raise Unfusible("one of its factors may be 0")
+    if addend.dtype != left.dtype:
+        raise Unfusible("its operands differ in type")
+
+
+@lowers("mm", "bmm")
+def mm(b: Emitter, left: Value, right: Value, out_dtype: torch.dtype | None = None) -> Value:
+    if not left.dtype.is_floating_point:
+        raise Unfusible("only products of floats are generated, and `_int_mm`")
+    if out_dtype is not None and left.device.type == "cpu":
+        raise Unfusible("eager has `out_dtype` only on a GPU")
+    return product(b, left, right, out_dtype)
+
+
+@lowers("_int_mm")
+def int_mm(b: Emitter, left: Value, right: Value) -> Value:
+    if left.dtype != torch.int8:
+        raise Unfusible("only signed bytes are multiplied in kernels")
+    return product(b, left, right, torch.int32)
+
+
+@lowers("addmm.default", "baddbmm.default")
+def addmm(b: Emitter, addend: Value, left: Value, right: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    _check_scalars(left, addend, beta, alpha)
+    return _with_addend(b, mm(b, left, right), addend, beta, alpha)
+
+
+@lowers("mv")
+def mv(b: Emitter, matrix: Value, vector: Value) -> Value:
+    return b.reshape(mm(b, matrix, b.reshape(vector, (vector.shape[0], 1))), matrix.shape[:1])
+
+
+@lowers("addmv")
+def addmv(b: Emitter, addend: Value, matrix: Value, vector: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    _check_scalars(matrix, addend, beta, alpha)
+    column = b.reshape(addend, (*addend.shape, 1))
+    total = _with_addend(b, mm(b, matrix, b.reshape(vector, (vector.shape[0], 1))), column, beta, alpha)
+    return b.reshape(total, matrix.shape[:1])
+
+
+@lowers("dot")
+def dot(b: Emitter, left: Value, right: Value) -> Value:
+    return b.reshape(mv(b, b.reshape(left, (1, left.shape[0])), right), ())

@@ -1,0 +1,71 @@
+"""Compute a product in the pattern that reads it, where that reads several of its elements at each point.
+
+A rotary embedding is the usual case: each result needs two elements of a projection, half a head apart. Fusion joins
+two patterns only if one reads just the element that the other writes. But the reader's loop can be unrolled over the
+two halves, and its kernel then has two products of half the width. That is no more work than before.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from fuser.fusion.fusion_op import group_of, pattern
+from fuser.graph.ir import Graph, Node, Value
+from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.uses import returned_values
+from fuser.groups.group import covered_nodes
+from fuser.kernel.ir import KernelIR
+from fuser.kernel.leaves import kernel_of
+from fuser.kernel.products import as_products
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Size
+
+
+def sink_products(graph: Graph) -> None:
+    """`place_anchors` must have run."""
+    if not any(node.op == "contract" for node in graph.nodes):
+        return
+    steps = [node for node in graph.nodes if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer]
+    covered = {node: [node] if KIND_OF[node.op] is Kind.NON_FUSIBLE else covered_nodes([node]) for node in steps}
+    readers = Counter(value for nodes in covered.values() for value in _operands(nodes))
+    readers.update(returned_values(graph))
+    products = {node.output: node for node in steps if node.op == "store" and _has(covered[node], "contract")}
+    verdicts: dict[tuple[str, str], bool] = {}
+    sunk: set[Node] = set()
+    for reader, nodes in covered.items():
+        read = [products[value] for value in _operands(nodes) if value in products]
+        is_plain = reader.op == "store" and not _has(nodes, "contract", "reduce", "scan")
+        if is_plain and _has(nodes, "concat") and len(read) == 1 and readers[read[0].output] == 1:
+            sunk.update(read if _try_to_sink(graph, read[0], nodes, verdicts) else ())
+    graph.nodes = [node for node in graph.nodes if node not in sunk]
+
+
+def _operands(nodes: list[Node]) -> dict[Value, None]:
+    return dict.fromkeys(value for node in nodes for value in node.inputs if value.is_buffer)
+
+
+def _has(nodes: list[Node], *ops: str) -> bool:
+    return any(node.op in ops for node in nodes)
+
+
+def _try_to_sink(graph: Graph, store: Node, nodes: list[Node], verdicts: dict[tuple[str, str], bool]) -> bool:
+    """`nodes` are the reader's pattern, which is left unchanged if the answer is no."""
+    reader, operands = nodes[-1], [node.inputs for node in nodes]
+    if len({read.offset for read in pattern(reader, graph.facts, {}).reads if read.buffer is store.output}) < 2:
+        return False
+    for node in nodes:
+        node.inputs = tuple(store.inputs[0] if value is store.output else value for value in node.inputs)
+    alone, joined = (group_of(anchor, graph.facts)[0] for anchor in (store, reader))
+    if (key := (alone.text, joined.text)) not in verdicts:
+        verdicts[key] = _work(kernel_of(alone)) == _work(kernel_of(joined))
+    if not verdicts[key]:
+        for node, inputs in zip(nodes, operands):
+            node.inputs = inputs
+    return verdicts[key]
+
+
+def _work(kernel: KernelIR) -> tuple[Size, Size]:
+    """How many sums its products take, and how many separate matrices they make."""
+    found = as_products(kernel)
+    count = sizes.product(axis.extent for axis in (*found.batch, *found.rows, *found.columns))
+    return sizes.mul(count, len(found.products)), sizes.product(axis.extent for axis in found.batch)

@@ -1,0 +1,101 @@
+"""Choose how a CPU walks a kernel that has products.
+
+    parallel for each point of the batch axes, each panel of columns, and each run of rows:
+        for each block of the depth:
+            pack the right operand's block into a panel
+            for each few rows of the left operand, read from where they lie: add them times the panel to the sums
+        do the effects, on the sums
+
+An operand that is computed is first staged: a block of it is written to scratch memory. Nothing outlives a call, so no
+copy can go stale. The sides are swapped where that saves packing the larger operand, and the sums are then transposed
+for the effects. How a sum is divided depends on its depth alone, so results repeat with any number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fuser.kernel.ir import KernelIR, Load
+from fuser.kernel.products import Products, as_products
+from fuser.kernel.tiling import runs_along
+from fuser.loops.buckets import Questions
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, extent_of
+from fuser.symbolic.sizes import Size, ceildiv
+
+VECTOR = 16  # The microkernels take columns in multiples of this.
+ROWS_OF_A_TASK = 12  # a multiple of every microkernel's height
+WIDEST_PANEL = 256
+DEEPEST_BLOCK = 320  # A panel then takes at most 320 KB, which stays in L2.
+MOST_SUMS = 96 << 10  # elements of all of a tile's accumulators, which share L2 with the panel
+MOST_ROWS = 768
+
+
+@dataclass(frozen=True)
+class PanelSchedule:
+    products: Products  # The right operands are packed.
+    is_swapped: bool  # The results are contiguous along the rows of `products`.
+
+    @property
+    def label(self) -> str:
+        return "product_swapped" if self.is_swapped else "product"
+
+    @property
+    def kernel(self) -> KernelIR:
+        return self.products.kernel
+
+    @property
+    def width(self) -> Size:
+        """Of a panel. All are about equally wide, so that threads get equal work."""
+        columns = extent_of(self.products.columns)
+        if not isinstance(columns, int):
+            return _rounded_up(
+                sizes.maximum(ceildiv(columns, sizes.maximum(ceildiv(columns, WIDEST_PANEL), 1)), 1), VECTOR
+            )
+        count = -(-columns // WIDEST_PANEL)
+        return _rounded_up(-(-columns // count), VECTOR if count == 1 else 4 * VECTOR)
+
+    @property
+    def widest(self) -> int:
+        return self.width if isinstance(self.width, int) else WIDEST_PANEL
+
+    @property
+    def most_rows(self) -> int:
+        """Of a run."""
+        rows, fit = extent_of(self.products.rows), MOST_SUMS // (self.widest * len(self.products.products))
+        most = min(fit, MOST_ROWS) // ROWS_OF_A_TASK * ROWS_OF_A_TASK
+        return min(most, _rounded_up(rows, ROWS_OF_A_TASK)) if isinstance(rows, int) else most
+
+
+def _rounded_up(size: Size, multiple: int) -> Size:
+    return sizes.mul(ceildiv(size, multiple), multiple)
+
+
+def block_of(depth: tuple[Axis, ...]) -> int:
+    """How many terms are summed at a time. It holds whole runs of the innermost axis, if that is short."""
+    total, innermost = extent_of(depth), depth[-1].extent
+    unit = math.lcm(VECTOR, innermost) if len(depth) > 1 and isinstance(innermost, int) else VECTOR
+    unit = unit if 0 < unit <= DEEPEST_BLOCK else VECTOR
+    if not isinstance(total, int):
+        return DEEPEST_BLOCK // unit * unit
+    return _rounded_up(-(-total // -(-total // (DEEPEST_BLOCK // unit * unit))), unit)
+
+
+def choose_for_products(kernel: KernelIR, ask: Questions) -> PanelSchedule:
+    products = as_products(kernel)
+    return (
+        PanelSchedule(products.transposed(), True) if _swapping_pays(products, ask) else PanelSchedule(products, False)
+    )
+
+
+def _swapping_pays(products: Products, ask: Questions) -> bool:
+    """Packing a linear layer's weight means transposing it. With few rows, it is cheaper to transpose the result."""
+    kernel, (first, *_) = products.kernel, products.products
+    right = (kernel.body[ref] for ref in kernel.needed_for([first.pairs[0][1]]))
+    is_transposed = any(isinstance(op, Load) and runs_along(op, first.axes[-1]) for op in right)
+    rows, columns = extent_of(products.rows), extent_of(products.columns)
+    if not is_transposed or sizes.typical(extent_of(first.axes)) < 128:
+        return False
+    most = min(columns - 1, WIDEST_PANEL) if isinstance(columns, int) else 4 * VECTOR
+    return ask.at_most(rows, most)

@@ -1,0 +1,170 @@
+"""Write a `PanelSchedule` as a nest. `fuser.targets.c.products.schedule` has its outline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from fuser.groups.buffer import Buffer
+from fuser.kernel.body import Body
+from fuser.kernel.extraction import Extraction
+from fuser.kernel.ir import Derivation, KernelIR, Load, Ref
+from fuser.kernel.products import Product, outer_effects
+from fuser.loops.builder import NestBuilder
+from fuser.loops.expressions import Expr, Extent, Literal, least
+from fuser.loops.ir import Microkernel, Nest, Stage
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, Index, extent_of, flatten
+from fuser.symbolic.sizes import Size, ceildiv
+from fuser.targets.c.lane_loops import with_lane_loops
+from fuser.targets.c.products.operands import OperandInMemory, StagedOperand, step_in_memory
+from fuser.targets.c.products.schedule import ROWS_OF_A_TASK, VECTOR, PanelSchedule, block_of
+from fuser.targets.c.products.spans import BlockScope, Span, write_rectangle
+
+STAGED_ROWS = 48  # of a left operand at a time, so that they are still in the cache when they are multiplied
+PANEL_SLACK = 1024  # See include/dot.h.
+
+Depth = tuple[Axis, ...]
+Operand = OperandInMemory | StagedOperand
+
+
+class PanelWriter:
+    def __init__(self, schedule: PanelSchedule) -> None:
+        self.schedule, self.products, self.kernel = schedule, schedule.products, schedule.kernel
+        self.build, self.scratch = NestBuilder({}), ExitStack()
+        # Rows that are a power of two apart would fall into few of the cache's sets.
+        self.pitch = schedule.widest + (VECTOR if schedule.widest % 128 == 0 else 0)
+        self.turned_pitch = -(-schedule.most_rows // VECTOR) * VECTOR + VECTOR
+
+    def nest(self) -> Nest:
+        schedule, products = self.schedule, self.products
+        with self.scratch:
+            refs = [product.ref for product in products.products]
+            sums = {ref: self._memory("sums", ref, schedule.most_rows * self.pitch) for ref in refs}
+            turned = {
+                ref: self._memory("turned", ref, VECTOR * self.turned_pitch) for ref in refs if schedule.is_swapped
+            }
+            panels = {
+                depth: self._memory("panel", alike[0].ref, schedule.widest * block_of(depth) + PANEL_SLACK)
+                for depth, alike in products.by_depth.items()
+            }
+            operands = {depth: self._operands(depth, alike) for depth, alike in products.by_depth.items()}
+            with self._each_task() as (task, rows, columns):
+                for depth, alike in products.by_depth.items():
+                    self._multiply(task, rows, columns, depth, alike, *operands[depth], panels[depth], sums)
+                if schedule.is_swapped:
+                    self._finish_turned(task, rows, columns, sums, turned)
+                else:
+                    self._finish(task, rows, columns, sums, self.pitch)
+        nest = self.build.finish(schedule.label, work=self._work())
+        nest.body = with_lane_loops(nest.body)
+        return nest
+
+    def _work(self) -> Size:
+        """In the time of one pointwise element, a core does about 16 multiplications, or reads 4 terms."""
+        batch, rows, columns = map(extent_of, (self.products.batch, self.products.rows, self.products.columns))
+        depth = sizes.total(extent_of(product.axes) for product in self.products.products)
+        for_each_term = sizes.add(sizes.mul(rows, columns), sizes.mul(sizes.add(rows, columns), 4))
+        return sizes.floordiv(sizes.product([batch, depth, for_each_term]), 16)
+
+    def _memory(self, name: str, product: Ref, length: int) -> Buffer:
+        return self.scratch.enter_context(self.build.scratch(name, self.kernel.body[product].dtype, length, False))
+
+    def _operands(self, depth: Depth, alike: Sequence[Product]) -> tuple[dict[Ref, Operand], dict[Ref, Operand]]:
+        """The distinct left operands, and the right ones. The first of each side makes that side's checks."""
+        kernel, products, found = self.kernel, self.products, list[dict[Ref, Operand]]()
+        most_rows, widest = self.schedule.most_rows, self.schedule.widest
+        sides = (products.rows, most_rows, STAGED_ROWS), (products.columns, widest, widest)
+        for side, (lines, most, most_staged) in enumerate(sides):
+            found.append({})
+            for ref in dict.fromkeys(pair[side] for product in alike for pair in product.pairs):
+                checks = [] if found[side] else products.checks(depth, of_left=side == 0)
+                if not checks and (step := step_in_memory(kernel, ref, depth)) is not None:
+                    found[side][ref] = OperandInMemory(self.build, self.scratch, kernel, ref, step, most)
+                else:
+                    shape = lines, depth, most_staged, block_of(depth)
+                    found[side][ref] = StagedOperand(self.build, self.scratch, kernel, ref, checks, *shape)
+        return found[0], found[1]
+
+    @contextmanager
+    def _each_task(self) -> Iterator[tuple[BlockScope, Span, Span]]:
+        schedule, products, build = self.schedule, self.products, self.build
+        rows, columns, width = extent_of(products.rows), extent_of(products.columns), schedule.width
+        counts: dict[Axis | str, tuple[str, Size]] = {axis: (str(axis), axis.extent) for axis in products.batch}
+        counts |= {"panel": ("panel_number", ceildiv(columns, width)), "rows": ("strip", ceildiv(rows, ROWS_OF_A_TASK))}
+        with build.each_run_of_points("task", counts, schedule.most_rows // ROWS_OF_A_TASK) as (digits, strips):
+            task = BlockScope(self.kernel, build)
+            for axis in products.batch:
+                task.bind(axis, digits[axis])
+            first_row = build.let("first_row", digits["rows"] * ROWS_OF_A_TASK)
+            first_column = build.let("first_column", digits["panel"] * width)
+            row_count = build.let("rows", least(Extent(rows) - first_row, strips * ROWS_OF_A_TASK))
+            column_count = build.let("columns", least(Extent(columns) - first_column, width))
+            yield (
+                task,
+                Span(products.rows, first_row, row_count, schedule.most_rows, ROWS_OF_A_TASK),
+                Span(products.columns, first_column, column_count, schedule.widest, width),
+            )
+
+    def _multiply(
+        self, task: BlockScope, rows: Span, columns: Span, axes: Depth, alike: Sequence[Product],
+        lefts: Mapping[Ref, Operand], rights: Mapping[Ref, Operand], panel: Buffer, sums: Mapping[Ref, Buffer],
+    ) -> None:  # fmt: skip
+        build, total, block = self.build, extent_of(axes), block_of(axes)
+        for operands, lines in ((lefts, rows), (rights, columns)):
+            for operand in operands.values():
+                operand.prepare(task, lines, axes)
+        if not self.kernel.facts.less(0, total):
+            with build.when(Extent(total).equals(0)), build.loop("cleared", 0, rows.length * self.pitch) as place:
+                for buffer in (sums[product.ref] for product in alike):
+                    build.write(buffer, place, Literal(0, buffer.dtype))
+        with build.loop("first_term", 0, total, block) as first:
+            depth = Span(axes, first, build.let("terms", least(Extent(total) - first, block)), block, block)
+            packed, started = build.address(panel, Extent(0)), set[Ref]()
+            for right, operand in rights.items():
+                dtype = self.kernel.body[right].dtype
+                build.add(Microkernel("pack", dtype, (packed, *operand.block(task, columns, depth), depth.length)))
+                for ref, left in ((each.ref, pair[0]) for each in alike for pair in each.pairs if pair[1] == right):
+                    adds = Literal(True, torch.bool) if ref in started else Extent(0) < first
+                    started.add(ref)
+                    with self._each_part(lefts[left], rows) as (part, skipped):
+                        target = build.address(sums[ref], skipped * self.pitch), Extent(self.pitch)
+                        operands_ = *lefts[left].block(task, part, depth), packed, columns.length
+                        build.add(Microkernel("dot", dtype, (*target, *operands_, depth.length, adds)))
+
+    @contextmanager
+    def _each_part(self, left: Operand, rows: Span) -> Iterator[tuple[Span, Expr]]:
+        """The rows that one call of a microkernel takes, and how many come before those."""
+        if isinstance(left, OperandInMemory):
+            yield rows, Extent(0)
+            return
+        with self.build.loop("skipped", 0, rows.length, STAGED_ROWS) as skipped:
+            yield rows.part(self.build, skipped, STAGED_ROWS), skipped
+
+    def _finish(self, task: BlockScope, outer: Span, inner: Span, sums: Mapping[Ref, Buffer], pitch: int) -> None:
+        """Do the effects. Each buffer holds a product's sums for the rectangle, in lines that are `pitch` apart."""
+        kernel = _after_products(self.kernel, sums, flatten(outer.axes) * pitch + flatten(inner.axes))
+        origin = self.build.let("origin", outer.start * pitch + inner.start)
+        write_rectangle(task, kernel, outer, inner, dict.fromkeys(sums.values(), origin))
+
+    def _finish_turned(
+        self, task: BlockScope, rows: Span, columns: Span, sums: Mapping[Ref, Buffer], turned: Mapping[Ref, Buffer]
+    ) -> None:
+        with self.build.loop("done", 0, columns.length, VECTOR) as done:
+            for ref, tile in turned.items():
+                stage = Stage(tile, self.turned_pitch, sums[ref], done, Extent(self.pitch), Extent(VECTOR), rows.length)
+                self.build.stage(stage)
+            self._finish(task, columns.part(self.build, done, VECTOR), rows, turned, self.turned_pitch)
+
+
+def _after_products(kernel: KernelIR, sums: Mapping[Ref, Buffer], place: Index) -> KernelIR:
+    """The pointwise kernel that is left if each product's result is read from a buffer."""
+
+    def reader(buffer: Buffer) -> Callable[[Body], Ref]:
+        return lambda body: body.add(Load(dtype=buffer.dtype, index=place, buffer=buffer))
+
+    extraction = Extraction(kernel, {ref: reader(buffer) for ref, buffer in sums.items()})
+    extraction.take(outer_effects(kernel))
+    return extraction.finish(Derivation.NONE, (axis for axis in kernel.axes if axis not in kernel.contracted), (), ())
