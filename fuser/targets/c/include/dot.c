@@ -10,8 +10,7 @@
  * lines that come next. */
 
 #define FEWER_ROWS 4 /* blocks of 6 and of 4 add up to any even number of lines, from 4 */
-#define BATCH 12
-#define COPY_PITCH 16
+#define BATCH 12     /* lines, which take the room of 16 when they are copied side by side */
 
 /* The addresses to prefetch, one for every two words: eight that are `near` bytes apart, and then `far` bytes on. */
 typedef struct {
@@ -53,7 +52,7 @@ INLINE void multiply_block(int rows, int vectors, const block *b) {
         const vector *const end = strip + MIN(16 * vectors, pairs_end - strip);
         uintptr_t ahead = eight;
         do {
-            __builtin_prefetch((const void *)ahead, 0, 2);
+            PREFETCH(ahead);
             ahead += near;
             multiply_word(rows, vectors, sums, lines, offset, strip);
             offset += step;
@@ -88,8 +87,12 @@ static void (*const microkernels[VECTORS][2])(const block *) = {EACH_WIDTH(LIST_
 
 /* ---- Finding the words of a batch of lines. Each function sets `rows`, and returns the step in bytes. ---- */
 
-INLINE int can_read_in_place(const operand *from) {
-    return WORDS_LIE_IN_MEMORY && !BIAS && (GROUP == 1 || (from->step == 1 && from->depth % GROUP == 0));
+/* Reading in place overlaps with multiplying, and copying does not. But with a step of whole pages, all words of a line
+   compete for one set of the first-level cache. Then a copy is faster if more than four strips read it. */
+INLINE int can_read_in_place(const operand *from, int64_t panel_lines) {
+    if (!WORDS_LIE_IN_MEMORY || BIAS) return 0;
+    if (GROUP > 1) return from->step == 1 && from->depth % GROUP == 0;
+    return from->step * sizeof(word) % 4096 != 0 || panel_lines <= 4 * VECTORS * LANES;
 }
 
 INLINE int64_t rows_in_place(const char **rows, const operand *from, int64_t count) {
@@ -114,7 +117,8 @@ static int64_t rows_copied_along(const char **rows, const operand *from, int64_t
 static int64_t rows_copied_across(const char **rows, const operand *from, int64_t count, vector *copy) {
     const int64_t vectors = vectors_in(count);
     operand rest = *from;
-    for (int64_t v = 0; v < vectors; v++, rest.starts += LANES, rest.lines -= LANES) copy_lines(copy + v, vectors, &rest);
+    for (int64_t v = 0; v < vectors; v++, rest.starts += LANES, rest.lines -= LANES)
+        copy_lines(copy + v, vectors, &rest);
     if (BIAS)
         for (int64_t v = 0; v < vectors * words_in(from->depth); v++) copy[v] ^= BIAS;
     for (int64_t i = 0; i < count; i++) rows[i] = (const char *)((word *)copy + i);
@@ -128,26 +132,30 @@ INLINE int64_t lines_to_take(int64_t left, int64_t most) {
     return left <= most ? left : left <= most + 2 ? most - 2 : most;
 }
 
+/* What a microkernel is to prefetch of the lines from `next` on. It guesses, since a wrong guess does no harm. Lines of
+   step 1 are taken to be evenly spaced. Others are taken to be adjacent, and so need a cache line for each element of
+   the depth. That is more than one microkernel can fetch, so the first few calls of a batch each take a share. */
 INLINE prefetches to_prefetch(const operand *rest, int64_t next, int64_t call) {
     const int64_t size = sizeof(element), last = rest->lines - 1;
     const int64_t *start = rest->starts + MIN(next, last);
     const uintptr_t first = (uintptr_t)(rest->data + *start);
     if (rest->step == 1) return (prefetches){first, next < last ? (start[1] - start[0]) * size : 0, 16 * GROUP * size};
-    const int64_t step = rest->step * size, half = rest->depth / 2 * step;
-    return (prefetches){first + call % 2 * half + (call / 2 % 2 ? 0 : 15 * size), step, 8 * step};
+    const int64_t step = rest->step * size, share = words_in(rest->depth) / 2;
+    if (call >= 2 * GROUP) return (prefetches){first, 0, 0};
+    return (prefetches){first + call * share * step + CACHE_LINE, step, 8 * step};
 }
 
 static void dot_slab(sum *acc, int64_t pitch, operand rest, const vector *slab, int64_t panel_lines, int accumulate) {
-    vector copy[COPY_PITCH * SLAB_WORDS / LANES];
-    const char *rows[BATCH + ROWS];
+    vector copy[16 * SLAB_WORDS / LANES];
+    const char *rows[BATCH + FEWER_ROWS];
+    const int in_place = can_read_in_place(&rest, panel_lines);
     block b = {.words = words_in(rest.depth), .pitch = pitch, .accumulate = accumulate};
     for (int64_t count; rest.lines > 0; rest.starts += count, rest.lines -= count) {
         count = lines_to_take(rest.lines, BATCH);
-        const int in_place = can_read_in_place(&rest);
         b.step = in_place         ? rows_in_place(rows, &rest, count)
                  : rest.step == 1 ? rows_copied_along(rows, &rest, count, copy)
                                   : rows_copied_across(rows, &rest, count, copy);
-        for (int i = 0; i < FEWER_ROWS; i++) rows[count + i] = rows[0]; /* multiplied, but not stored */
+        for (int i = 0; i < FEWER_ROWS; i++) rows[count + i] = rows[0]; /* these fill a block, but are not stored */
         int64_t call = 0;
         for (int64_t row = 0; row < count; row += b.row_count, acc += b.row_count * pitch) {
             b.rows = rows + row, b.row_count = lines_to_take(count - row, ROWS), b.strip = slab, b.acc = acc;

@@ -13,7 +13,10 @@
  *
  * `acc` is aligned to 64 bytes, and `pitch` is a multiple of 16. The columns from `panel_lines` up to the next multiple
  * of 16 may be overwritten. The sum starts from zero, and is added to `acc` last, so that a long product that is cut
- * into blocks stays accurate. An element's bits depend on its two lines alone, not on its place or on the counts. */
+ * into blocks stays accurate. A depth of more than 384 (192 for float64) may be cut into such blocks here.
+ * An element's bits depend on its two lines alone, not on its place or on how many lines there are.
+ *
+ * Sums of int8 are exact. The processors' dot instructions for bfloat16 take subnormal numbers as zero. */
 #include <stdint.h>
 
 #define FZ_DECLARE_DOT(name, element, sum) \

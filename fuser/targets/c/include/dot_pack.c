@@ -6,7 +6,9 @@
 
 #define SLAB_WORDS (1536 / (int64_t)sizeof(word)) /* so that fz_dot can copy 16 lines of a slab to the stack */
 #define SLAB_DEPTH (SLAB_WORDS * GROUP)
+#define WORDS_ACROSS 16 /* packed from every line before going deeper, when the lines' step is not 1 */
 #define CACHE_LINE 64
+#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2) /* into the second-level cache */
 
 typedef struct {
     const element *data;
@@ -20,7 +22,9 @@ INLINE int64_t strip_rows(int64_t depth) { return words_in(depth) + (BIAS != 0);
 
 /* The vectors in the next strip, when `left` are left. Five are cut into 3 + 2, since a strip of one vector has too few
    sums to hide the latency of a multiply-add. */
-INLINE int64_t strip_vectors(int64_t left) { return VECTORS > 2 && left == VECTORS + 1 ? VECTORS - 1 : MIN(left, VECTORS); }
+INLINE int64_t strip_vectors(int64_t left) {
+    return VECTORS > 2 && left == VECTORS + 1 ? VECTORS - 1 : MIN(left, VECTORS);
+}
 
 /* ---- Transposing a square of words in registers ---- */
 
@@ -70,10 +74,12 @@ INLINE void transpose(vector rows[LANES]) {
 static void copy_transposed(vector *to, int64_t pitch, const operand *from, int64_t words) {
     const element *lines[LANES];
     for (int i = 0; i < LANES; i++) lines[i] = from->data + from->starts[MIN(i, from->lines - 1)];
+    const int64_t next_lines = from->starts[MIN(LANES, from->lines - 1)] - from->starts[0];
     for (int64_t next = 0; next < words; next += LANES) {
         const int64_t w = MIN(next, words - LANES);
         vector rows[LANES], *row = to + w * pitch;
         UNROLLED for (int i = 0; i < LANES; i++) rows[i] = words_along_line(lines[i] + w * GROUP);
+        UNROLLED for (int i = 0; i < LANES; i++) PREFETCH(lines[i] + w * GROUP + next_lines);
         transpose(rows);
         UNROLLED for (int i = 0; i < LANES; i++, row += pitch) *row = rows[i];
     }
@@ -92,7 +98,10 @@ static void copy_lines(vector *to, int64_t pitch, const operand *from) {
         copy_transposed(to, pitch, from, w = depth / GROUP);
     } else if (lines == LANES && are_adjacent(from->starts, LANES)) {
         const element *first = from->data + from->starts[0];
-        for (; w < words; w++, first += GROUP * step) to[w * pitch] = words_across_lines(first, step, depth - w * GROUP);
+        for (; w < words; w++, first += GROUP * step) {
+            UNROLLED for (int part = 0; part < GROUP; part++) PREFETCH(first + (WORDS_ACROSS * GROUP + part) * step);
+            to[w * pitch] = words_across_lines(first, step, depth - w * GROUP);
+        }
     }
     for (; w < words; w++) {
         word *row = (word *)(to + w * pitch);
@@ -117,6 +126,7 @@ static void pack_words(vector *strip, const operand *slab, int64_t first, int64_
     }
 }
 
+/* Fills in the last row of each strip. */
 static void cancel_bias(vector *strip, int64_t lines, int64_t words) {
     for (int64_t left = vectors_in(lines), vectors; left > 0; left -= vectors, strip += vectors * (words + 1)) {
         vectors = strip_vectors(left);
@@ -128,12 +138,13 @@ static void cancel_bias(vector *strip, int64_t lines, int64_t words) {
     }
 }
 
-void NAMED(fz_pack)(sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth) {
+void NAMED(fz_pack)(sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines,
+                    int64_t depth) {
     vector *to = (vector *)panel;
     for (int64_t k = 0; k < depth; k += SLAB_DEPTH, to += vectors_in(lines) * strip_rows(SLAB_DEPTH)) {
         const operand slab = {data + k * step, starts, step, lines, MIN(SLAB_DEPTH, depth - k)};
         /* Memory is read in its own order: along the lines if their step is 1, and otherwise across them. */
-        const int64_t words = words_in(slab.depth), at_once = step == 1 ? words : 16;
+        const int64_t words = words_in(slab.depth), at_once = step == 1 ? words : WORDS_ACROSS;
         for (int64_t w = 0; w < words; w += at_once) pack_words(to, &slab, w, at_once);
         if (BIAS) cancel_bias(to, lines, words);
     }

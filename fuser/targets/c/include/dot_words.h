@@ -8,7 +8,11 @@
  * The instructions are inline assembly, because <immintrin.h> takes as long to compile as everything else here. */
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* Given a count, clang unrolls before inlining has made the bounds constant. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 /* ---- Registers. A block of sums is ROWS lines by up to VECTORS vectors, and takes three quarters of them. ---- */
@@ -114,7 +118,8 @@ typedef sum vector_of_sums __attribute__((vector_size(VECTOR_BYTES)));
 INLINE vector multiply_add(vector sums, word factor, vector words) {
     const vector factors __attribute__((unused)) = factor + (vector){0};
 #if defined(INSTRUCTION) && defined(NEON)
-    __asm__(INSTRUCTION : "+w"(sums) : "w"(factor), "w"(words));
+    /* Volatile, or gcc interleaves two words' instructions and runs out of registers. */
+    __asm__ volatile(INSTRUCTION : "+w"(sums) : "w"(factor), "w"(words));
 #elif defined(INSTRUCTION) && VECTOR_BYTES == 64
     __asm__(INSTRUCTION : "+v"(sums) : "v"(factors), "v"(words));
 #elif defined(INSTRUCTION)
@@ -153,7 +158,7 @@ INLINE vector parts_at(const element *from) {
     vector parts;
 #if defined(FZ_F32) || defined(FZ_F64)
     parts = LOAD(narrow, from);
-#elif defined(FZ_F16) && (VECTOR_BYTES == 64 || (VECTOR_BYTES == 32 && defined(__F16C__)))
+#elif defined(FZ_F16) && VECTOR_BYTES > 16 /* every processor with AVX2 has F16C */
     __asm__("vcvtph2ps %1, %0" : "=v"(parts) : "v"(LOAD(narrow, from)));
 #elif defined(FZ_F16) && defined(NEON)
     __asm__("fcvtl %0.4s, %1.4h" : "=w"(parts) : "w"(LOAD(narrow, from)));

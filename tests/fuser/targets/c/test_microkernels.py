@@ -163,7 +163,7 @@ class Library:
         acc = torch.full((rows, padded + 16), SENTINEL, dtype=sums)
         if onto is not None:
             acc[:, :columns] = onto
-        panel = torch.full((padded * -(-a.depth // 4) * 4 + 1024,), -1).to(sums)
+        panel = torch.empty(padded * -(-a.depth // 4) * 4 + 1024, dtype=sums)
         panel.view(torch.uint8).fill_(255)  # NaN, as a float of any width
         numbers = torch.tensor([acc.shape[1], a.step, rows, b.step, columns, a.depth, onto is not None])
         acc = self.call(acc, panel, a.data, a.starts, b.data, b.starts, numbers)
@@ -196,6 +196,12 @@ def test_ragged_sizes(library):
 def test_a_depth_of_several_slabs(library, depth):
     for left, right in [("rows", "columns"), ("columns", "rows")]:
         library.check(library.operand(left, 19, depth), library.operand(right, 18, depth))
+
+
+@pytest.mark.parametrize("columns", [16, 270])
+def test_a_step_of_whole_pages(library, columns):
+    a = library.operand("columns", 1024, 9).lines(slice(990, None))
+    library.check(a, library.operand("rows", columns, 9))
 
 
 def test_the_sum_is_added_last(library):
