@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from traceback import walk_tb
@@ -66,11 +69,25 @@ def compile_frames(
     if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
         context.callback = cast(Any, _Callback(cast(Any, context.callback), around))
     compiled = context(model)
-    if isinstance(compiled, OptimizedModule):
-        # `register_full_backward_hook` keeps a hook in this wrapper, but sets the flag on the model inside it. The
-        # wrapper calls its hooks only if it sees that flag, which it does once it has none of its own.
-        vars(compiled).pop("_is_full_backward_hook", None)
-    return compiled
+    return _with_working_hooks(compiled) if isinstance(compiled, OptimizedModule) else compiled
+
+
+def _with_working_hooks(wrapper: OptimizedModule) -> OptimizedModule:
+    """A subclass could do this, but Dynamo recognises a wrapper by its exact type."""
+    # `register_full_backward_hook` keeps a hook in the wrapper, but sets the flag on the model inside it. The wrapper
+    # calls its hooks only if it sees that flag, which it does once it has none of its own.
+    vars(wrapper).pop("_is_full_backward_hook", None)
+    vars(wrapper)["__deepcopy__"] = functools.partial(_copy_with_hooks, weakref.ref(wrapper))
+    return wrapper
+
+
+def _copy_with_hooks(reference: Callable[[], Any], memo: dict[int, Any]) -> OptimizedModule:
+    """PyTorch would copy the model into a new wrapper, and lose the hooks that the old wrapper holds."""
+    wrapper = reference()
+    make, arguments = wrapper.__reduce__()
+    made = memo[id(wrapper)] = _with_working_hooks(make(*copy.deepcopy(arguments, memo)))
+    vars(made).update({name: copy.deepcopy(value, memo) for name, value in vars(wrapper).items() if "_hooks" in name})
+    return made
 
 
 def has_compiled(traced: Any) -> bool:

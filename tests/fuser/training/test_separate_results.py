@@ -1,5 +1,6 @@
 """Autograd has one node for a compiled call, but its results behave as if each had its own."""
 
+import copy
 import os
 import weakref
 
@@ -161,3 +162,16 @@ def test_a_full_backward_hook_on_the_compiled_module_is_called():
         return x.grad
 
     assert_close(gradient(fuser.compile(torch.nn.Tanh())), gradient(torch.nn.Tanh()))
+    assert_close(gradient(copy.deepcopy(fuser.compile(torch.nn.Tanh()))), gradient(torch.nn.Tanh()))
+
+
+def test_a_copy_of_the_compiled_module_has_its_own_copy_of_the_hooks():
+    def outcomes(model):
+        model.register_forward_hook(lambda module, args, result: result * 3)
+        handle = model.register_full_backward_hook(lambda module, of_inputs, of_results: (of_inputs[0] * 2,))
+        twin = copy.deepcopy(copy.deepcopy(model))
+        handle.remove()
+        (x,) = leaves((3, 4))
+        return [(result := each(x), torch.autograd.grad(result.sum(), x)) for each in (model, twin)]
+
+    assert_close(outcomes(fuser.compile(torch.nn.Tanh())), outcomes(torch.nn.Tanh()))
