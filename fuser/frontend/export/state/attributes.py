@@ -60,8 +60,13 @@ def items_of(holder: Any) -> dict[Any, Any] | None:
 
 def _is_users(kind: Any) -> bool:
     """Python's and PyTorch's own objects hold none of a model's state, and lead to most of the process."""
-    package = str(getattr(kind, "__module__", "")).partition(".")[0]
-    return kind is types.SimpleNamespace or package not in (*sys.stdlib_module_names, "torch", "sympy", "fuser")
+    return kind is types.SimpleNamespace or is_users_module(str(getattr(kind, "__module__", "")))
+
+
+def is_users_module(name: str) -> bool:
+    """An installed package counts, unless it is one of those that do the tracing."""
+    package = name.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("torch", "sympy", "fuser")
 
 
 def put(holder: Any, key: Any, value: Any) -> None:

@@ -8,6 +8,8 @@ digests as a call on the fresh model, and leave the same attributes. Then so doe
 from __future__ import annotations
 
 import collections
+import contextlib
+import inspect
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -61,6 +63,25 @@ class _AppendOnly:
 
     def __eq__(self, other: object) -> bool:
         raise TypeError("the list is read")
+
+
+class _WriteOnly:
+    """Stands for a file, to show that the model does not read it. Any other use than writing is noted."""
+
+    def __init__(self) -> None:
+        self.is_read = False
+        self.write = self.writelines = self.flush = lambda *args: None
+
+    def __getattr__(self, name: str) -> Any:
+        self.is_read |= name.startswith(("read", "peek")) or name in ("buffer", "fileno")
+        raise AttributeError(name)
+
+    def __iter__(self) -> _WriteOnly:
+        return self
+
+    def __next__(self) -> Any:
+        self.is_read = True
+        raise StopIteration
 
 
 class _Digests(TorchDispatchMode):
@@ -235,6 +256,25 @@ def outside_value(entry_points: Sequence[EntryPoint], model: EntryPoint, point: 
         return True
     finally:
         sources.restore_generators()
+
+
+def reads_file(
+    entry_points: Sequence[EntryPoint], model: EntryPoint, point: Point, file: Any, keeps_attributes: bool
+) -> bool:
+    """For a file whose position cannot be watched, or an iterator over one. The model is run with a stand-in for it."""
+    calls, fresh, stand_in = _Calls(entry_points, keeps_attributes), attributes_of(entry_points), _WriteOnly()
+    places = fresh.places_of(file)
+    holds_a_method = any(inspect.isbuiltin(value) and value.__self__ is file for value, _ in fresh.objects())
+    if holds_a_method or not places or any(isinstance(holder, tuple) for holder, _ in places):
+        return True  # It cannot be replaced, so nothing shows that it is not read.
+    try:
+        for holder, key in places:
+            put(holder, key, stand_in)
+        with contextlib.suppress(Exception):
+            calls.first_call(model, model.space.values(calls.tracing, point))
+        return stand_in.is_read
+    finally:
+        fresh.restore()
 
 
 def only_appends(

@@ -15,7 +15,14 @@ import torch
 from fuser.frontend.export.arguments.space import Point
 from fuser.frontend.export.state.attributes import Attributes, Change
 from fuser.frontend.export.state.edits import Arguments, Path, TracedEdit, containers_in, tensors_in
-from fuser.frontend.export.state.history import EntryPoint, attributes_of, lasting_change, only_appends, outside_value
+from fuser.frontend.export.state.history import (
+    EntryPoint,
+    attributes_of,
+    lasting_change,
+    only_appends,
+    outside_value,
+    reads_file,
+)
 from fuser.frontend.export.state.observer import Observer, RealTensorWritten
 from fuser.frontend.export.state.outside import Outside
 from fuser.frontend.export.state.writes import as_writes
@@ -48,7 +55,8 @@ class State:
         before, self._changes = attributes_of(self.entry_points), []
         outside = Outside(before)
         try:
-            yield self._others(model, before) if self.keeps_attributes else {}
+            with outside.watching_clocks():
+                yield self._others(model, before) if self.keeps_attributes else {}
         except RealTensorWritten:
             if not self.keeps_attributes:
                 raise AttributesAreState from None
@@ -64,7 +72,7 @@ class State:
                 "the model calls torch.manual_seed, and a program cannot; seed before each call of the program, "
                 "or keep the numbers that it draws in a buffer"
             )
-        if iterator := outside.moved_iterator():
+        if iterator := outside.moved_iterator() or self._file_that_is_read(model, point, outside):
             raise UnsupportedError(
                 f"the model takes an item from {iterator} or adds one to it, and a program cannot; "
                 "pass the item as an argument or return it, or keep a position in a buffer"
@@ -74,6 +82,14 @@ class State:
         if self._changes:
             self._judge(model, point)
             outside.restore_generators()
+
+    def _file_that_is_read(self, model: EntryPoint, point: Point, outside: Outside) -> str | None:
+        for file, name in outside.files_without_a_position:
+            is_read = reads_file(self.entry_points, model, point, file, self.keeps_attributes)
+            outside.restore_generators()
+            if is_read:
+                return name
+        return None
 
     def _check_repeatable(self, model: EntryPoint, point: Point, generator: str | None) -> None:
         if outside_value(self.entry_points, model, point, self.keeps_attributes):

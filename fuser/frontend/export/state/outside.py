@@ -7,12 +7,17 @@ has taken one. `history.outside_value` then decides whether the value matters.
 from __future__ import annotations
 
 import gc
+import inspect
 import io
 import operator
+import os
 import queue
 import random
+import sys
 import time
+import traceback
 import types
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +26,7 @@ from typing import Any
 import numpy
 import torch
 
-from fuser.frontend.export.state.attributes import Attributes
+from fuser.frontend.export.state.attributes import Attributes, is_users_module
 from fuser.torch_private.per_thread import wrapped
 
 _GLOBAL_GENERATORS = (random, "Python's `random`"), (numpy.random, "`numpy.random`")
@@ -37,6 +42,12 @@ _UNWATCHED = frozenset(
     (*_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS), "datetime", "now", "urandom", "secrets", "uuid1", "uuid4",
      "SystemRandom", "Random", "RandomState", "default_rng")
 )  # fmt: skip
+# An installed package's code is too much to search by name, so its calls of these are noticed as they happen.
+_WATCHED = (
+    *((time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")),
+    (os, "urandom"), (uuid, "uuid1"), (uuid, "uuid4"), (numpy.random, "default_rng"),
+)  # fmt: skip
+_HIDDEN = object()  # the position in a pipe, or in a text file once `next` has been called on it
 _DEEPEST = 8  # iterators inside iterators
 
 
@@ -53,7 +64,24 @@ class Outside:
         ]
         self._pytorchs_state = torch.get_rng_state()
         names = attributes.names_in_code | {value.__name__ for value, _ in held if _is_a_builtin(value)}
+        names.update(name for module in attributes.modules() for name in _names_in_forward(type(module)))
         self.may_read_the_clock = not names.isdisjoint(_UNWATCHED)  # or the system's entropy
+        self.files_without_a_position = [(value, name) for value, name, old in self._iterators if _is_hidden(old)]
+
+    @contextmanager
+    def watching_clocks(self) -> Iterator[None]:
+        """Sets `may_read_the_clock` at a call from any code but Python's, PyTorch's and ours, which time themselves."""
+
+        def noted(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+            caller = next((name for name in callers if name not in (__name__, wrapped.__module__)), "")
+            self.may_read_the_clock |= is_users_module(caller)
+            return original(*args, **kwargs)
+
+        with ExitStack() as patches:
+            for module, name in _WATCHED:
+                patches.enter_context(wrapped(module, name, noted))
+            yield
 
     def undo_seeding(self) -> bool:
         """Whether `torch.manual_seed` has been called. Tracing draws nothing, so that leaves a freshly seeded state."""
@@ -75,6 +103,12 @@ class Outside:
         for generator, _, state in self._generators:
             if _text(_state_of(generator)) != _text(state):
                 _set_state(generator, state)
+
+
+def _names_in_forward(kind: type) -> Sequence[str]:
+    """They show a clock that cannot be watched, such as `datetime.now` or one from `from time import time`."""
+    code = getattr(inspect.unwrap(getattr(kind, "forward", print)), "__code__", None)
+    return code.co_names if code and is_users_module(kind.__module__) else ()
 
 
 def _is_a_builtin(value: Any) -> bool:
@@ -122,9 +156,9 @@ def _position_of(value: Any, depth: int = 0) -> Any:
     return [_position_of(part, depth + 1) for part in (value if isinstance(value, tuple) else _parts_of(value))]
 
 
-def _position_in_file(file: io.IOBase) -> int | None:
+def _position_in_file(file: io.IOBase) -> Any:
     """In a file that can be written too, it is counted from the end, so that adding to a log does not move it."""
-    with suppress(OSError, ValueError):
+    try:
         if not file.readable():
             return None
         position = file.tell()
@@ -133,7 +167,14 @@ def _position_in_file(file: io.IOBase) -> int | None:
         end = file.seek(0, io.SEEK_END)
         file.seek(position)
         return position - end
-    return None
+    except OSError:
+        return _HIDDEN
+    except ValueError:  # It is closed.
+        return None
+
+
+def _is_hidden(position: Any) -> bool:
+    return position is _HIDDEN or (isinstance(position, list) and any(map(_is_hidden, position)))
 
 
 def _parts_of(iterator: Any) -> Sequence[Any]:

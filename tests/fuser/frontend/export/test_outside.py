@@ -94,3 +94,45 @@ def test_a_log_file_that_could_be_read_is_not_an_input(tmp_path):
     with open(tmp_path / "log", "w+") as on_disk:
         for file in (io.StringIO(), on_disk):
             assert_close(fuser.export(Holding(file, logs), (x,), targets="cpu")(x), x * 2)
+
+
+@pytest.mark.parametrize("step", [times_the_next, lambda file, x: x * float(file.readline())], ids=["next", "readline"])
+def test_a_text_file_that_will_not_tell_its_position_is_refused_only_if_it_is_read(tmp_path, step):
+    (tmp_path / "numbers").write_text("1\n" * 9)
+    x = torch.ones(3)
+    with open(tmp_path / "numbers") as file:
+        with pytest.raises(fuser.UnsupportedError, match="an item from 'source'"):
+            fuser.export(model := Holding(started(file), step), (x,), targets="cpu")
+        assert model.source is file
+        with pytest.raises(fuser.UnsupportedError, match="an item from 'source'"):
+            fuser.export(Holding(map(float, file), times_the_next), (x,), targets="cpu")
+        assert_close(fuser.export(Holding(file, lambda _, x: x * 2), (x,), targets="cpu")(x), x * 2)
+
+
+LIBRARY = """
+import time, numpy, torch
+from time import perf_counter
+
+def stamps(_, x):
+    return x * int(time.time())
+
+def adds_noise(_, x):
+    return x + numpy.random.default_rng().random()
+
+def times_itself(_, x):
+    time.monotonic()
+    return x * 2
+
+class Stamping(torch.nn.Module):
+    def forward(self, _, x):
+        return x * perf_counter()
+"""
+
+
+def test_the_clock_is_noticed_in_an_installed_package():
+    library, x = {"__name__": "library"}, torch.ones(3)
+    exec(compile(LIBRARY, "site-packages/library.py", "exec"), library)
+    for step in library["stamps"], library["adds_noise"], library["Stamping"]():
+        with pytest.raises(fuser.UnsupportedError, match="the time, or an unseeded"):
+            fuser.export(Holding(None, step), (x,), targets="cpu")
+    assert_close(fuser.export(Holding(None, library["times_itself"]), (x,), targets="cpu")(x), x * 2)
