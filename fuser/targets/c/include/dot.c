@@ -29,13 +29,14 @@ typedef struct {
     prefetches ahead;
 } block;
 
-#define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-
 INLINE void multiply_word(int rows, int vectors, vector sums[ROWS][VECTORS], const char *const lines[ROWS],
                           int64_t offset, const vector *strip) {
     vector words[VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) words[v] = strip[v];
-    EACH_SUM sums[r][v] = multiply_add(sums[r][v], LOAD(word, lines[r] + offset), words[v]);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        const word factor = LOAD(word, lines[r] + offset);
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(sums[r][v], factor, words[v]);
+    }
 }
 
 /* `rows` and `vectors` are constants, so that the sums are registers. */
@@ -44,8 +45,10 @@ INLINE void multiply_block(int rows, int vectors, const block *b) {
     const vector *strip = b->strip, *const pairs_end = strip + (b->words & -2) * vectors;
     const char *lines[ROWS];
     vector sums[ROWS][VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++) lines[r] = b->rows[r];
-    EACH_SUM sums[r][v] = BIAS ? strip[b->words * vectors + v] : (vector){0};
+    UNROLLED for (int r = 0; r < rows; r++) {
+        lines[r] = b->rows[r];
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = BIAS ? strip[b->words * vectors + v] : (vector){0};
+    }
 
     int64_t offset = 0;
     for (uintptr_t eight = b->ahead.first; strip < pairs_end; eight += b->ahead.far) {
