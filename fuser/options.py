@@ -102,6 +102,10 @@ class Options:
         """The options that the executor reads."""
         return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings)})
 
+    def becomes_c(self, device_type: str) -> bool:
+        """Whether a kernel on such a device is known to be C, and not Triton."""
+        return device_type == "cpu" and self.target in ("auto", "cpu")
+
     @staticmethod
     def read(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         if mode is not None and mode not in MODES:

@@ -6,11 +6,13 @@ import fuser
 from fuser.frontend.builder.statements.elaborate import to_primitives
 from fuser.graph.uses import remove_dead_nodes
 from fuser.graph.verify import verify
+from fuser.options import Options
 
 
-def graph_of(signature, *statements):
-    """In primitives, with no dead nodes."""
-    graph = to_primitives(fuser.parse("\n".join([f"graph({signature}):", *statements])), torch.device("cpu"))
+def graph_of(signature, *statements, **options):
+    """In primitives, with no dead nodes. With no `options`, such as products="generated", products are calls."""
+    source = fuser.parse("\n".join([f"graph({signature}):", *statements]))
+    graph = to_primitives(source, torch.device("cpu"), Options(**options) if options else None)
     remove_dead_nodes(graph)
     return graph
 

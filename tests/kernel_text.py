@@ -12,9 +12,9 @@ from fuser.pipeline import run_passes
 from fuser.targets.choice import CodeTarget, generator_for
 
 
-def kernel(signature, *statements):
-    graph = graph_of(signature, *statements)
-    run_passes(graph, Options(), {}, Dump(""))
+def kernel(signature, *statements, **options):
+    graph = graph_of(signature, *statements, **options)
+    run_passes(graph, Options(**options), {}, Dump(""))
     (group,) = (step.group for step in plan_fusion(graph).steps if isinstance(step, Fused))
     return leaves.kernel_of(group.canonical())
 
@@ -26,13 +26,13 @@ class Aligned(Questions):
         return True
 
 
-def scheduled(target, *text):
+def scheduled(target, *text, **options):
     """The schedules, and all of their nests."""
-    lowered = kernel(*text)
+    lowered = kernel(*text, **options)
     generator = generator_for(CodeTarget(target, torch.device("cpu")), lowered, "")
     schedules = generator.choose(Aligned(lowered.facts, {}))
     return schedules, [nest for schedule in schedules for nest in generator.nests(schedule)]
 
 
-def labels(target, *text):
-    return [schedule.label for schedule in scheduled(target, *text)[0]]
+def labels(target, *text, **options):
+    return [schedule.label for schedule in scheduled(target, *text, **options)[0]]

@@ -17,6 +17,7 @@ from fuser.graph.ir import Graph, Node, Origin, Value
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.graph.primitives.reductions import REDUCTIONS
+from fuser.options import Options
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program import formula
 from fuser.runtime.program.records import Failure
@@ -47,6 +48,10 @@ class Emitter:
     @property
     def facts(self) -> Facts:
         return self.graph.facts
+
+    def follow(self, options: Options) -> None:
+        self.eager_random, self.eager_rounding = options.eager_random, options.eager_rounding
+        self.products, self.autotune = "library" if options.eager_rounding else options.products, options.autotune
 
     def append(self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], /, **attrs: Any) -> Node:
         node = Node(op, tuple(inputs), attrs, tuple(outputs), self.origin)

@@ -56,8 +56,7 @@ class ImportState(abc.ABC):
     ) -> None:
         self.module, self.labels, self.options = module, labels, options
         self.b = TracedEmitter()
-        self.b.eager_random, self.b.eager_rounding = options.eager_random, options.eager_rounding
-        self.b.products, self.b.autotune = "library" if options.eager_rounding else options.products, options.autotune
+        self.b.follow(options)
         self.graph = self.b.graph
         self.buffers = Buffers(self.b, devices)
         self.values: dict[fx.Node, Any] = {}  # what each node has become
@@ -83,7 +82,7 @@ class ImportState(abc.ABC):
         return map_leaves(lookup, node.args), map_leaves(lookup, node.kwargs)
 
     def uses_triton(self, device: torch.device) -> bool:
-        return device.type != "cpu" or self.options.target not in ("auto", "cpu")
+        return not self.options.becomes_c(device.type)
 
     def check_early(self, node: fx.Node, first: int) -> None:
         """See `early_checks`. `node` has become our graph's nodes from position `first` on."""

@@ -20,6 +20,8 @@ _MATRIX_UNITS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16", torch.in
 
 def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
     """Raises `Unfusible` with the reason not to, if that is the choice."""
+    if b.eager_rounding:
+        raise Unfusible("eager_rounding asks for eager's very sums, which only the library gives")
     if b.products == "library":
         raise Unfusible("the options ask for the library's products")
     if left.dtype != right.dtype or left.device != right.device:

@@ -7,6 +7,7 @@ import torch
 from fuser.aten.rules.pointwise import rounded
 from fuser.aten.rules.product_choice import reason_to_generate
 from fuser.aten.rules.registry import Unfusible, lowers
+from fuser.aten.rules.shapes import expand
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -19,8 +20,8 @@ MOST_TERMS, MOST_RESULTS = 4, 16  # A product with so short a sum, or with so sm
 def product(b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = None) -> Value:
     """[..., m, k] times [..., k, n]. Raises `Unfusible` if a library is to do it."""
     for ours, theirs in zip(left.shape[:-2], right.shape):
-        b.require_equal(ours, theirs, "cannot multiply batches of {} and of {} matrices")
-    b.require_equal(left.shape[-1], right.shape[-2], "cannot multiply a matrix of {} columns by one of {} rows")
+        b.require_equal(ours, theirs, "cannot multiply {} matrices by {}")
+    b.require_equal(left.shape[-1], right.shape[-2], "cannot multiply rows of {} by columns of {}")
     b.origin = b.origin._replace(reason=reason_to_generate(b, left, right))
     dtype = dtype or left.dtype
     if _is_better_as_a_sum(b, left, right):
@@ -51,13 +52,11 @@ def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
     return b.reduce("sum", terms, [terms.rank - 1])
 
 
-def _with_addend(b: Emitter, total: Value, addend: Value, beta: Scalar, alpha: Scalar) -> Value:
+def with_addend(b: Emitter, total: Value, addend: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     """`alpha * total + beta * addend`. As in BLAS, a `beta` of 0 leaves out even a NaN in the addend."""
     total = total if alpha == 1 else b.mul(total, alpha)
-    if beta == 0:
-        return total
-    addend = b.broadcast(addend if beta == 1 else b.mul(addend, beta), b.common_shape(addend.shape, total.shape))
-    return b.add(total, b.relabel(addend, total.shape))
+    addend = expand(b, addend if beta in (0, 1) else b.mul(addend, beta), total.shape)
+    return total if beta == 0 else b.add(total, addend)
 
 
 def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> None:
@@ -87,7 +86,7 @@ def int_mm(b: Emitter, left: Value, right: Value) -> Value:
 @lowers("addmm.default", "baddbmm.default")
 def addmm(b: Emitter, addend: Value, left: Value, right: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     _check_scalars(left, addend, beta, alpha)
-    return _with_addend(b, mm(b, left, right), addend, beta, alpha)
+    return with_addend(b, mm(b, left, right), addend, beta, alpha)
 
 
 @lowers("mv")
@@ -99,7 +98,7 @@ def mv(b: Emitter, matrix: Value, vector: Value) -> Value:
 def addmv(b: Emitter, addend: Value, matrix: Value, vector: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     _check_scalars(matrix, addend, beta, alpha)
     column = b.reshape(addend, (*addend.shape, 1))
-    total = _with_addend(b, mm(b, matrix, b.reshape(vector, (vector.shape[0], 1))), column, beta, alpha)
+    total = with_addend(b, mm(b, matrix, b.reshape(vector, (vector.shape[0], 1))), column, beta, alpha)
     return b.reshape(total, matrix.shape[:1])
 
 

@@ -38,7 +38,7 @@ class BuiltProgram:
         with self._lock:
             if device not in self._executors:
                 with set_for_compiling():
-                    compilation = compile_graph(to_primitives(self._graph, device), self._options)
+                    compilation = compile_graph(to_primitives(self._graph, device, self._options), self._options)
                     self._executors[device] = Executor(compilation.program)
             return self._executors[device]
 

@@ -152,7 +152,7 @@ def _built(source: built.SourceGraph) -> EntrySource:
         {str(each.name): (each.min, each.max) for each in source.dimensions},
         tuple(f"{each.name} % {each.multiple_of} == 0" for each in source.dimensions if each.multiple_of > 1),
     )
-    return EntrySource(entry, [lambda options: (to_primitives(source, CPU), None)])
+    return EntrySource(entry, [lambda options: (to_primitives(source, CPU, options), None)])
 
 
 def _usual(dimension: built.DeclaredDimension) -> int:

@@ -36,7 +36,8 @@ def run(arguments: Namespace) -> None:
 def _report(arguments: Namespace, model: Any, args: Any = None, kwargs: Any = None) -> Report:
     options = {"target": arguments.target} if arguments.target else {}
     if isinstance(model, SourceGraph):
-        return Report(compilations=[compile_graph(to_primitives(model, torch.device("cpu")), Options.read(options))])
+        settings = Options.read(options)
+        return Report(compilations=[compile_graph(to_primitives(model, torch.device("cpu"), settings), settings)])
     if isinstance(model, ExportedProgram):
         if model.example_inputs is None:
             raise UsageError(f"{arguments.source}: it was saved without its example inputs")

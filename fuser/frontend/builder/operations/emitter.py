@@ -17,6 +17,7 @@ from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
 from fuser.graph.views import strided_layout
+from fuser.options import Options
 from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
@@ -24,8 +25,13 @@ from fuser.symbolic.sizes import Scalar, Size
 
 
 class BuiltEmitter(Emitter):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, options: Options | None = None) -> None:
+        """There are no `options` yet while a graph is being written or parsed."""
         super().__init__(device)
+        self.options = options
+        if options:
+            self.follow(options)
+            self.for_c = options.becomes_c(device.type)
         self.learned: list[sympy.Symbol] = []  # the symbols whose values are known only after some op has run
         self.conditions: list[Scalar] = []  # every one that a rule has asked for, repeats included
         self._buffers: dict[Value, Value] = {}

@@ -91,9 +91,9 @@ def _elementwise(b: BuiltEmitter, *args: Any, **kwargs: Any) -> list[Shape]:
 _LIKE_THE_FIRST = """cumsum cumprod cummax cummin logcumsumexp sort argsort scatter scatter_add scatter_reduce index_add
     index_copy index_fill index_put masked_scatter bucketize rand_like randn_like dropout native_dropout"""
 _RULES: dict[str, Callable[..., Sequence[Shape]]] = {
-    **dict.fromkeys(("mm", "mv", "dot", "matmul"), _product),
+    **dict.fromkeys(("mm", "mv", "dot", "matmul", "linalg_matmul", "_int_mm"), _product),
     "bmm": _batched_product,
-    "addmm": lambda b, bias, x, y, **_: _product(b, x, y),
+    **dict.fromkeys(("addmm", "addmv", "_addmm_activation"), lambda b, bias, x, y, **_: _product(b, x, y)),
     "baddbmm": lambda b, bias, x, y, **_: _batched_product(b, x, y),
     "linear": _linear,
     "convolution": _convolution,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fuser.aten.rules import Unfusible, rule_for
+from fuser.frontend.builder.operations import products  # noqa: F401  (importing it adds its ops to COMPOSITES)
 from fuser.frontend.builder.operations.composites import COMPOSITES
 from fuser.frontend.builder.operations.emitter import BuiltEmitter
 from fuser.frontend.builder.operations.inference import infer_shapes

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fuser.aten.importer.rounding import as_in_memory
 from fuser.aten.rules import Unfusible
 from fuser.frontend.builder.operations.emitter import BuiltEmitter
 from fuser.frontend.builder.operations.library import call_aten
@@ -33,8 +34,9 @@ from fuser.frontend.builder.statements.source import (
     Type,
     WhileStatement,
 )
-from fuser.graph.ir import Graph, GraphInput, Origin, Stack, Value
+from fuser.graph.ir import Graph, GraphInput, Origin, Stack, Value, map_leaves
 from fuser.graph.primitives import dtypes
+from fuser.options import Options
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program.records import Hints
 from fuser.symbolic import sizes
@@ -70,8 +72,8 @@ def unknown_op(name: str) -> str:
 
 
 class Elaborator(Names):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, options: Options | None = None) -> None:
+        super().__init__(device, options)
         self.views: set[Name] = set()  # the inputs, and the values that view ops alone have made from them
         self.parameters: list[DeclaredInput] = []
         self.count = 0  # of statements
@@ -139,6 +141,8 @@ class Elaborator(Names):
                 f"{source.spell(arg)}: {_describe(x)}" for arg, x in zip(args, given) if isinstance(x, Value)
             )
             raise UsageError(f"{op}({described}): {_first_lines(error)}") from None
+        if self.b.eager_rounding:
+            results = map_leaves(lambda x: as_in_memory(self.b, x) if isinstance(x, Value) else x, results)
         return [each for each in results if each is not None] if isinstance(results, tuple | list) else results
 
     def record(self, statement: Statement | IfStatement | WhileStatement, results: Sequence[Any]) -> None:
@@ -204,9 +208,12 @@ def checked_hints(stream: Any = "", stream_priority: Any = 0, priority: Any = 0)
     return Hints(stream, stream_priority, priority)
 
 
-def to_primitives(graph: source.SourceGraph, device: torch.device) -> Graph:
-    """An output is a view of an input where view ops made it one, and new memory otherwise."""
-    elaborator = Elaborator(device)
+def to_primitives(graph: source.SourceGraph, device: torch.device, options: Options | None = None) -> Graph:
+    """An output is a view of an input where view ops made it one, and new memory otherwise.
+
+    With no `options`, the graph suits every target, and its products are calls.
+    """
+    elaborator = Elaborator(device, options)
     for dimension in graph.dimensions:
         elaborator.declare(dimension)
     for parameter in graph.parameters:

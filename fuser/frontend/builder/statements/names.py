@@ -20,6 +20,7 @@ from fuser.frontend.builder.statements.source import (
 )
 from fuser.graph.emitter import on_host
 from fuser.graph.ir import Value
+from fuser.options import Options
 from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
 
@@ -31,8 +32,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 class Names:
-    def __init__(self, device: torch.device) -> None:
-        self.scope = Scope(BuiltEmitter(device))  # the innermost one that is open
+    def __init__(self, device: torch.device, options: Options | None) -> None:
+        self.scope = Scope(BuiltEmitter(device, options))  # the innermost one that is open
         self.ended: set[Name] = set()  # names defined in blocks that have ended, kept for a better error message
         self.dimensions: dict[Name, DeclaredDimension] = {}
 

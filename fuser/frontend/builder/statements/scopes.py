@@ -23,7 +23,7 @@ class Scope:
 
     def nested(self) -> Scope:
         """The scope of a block. It gets a copy of the facts, since what it learns about sizes holds only inside it."""
-        b = BuiltEmitter(self.b.device)
+        b = BuiltEmitter(self.b.device, self.b.options)
         b.learned, b.origin, b.graph.facts = self.b.learned, self.b.origin, self.b.facts
         return Scope(b, self)
 

@@ -174,7 +174,8 @@ def test_an_error_in_a_block_names_each_line_around_it_and_holds_no_value(monkey
             product = mm(h, h)
             root = linalg_cholesky(product)
             yield root
-          return y"""
+          return y""",
+        products="library",
     )
     x = torch.zeros(37, 37)
     with pytest.raises(torch.linalg.LinAlgError) as error:
