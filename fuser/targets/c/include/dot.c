@@ -128,6 +128,38 @@ static int64_t rows_copied_across(const char **rows, const operand *from, int64_
     return vectors * VECTOR_BYTES;
 }
 
+/* ---- What a microkernel prefetches. Each function guesses the layout, since a wrong guess does no harm. ---- */
+
+/* After the last line come the first ones again, further along: the caller is likely to go on with the depth. */
+INLINE uintptr_t address_of_line(const operand *from, int64_t line) {
+    if (line < from->lines) return (uintptr_t)(from->data + from->starts[line]);
+    return (uintptr_t)(from->data + from->starts[MIN(line - from->lines, from->lines - 1)] + from->depth * from->step);
+}
+
+/* Lines of step 1, evenly spaced: those of the next batch. */
+INLINE prefetches along_lines(const operand *from, int64_t line) {
+    const int64_t spacing = from->starts[from->lines > 1] - from->starts[0], size = sizeof(element);
+    return (prefetches){address_of_line(from, line + BATCH), spacing * size, 16 * GROUP * size};
+}
+
+/* Adjacent lines: the next batch needs a cache line for each element of the depth. That is more than one microkernel
+   can fetch, so the first few calls of a batch each take a share. */
+INLINE prefetches down_the_depth(const operand *from, int64_t next_batch, int64_t call) {
+    const int64_t step = from->step * (int64_t)sizeof(element), share = words_in(from->depth) / 2;
+    const uintptr_t first = address_of_line(from, next_batch);
+    if (call >= 2 * GROUP) return (prefetches){first, 0, 0};
+    return (prefetches){first + call * share * step + CACHE_LINE, step, 8 * step};
+}
+
+/* Adjacent lines and a narrow panel, where memory is the limit. It is faster when neighbouring cache lines are asked
+   for together, so the next BAND lines are fetched side by side. Each block of this band takes a share of the depth. */
+#define BAND (16 * ROWS * GROUP)
+INLINE prefetches across_a_band(const operand *from, int64_t line) {
+    const int64_t size = sizeof(element), step = from->step * size, share = (words_in(from->depth) + 15) / 16;
+    const uintptr_t first = address_of_line(from, line - line % BAND + BAND) + CACHE_LINE / 2;
+    return (prefetches){first + line % BAND / ROWS * share * step, BAND * size / 8, step};
+}
+
 /* ---- The loops around the microkernels ---- */
 
 /* How many of `left` lines to take, when at most `most` can be. 8 are cut into 4 + 4, rather than 6 + 2. */
@@ -135,38 +167,29 @@ INLINE int64_t lines_to_take(int64_t left, int64_t most) {
     return left <= most ? left : left <= most + 2 ? most - 2 : most;
 }
 
-/* What a microkernel is to prefetch of the lines from `next` on. It guesses, since a wrong guess does no harm. Lines of
-   step 1 are taken to be evenly spaced. Others are taken to be adjacent, and so need a cache line for each element of
-   the depth. That is more than one microkernel can fetch, so the first few calls of a batch each take a share. */
-INLINE prefetches to_prefetch(const operand *rest, int64_t next, int64_t call) {
-    const int64_t size = sizeof(element), last = rest->lines - 1;
-    const int64_t *start = rest->starts + MIN(next, last);
-    const uintptr_t first = (uintptr_t)(rest->data + *start);
-    if (rest->step == 1) return (prefetches){first, next < last ? (start[1] - start[0]) * size : 0, 16 * GROUP * size};
-    const int64_t step = rest->step * size, share = words_in(rest->depth) / 2;
-    if (call >= 2 * GROUP) return (prefetches){first, 0, 0};
-    return (prefetches){first + call * share * step + CACHE_LINE, step, 8 * step};
-}
-
-static void dot_slab(sum *acc, int64_t pitch, operand rest, const vector *slab, int64_t panel_lines, int accumulate) {
+static void dot_slab(sum *acc, int64_t pitch, const operand *from, const vector *slab, int64_t panel_lines,
+                     int accumulate) {
     vector copy[16 * SLAB_WORDS / LANES];
     const char *rows[BATCH + FEWER_ROWS];
-    const int in_place = can_read_in_place(&rest, panel_lines);
-    block b = {.words = words_in(rest.depth), .pitch = pitch, .accumulate = accumulate};
-    for (int64_t count; rest.lines > 0; rest.starts += count, rest.lines -= count) {
+    const int in_place = can_read_in_place(from, panel_lines);
+    block b = {.words = words_in(from->depth), .pitch = pitch, .accumulate = accumulate};
+    for (int64_t first = 0, count; first < from->lines; first += count) {
+        const operand rest = {from->data, from->starts + first, from->step, from->lines - first, from->depth};
         count = lines_to_take(rest.lines, BATCH);
         b.step = in_place         ? rows_in_place(rows, &rest, count)
                  : rest.step == 1 ? rows_copied_along(rows, &rest, count, copy)
                                   : rows_copied_across(rows, &rest, count, copy);
         for (int i = 0; i < FEWER_ROWS; i++) rows[count + i] = rows[0]; /* these fill a block, but are not stored */
-        int64_t call = 0;
-        for (int64_t row = 0; row < count; row += b.row_count, acc += b.row_count * pitch) {
-            b.rows = rows + row, b.row_count = lines_to_take(count - row, ROWS), b.strip = slab, b.acc = acc;
-            for (int64_t left = vectors_in(panel_lines), vectors; left > 0; left -= vectors) {
+        for (int64_t row = 0, call = 0; row < count; row += b.row_count) {
+            b.rows = rows + row, b.row_count = lines_to_take(count - row, ROWS);
+            b.strip = slab, b.acc = acc + (first + row) * pitch;
+            for (int64_t left = vectors_in(panel_lines), vectors; left > 0; left -= vectors, call++) {
+                b.ahead = from->step == 1            ? along_lines(from, first + row)
+                          : panel_lines <= 4 * LANES ? across_a_band(from, first + row)
+                                                     : down_the_depth(from, first + count, call);
                 vectors = strip_vectors(left);
-                b.ahead = to_prefetch(&rest, rest.step == 1 ? row + count : count, call++);
                 microkernels[vectors - 1][b.row_count > FEWER_ROWS](&b);
-                b.strip += vectors * strip_rows(rest.depth), b.acc += vectors * LANES;
+                b.strip += vectors * strip_rows(from->depth), b.acc += vectors * LANES;
             }
         }
     }
@@ -177,6 +200,6 @@ void NAMED(fz_dot)(sum *acc, int64_t pitch, const element *data, const int64_t *
     const vector *slab = (const vector *)panel;
     for (int64_t k = 0; k < depth; k += SLAB_DEPTH, slab += vectors_in(panel_lines) * strip_rows(SLAB_DEPTH)) {
         const operand part = {data + k * step, starts, step, lines, MIN(SLAB_DEPTH, depth - k)};
-        dot_slab(acc, pitch, part, slab, panel_lines, accumulate || k > 0);
+        dot_slab(acc, pitch, &part, slab, panel_lines, accumulate || k > 0);
     }
 }
