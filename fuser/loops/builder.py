@@ -146,10 +146,16 @@ class NestBuilder:
 
     @contextmanager
     def loop(
-        self, name: str, start: Operand, end: Operand, step: Operand = 1, kind: LoopKind = LoopKind.SERIAL
+        self,
+        name: str,
+        start: Operand,
+        end: Operand,
+        step: Operand = 1,
+        kind: LoopKind = LoopKind.SERIAL,
+        stages: int = 1,
     ) -> Iterator[Local]:
         counter = self.local(name, INDEX)
-        self.add(loop := For(kind, counter, index(start), index(end), index(step)))
+        self.add(loop := For(kind, counter, index(start), index(end), index(step), stages=stages))
         with self._inside(loop.body):
             yield counter
 

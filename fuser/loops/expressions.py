@@ -7,12 +7,14 @@ expression's tile axes are those of all its operands. Python's operators build e
 from __future__ import annotations
 
 import enum
+import math
 import operator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.groups.buffer import Buffer
 from fuser.runtime.program.formula import Formula
@@ -42,6 +44,7 @@ class TileAxis:
     width: int
     position: int = 0
     used: Expr | None = None  # If given, only so many lanes are worked on. A target without this uses masks.
+    rank: int = 0  # If given, a tile with this axis has so many dimensions, and not as many as the nest's others.
 
 
 class Expr:
@@ -225,6 +228,47 @@ class Prefix(Expr):
     @property
     def operands(self) -> tuple[Expr, ...]:
         return (self.value,)
+
+
+class Matrix(NamedTuple):
+    """A tile as an operand of `Dot`. The value is broadcast along any of these axes that it lacks.
+
+    It is transposed if its rows come after its columns among the tile's dimensions. Several axes on one side are
+    neighbours in the tile, and count as one, with the last fastest.
+    """
+
+    value: Expr
+    rows: Tile
+    columns: Tile
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return math.prod(axis.width for axis in self.rows), math.prod(axis.width for axis in self.columns)
+
+
+@dataclass(eq=False)
+class Dot(Expr):
+    """`addend + left @ right`, summed in at least 32 bits. `rows` and `columns` are the result's two dimensions.
+
+    Operands are matched by width, so the result's axes need not be theirs. For example, attention's scores are
+    `Dot(Matrix(q, {query}, {e}), Matrix(k, {e}, {key}), query, score)`, where `e` is the second dimension of both `q`
+    and `k`, and `score` is as wide as `key`. Every lane counts: padding along the depth must be zero in both operands.
+    """
+
+    left: Matrix
+    right: Matrix
+    rows: TileAxis
+    columns: TileAxis
+    addend: Expr | None = None
+    tf32: bool = False  # Float32 operands may be cut to 10 bits of fraction.
+
+    def __post_init__(self) -> None:
+        assert isinstance(self.left.value.dtype, torch.dtype)
+        self.dtype, self.tile = dtypes.working(self.left.value.dtype), frozenset([self.rows, self.columns])
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.left.value, self.right.value, *([] if self.addend is None else [self.addend])
 
 
 _INDEX_OPS: dict[str, Any] = {

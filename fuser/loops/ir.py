@@ -146,6 +146,7 @@ class For:
     digits: Sequence[tuple[Local, Size]] = ()
     body: list[Stmt] = field(default_factory=list)
     run: tuple[Local, int] | None = None
+    stages: int = 1  # So many iterations' reads may be in flight at once. The body writes nothing that it reads.
 
     @property
     def carried(self) -> list[Local]:

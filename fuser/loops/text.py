@@ -82,6 +82,8 @@ class _TextPrinter(NestPrinter):
             head += " as (" + ", ".join(f"{digit.name} < {show(count)}" for digit, count in loop.digits) + ")"
         if loop.run:
             head += f", in runs of {loop.run[0].name} <= {loop.run[1]}"
+        if loop.stages > 1:
+            head += f", in {loop.stages} stages"
         if carried := loop.carried:
             head += ", carrying " + ", ".join(variable.name for variable in carried)
         return head + ":"
@@ -114,6 +116,10 @@ class _TextPrinter(NestPrinter):
                 return f"&{buffer.name}[{operands}]"
             case e.Prefix(kind, _, over):
                 return f"running {kind} of {operands} over {_axes(over)}"
+            case e.Dot(left, right, _, _, addend, tf32):
+                a, b = (f"{self.operand(m.value)}[{_axes(m.rows)}; {_axes(m.columns)}]" for m in (left, right))
+                product = f"dot({a}, {b}{', tf32' if tf32 else ''})"
+                return product if addend is None else f"{self.operand(addend)} + {product}"
         assert isinstance(value, e.Read)
         other = "" if value.other is None else f" else {self.expression(value.other)}"
         return f"{value.buffer.name}[{self.expression(value.offset)}]{self._where(value.mask)}{other}"

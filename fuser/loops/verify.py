@@ -114,10 +114,29 @@ class _NestVerifier:
                 yield from _access_faults(buffer, offset, None, (*self.nest.reads, *here.scratch))
             case e.Read(buffer, offset, mask):
                 yield from _access_faults(buffer, offset, mask, (*self.nest.reads, *here.scratch))
+            case e.Dot():
+                yield from self.dot_faults(value)
+
+    def dot_faults(self, dot: e.Dot) -> Iterator[str]:
+        for matrix in (dot.left, dot.right):
+            yield from self.tile_faults(matrix.rows | matrix.columns)
+            if matrix.rows & matrix.columns or not matrix.value.tile <= matrix.rows | matrix.columns:
+                yield "each axis of a product's operand must be among either its rows or its columns"
+        (rows, depth), result = dot.left.shape, (dot.rows, dot.columns)
+        if (rows, dot.right.shape) != (dot.rows.width, (depth, dot.columns.width)):
+            yield "the widths of a product's operands and result do not agree"
+        if [(axis.position, axis.rank or self.nest.rank) for axis in result] != [(0, 2), (1, 2)]:
+            yield "a product's result must have two dimensions, its rows and then its columns"
+        if dot.left.value.dtype != dot.right.value.dtype:
+            yield "a product's operands differ in type"
+        if dot.addend is not None and (dot.addend.dtype != dot.dtype or not dot.addend.tile <= dot.tile):
+            yield "a product's addend must have its type, and no other axes"
 
     def tile_faults(self, tile: e.Tile) -> Iterator[str]:
-        positions = {axis.position for axis in tile}
-        if len(positions) < len(tile) or any(position >= self.nest.rank for position in positions):
+        positions, ranks = {axis.position for axis in tile}, {axis.rank or self.nest.rank for axis in tile}
+        if len(ranks) > 1:
+            yield "a tile's axes disagree on how many dimensions it has"
+        elif len(positions) < len(tile) or any(position >= min(ranks) for position in positions):
             yield "a tile's axes do not each have a dimension of their own"
 
 

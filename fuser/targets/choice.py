@@ -19,6 +19,7 @@ from fuser.targets.c.generator import CGenerator
 from fuser.targets.generator import CodeGenerator
 from fuser.targets.triton.chips import CHIPS, Chip
 from fuser.targets.triton.generator import TritonGenerator
+from fuser.targets.triton.products.generator import DotGenerator
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,16 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> CodeTa
         )
     if gpu.torch_device_type != device.type:
         raise UsageError(f"target={option!r} runs tensors on {gpu.torch_device_type}, but these are on {device}")
-    return CodeTarget(
-        gpu.target, device, replace(CHIPS.get(gpu.target, CHIPS["sm_90"]), multiprocessors=gpu.multiprocessors)
-    )
+    chip = CHIPS.get(gpu.target, CHIPS["sm_90" if int(gpu.target.removeprefix("sm_")) >= 89 else "sm_80"])
+    chip = replace(chip, multiprocessors=gpu.multiprocessors, shared_bytes=min(chip.shared_bytes, gpu.shared_bytes))
+    return CodeTarget(gpu.target, device, chip)
 
 
 def generator_for(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> CodeGenerator:
     if target.name == "cpu":
         return CGenerator(kernel, target.device, comment)
-    return TritonGenerator(kernel, target.device, comment, target.name, target.chip, target.autotune)
+    generator = DotGenerator if kernel.contracts else TritonGenerator
+    return generator(kernel, target.device, comment, target.name, target.chip, target.autotune)
 
 
 def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from fuser.loops.verify import verify_nest
 from fuser.runtime.program import formula
 from fuser.targets.c.generator import CGenerator
 from fuser.targets.triton.generator import TritonGenerator
+from fuser.targets.triton.products.generator import DotGenerator
 from fuser.targets.triton.schedules.tileable import NARROW
 from index_checker.reference import Reference, unravel
 from index_checker.running import Run
@@ -136,6 +137,8 @@ def watching():
         mock.patch.object(leaves, "kernel_of", checked_kernel),
         mock.patch.object(CGenerator, "choose", checking(CGenerator.choose)),
         mock.patch.object(TritonGenerator, "choose", checking(TritonGenerator.choose)),
+        mock.patch.object(DotGenerator, "choose", checking(DotGenerator.choose)),
+        mock.patch.object(DotGenerator, "nests", verifying(DotGenerator.nests)),
         mock.patch.object(CGenerator, "nests", verifying(CGenerator.nests)),
         mock.patch.object(TritonGenerator, "nests", verifying(TritonGenerator.nests)),
     ):

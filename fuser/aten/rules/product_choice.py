@@ -26,8 +26,6 @@ def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
         raise Unfusible("the options ask for the library's products")
     if left.dtype != right.dtype or left.device != right.device:
         raise Unfusible("its operands differ in type or device")
-    if not b.for_c:
-        raise Unfusible("Triton has no schedule for products")
     if b.products == "generated":
         return "the options ask for generated products"
     if b.likely(sizes.mul(left.numel, right.shape[-1])) < LEAST_WORK:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-MIB = 1 << 20
+KIB, MIB = 1 << 10, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Chip:
     multiprocessors: int
     l2_bytes: int
     most_warps: int  # on one multiprocessor
+    shared_bytes: int  # the most shared memory that one program can have
+    multiplies_float8: bool = True  # Its tensor cores take 8-bit floats.
     registers: int = 1 << 16  # of one multiprocessor
 
     def resident_warps(self, warps: int, registers: int) -> int:
@@ -25,10 +27,10 @@ class Chip:
 
 # A typical card of each kind, for building without one.
 CHIPS = {
-    "sm_80": Chip(108, 40 * MIB, 64),
-    "sm_86": Chip(72, 6 * MIB, 48),
-    "sm_89": Chip(142, 96 * MIB, 48),
-    "sm_90": Chip(132, 50 * MIB, 64),
-    "sm_100": Chip(148, 126 * MIB, 64),
-    "sm_120": Chip(170, 96 * MIB, 48),
+    "sm_80": Chip(108, 40 * MIB, 64, 163 * KIB, multiplies_float8=False),
+    "sm_86": Chip(72, 6 * MIB, 48, 99 * KIB, multiplies_float8=False),
+    "sm_89": Chip(142, 96 * MIB, 48, 99 * KIB),
+    "sm_90": Chip(132, 50 * MIB, 64, 227 * KIB),
+    "sm_100": Chip(148, 126 * MIB, 64, 227 * KIB),
+    "sm_120": Chip(170, 96 * MIB, 48, 99 * KIB),
 }

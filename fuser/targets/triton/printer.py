@@ -25,6 +25,7 @@ from fuser.targets.parameters import NAME, Parameters, unique_name
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 ATOMICS = {"sum": "add", "max": "max", "min": "min"}
+FLOAT8 = {torch.float8_e4m3fn: "tl.float8e4nv", torch.float8_e5m2: "tl.float8e5"}  # Only `tl.dot` sees these types.
 DIVIDE = """@triton.jit
 def divide{bits}(n, multiplier, shift):
     n = n.to(tl.uint{bits})
@@ -65,7 +66,8 @@ class _TritonPrinter(NestPrinter):
 
     def shape(self, tile: e.Tile) -> list[int]:
         widths = {axis.position: axis.width for axis in tile}
-        return [widths.get(position, 1) for position in range(self.nest.rank)]
+        rank = max((axis.rank for axis in tile), default=0) or self.nest.rank
+        return [widths.get(position, 1) for position in range(rank)]
 
     def tensor(self, value: e.Expr) -> str:
         """Something that has methods, which a bare number does not."""
@@ -106,7 +108,9 @@ class _TritonPrinter(NestPrinter):
                 self.grid_axes += 1
                 self.loop_body(statement, name)
             case ir.For(ir.LoopKind.SERIAL, e.Local(name), start, end, step):
-                with self.indented(f"for {name}_ in range({', '.join(map(self.expression, (start, end, step)))}):"):
+                bounds, stages = ", ".join(map(self.expression, (start, end, step))), statement.stages
+                counted = f"tl.range({bounds}, num_stages={stages})" if stages > 1 else f"range({bounds})"
+                with self.indented(f"for {name}_ in {counted}:"):
                     self.line(f"{name} = tl.cast({name}_, {self.type(e.INDEX)})")  # A loop's own counter is no tensor.
                     self.loop_body(statement, name)
             case ir.When(condition, then, otherwise):
@@ -181,10 +185,13 @@ class _TritonPrinter(NestPrinter):
             case e.HostValue():
                 return self.parameters.host_value(value)
             case e.Lane(axis):
-                subscripts = ", ".join(":" if each == axis.position else "None" for each in range(self.nest.rank))
-                return self.as_index(f"tl.arange(0, {axis.width})") + (f"[{subscripts}]" if self.nest.rank > 1 else "")
+                rank = axis.rank or self.nest.rank
+                subscripts = ", ".join(":" if each == axis.position else "None" for each in range(rank))
+                return self.as_index(f"tl.arange(0, {axis.width})") + (f"[{subscripts}]" if rank > 1 else "")
             case e.Divide():
                 return self.divide(value)
+            case e.Dot():
+                return self.dot(value)
         assert isinstance(value, e.Prefix)
         return self.prefix(value)
 
@@ -215,6 +222,26 @@ class _TritonPrinter(NestPrinter):
             return f"({numerator}.to(tl.uint{bits}) // {divide.divisor}).to(tl.int{bits})"
         self.helpers[DIVIDE.format(bits=bits)] = None
         return f"divide{bits}({numerator}, {self.parameters.reciprocal(divide.divisor)})"
+
+    def dot(self, dot: e.Dot) -> str:
+        arguments, dtype = [self.matrix(dot.left), self.matrix(dot.right)], dot.left.value.dtype
+        if dot.addend is not None:
+            arguments.append(self.spread(dot.addend, dot.tile))
+        if dtype in (torch.float32, torch.float64):
+            arguments.append(f'input_precision="{"tf32" if dot.tf32 else "ieee"}"')
+        if dtype in FLOAT8:  # An H100 sums these in about 14 bits, so each tile's sum is added to the rest in float32.
+            arguments.append(f"max_num_imprecise_acc={dot.left.shape[1]}")
+        return f"tl.dot({', '.join(arguments)}, out_dtype={self.type(dot.dtype)})"
+
+    def matrix(self, matrix: e.Matrix) -> str:
+        tile, dtype = matrix.rows | matrix.columns, self.concrete(matrix.value.dtype)
+        text = self.operand(matrix.value) if matrix.value.tile == tile else self.spread(matrix.value, tile)
+        is_transposed = min(tile, key=lambda axis: axis.position) in matrix.columns
+        if len(self.shape(tile)) > 2:
+            text = f"tl.reshape({text}, {list(matrix.shape[::-1] if is_transposed else matrix.shape)})"
+        if dtype in FLOAT8:
+            text = f"{text}.to({FLOAT8[dtype]}, bitcast=True)"
+        return f"tl.trans({text})" if is_transposed else text
 
     def prefix(self, prefix: e.Prefix) -> str:
         """Triton scans one dimension, so the axes are joined into one first."""

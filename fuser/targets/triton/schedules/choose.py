@@ -37,7 +37,7 @@ def choose(work: Tileable, ask: Questions) -> list[TileSchedule]:
         work = work.joined
         if not (schedule := short_columns(work, ask) or columns(work, ask)):
             return _in_turn(work.sweep_by_sweep(), ask)
-    return [replace(schedule, wide=not work.is_narrow(ask, schedule))]
+    return [replace(schedule, wide=not work.is_narrow(ask, schedule.kernel))]
 
 
 def choose_crossing(work: CrossingKernel, ask: Questions) -> list[TileSchedule]:
@@ -50,7 +50,7 @@ def choose_crossing(work: CrossingKernel, ask: Questions) -> list[TileSchedule]:
     if is_walkable and not ask.at_most(extent_of(kernel.axes), 0):
         first = work.in_one_pass(None)[0]
         chosen = (nested if is_nested else strips)(work, ask) if ask.at_most(first.reach, NARROW) else None
-        if chosen and first.is_narrow(ask, chosen[0]):
+        if chosen and first.is_narrow(ask, chosen[0].kernel):
             return [chosen[0], *choose(chosen[1], ask)]
     return _in_turn(work.in_two_passes, ask)
 

@@ -14,7 +14,6 @@ from fuser.loops.buckets import Questions, greatest
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis
 from fuser.targets.triton.chips import Chip
-from fuser.targets.triton.schedule import TileSchedule
 
 NARROW = 2**31 - 2**23  # the greatest 32-bit offset. It leaves room for the last tile, or the last share, to overhang.
 
@@ -51,14 +50,17 @@ class Tileable:
     def _sweep_by_sweep(self, *later: Axis) -> Sequence[Tileable]:
         return [Tileable(kernel, self.chip, is_brief=True) for kernel in regrouping.sweep_by_sweep(self.kernel, later)]
 
-    def is_narrow(self, ask: Questions, schedule: TileSchedule) -> bool:
-        """Whether 32-bit indices will do. A reshape's division can make numbers far greater than any offset."""
+    def is_narrow(self, ask: Questions, scheduled: KernelIR) -> bool:
+        """Whether 32-bit indices will do for a form of the kernel.
+
+        A reshape's division can make numbers far greater than any offset.
+        """
         if not ask.at_most(self.reach, NARROW):
             return False
         if not any(op.index.depth for op in self.kernel.body):
             return True
         # Proofs about these long expressions are slow, and seldom succeed. So the launch compares them.
-        numbers = sorted(self._index_numbers(schedule.kernel) - self.kernel.reach, key=sizes.show)
+        numbers = sorted(self._index_numbers(scheduled) - self.kernel.reach, key=sizes.show)
         doubtful = (to_formula(number) for number in numbers if self.kernel.facts.interval(number)[1] > NARROW)
         return ask.holds(folded("and", *(folded("<=", number, NARROW) for number in doubtful)))
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
@@ -22,6 +23,7 @@ from fuser.runtime.toolchain.triton.adapter.language import language_lock
 _builder = interpreter.interpreter_builder
 _semantic = interpreter.interpreter_semantic
 _Handle = interpreter.TensorHandle
+_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def interpreted_kernel(code: Code, path: Path) -> Callable[..., None]:
@@ -65,6 +67,7 @@ def interpreting(
         (_builder, "create_maxnumf", lambda *operands: _apply(np.fmax, *operands)),
         (_builder, "create_fma", lambda *operands: _apply(gpu_math.fma, *operands)),
         (_builder, "create_umulhi", lambda *operands: _apply(gpu_math.umulhi, *operands)),
+        (_builder, "create_dot", _dot),
         (_builder, "create_broadcast", _broadcast),
     ]
     with language_lock:
@@ -97,6 +100,17 @@ def _apply(function: Callable[..., np.ndarray], *handles: Any) -> Any:
     elif result.dtype == np.int32 and dtype.is_floating():
         dtype = tl.int32
     return _handle(result, dtype)
+
+
+def _dot(left: Any, right: Any, addend: Any, *precision: Any) -> Any:
+    """The interpreter would multiply bfloat16's bits, and takes float8's NaN for a number."""
+
+    def widened(handle: Any) -> np.ndarray:
+        if float8 := _FLOAT8.get(handle.dtype.scalar.name):
+            return torch.from_numpy(handle.data.copy()).view(float8).float().numpy()
+        return _numbers(handle).astype(addend.data.dtype)
+
+    return _Handle(widened(left) @ widened(right) + addend.data, addend.dtype.scalar)
 
 
 def _broadcast(handle: Any, shape: list[int]) -> Any:

@@ -1,0 +1,1 @@
+"""Matrix products on a GPU: loops around `tl.dot`. Start with `schedule.py`."""
