@@ -26,9 +26,11 @@ from fuser.symbolic.sizes import Size, ceildiv
 
 VECTOR = 16  # The microkernels take columns in multiples of this.
 ROWS_OF_A_TASK = 12  # a multiple of every microkernel's height
-WIDEST_PANEL = 256
-DEEPEST_BLOCK = 320  # A panel then takes at most 320 KB, which stays in L2.
-MOST_SUMS = 96 << 10  # elements of all of a tile's accumulators, which share L2 with the panel
+# On a Zen 5, widths from 128 to 384 and depths from 192 to 384 were within 5% of each other. More rows helped most,
+# since a panel is packed once for each run of them.
+WIDEST_PANEL = 192
+DEEPEST_BLOCK = 384  # as deep as the microkernels go at once. A panel then takes at most 288 KB, which stays in L2.
+MOST_SUMS = 144 << 10  # elements of all of a tile's accumulators, which share L2 with the panel
 MOST_ROWS = 768
 
 

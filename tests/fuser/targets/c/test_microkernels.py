@@ -8,11 +8,13 @@ import mmap
 import random
 import shutil
 import subprocess
+import zipfile
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+import fuser
 from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.toolchain import Toolchain, c_flags
 from fuser.runtime.toolchain.c import processors
@@ -234,3 +236,12 @@ def test_extreme_values(library, layout):
     found, expected = library.multiply(a, b), (a.matrix()[:, None] * b.matrix()).sum(-1)
     assert torch.equal(found.isnan(), expected.isnan())
     assert torch.equal(found.isposinf(), expected.isposinf())
+
+
+def test_a_saved_program_holds_its_microkernels_only_as_machine_code(tmp_path):
+    x, weight = torch.randn(40, 50), torch.randn(50, 70)
+    fuser.export(torch.mm, (x, weight), targets=["cpu"], products="generated").save(path := tmp_path / "mm.fuser")
+    with zipfile.ZipFile(path) as archive:
+        contents = b"".join(map(archive.read, archive.namelist()))
+    assert b"fz_dot_f32(" in contents and b"SLAB_WORDS" not in contents
+    torch.testing.assert_close(fuser.load(path)(x, weight), x @ weight, atol=1e-4, rtol=1e-5)
