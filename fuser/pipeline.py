@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from fuser.graph.uses import remove_dead_nodes
 from fuser.graph.verify import verify
 from fuser.options import Options
 from fuser.passes.anchors import place_anchors, read_before_writing
+from fuser.passes.attention.derive import derive_attention
+from fuser.passes.attention.outline import outline_attention
 from fuser.passes.cleanup import pass_floats_as_arguments, unify_sizes
 from fuser.passes.concatenations import write_into_concatenations
 from fuser.passes.convolutions import fold_batch_norms, run_channels_last
@@ -90,8 +93,10 @@ def compiling(
     _log.info("compiled %d groups to %d kernels in %.2f s", len(kernels), len(program.kernels), seconds)
 
 
-def split_joint(joint: Joint, options: Options) -> Halves:
+def split_joint(joint: Joint, options: Options, examples: Examples) -> Halves:
     """The passes that must see forward and backward together. Each half is then compiled like any other graph."""
+    if os.environ.get("FUSER_ATTENTION"):
+        derive_attention(joint.graph, examples)
     if not options.eager_rounding:
         copies = run_channels_last(joint.graph, has_gradients=True)
         joint.watched = [copies.get(value, value) for value in joint.watched]  # The caller holds the copy.
@@ -107,12 +112,15 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
 
     prices = prices_for(graph, options.target)
     after_stage("given", graph, dump)
+    if os.environ.get("FUSER_ATTENTION"):
+        run(derive_attention, examples)
     if not options.eager_rounding:
         run(fold_batch_norms)
         run(run_channels_last, ahead_of_time)
     run(remove_dead_nodes)
     run(unify_sizes)
     run(pass_floats_as_arguments)
+    run(outline_attention)
     run(nest_sums)
     run(add_into_scatters)
     run(remove_dead_nodes)

@@ -94,6 +94,8 @@ class _Assembler:
     def name(self, value: Value | Opaque) -> str:
         if isinstance(value, Value) and value.node and (value.op == "assign" or _joins(value.node)):
             return self.name(value.node.inputs[0])
+        if isinstance(value, Value) and value.op == "attention" and value.base:  # the target of a scatter
+            return self.name(value.base)
         return self.names.setdefault(value, f"t{len(self.names)}")
 
     def tensor(self, value: Value, name: str = "") -> Tensor:

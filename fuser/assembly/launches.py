@@ -73,7 +73,8 @@ def plan_launches(
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4
         is_a_product = any(op.op == "contract" for op in fused.group.ops)
-        return fused.group.device, fused.hints, None if is_light else "product" if is_a_product else fused.group.label
+        kind = "attention" if fused.group.is_attention else "product" if is_a_product else fused.group.label
+        return fused.group.device, fused.hints, None if is_light else kind
 
     def launch(siblings: list[Fused]) -> PlannedLaunch:
         members = [kernels[each] for each in siblings]

@@ -40,7 +40,7 @@ def _kind(group: OpLoweringGroup, target: CodeTarget) -> Hashable:
 
 
 def remember(group: OpLoweringGroup, target: CodeTarget, kernel: Kernel) -> None:
-    if group.symbol_sources:
+    if group.symbol_sources and not group.is_attention:
         with _lock:
             known = _earlier.setdefault(_kind(group, target), deque(maxlen=REMEMBERED))
             if all(earlier.text != group.text for earlier, _ in known):

@@ -49,7 +49,7 @@ def fallible_steps(graph: Graph) -> dict[Node, set[Condition]]:
 
 def _call_can_fail(node: Node) -> bool:
     if node.op != "call":
-        return node.op == "require"
+        return node.op == "require" or node.attrs.get("can_fail", False)
     is_a_plain_product = is_contained(node) and len({each.dtype for each in node.inputs}) == 1
     return node.attrs["barrier"] or bool(node.attrs["blocks"]) or bool(node.attrs["reason"] and not is_a_plain_product)
 

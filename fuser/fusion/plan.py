@@ -174,7 +174,7 @@ class _Planner:
         steps: list[Fused | Node] = []
         for vertex in self.dag.in_order():
             if not isinstance(unit := self.units[vertex], FusionOp):
-                steps.append(unit)
+                steps.append(_as_launch(unit, self.graph) if unit.op == "attention" else unit)
                 continue
             anchors = sorted(unit.anchors, key=self.position.__getitem__)
             stored = (anchor.output for anchor in anchors if anchor.op == "store")
@@ -188,6 +188,12 @@ class _Planner:
             return find(self.maker[refusal.first.output]) != find(self.maker[refusal.second.output])
 
         return FusionPlan(steps, list(filter(still_apart, self.refusals)))
+
+
+def _as_launch(attention: Node, graph: Graph) -> Fused:
+    anchors, space = attention.attrs["body"]
+    results = [anchor.output for anchor in anchors if anchor.op == "store"]
+    return Fused(*make_group(anchors, space, results, graph.facts), results, covered_nodes(anchors), [])
 
 
 def _in_graph_order(unit: FusionOp, position: dict[Node, int]) -> Space:

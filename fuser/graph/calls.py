@@ -77,6 +77,7 @@ def append_call(
     defaults = {
         "device": next(devices, torch.device("cpu")),
         "reason": "",  # why it is unfused; empty if it moves no data
+        "by_choice": False,  # A kernel could have done it.
         "ordered": True,  # It keeps its place among random ops and those with effects.
         "barrier": False,  # It writes its operands, or asserts something.
         "writes": (),  # the positions of those operands

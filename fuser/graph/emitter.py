@@ -235,6 +235,16 @@ class Emitter:
             return x
         return self._move("broadcast", x, shape, steps=tuple(map(self.step, x.shape, shape)))
 
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        """`broadcast`, for a shape that is yet to be checked. A size of -1 stands for that of `x`."""
+        if len(shape) < x.rank:
+            raise UsageError(f"cannot expand {x.rank} dimensions to {len(shape)}")
+        own = (1,) * (len(shape) - x.rank) + x.shape
+        shape = [old if new == -1 else new for old, new in zip(own, shape)]
+        for old, new in zip(own, shape):
+            self.require_equal(self.common_size(old, new), new, "cannot expand size {} to {}")
+        return self.broadcast(x, shape)
+
     def relabel(self, x: Value, shape: Sequence[Size]) -> Value:
         """`x` with its sizes spelled differently, such as [n] for [m] where the two are known to be equal."""
         return x if x.shape == tuple(shape) else self._move("broadcast", x, shape, steps=(1,) * x.rank)

@@ -9,6 +9,7 @@ Fusible ops are pure algebra, and their results have no layout. Memory is explic
     view(buffer, ...)   the buffer itself, but only after the ops that made the other operands. It orders a buffer's
                         readers after the ops that fill its parts, for example.
     call(buffers...)    an unfused op, or a branch or a loop with its blocks
+    attention(buffers...)   one kernel, whose ops are its own: see `fuser.passes.attention`
 
 So merging or simplifying pure ops can never change what aliases what.
 """
@@ -74,7 +75,7 @@ class Value:
 
     @property
     def is_buffer(self) -> bool:
-        return self.op in ("input", "store", "assign", "view", "call")
+        return self.op in ("input", "store", "assign", "view", "call", "attention")
 
     @property
     def memory(self) -> Value:

@@ -22,7 +22,7 @@ def lines_of(graph: Graph) -> Iterator[str]:
             item = node.inputs[item.position]
         if isinstance(item, Value):
             return names.setdefault(item, f"v{len(names)}")
-        if isinstance(item, tuple | list):
+        if type(item) in (tuple, list):
             return f"[{', '.join(spell(each, node) for each in item)}]"
         if isinstance(item, dict):
             return f"{{{', '.join(f'{key}: {spell(each, node)}' for key, each in item.items())}}}"

@@ -269,6 +269,12 @@ def _call(node: Node, facts: Facts) -> None:
     _expect(len(node.attrs["paths"]) == len(node.outputs), "it does not have one path for each result")
 
 
+def _attention(node: Node, facts: Facts) -> None:
+    _expect(all(operand.is_buffer for operand in node.inputs), "an operand is a pure value, and must be stored first")
+    written = tuple(anchor.output for anchor in node.attrs["body"].anchors)
+    _expect(written == node.outputs, "its results are not those that its body writes")
+
+
 def _nothing_more(node: Node, facts: Facts) -> None:
     pass
 
@@ -303,5 +309,6 @@ _SIGNATURES = {
     "assign": _Signature(_assign, 2, takes_more=True),
     "view": _Signature(_view, 1, ("offset",), takes_more=True),
     "call": _Signature(_call, 0, _OF_A_CALL, takes_more=True, results=None),
+    "attention": _Signature(_attention, 0, ("body", "can_fail"), takes_more=True, results=None),
     "require": _Signature(_nothing_more, 0, ("condition", "message", "shown"), results=0),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.graph.ir import Value
+from fuser.graph.ir import Graph, Value
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
@@ -26,6 +26,11 @@ def strided_layout(value: Value, facts: Facts) -> tuple[Value, Shape, Size] | No
     if offset.is_affine and all(facts.at_most(0, stride) for stride in strides):
         return value, strides, offset.constant
     return None
+
+
+def contents_of(graph: Graph, buffer: Value) -> Value:
+    """The same elements, with no need for `buffer` itself to be written if that can be helped."""
+    return buffer.node.inputs[0] if buffer.node and buffer.op == "store" else graph.viewed.get(buffer, buffer)
 
 
 def unmoved(value: Value) -> Value:

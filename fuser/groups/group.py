@@ -81,6 +81,12 @@ class OpLoweringGroup:
         return max(KIND_OF[op.op] for op in self.ops)
 
     @property
+    def is_attention(self) -> bool:
+        """Whether it reduces or multiplies the result of a product."""
+        placed = (op.op for op in self.ops if op.result in self.space.alignment)
+        return any(op.op == "contract" for op in self.ops) and not {"contract", "reduce"}.isdisjoint(placed)
+
+    @property
     def loop_ranges(self) -> tuple[Size, ...]:
         return tuple(axis.extent for axis in self.space.axes)
 

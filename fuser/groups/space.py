@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
+from fuser.graph.ir import Node
 from fuser.graph.primitives.movement import Point
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, unflattened_axes
@@ -37,3 +38,16 @@ class Space:
         reduced = (Axis(axis.number, sizes.substitute(axis.extent, mapping)) for axis in self.reduced)
         alignment = {key: tuple(index.with_sizes(mapping) for index in point) for key, point in self.alignment.items()}
         return Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)
+
+
+class Outlined(NamedTuple):
+    """The body of an `attention` op: stores and assignments that a pass has already placed in one space.
+
+    A reduction is placed by its operand, as usual, and a product that is not the scores by the index that it sums over.
+    """
+
+    anchors: tuple[Node, ...]
+    space: Space
+
+    def __repr__(self) -> str:
+        return f"<{len(self.anchors)} writes over {len(self.space.axes)} axes>"

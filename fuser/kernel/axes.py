@@ -26,6 +26,16 @@ def tidy_loops(kernel: KernelIR) -> KernelIR:
     return kernel
 
 
+def tidy_attention(kernel: KernelIR) -> KernelIR:
+    """Axes are split only for the products' operands, as where heads share keys. A mask keeps its divisions."""
+    inner = {ref for ref, op in kernel.contracts.items() if op.axes != kernel.walked}
+    operands = (arg for op in kernel.contracts.values() for arg in op.args)
+    needed = (refs for arg in operands if inner.isdisjoint(refs := kernel.needed_for([arg])))
+    route = Route(kernel.facts, kernel.axes)
+    route.remove_divisions([kernel.body[ref].index for refs in needed for ref in refs])
+    return order_axes(merge_axes(follow(kernel, route)))
+
+
 def follow(kernel: KernelIR, route: Route) -> KernelIR:
     return kernel.with_axes(route.axes(kernel.axes), route)
 

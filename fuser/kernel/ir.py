@@ -197,6 +197,16 @@ class KernelIR:
     def contracted(self) -> frozenset[Axis]:
         return frozenset[Axis]().union(*(op.axes for op in self.contracts.values()))
 
+    @cached_property
+    def walked(self) -> frozenset[Axis]:
+        """Those along which it reduces or multiplies a product's result. If there are any, it is attention."""
+        scores = set[Ref]()
+        for ref, op in enumerate(self.body if self.contracts else ()):
+            if isinstance(op, Reduce | Contract) and not scores.isdisjoint(op.args):
+                return op.axes
+            scores.update([ref] if isinstance(op, Contract) or not scores.isdisjoint(op.uses) else [])
+        return frozenset()
+
     def along(self, index: Index) -> frozenset[Axis]:
         """The axes that an index depends on, through indirect values too."""
         return index.axes.union(*(self.varies[atom.value] for atom in index.atoms if isinstance(atom, Indirect)))

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from fuser.graph.formulas import to_formula
 from fuser.groups.group import OpLoweringGroup
-from fuser.kernel.axes import tidy_loops
+from fuser.kernel.attention.positions import with_plain_masks
+from fuser.kernel.axes import tidy_attention, tidy_loops
 from fuser.kernel.ir import KernelIR
 from fuser.kernel.lower import lower
 from fuser.kernel.one_hot import fold_one_hot_sums
@@ -21,10 +22,14 @@ Tree = Choice | Variant
 
 
 def kernel_of(group: OpLoweringGroup) -> KernelIR:
+    if group.is_attention:
+        return tidy_attention(with_plain_masks(lower(group)))
     return tidy_loops(fold_one_hot_sums(lower(group)))
 
 
 def _tree_of(group: OpLoweringGroup) -> BroadcastBranch | Leaf:
+    if group.is_attention:  # It takes too long to build for several cases, and its masks are cheap beside its products.
+        return division_tree(())
     steps = tuple(op.attrs["steps"] for op in group.ops if op.op == "broadcast")
     if sizes.functions_in(steps, sizes.BroadcastStep):
         return broadcast_tree(steps, group.facts)

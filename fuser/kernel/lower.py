@@ -35,6 +35,7 @@ def lower(group: OpLoweringGroup) -> KernelIR:
     }
     # Where a leaf's rows have one element, a reduction across them is the only one left.
     reduced = group.space.reduced or next((op.axes for op in lowering.body.ops if isinstance(op, Reduce)), frozenset())
+    reduced = frozenset() if group.is_attention else reduced
     axes = *group.space.axes, *lowering.contracted.values()
     empty = KernelIR(group.name, axes, reduced, (), group.facts, frozenset(counts | spans), elements)
     return lowering.body.finish(empty)
@@ -157,7 +158,9 @@ class _Lowering:
         depth, k = self.group.shape(left)[-1], Index()
         if depth == 0:
             return self.body.constant(0, self.group.dtypes[op.result])
-        if depth != 1:
+        if op.result in self.group.space.alignment:
+            (k,) = self.group.space.alignment[op.result]
+        elif depth != 1:
             number = max((axis.number for axis in (*self.group.space.axes, *self.contracted.values())), default=-1)
             k = Index.of(self.contracted.setdefault((depth, self.group.dtypes[left]), Axis(number + 1, depth)))
         operands = self.rounded(left, (*batch, row, k), guard), self.rounded(right, (*batch, k, column), guard)

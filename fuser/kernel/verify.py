@@ -47,7 +47,7 @@ def _faults(kernel: ir.KernelIR, ref: ir.Ref) -> Iterator[str]:
             yield "a load has its buffer's type, and takes at most a mask"
         case ir.Store() if types[:1] != [op.buffer.dtype]:
             yield "a store needs a value of its buffer's type"
-        case ir.Store() if kernel.varies[ref] & kernel.contracted:
+        case ir.Store() if kernel.varies[ref] & (kernel.contracted - kernel.walked):
             yield "it varies along an axis that a product sums over"
         case ir.Assert() if types != [torch.bool]:
             yield "it needs a truth value"

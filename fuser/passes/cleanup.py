@@ -8,6 +8,7 @@ from typing import Any
 
 from fuser.graph.ir import Graph, Value
 from fuser.graph.primitives import dtypes
+from fuser.kernel.attention.hiding import HIGHEST_FILL
 from fuser.symbolic import sizes
 
 
@@ -44,6 +45,8 @@ def pass_floats_as_arguments(graph: Graph) -> None:
         if node.op == "full" and "own" in node.attrs:
             node.attrs = {"value": symbols.setdefault(node.attrs["value"], sizes.symbol(f"own {len(symbols):06}"))}
         elif node.op == "full" and isinstance(value := node.attrs["value"], float) and 0 < abs(value) < math.inf:
+            if value <= HIGHEST_FILL:  # Attention must see that this hides a score.
+                continue
             given = (dtypes.convert(each, node.output.dtype) for each in node.origin.floats)
             if value in given:
                 node.attrs = {"value": symbols.setdefault(value, sizes.float_symbol(f"float {len(symbols):06}"))}

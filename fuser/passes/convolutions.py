@@ -16,7 +16,7 @@ from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Node, Value, map_leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.uses import Users, live_nodes, returned_values, users_of
-from fuser.graph.views import fills_its_span
+from fuser.graph.views import contents_of, fills_its_span
 from fuser.passes.rewriting import Rewriter
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Shape
@@ -84,15 +84,10 @@ def _is_pointwise(weight: Value) -> bool:
     return weight.shape[2:] == (1, 1)
 
 
-def _contents(graph: Graph, buffer: Value) -> Value:
-    """The same elements, with no need for `buffer` itself to be written if that can be helped."""
-    return buffer.node.inputs[0] if buffer.node and buffer.op == "store" else graph.viewed.get(buffer, buffer)
-
-
 def _has_stored_weight(graph: Graph, call: Node) -> bool:
     """Whether the call would copy a channels-last weight, as it may where export's entry points share one."""
     weight = _weight(call)
-    return _contents(graph, weight).strides == channels_last(weight.shape) != weight.strides
+    return contents_of(graph, weight).strides == channels_last(weight.shape) != weight.strides
 
 
 def _has_costly_weight(graph: Graph, call: Node, has_gradients: bool) -> bool:
@@ -133,7 +128,7 @@ class _Layouts(Rewriter):
         self.keep(node)
 
     def image(self, buffer: Value) -> Value:
-        strides, contents = channels_last(buffer.shape), _contents(self.old, buffer)
+        strides, contents = channels_last(buffer.shape), contents_of(self.old, buffer)
         if contents.is_buffer and contents.strides == strides:
             return contents
         if buffer.strides == strides and buffer.memory not in self.copies.values():
@@ -231,7 +226,7 @@ def _folded(b: Rewriter, graph: Graph, call: Node, scaling: Node) -> Value:
 
     offset = b.mul(b.sub(b.relabel(bias, mean.shape), mean) if bias else b.neg(mean), scale)
     offset = b.store(b.add(offset, shift[0]) if shift else offset)
-    scaled = b.mul(_contents(graph, weight), along(scale, 0, weight))
+    scaled = b.mul(contents_of(graph, weight), along(scale, 0, weight))
     scaled = b.store(scaled, weight.strides if fills_its_span(weight) else None)
     result = replace(call.output, node=None)
     add_call(

@@ -26,7 +26,7 @@ def bound_indices(graph: Graph) -> None:
         if KIND_OF[node.op] is not Kind.NON_FUSIBLE and not node.output.is_buffer:
             count = _regroups(node) + max((reshapes.get(each, 0) for each in node.inputs), default=0)
             moves = KIND_OF[node.op] in (Kind.BROADCAST, Kind.INJECTIVE)
-            if moves and count >= DEEPEST_DIVISION and not _reads_simply(node.output, graph.facts):
+            if moves and count >= DEEPEST_DIVISION and not reads_simply(node.output, graph.facts):
                 stores = {each: new_store(each, node) for each in node.inputs if reshapes.get(each)}
                 nodes += stores.values()
                 node.inputs = tuple(stores[each].output if each in stores else each for each in node.inputs)
@@ -44,7 +44,7 @@ def _regroups(node: Node) -> bool:
     return before != after
 
 
-def _reads_simply(value: Value, facts: Facts) -> bool:
+def reads_simply(value: Value, facts: Facts) -> bool:
     start = value, tuple(Index.of(Axis(number, size)) for number, size in enumerate(value.shape))
     pending, seen = [start], {start}
     while pending:

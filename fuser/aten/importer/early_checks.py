@@ -31,7 +31,7 @@ CHECKS = re.compile(
     r"|nll_loss(2d)?_forward|div|floor_divide|remainder|fmod)"
 )
 _MAY_SKIP_ELEMENTS = re.compile(
-    r"slice|select|split|unbind|narrow|diagonal|unfold|im2col|index|gather|embedding|take|scatter|put|copy$|fill$"
+    r"slice|select|split|unbind|narrow|diagonal|unfold|im2col|index|gather|embedding|take|scatter|put|^copy$|[^o]_copy$|fill$"
     r"|_like|^new_|^sym_|^zero|pool|pad|upsample|nll_loss"
 )
 _WRITES_PART = re.compile(r"scatter|put|index_(add|copy|fill|reduce)")

@@ -23,6 +23,7 @@ from fuser.aten.importer.state import ImportState
 from fuser.aten.importer.traced_sizes import TracedEmitter
 from fuser.aten.importer.unfused import allocation, mutation, unfused
 from fuser.aten.rules import Unfusible, rule_for
+from fuser.aten.rules.registry import LibraryIsFaster
 from fuser.aten.tracing import assumptions, refusals
 from fuser.aten.tracing.decompositions import REGISTERED
 from fuser.graph.calls import append_call
@@ -152,7 +153,10 @@ class Importer(ImportState):
         try:
             return extensions.decomposed(self, node) if is_decomposed else fused(self, node, op, args, kwargs)
         except Unfusible as reason:
-            return unfused(self, node, op, args, kwargs, str(reason))
+            results = unfused(self, node, op, args, kwargs, str(reason))
+            call = self.graph.nodes[-1]
+            call.attrs = {**call.attrs, "by_choice": isinstance(reason, LibraryIsFaster)}
+            return results
 
     def _higher_order(self, node: fx.Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.name()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fuser.aten.rules.registry import Unfusible
+from fuser.aten.rules.registry import LibraryIsFaster, Unfusible
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -29,7 +29,7 @@ def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
     if b.products == "generated":
         return "the options ask for generated products"
     if b.likely(sizes.mul(left.numel, right.shape[-1])) < LEAST_WORK:
-        raise Unfusible("it is too small to be worth a kernel")
+        raise LibraryIsFaster("it is too small to be worth a kernel")
     rows, columns = b.likely(left.shape[-2]), b.likely(right.shape[-1])
     few, weight = (rows, right) if rows <= columns else (columns, left)
     return _on_a_cpu(few, weight) if b.for_c else _on_a_gpu(few, weight)
@@ -38,7 +38,7 @@ def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
 def _on_a_cpu(few: int, weight: Value) -> str:
     unit = _MATRIX_UNITS.get(weight.dtype)
     if few > FEW_ROWS and unit and torch.cpu.get_capabilities().get(unit):
-        raise Unfusible("the library has the processor's matrix units for this type")
+        raise LibraryIsFaster("the library has the processor's matrix units for this type")
     return "a kernel is faster than the library, and takes in the work around it"
 
 
@@ -49,7 +49,7 @@ def _on_a_gpu(few: int, weight: Value) -> str:
         return "its weight is computed, and a kernel need not write that to memory"
     if few <= FEW_ROWS:
         return "it has few rows, so its time is that of reading its weight"
-    raise Unfusible("the library is faster for a large, dense product")
+    raise LibraryIsFaster("the library is faster for a large, dense product")
 
 
 def _is_decoded(weight: Value) -> bool:

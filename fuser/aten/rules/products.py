@@ -7,10 +7,10 @@ import torch
 from fuser.aten.rules.pointwise import rounded
 from fuser.aten.rules.product_choice import reason_to_generate
 from fuser.aten.rules.registry import Unfusible, lowers
-from fuser.aten.rules.shapes import expand
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
+from fuser.graph.products import allows_tf32, with_addend
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar
 
@@ -26,16 +26,15 @@ def product(b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = N
     dtype = dtype or left.dtype
     if _is_better_as_a_sum(b, left, right):
         return b.narrow(_as_a_sum(b, left, right), dtype)
-    tf32 = left.dtype == torch.float32 and not b.for_c and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return b.contract(left, right, dtype, tf32)
+    return b.contract(left, right, dtype, allows_tf32(left.dtype))
 
 
 def _is_better_as_a_sum(b: Emitter, left: Value, right: Value) -> bool:
-    """On a GPU that includes a vector times a matrix, for which an ordinary reduction reads memory at full speed."""
+    """On a GPU that includes one vector times one matrix, for which a reduction reads memory at full speed."""
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     is_short = isinstance(depth, int) and 0 < depth <= MOST_TERMS
     is_small = isinstance(results := sizes.mul(rows, columns), int) and results <= MOST_RESULTS
-    return is_short or is_small or (1 in (rows, columns) and not b.for_c)
+    return is_short or is_small or (1 in (rows, columns) and left.rank == 2 and not b.for_c)
 
 
 def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
@@ -50,13 +49,6 @@ def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
         b.reshape(wide(left), (*batch, rows, 1, depth)), b.reshape(wide(turned), (*batch, 1, right.shape[-1], depth))
     )
     return b.reduce("sum", terms, [terms.rank - 1])
-
-
-def with_addend(b: Emitter, total: Value, addend: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
-    """`alpha * total + beta * addend`. As in BLAS, a `beta` of 0 leaves out even a NaN in the addend."""
-    total = total if alpha == 1 else b.mul(total, alpha)
-    addend = expand(b, addend if beta in (0, 1) else b.mul(addend, beta), total.shape)
-    return total if beta == 0 else b.add(total, addend)
 
 
 def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> None:

@@ -30,6 +30,10 @@ class Unfusible(Exception):
     """A rule does not cover these arguments, for the reason given. The op runs unfused."""
 
 
+class LibraryIsFaster(Unfusible):
+    """A kernel could do it, and still will if it turns out to be part of attention."""
+
+
 def lowers(*names: str) -> Callable[[Rule], Rule]:
     """Register a rule. "max.dim" names one overload, and "add" every overload with no rule of its own."""
 

@@ -63,13 +63,7 @@ def squeeze(b: Emitter, x: Value, dim: int | Sequence[int] | None = None) -> Val
 
 @lowers("expand")
 def expand(b: Emitter, x: Value, shape: Sequence[Size], *, implicit: bool = False) -> Value:
-    if len(shape) < x.rank:
-        raise UsageError(f"cannot expand {x.rank} dimensions to {len(shape)}")
-    own = (1,) * (len(shape) - x.rank) + x.shape
-    shape = [old if new == -1 else new for old, new in zip(own, shape)]
-    for old, new in zip(own, shape):
-        b.require_equal(b.common_size(old, new), new, "cannot expand size {} to {}")
-    return b.broadcast(x, shape)
+    return b.expand(x, shape)
 
 
 def from_the_end(b: Emitter, position: Size, size: Size) -> Size:

@@ -24,6 +24,6 @@ _KINDS = {
     Kind.INJECTIVE: ("reshape", "permute", "slice", "window", "concat", "gather"),
     Kind.REDUCTION: ("reduce", "scan"),
     Kind.OUTPUT_FUSIBLE: ("contract", "scatter"),
-    Kind.NON_FUSIBLE: ("call", "view", "require"),
+    Kind.NON_FUSIBLE: ("call", "view", "require", "attention"),
 }
 KIND_OF = {op: kind for kind, ops in _KINDS.items() for op in ops}

@@ -11,10 +11,12 @@ from collections.abc import Iterator
 import networkx
 
 from fuser.graph.ir import Node, Phase, Value, leaves
+from fuser.graph.primitives.dtypes import HALVES
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.uses import has_effect
+from fuser.passes.attention.scores import computed_from, is_marked
 from fuser.passes.partition.joint import Joint
 from fuser.passes.prices import Prices
 from fuser.symbolic.sizes import typical
@@ -50,6 +52,21 @@ def _compares_floats(node: Node) -> bool:
     return compares and len({each for each in node.inputs if each.dtype.is_floating_point and each.op != "full"}) == 2
 
 
+def _of_attention(nodes: list[Node]) -> tuple[set[Value], set[Value]]:
+    """Its scores, and the half-precision values that come from their maxima and sums alone.
+
+    Forward's kernel does not round those. If backward took them rounded, its weights would not sum to 1.
+    """
+    scores = computed_from(set(filter(is_marked, nodes)), nodes)
+    statistics: set[Value] = set()
+    for node in nodes if scores else ():
+        given = [each for each in node.inputs if each.op != "full"]
+        sources = scores if node.op == "reduce" else statistics if KIND_OF[node.op] < Kind.REDUCTION else set()
+        if given and sources.issuperset(given) and not node.output.is_buffer:
+            statistics.add(node.output)
+    return scores, {each for each in statistics if each.dtype in HALVES}
+
+
 class _Costs:
     def __init__(self, joint: Joint, prices: Prices) -> None:
         self.joint, self.prices = joint, prices
@@ -63,7 +80,8 @@ class _Costs:
         operands = (each for each in joint.wanted if each.is_buffer and not self.is_checkpointed(each))
         self.held = {_unmoved(each) for each in (*results, *operands) if each.node in joint.forward}
         self.written = {node.inputs[0] for node in joint.forward if node.op == "store"}
-        self.distant = set(self._joining_across_calls(nodes))
+        self.scores, self.rounded_statistics = _of_attention(nodes)
+        self.distant = {node for node in self._joining_across_calls(nodes) if node.output not in self.scores}
 
     def _joining_across_calls(self, nodes: list[Node]) -> Iterator[Node]:
         """The ops that use a large tensor from before some product or call, as the sum in `x + mlp(x)` uses `x`.
@@ -93,7 +111,7 @@ class _Costs:
         """Whether backward may compute `value` again."""
         if (node := value.node) is None or has_effect(node) or (value in self.kept and node.inputs):
             return False
-        if self.is_checkpointed(value):
+        if self.is_checkpointed(value) or value in self.scores:
             return True
         is_stored = node.op == "store" and node in self.joint.forward
         return not (
@@ -120,6 +138,8 @@ class _Costs:
     def price_of_saving(self, value: Value) -> int | None:
         """The price of saving `value`, or None if it must not be saved."""
         if self.recomputes(value) and (value.op == "view" or self.is_checkpointed(value)):
+            return None
+        if self.recomputes(value) and (value in self.scores or value in self.rounded_statistics):
             return None
         price = self.prices.read  # Backward reads it in any case.
         if value.memory in self.joint.changing:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fuser.aten.rules import Unfusible
 from fuser.aten.rules.diagonals import diagonal
-from fuser.aten.rules.products import mm, with_addend
+from fuser.aten.rules.products import mm
 from fuser.aten.rules.registry import axis_of
 from fuser.frontend.builder.operations.composites import composite
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
+from fuser.graph.products import with_addend
 from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
 

@@ -37,7 +37,7 @@ from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
 from fuser.torch_private import aot_autograd, autograd_function, context, forward_metadata, patches, state
 
-REWRITES = attention.written_out, attention.with_repeated_heads
+REWRITES = (attention.with_repeated_heads,)
 MakeRunner = Callable[[Compilation, bool], Runner]  # The flag says whether it is a backward graph.
 
 
@@ -205,7 +205,7 @@ class _Stages:
         imported = import_joint(importer, results, mutated, differentiable)
         if self.for_report:
             importer.keep_traced()
-        self.halves = split_joint(imported, self.options)
+        self.halves = split_joint(imported, self.options, importer.b.examples)
         self.whole = self.backward_graph(joint, self.halves.backward, results, self.halves.sums)
         self.has_subclasses = autograd_function.has_subclasses(joint.graph)
         return stand_ins(importer, self.halves, results)

@@ -1,0 +1,127 @@
+"""Decide which products make attention's scores, and mark them. A marked product is never stored, nor saved."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.graph.ir import Graph, Node, Phase, Value
+from fuser.graph.uses import Users, live_nodes, users_of
+from fuser.kernel.axes import MOST_PRODUCTS
+from fuser.passes.attention.lifting import Lifting, can_lift
+from fuser.passes.attention.places import is_pointwise, keeps_elements
+from fuser.passes.attention.scores import Exit, Misplaced, Scores, computed_from, is_marked
+from fuser.passes.attention.softmax import SoftmaxRewriter
+from fuser.passes.rewriting import Examples, likely
+
+# Of a head. Each tile of the result's columns computes the scores again, so wider ones would cost more than they save.
+WIDEST = 512
+# With no softmax, two products in a row may as well be a network's layers, which are better left as they are.
+WIDEST_WITHOUT_SOFTMAX = 128
+MOST_VALUES = 400  # among one attention's scores, forward and backward
+REASON = "it is part of attention, whose scores then need no memory"
+
+
+def derive_attention(graph: Graph, examples: Examples) -> None:
+    """It must run before dead nodes are removed, and on a joint graph before that is split."""
+    if sum(can_lift(node) or (node.op == "contract" and not is_marked(node)) for node in graph.nodes) < 2:
+        return
+    lifting = Lifting(graph)
+    deriver = _Deriver(graph, examples)
+    for first in [node for node in deriver.nodes if node in deriver.products and not _is_late(node)]:
+        if first in deriver.products and deriver.looks_like_attention(first):
+            deriver.derive(first)
+    graph.nodes = [each for node in graph.nodes for each in (*deriver.before.get(node, ()), node)]
+    lifting.undo(deriver.taken, deriver.notes)
+
+
+def _is_late(node: Node) -> bool:
+    return node.origin.phase is Phase.BACKWARD
+
+
+class _Deriver:
+    def __init__(self, graph: Graph, examples: Examples) -> None:
+        self.graph, self.examples, self.nodes = graph, examples, live_nodes(graph)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        self.users = users_of(replace(graph, nodes=self.nodes))
+        self.forward_users = users_of(replace(graph, nodes=[node for node in self.nodes if not _is_late(node)]))
+        self.products = set(filter(self.may_make_scores, self.nodes))  # that are not yet part of any attention
+        self.candidates = computed_from(self.products, self.nodes)
+        self.taken: set[Node] = set()
+        self.before: dict[Node, list[Node]] = {}
+        self.notes: dict[Node, str] = {}
+
+    def may_make_scores(self, node: Node) -> bool:
+        if node.op != "contract" or is_marked(node):
+            return False
+        left = node.inputs[0]
+        is_float = left.dtype.is_floating_point and left.dtype.itemsize > 1
+        return is_float and left.shape[-1] != 1 and likely(left.shape[-1], self.examples) <= WIDEST
+
+    def looks_like_attention(self, first: Node) -> bool:
+        """A quick look at what forward does with the product."""
+        uses = _uses_of(first.output, self.forward_users)
+        seconds = [node for node in uses if node.op == "contract"]
+        if not seconds:
+            return False
+        widths = (node.output.shape[-1 if node.inputs[0].node in (first, *uses) else -2] for node in seconds)
+        depth, width = likely(first.inputs[0].shape[-1], self.examples), min(likely(w, self.examples) for w in widths)
+        if {"exp", "exp_nonpositive"} & {node.op for node in uses} and any(node.op == "reduce" for node in uses):
+            return width <= WIDEST
+        *batch, rows, columns = first.output.shape
+        is_long = likely(columns, self.examples) >= max(depth, width)
+        return bool(batch or rows == columns) and is_long and max(depth, width) <= WIDEST_WITHOUT_SOFTMAX
+
+    def scores_of(self, first: Node) -> Scores | None:
+        """A further product that does not fit the tiles is left out, and is then read from memory like a bias."""
+        while True:
+            try:
+                return Scores(first, self.candidates, self.users, self.graph.facts)
+            except Misplaced as misplaced:
+                if misplaced.node is first or misplaced.node not in self.products:
+                    return None
+                self.products.remove(misplaced.node)
+                self.candidates = computed_from(self.products, self.nodes)
+
+    def derive(self, first: Node) -> None:
+        if (scores := self.scores_of(first)) is None:
+            return self.note(first, "they are needed in two arrangements at once")
+        forward = [each for each in scores.exits if not _is_late(each.node)]
+        if other := next((each.node for each in forward if each.side is None), None):
+            return self.note(first, _described(other))
+        if len(scores.products) > MOST_PRODUCTS or len(scores.values) > MOST_VALUES:
+            return self.note(first, "the kernel would be too large")
+        if not self.taken.isdisjoint(scores.products) or any(each.node in scores.products for each in scores.exits):
+            return self.note(first, "one of their products also multiplies scores")
+        seconds: list[Exit] = [each for each in scores.exits if each.node.op == "contract" and each.side]
+        for node in (*scores.products, *(each.node for each in seconds)):
+            self.products.discard(node)
+            self.taken.add(node)
+            node.origin = node.origin._replace(reason=REASON)
+        for node in scores.products:
+            node.attrs = {**node.attrs, "scores": True}
+        side = min((each for each in seconds if each in forward), key=lambda each: self.position[each.node]).side
+        assert side is not None
+        late = {each.node for each in scores.exits if _is_late(each.node)}
+        self.before |= SoftmaxRewriter(self.graph, scores, side, self.forward_users).rewrite(late, self.position)
+
+    def note(self, first: Node, reason: str) -> None:
+        self.notes[first] = f"; attention's scores are stored, since {reason}"
+        first.origin = first.origin._replace(reason=first.origin.reason + self.notes[first])
+
+
+def _described(reader: Node) -> str:
+    what = (
+        "they are a result, or an unfused op reads them" if reader.op == "store" else f"{reader.origin.op} reads them"
+    )
+    return f"{what}, at {reader.origin.line}" if reader.origin.line else what
+
+
+def _uses_of(value: Value, users: Users) -> dict[Node, None]:
+    """The nodes that compute from it element by element, and those that read what they compute."""
+    found: dict[Node, None] = {}
+    pending = [value]
+    while pending and len(found) < MOST_VALUES:
+        for user in (user for user in users.get(pending.pop(), ()) if user not in found):
+            found[user] = None
+            pending += [user.output] if is_pointwise(user) or keeps_elements(user) else []
+    return found
