@@ -96,7 +96,8 @@ def compiling(
 def split_joint(joint: Joint, options: Options, examples: Examples) -> Halves:
     """The passes that must see forward and backward together. Each half is then compiled like any other graph."""
     if os.environ.get("FUSER_ATTENTION"):
-        derive_attention(joint.graph, examples)
+        with joint.keeping_sums():
+            derive_attention(joint.graph, examples)
     if not options.eager_rounding:
         copies = run_channels_last(joint.graph, has_gradients=True)
         joint.watched = [copies.get(value, value) for value in joint.watched]  # The caller holds the copy.

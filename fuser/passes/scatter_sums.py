@@ -43,7 +43,7 @@ def _embedding_gradient_and_product(add: Node, users: Users) -> tuple[Node, Valu
         scatter = summed.node
         if scatter is None or scatter.op != "scatter" or scatter.origin.op != "embedding_dense_backward":
             continue
-        is_product = product.node is not None and product.op == "call" and is_contained(product.node)
+        is_product = product.op == "contract" or (product.node and product.op == "call" and is_contained(product.node))
         has_no_other_use = all(len(users[value]) == 1 for value in (summed, gradient, product))
         if is_product and has_no_other_use and scatter.inputs[0].op == "full" and gradient.dtype == product.dtype:
             return scatter, product

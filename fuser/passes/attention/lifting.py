@@ -63,6 +63,7 @@ class Lifting:
                 buffers[store.inputs[0]] = store.output
                 store.op, store.inputs = call.op, call.inputs
                 store.attrs = {**call.attrs, "reason": call.attrs["reason"] + notes.get(product, "")}
+                store.origin = product.origin
                 dropped.update(added)
         self.graph.nodes = [node for node in self.graph.nodes if node not in dropped]
         for node in self.graph.nodes:

@@ -136,10 +136,11 @@ class _Outliner:
 
     def is_needed_outside(self, value: Value, stores: list[Node]) -> bool:
         pending, seen = [value], set(stores).union(self.exits)
+        leaving = {each.node for each in self.scores.exits}
         while pending:
             for user in (user for user in self.users.get(pending.pop(), ()) if user not in seen):
                 seen.add(user)
-                if not _is_light(user):
+                if not _is_light(user) or user in leaving:
                     return True
                 pending += [] if user.output in self.after else [user.output]
         return False

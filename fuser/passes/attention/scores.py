@@ -6,7 +6,7 @@ import enum
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from fuser.graph.ir import Node, Value
+from fuser.graph.ir import Node, Phase, Value
 from fuser.graph.primitives.movement import Point
 from fuser.graph.uses import Users
 from fuser.passes.attention.places import Placed, axes_of, in_operand, in_result, is_pointwise, keeps_elements, settled
@@ -46,12 +46,19 @@ def is_marked(node: Node) -> bool:
 
 
 def computed_from(products: Collection[Node], nodes: Iterable[Node]) -> set[Value]:
-    """The products' results, and all that `nodes` compute from those element by element."""
-    found: set[Value] = set()
+    """The products' results, and all that `nodes` compute from those element by element.
+
+    Backward's sum of two layers' gradients for a shared bias is left out, since it would join their scores into one.
+    """
+    first: dict[Value, Node | None] = {}  # for each, a product of forward's that it comes from
     for node in nodes:
-        if node in products or (not found.isdisjoint(node.inputs) and (is_pointwise(node) or keeps_elements(node))):
-            found.add(node.output)
-    return found
+        if node in products:
+            first[node.output] = None if node.origin.phase is Phase.BACKWARD else node
+        elif not first.keys().isdisjoint(node.inputs) and (is_pointwise(node) or keeps_elements(node)):
+            sources = [source for operand in node.inputs if (source := first.get(operand))]
+            if not (node.op == "add" and node.origin.phase is Phase.BACKWARD and len(set(sources)) > 1):
+                first[node.output] = next(iter(sources), None)
+    return set(first)
 
 
 class Scores:
@@ -70,7 +77,7 @@ class Scores:
                 at = settled(in_operand(value.node, self.at(value), self.route), self.route)
                 pending += self._place(operand, at, value.node)
             for user in users.get(value, ()):
-                if is_pointwise(user) or keeps_elements(user):
+                if user.op != "contract" and user.outputs and user.outputs[0] in candidates:
                     pending += self._place(user.output, in_result(user, self.at(value), self.route), user)
         self.products = [value.node for value in self._places if value.node and value.op == "contract"]
         for product in self.products:
@@ -78,7 +85,9 @@ class Scores:
                 raise Misplaced(product)
         leaving = (user for value in self._places for user in users.get(value, ()))
         self.exits = [
-            self._exit(node) for node in dict.fromkeys(leaving) if not (is_pointwise(node) or keeps_elements(node))
+            self._exit(node)
+            for node in dict.fromkeys(leaving)
+            if node.op == "contract" or not any(map(self.__contains__, node.outputs))
         ]
 
     def _place(self, value: Value, at: Point | None, blamed: Node) -> list[Value]:

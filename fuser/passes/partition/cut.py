@@ -59,8 +59,11 @@ def _of_attention(nodes: list[Node]) -> tuple[set[Value], set[Value]]:
     """
     scores = computed_from(set(filter(is_marked, nodes)), nodes)
     statistics: set[Value] = set()
+    of_weights: set[Value] = set()  # what no product, reduction or call has gone into, such as a sink
     for node in nodes if scores else ():
-        given = [each for each in node.inputs if each.op != "full"]
+        if KIND_OF[node.op] < Kind.REDUCTION and all(each in of_weights or not each.node for each in node.inputs):
+            of_weights.add(node.output)
+        given = [each for each in node.inputs if each.node and each not in of_weights]
         sources = scores if node.op == "reduce" else statistics if KIND_OF[node.op] < Kind.REDUCTION else set()
         if given and sources.issuperset(given) and not node.output.is_buffer:
             statistics.add(node.output)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -20,6 +21,15 @@ class Joint:
     watched: list[Value] = field(default_factory=list)  # inputs and results that eager saves, and so checks for changes
     sums: dict[Value, tuple[Value, ...]] = field(default_factory=dict)  # autograd's sums of gradients, and terms
     totals: dict[int, Value] = field(default_factory=dict)  # by a result's position: its gradient from all of its uses
+
+    @contextmanager
+    def keeping_sums(self) -> Iterator[None]:
+        """Around a pass that may give a sum other terms, or find that one of them is 0."""
+        added = [total for total, terms in self.sums.items() if total.node and total.node.inputs == terms]
+        yield
+        for total in added:
+            del self.sums[total]
+            self.sums |= {total: total.node.inputs} if total.node and total.op == "add" else {}
 
     def _needed(self, outputs: Iterable[object], backward: bool) -> set[Node]:
         """The nodes that lead to `outputs`, or to an effect that belongs to this half."""
