@@ -51,8 +51,13 @@ def with_an_assignment():
     return graph
 
 
+def with_a_product():
+    signature = "x: f32[5, 6], w: f32[6, 7], h: bf16[6, 7], long: f32[9, 7], line: f32[6]"
+    return graph_of(signature, "y = mm(x, w)", "return y", products="generated")
+
+
 def test_these_graphs_pass_and_have_every_op_that_is_not_elementwise():
-    graphs = every_op(), with_an_assignment()
+    graphs = every_op(), with_an_assignment(), with_a_product()
     for graph in graphs:
         verify(graph)
     assert KIND_OF.keys() - {node.op for graph in graphs for node in graph.nodes} <= ELEMENTWISE.keys()
@@ -137,6 +142,12 @@ FAULTS = [
     ("reduce", attribute(axes=(0,)), "has shape"),
     ("reduce", operand(0, "h"), "its operand has type bf16; expected f32"),
     ("scan", result(shape=(4,)), "has shape"),
+    ("contract", operand(1, "h"), "its second operand has type bf16"),
+    ("contract", result(dtype=torch.float64), "does not follow from its operands"),
+    ("contract", operand(1, "line"), "does not multiply matrices"),
+    ("contract", operand(1, "long"), "its second operand has shape"),
+    ("contract", result(shape=(4, 7)), "its first operand has shape"),
+    ("contract", field("attrs", {}), "lacks the attribute 'tf32'"),
     ("scatter", attribute(combine="prod"), "no such way to combine"),
     ("scatter", operand(0, "h"), "fewer than 32 bits"),
     ("scatter", operand(2, "h"), "its source has type bf16"),
@@ -162,7 +173,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("op", "change", "problem"), FAULTS, ids=[f"{op}: {problem}" for op, _, problem in FAULTS])
 def test_a_fault_is_shown_on_the_op_that_has_it(op, change, problem):
-    graph = with_an_assignment() if op == "assign" else every_op()
+    graph = {"assign": with_an_assignment, "contract": with_a_product}.get(op, every_op)()
     given = {each.label: each.value for each in graph.inputs}
     given["pure"] = next(node.output for node in graph.nodes if node.outputs and not node.output.is_buffer)
     node = nodes(graph, op)[0]

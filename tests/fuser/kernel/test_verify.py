@@ -32,3 +32,19 @@ def test_a_fault_is_named(kind, change, message):
     body = tuple(replace(op, **change) if isinstance(op, kind) else op for op in good.body)
     with pytest.raises(CompilerError, match=message):
         verify_kernel(replace(good, body=body))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        (ir.Contract, {"args": (0,)}, "needs pairs of operands"),
+        (ir.Contract, {"dtype": torch.bfloat16}, "in at least 32 bits"),
+        (ir.Contract, {"axes": frozenset([STRANGER])}, "must sum over some of the kernel's axes"),
+        (ir.Store, {"args": (0,)}, "varies along an axis that a product sums over"),
+    ],
+)
+def test_a_fault_in_a_product_is_named(kind, change, message):
+    verify_kernel(good := kernel("x: f32[6, 8], w: f32[8, 7]", "y = mm(x, w)", "return y", products="generated"))
+    body = tuple(replace(op, **change) if isinstance(op, kind) else op for op in good.body)
+    with pytest.raises(CompilerError, match=message):
+        verify_kernel(replace(good, body=body))

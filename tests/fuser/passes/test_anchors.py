@@ -50,3 +50,42 @@ def test_old_contents_are_stored_before_their_buffer_is_overwritten():
     after(graph, read_before_writing)
     assert graph.nodes[-1:] == nodes(graph, "assign")
     assert stored(graph) == ["abs", "neg"]
+
+
+def around_a_product(signature, *statements, prices=CPU_PRICES):
+    return stored(after(graph_of(signature, *statements, "return p", products="generated"), place_anchors, prices))
+
+
+@pytest.mark.parametrize(("columns", "is_stored"), [(256, False), (257, True)])
+def test_an_operand_is_computed_in_its_product_only_if_one_tile_needs_it(columns, is_stored):
+    found = around_a_product(f"x: f32[600, 64], w: f32[64, {columns}]", "e = exp(x)", "p = mm(e, w)")
+    assert found == ["exp"] * is_stored + ["contract"]
+
+
+def test_the_tiles_of_all_an_operands_products_count():
+    statements = "e = exp(x)", "a = mm(e, w)", "b = mm(e, v)", "p = mul(a, b)"
+    assert "exp" in around_a_product("x: f32[600, 64], w: f32[64, 32], v: f32[64, 32]", *statements)
+
+
+@pytest.mark.parametrize(
+    ("codes", "op", "is_stored"), [("i8", "abs", False), ("i32", "abs", True), ("i8", "lgamma", True)]
+)
+def test_a_weight_is_decoded_in_every_tile_if_that_saves_bytes_and_is_cheap(codes, op, is_stored):
+    statements = "wide = cast(codes, f32)", f"w = {op}(wide)", "p = linear(x, w)"
+    assert (op in around_a_product(f"x: f32[600, 64], codes: {codes}[600, 64]", *statements)) == is_stored
+
+
+def test_an_operand_that_only_rearranges_a_buffer_is_never_stored():
+    statements = "part = slice(w, 1, 0, 64)", "turned = t(part)", "p = mm(x, turned)"
+    assert around_a_product("x: f32[600, 64], w: f32[600, 128]", *statements) == ["contract"]
+
+
+def test_an_operand_that_comes_from_a_product_is_stored_for_that_ones_kernel_to_compute():
+    statements = "h = mm(x, w)", "a = exp(h)", "p = mm(a, w)"
+    assert around_a_product("x: f32[8, 64], w: f32[64, 64]", *statements) == ["contract", "exp", "contract"]
+
+
+def test_only_a_products_own_bias_is_added_before_it_is_stored():
+    signature = "x: f32[8, 64], w: f32[64, 64], b: f32[64]"
+    assert around_a_product(signature, "p = addmm(b, x, w)") == ["add"]
+    assert around_a_product(signature, "h = mm(x, w)", "p = add(h, b)") == ["contract", "add"]

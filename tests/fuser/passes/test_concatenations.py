@@ -6,15 +6,25 @@ from fuser.passes.concatenations import write_into_concatenations
 from fuser.passes.prices import GPU_PRICES
 
 
-def joined(first, second, results="c"):
+def joined(first, second, results="c", **options):
     statements = f"a = {first}", f"b = {second}", "c = concat([a, b], 1)", f"return {results}"
-    return after(graph_of("x: f32[4, 4], y: f32[4, 4]", *statements), place_anchors, GPU_PRICES)
+    return after(graph_of("x: f32[8, 8], y: f32[8, 8]", *statements, **options), place_anchors, GPU_PRICES)
 
 
 def test_products_write_into_their_columns():
     graph = after(joined("mm(x, y)", "mm(y, x)"), write_into_concatenations)
-    assert [node.inputs[-1].strides for node in nodes(graph, "aten.mm.out")] == [(8, 1), (8, 1)]
+    assert [node.inputs[-1].strides for node in nodes(graph, "aten.mm.out")] == [(16, 1), (16, 1)]
     assert not nodes(graph, "concat")
+
+
+def test_generated_products_write_into_their_columns():
+    graph = after(joined("mm(x, y)", "addmm(x, y, x)", products="generated"), write_into_concatenations)
+    assert [node.inputs[0].strides for node in nodes(graph, "assign")] == [(16, 1), (16, 1)]
+    assert not nodes(graph, "concat")
+
+
+def test_two_pieces_from_one_generated_product_are_copied_by_one_kernel():
+    assert is_unchanged_by(joined("mm(x, y)", "neg(a)", products="generated"), write_into_concatenations)
 
 
 @pytest.mark.parametrize("pieces", [("neg(x)", "neg(y)"), ("mm(x, y)", "mm(y, x)", "a, b, c")])

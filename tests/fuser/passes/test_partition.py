@@ -9,8 +9,8 @@ from fuser.passes.partition.joint import Joint
 from fuser.passes.prices import CPU_PRICES, GPU_PRICES
 
 
-def halves_of(*text, prices=GPU_PRICES, changing=False):
-    graph = graph_of(*text)
+def halves_of(*text, prices=GPU_PRICES, changing=False, **options):
+    graph = graph_of(*text, **options)
     joint = Joint(graph, len(graph.inputs) - 1, 1, {graph.inputs[0].value} if changing else set())
     halves = partition(joint, prices)
     verify(halves.forward)
@@ -41,7 +41,19 @@ def test_a_mask_is_saved_in_place_of_the_floats_that_it_comes_from():
     assert saved(halves) == ["gt"]
 
 
-@pytest.mark.parametrize(("statement", "op"), [("mm(x, x)", "call"), ("sum(x, axes=[0])", "reduce")])
-def test_products_and_reductions_are_never_recomputed(statement, op):
-    halves = halves_of("x: f32[8, 8], g: f32[8, 8]", "y = neg(x)", f"p = {statement}", "d = mul(g, p)", "return y, d")
+@pytest.mark.parametrize(
+    ("statement", "products", "op"),
+    [("mm(x, x)", "library", "call"), ("mm(x, x)", "generated", "contract"), ("sum(x, axes=[0])", "auto", "reduce")],
+)
+def test_products_and_reductions_are_never_recomputed(statement, products, op):
+    text = "x: f32[8, 8], g: f32[8, 8]", "y = neg(x)", f"p = {statement}", "d = mul(g, p)", "return y, d"
+    halves = halves_of(*text, products=products)
     assert nodes(halves.forward, op) and not nodes(halves.backward, op)
+
+
+@pytest.mark.parametrize("products", ["library", "generated"])
+def test_backward_does_not_add_up_a_residual_stream_again(products):
+    layers = "a = mm(x, w)", "b = mm(a, w)", "h = add(a, b)", "y = mm(h, w)"
+    gradients = "d = mul(g, h)", "e = mul(d, a)", "f = mul(e, b)"
+    text = "x: f32[256, 256], w: f32[256, 256], g: f32[256, 256]", *layers, *gradients, "return y, f"
+    assert not nodes(halves_of(*text, products=products).backward, "add")
