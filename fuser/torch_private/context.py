@@ -49,6 +49,7 @@ def settings() -> list[object]:
         (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, torch.backends.mkldnn.enabled),
         # With the line above, these choose a convolution's library, and so its result's strides.
         (torch.get_num_threads() > 1, torch._C._get_nnpack_enabled(), torch.backends.cpu.get_cpu_capability()),
+        cuda.matmul.fp32_precision,  # A generated product has this built in.
         (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         (functorch_config.get_hash(), sizes_config.get_hash()),  # type: ignore[attr-defined]
     ]

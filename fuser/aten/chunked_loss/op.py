@@ -16,9 +16,12 @@ import torch
 
 from fuser.aten.rules.losses import NONE, nll_loss
 from fuser.aten.rules.norms import log_softmax
+from fuser.aten.rules.products import product
+from fuser.aten.rules.registry import Unfusible
 from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
+from fuser.graph.products import with_addend
 from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.symbolic.sizes import Size
@@ -79,6 +82,8 @@ def linear_cross_entropy(b: Emitter, given: Operands, chunks: int, wanted: Colle
             of_input.append(_product(b, slope, _transposed(b, given.weight)))
         if GradientOf.WEIGHT in wanted:
             of_weight = _product(b, _transposed(b, slope), rows, added=of_weight)
+            if of_weight.op == "store":  # The next chunk's kernel reads it, and would otherwise take this product in.
+                previous.append(of_weight)
         if GradientOf.BIAS in wanted:
             of_bias.append(b.store(b.reduce("sum", b.widen(slope), [0])))
             previous.append(of_bias[-1])
@@ -101,7 +106,7 @@ def _pieces(rows: Size, chunks: int) -> Iterator[tuple[Size, Size]]:
 
 
 def _logits(b: Emitter, rows: Value, weight: Value, bias: Value | None) -> Value:
-    """In float32. A float32 bias is added by the softmax's kernel; the library adds any other before it rounds."""
+    """In float32. A float32 bias is added by the softmax's kernel, and any other before the product is rounded."""
     if bias and bias.dtype == torch.float32:
         return b.add(_product(b, rows, weight), bias)
     return b.widen(_product(b, rows, weight, added=bias))
@@ -135,8 +140,16 @@ def _transposed(b: Emitter, matrix: Value) -> Value:
 
 
 def _product(b: Emitter, left: Value, right: Value, added: Value | None = None) -> Value:
-    shape = left.shape[0], right.shape[1]
-    result = Value(left.dtype, ShapeOrData(shape), left.device, sizes.contiguous_strides(shape))
-    op, operands = (torch.ops.aten.addmm, [added, left, right]) if added else (torch.ops.aten.mm, [left, right])
-    add_call(b, op.default, operands, {}, [((), result)], "a library does it best")
-    return result
+    """A buffer, which a kernel or a library fills."""
+    origin = b.origin
+    try:
+        total = product(b, left, right)
+        return b.store(with_addend(b, total, added) if added else total)
+    except Unfusible as reason:
+        shape = left.shape[0], right.shape[1]
+        result = Value(left.dtype, ShapeOrData(shape), left.device, sizes.contiguous_strides(shape))
+        op, operands = (torch.ops.aten.addmm, [added, left, right]) if added else (torch.ops.aten.mm, [left, right])
+        add_call(b, op.default, operands, {}, [((), result)], str(reason))
+        return result
+    finally:
+        b.origin = origin

@@ -54,6 +54,7 @@ class ChunkedLosses:
         layer = [given and state.values[given] for given in (match.x, match.weight, match.bias)]
         x, weight, bias = state.buffers.in_memory(layer)
         state.b.device, first = x.device, len(state.graph.nodes)
+        state.b.for_c = not state.uses_triton(x.device)
         every_row = state.b.full(targets.pure.shape, True, torch.bool)
         targets, is_picked = self._by_row_of_product(match, targets.pure), None
         if any(map(slices_rows, match.steps)):

@@ -10,6 +10,7 @@ from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     losses,
     norm_gradients,
     norms,
+    packed_products,
     padding,
     pointwise,
     pooling,

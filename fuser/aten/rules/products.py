@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fuser.aten.rules.activations import gelu, relu
 from fuser.aten.rules.pointwise import rounded
 from fuser.aten.rules.product_choice import reason_to_generate
 from fuser.aten.rules.registry import Unfusible, lowers
@@ -81,6 +82,26 @@ def addmm(b: Emitter, addend: Value, left: Value, right: Value, *, beta: Scalar 
     return with_addend(b, mm(b, left, right), addend, beta, alpha)
 
 
+@lowers("_addmm_activation")
+def addmm_activation(
+    b: Emitter, *operands: Value, beta: Scalar = 1, alpha: Scalar = 1, use_gelu: bool = False
+) -> Value:
+    """Eager's GELU is the approximate one on a GPU only."""
+    total = addmm(b, *operands, beta=beta, alpha=alpha)
+    return gelu(b, total, approximate="tanh" if total.device.type == "cuda" else "none") if use_gelu else relu(b, total)
+
+
+@lowers("addbmm")
+def addbmm(b: Emitter, addend: Value, left: Value, right: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    """The sum of a batch of products is one product, with the batch as part of its sum."""
+    (count, rows, depth), (theirs, their_depth, columns) = left.shape, right.shape
+    b.require_equal(count, theirs, "cannot multiply {} matrices by {}")
+    b.require_equal(depth, their_depth, "cannot multiply rows of {} by columns of {}")
+    wide = b.reshape(b.permute(left, (1, 0, 2)), (rows, sizes.mul(count, depth)))
+    tall = b.reshape(b.relabel(right, (count, depth, columns)), (wide.shape[1], columns))
+    return addmm(b, addend, wide, tall, beta=beta, alpha=alpha)
+
+
 @lowers("mv")
 def mv(b: Emitter, matrix: Value, vector: Value) -> Value:
     return b.reshape(mm(b, matrix, b.reshape(vector, (vector.shape[0], 1))), matrix.shape[:1])
@@ -94,6 +115,6 @@ def addmv(b: Emitter, addend: Value, matrix: Value, vector: Value, *, beta: Scal
     return b.reshape(total, matrix.shape[:1])
 
 
-@lowers("dot")
+@lowers("dot", "vdot")
 def dot(b: Emitter, left: Value, right: Value) -> Value:
     return b.reshape(mv(b, b.reshape(left, (1, left.shape[0])), right), ())

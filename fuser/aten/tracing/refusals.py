@@ -26,7 +26,8 @@ from fuser.torch_private import fakes, operators
 REASON = "eager refuses these types or numbers"
 _ABOUT_TYPES = re.compile(r"type|not implemented for|overflow|bool", re.IGNORECASE)
 _ONLY_ON_THE_CPU = re.compile(r"Could not run|not implemented for '(Half|BFloat16)'")
-_NEVER_TRIED = re.compile(r"^_unsafe|_backward|^(_to_copy|copy_?|clone|convolution)$|attention")
+# The `pack_mm` ops would read past the end of such small tensors.
+_NEVER_TRIED = re.compile(r"^_unsafe|_backward|^(_to_copy|copy_?|clone|convolution)$|attention|pack_mm")
 _OF_BITS = re.compile(r"bitwise|^__")
 _OF_ONE_TYPE_ON_CUDA = ("native_layer_norm", "native_group_norm")
 _TOO_LARGE = 1 << 40  # for every type that is narrower than 32 bits

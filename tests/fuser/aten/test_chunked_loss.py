@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.aten.importer import losses
+from fuser.runtime.python.executor import Executor
 
 CLASSES = 11
 
@@ -77,6 +78,21 @@ def test_values_and_gradients(fn, expected, chunks):
     assert chunks == expected
 
 
+def test_generated_products_hold_one_chunks_logits_at_a_time(chunks):
+    x, w, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 20, 6), (CLASSES, 6), (CLASSES,)))
+    args, options = (x, w, bias, torch.randint(CLASSES, (2, 20))), {"dynamic": False, "products": "generated"}
+    assert_close(outcome(fuser.compile(shifted, **options), *args), outcome(shifted, *args), rtol=1e-4, atol=1e-4)
+    report = fuser.explain(shifted, args, **options)
+    assert (set(chunks), report.unfused) == ({4}, [])
+    (forward, _), spans = report.compilations, {}
+    for position, task in enumerate(Executor(forward.program).plan.tasks):
+        spans |= {each.name: [position] for each in task.access.allocates if each.shape == (10, CLASSES)}
+        for name in spans.keys() & set(task.access.uses):
+            spans[name].append(position)
+    assert len(spans) == 2 * 4  # the logits, and their gradient
+    assert max(sum(span[0] <= at <= span[-1] for span in spans.values()) for at in range(position)) == 2
+
+
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_each_chunk_has_one_kernel_which_reads_no_other_chunks_logits(has_gradients):
     with torch.set_grad_enabled(has_gradients):
@@ -88,21 +104,24 @@ def test_each_chunk_has_one_kernel_which_reads_no_other_chunks_logits(has_gradie
     assert [count for count in logits_read if count] == [1, 1, 1]
 
 
-def test_under_autocast(chunks):
+@pytest.mark.parametrize("products", ["library", "generated"])
+def test_under_autocast(products, chunks):
     def fn(*args):
         with torch.autocast("cpu", torch.bfloat16):
             return shifted(*args)
 
     args = inputs()
-    assert_close(outcome(fuser.compile(fn, dynamic=False), *args), outcome(fn, *args), rtol=2e-2, atol=1e-2)
+    fast = fuser.compile(fn, dynamic=False, products=products)
+    assert_close(outcome(fast, *args), outcome(fn, *args), rtol=2e-2, atol=1e-2)
     assert chunks == [2]
 
 
-def test_one_graph_serves_any_number_of_rows_even_fewer_than_its_chunks(chunks):
+@pytest.mark.parametrize("products", ["library", "generated"])
+def test_one_graph_serves_any_number_of_rows_even_fewer_than_its_chunks(products, chunks):
     def fn(x, w, bias, y):
         return F.cross_entropy(F.linear(x, w, bias), y)
 
-    fast = fuser.compile(fn, dynamic=True)
+    fast = fuser.compile(fn, dynamic=True, products=products)
     for rows in (26, 61, 2):
         x, w, bias, y = inputs(rows)
         args = x[1].detach().clone().requires_grad_(), w, bias, y[1].clone()
