@@ -15,9 +15,8 @@ from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 Operator = torch._ops.OpOverload
-ONEDNN_LINEAR = "mkldnn._linear_pointwise.default"  # (x, weight, bias, activation, its scalars, its algorithm)
-MKL_LINEAR = "mkl._mkl_linear.default"  # (x, packed weight, weight, bias, rows)
-ONEDNN_CONVOLUTION = "mkldnn._convolution_pointwise.default"  # (x, weight, bias, geometry, activation as above)
+# It takes (x, weight, bias, geometry, activation, its scalars, its algorithm).
+ONEDNN_CONVOLUTION = "mkldnn._convolution_pointwise.default"
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
@@ -70,10 +69,6 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(loan, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def packed_for_mkl(weight: torch.Tensor, rows: int) -> torch.Tensor:
-    return torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
 
 
 def packed_for_onednn(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:

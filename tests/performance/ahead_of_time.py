@@ -87,10 +87,6 @@ def in_a_fresh_process(*words: Any) -> dict[str, float]:
 def time_calls(name: str, paths: dict[str, Path], opts: argparse.Namespace) -> None:
     model, example = model_of(name, opts.layers)
     programs = {"eager": model} | {side: load(side, str(path)) for side, path in paths.items()}
-    if "fuser" in paths and not example.is_floating_point():
-        torch.backends.mkldnn.enabled = False  # while loading, which is when the library is chosen
-        programs["fuser on eager's BLAS"] = load("fuser", str(paths["fuser"]))
-        torch.backends.mkldnn.enabled = True
     for shape in IMAGES if example.is_floating_point() else TOKENS:
         x = torch.randn(shape) if example.is_floating_point() else torch.randint(1000, shape)
         want = model(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from fuser.runtime.python.autograd.gradients import Backward, Request, Runner, r
 from fuser.runtime.python.autograd.wrapping import wrapped
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.freezing.runner import FrozenRunner
-from fuser.runtime.python.libraries import with_libraries_chosen
 from fuser.torch_private import patches
 from fuser.torch_private.running import has_dual_level
 
@@ -50,14 +49,13 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) 
     inputs = drawn_numbers.widen(module, inputs)
     from_data.settle_assumptions(module)
     padded_encoders.zero_padding(module)
-    weights = {i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)}
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):
         traced = found.traced
         with building(found.codes, settings.workers):
-            backward = _cached_backward(found, traced.backward, weights, settings) if traced.backward else None
+            backward = _cached_backward(found, traced.backward, settings) if traced.backward else None
             results = traced.wrapping.gradients.results if traced.wrapping.gradients else None
-            compiled = wrapped(traced.wrapping, _executor(traced.forward, weights, False, results), backward)
+            compiled = wrapped(traced.wrapping, _executor(traced.forward, False, results), backward)
         compiled = replay.on_failure(compiled, module, inputs, traced.wrapping.written)
         return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
@@ -67,12 +65,12 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) 
         module,
         inputs,
         settings,
-        lambda made, is_backward: _executor(made.program, weights, is_backward, made.results),
+        lambda made, is_backward: _executor(made.program, is_backward, made.results),
         place,
     )
 
 
-def _cached_backward(found: Found, program: Program, weights: Collection[int], settings: Options) -> Backward:
+def _cached_backward(found: Found, program: Program, settings: Options) -> Backward:
     """The cache has one backward program. Any other is compiled from the cached backward graph when it is needed."""
 
     def compile_for(request: Request) -> Runner:
@@ -80,21 +78,15 @@ def _cached_backward(found: Found, program: Program, weights: Collection[int], s
 
         whole, examples = found.backward_graph()
         with compiling(whole.answering(request), settings, examples, exact_inputs=False) as made:
-            return _executor(found.relocated(made.program), weights, is_backward=True)
+            return _executor(found.relocated(made.program), is_backward=True)
 
-    return compiled_once(compile_for, {Request(*found.traced.request): _executor(program, weights, is_backward=True)})
+    return compiled_once(compile_for, {Request(*found.traced.request): _executor(program, is_backward=True)})
 
 
-def _executor(program: Program, weights: Collection[int], is_backward: bool, results: int | None = None) -> Runner:
-    """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's.
-
-    `weights` are positions of forward's inputs. If there are any, whatever was saved for backward may be one.
-    """
+def _executor(program: Program, is_backward: bool, results: int | None = None) -> Runner:
+    """Dynamo's guards have checked a forward graph's inputs. Nothing has checked a backward graph's."""
     if any(each.is_frozen for each in program.inputs):
         return FrozenRunner(program)
-    if weights:
-        names = [each.name for i, each in enumerate(program.inputs) if is_backward or i in weights]
-        program = with_libraries_chosen(program, names)
     return Executor(program, trust_inputs=not is_backward, results=results).consume
 
 

@@ -87,7 +87,7 @@ def test_a_chain_needs_two_buffers_and_never_writes_over_an_input_or_a_result():
 
 
 def test_a_program_prints_its_plan_and_logs_each_instruction(logged):
-    program = fuser.build(LAYER, log=True)
+    program = fuser.build(LAYER, log=True, products="library")
     assert f"a new program\n{program}" in logged
     assert "call aten.mm.out(t0, t1, out=t2)  # frees t0" in str(program)
     assert "else, with [t2, n0]:" in str(program)
@@ -112,7 +112,7 @@ def test_a_program_with_no_size_or_condition_from_data_can_be_captured_by_its_ca
 def test_graphs_are_kept_for_a_few_sizes_and_a_result_is_never_overwritten(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     device, w = FakeDevice(), torch.nn.Parameter(torch.randn(8, 8), requires_grad=False)
-    executor = device.executor(executor_of(fuser.build(LAYER, cuda_graphs=True)).program)
+    executor = device.executor(executor_of(fuser.build(LAYER, cuda_graphs=True, products="library")).program)
     batches = [torch.randn(rows, 8) for rows in (3, 3, 3, 6, 6, 3, 6)]
     assert_close([device.call(executor, x, w) for x in batches], [[layer(x, w)] for x in batches])
     assert (device.captures, device.launches) == (2, 4)

@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from fuser.runtime.python import libraries
 from fuser.runtime.toolchain.c import processors
 
 IDS = torch.tensor([4, 0, 49, 7, 7])
@@ -48,20 +47,21 @@ def test_the_widest_instruction_set_that_runs_here_is_chosen(saved, tied, monkey
     assert_close(program(IDS), tied(IDS))
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN")
-def test_only_large_linear_layers_go_to_onednn(monkeypatch):
-    monkeypatch.setattr(libraries, "prefers_onednn", lambda: True)
+@pytest.mark.parametrize("products", ["auto", "library"])
+def test_large_linear_layers_are_generated_and_load_with_their_microkernels(products, tmp_path):
     a, b, small = torch.nn.Linear(512, 512), torch.randn(512, 512) / 20, torch.nn.Linear(512, 8)
 
     def model(x):
-        return small(torch.addmm(a.bias, torch.addmm(x, a(x).relu() @ b, b), b, alpha=0.5)), x @ (x.T / 512)
+        return small(torch.addmm(a.bias, torch.addmm(x, a(x).relu() @ b, b), b, alpha=0.5))
 
     with torch.no_grad():
-        program = fuser.export(model, (torch.randn(3, 512),), None, [{0: torch.export.Dim("n", min=1)}], "cpu")
-        for x in (torch.randn(1, 512), torch.randn(512, 7).T):
+        rows = [{0: torch.export.Dim("n", min=2)}]
+        fuser.export(model, (torch.randn(3, 512),), None, rows, "cpu", products=products).save(tmp_path / "m.fuser")
+        program = fuser.load(tmp_path / "m.fuser")
+        for x in (torch.randn(2, 512), torch.randn(512, 70).T):
             assert_close(program(x), model(x))
     calls = [getattr(each, "op", "") for each in program._executors()["forward"].executors[0].program.instructions]
-    assert sum("mkldnn" in each for each in calls) == 2
+    assert sum("mm" in each for each in calls) == (1 if products == "auto" else 5)
 
 
 def test_the_executors_options_can_be_set_when_loading(saved, monkeypatch, logged):
