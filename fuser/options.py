@@ -56,7 +56,7 @@ def export_targets(given: object) -> list[str]:
     return [name for name in valid if name in names]
 
 
-def _choice(name: str, given: object) -> str:
+def choice_named(name: str, given: object) -> str:
     if (word := str(given).strip().lower()) not in CHOICES[name]:
         raise unknown(name, given, CHOICES[name])
     return word
@@ -119,6 +119,6 @@ class Options:
         found = {name: text for name in names if (text := os.environ.get(f"FUSER_{name.upper()}", "").strip())}
         parsers: dict[str, Any] = {"target": target_named, "workers": _workers, "dump": _folder}
         parsers |= {each.name: partial(_switch, each.name) for each in fields(Options) if each.type == "bool"}
-        parsers |= {name: partial(_choice, name) for name in CHOICES}
+        parsers |= {name: partial(choice_named, name) for name in CHOICES}
         chosen = {**found, **MODES[mode or "default"], **(given or {})}
         return Options(**{name: parsers[name](value) for name, value in chosen.items()})

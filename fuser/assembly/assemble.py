@@ -13,12 +13,13 @@ import torch
 
 from fuser.assembly.host_code import HostCode, Witness
 from fuser.assembly.instructions import instruction_for
-from fuser.assembly.launches import PlannedLaunch
+from fuser.assembly.launches import PlannedLaunch, flops_of
 from fuser.graph import blocks, ir
 from fuser.graph.calls import takes_memory
+from fuser.graph.formulas import to_formula
 from fuser.graph.ir import Graph, Node, Opaque, OperandRef, Value, leaves, map_leaves
 from fuser.graph.primitives import dtypes
-from fuser.runtime.program.formula import Formula
+from fuser.runtime.program.formula import Formula, substitute
 from fuser.runtime.program.records import (
     OR_LINE,
     Allocate,
@@ -174,11 +175,11 @@ class _Assembler:
 
     def launch(self, launch: PlannedLaunch) -> None:
         arguments: list[Formula] = []
+        scalars: dict[str, Formula] = {}
         for fused in launch.groups:
-            arguments += map(self.name, fused.buffers)
-            arguments += (
-                self.graph.floats.get(each) or self.code.computed(each) for each in fused.group.symbol_sources
-            )
+            symbols = fused.group.symbol_sources
+            scalars |= {sizes.show(each): self.graph.floats.get(each) or self.code.computed(each) for each in symbols}
+            arguments += (*map(self.name, fused.buffers), *(scalars[sizes.show(each)] for each in symbols))
         results = tuple(self.tensor(value) for fused in launch.groups for value in fused.results)
         self.kernels |= {kernel.name: kernel for kernel in (*launch.members, launch.kernel)}
         nodes = [node for fused in launch.groups for node in fused.nodes]
@@ -187,7 +188,8 @@ class _Assembler:
         line, hints = launch.groups[0].line, launch.groups[0].hints
         if self.settings.check_values != "off":  # Any of the launch's ops may have made a bad value.
             line = OR_LINE.join(dict.fromkeys(node.origin.line for node in nodes if node.origin.line))
-        self.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints), launch)
+        flops = substitute(to_formula(sizes.total(map(flops_of, nodes))), scalars)
+        self.add(Launch(launch.kernel.name, tuple(arguments), results, line, writes, in_place, hints, flops), launch)
 
     def step(self, step: PlannedLaunch | Node) -> None:
         if isinstance(step, PlannedLaunch):

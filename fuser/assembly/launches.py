@@ -17,7 +17,8 @@ from fuser.options import Options
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.costs import Address, Cost, launched_by, way_through
 from fuser.runtime.program.records import Kernel, Variant, variants_of
-from fuser.symbolic.sizes import Scalar
+from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Scalar, Size
 from fuser.targets.triton.pack import Member, pack, parameters_taken
 
 Examples = Mapping[sympy.Symbol, Scalar]
@@ -39,6 +40,13 @@ def costs_of(launch: PlannedLaunch, examples: Examples) -> list[Cost] | None:
         return None
     arguments = [value for each in launch.groups for value in usual_arguments(each, examples)]
     return launched_by(launch.kernel, arguments, {each.name: each for each in launch.members})
+
+
+def flops_of(node: Node) -> Size:
+    """The multiplications and additions of a matrix product, which may have become a plain sum. Other ops count 0."""
+    if node.op == "contract":
+        return sizes.product([2, node.output.numel, node.inputs[0].shape[-1]])
+    return sizes.mul(2, node.inputs[0].numel) if node.op == "reduce" and node.origin.reason else 0
 
 
 def usual_arguments(fused: Fused, examples: Examples) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""`fuser.profile`: the time and bytes of each instruction, as a table and as a trace."""
+"""`fuser.profile`: the time, bytes and arithmetic of each instruction, as a table and as a trace."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class _Span(NamedTuple):
     start: float  # seconds
     seconds: float
     bytes: int
+    flops: int  # of matrix products only
 
 
 @functools.cache
@@ -63,8 +64,9 @@ def _spans(samples: Sequence[Sample]) -> Iterator[_Span]:
         instruction, device = each.task.instruction, to_torch(each.task.access.device)
         key = id(each.task), each.arguments
         kind = name = type(instruction).__name__.lower()
+        flops = each.flops
         if isinstance(instruction, Launch):
-            kind, name = "kernel", instruction.kernel
+            kind, name, flops = "kernel", instruction.kernel, evaluate(instruction.flops, dict(each.arguments))
             if key not in moved:
                 arguments = [evaluate(argument, dict(each.arguments)) for argument in instruction.arguments]
                 moved[key] = sum(cost.bytes for cost in launched_by(each.kernels[name], arguments, each.kernels))
@@ -80,7 +82,7 @@ def _spans(samples: Sequence[Sample]) -> Iterator[_Span]:
             track, seconds = f"{device}, {each.task.lane}", began.elapsed_time(ended) / 1e3
             start = first.start + first.events[0].elapsed_time(began) / 1e3
         line = getattr(instruction, "line", "")
-        yield _Span(name, kind, line, device, track, start, seconds, moved.get(key, each.bytes))
+        yield _Span(name, kind, line, device, track, start, seconds, moved.get(key, each.bytes), flops)
 
 
 class Trace:
@@ -102,15 +104,17 @@ class Trace:
         lines = [
             f"{total * 1e3:.3f} ms in {count} instructions, {in_kernels * 1e3:.3f} ms of it in kernels",
             "",
-            "       ms  share  calls     bytes  of a copy",
+            "       ms  share  calls     bytes  of a copy   GFLOP/s",
         ]
         for seconds, spans in rows[:ROWS_SHOWN]:
             first, moved = spans[0], sum(each.bytes for each in spans)
             share = _share_of_a_copy(moved, seconds, first.device)
             figures = f"{seconds * 1e3:9.3f} {seconds / total:6.0%} {len(spans):6} {in_bytes(moved):>9}"
-            lines.append(f"{figures} {'' if share is None else f'{share:.0%}':>10}  {first.name}")
+            flops = sum(each.flops for each in spans)
+            rate = f"{flops / seconds / 1e9:,.1f}" if flops and seconds else ""
+            lines.append(f"{figures} {'' if share is None else f'{share:.0%}':>10} {rate:>9}  {first.name}")
             if first.line:
-                lines.append(f"{'':48}{short_line(first.line)}")
+                lines.append(f"{'':58}{short_line(first.line)}")
         if rest := rows[ROWS_SHOWN:]:
             lines.append(f"{sum(row[0] for row in rest) * 1e3:9.3f} in {len(rest)} more")
         return clipped(lines)
@@ -128,6 +132,8 @@ class Trace:
             where = {"pid": process, "tid": tracks[each.track], "cat": each.kind}
             when = {"ts": (each.start - spans[0].start) * 1e6, "dur": each.seconds * 1e6}
             details = {"line": each.line, "bytes": each.bytes, "share of a copy's bandwidth": share}
+            if each.flops:
+                details |= {"FLOP": each.flops, "FLOP/s": each.flops / each.seconds if each.seconds else None}
             events.append({"ph": "X", "name": each.name, **where, **when, "args": details})
         with files.replacing(path) as file:
             file.write(json.dumps({"traceEvents": events}).encode())

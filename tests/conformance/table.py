@@ -23,7 +23,7 @@ With torch {version}, **{fused} of {operators} operators** match eager with no u
 ## Operators
 
 An operator with nothing under *Unfused* runs wholly in kernels, or is a view. *Types* are those of the samples that
-matched eager.
+matched eager. The samples are small, so they run with `products="generated"`.
 
 | Operator | Types | Gradient | Unfused |
 |---|---|---|---|

@@ -25,6 +25,13 @@ def test_a_slice(name):
     assert table.is_fused(record), record["unfused"]
 
 
+@pytest.mark.slow
+def test_products_are_generated_so_that_a_wrong_one_is_noticed():
+    assert {each["outcome"] for each in trial.run("bmm", simulate=False)["samples"]} == {"ok"}
+    with mock.patch.dict(RULES, bmm=lambda b, x, y: b.neg(RULES["mm"](b, x, y))):
+        assert table.having(trial.run("bmm", simulate=False), "wrong")
+
+
 def test_an_unfused_op_is_noticed():
     with mock.patch.dict(RULES):
         del RULES["signbit"]

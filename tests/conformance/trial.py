@@ -113,7 +113,7 @@ def run(name, seed=0, vary=False, simulate=True):
     samples = [each for each in draw(info, seed, vary) if simulate or not each.mode.simulated]
     for mode in sorted({each.mode for each in samples}):
         group = [each for each in samples if each.mode == mode]
-        options = {"target": "triton" if mode.simulated else "cpu", "workers": 1}
+        options = {"target": "triton" if mode.simulated else "cpu", "workers": 1, "products": "generated"}
         with on_target(mode.simulated):
             found = _outcomes(info, group, options, unfused)
             if any(each.is_random for each in group):

@@ -65,7 +65,7 @@ def convolutions(x):
 def rewriting_small_patterns():
     """Some rewrites pay only for large operands."""
     with (
-        mock.patch("fuser.aten.importer.rewrites.one_row.LEAST_WEIGHT", 4),
+        mock.patch("fuser.aten.rules.product_choice.LEAST_WORK", 4),
         mock.patch.multiple("fuser.aten.importer.losses", LEAST_LOGITS=4, LEAST_ROWS=1, MOST_CHUNKS=3),
     ):
         yield

@@ -12,6 +12,7 @@ from fuser.targets.triton.chips import CHIPS
         ({"target": "interpret"}, None, "unknown target 'interpret'; did you mean 'interpreter'"),
         ({"target": "sm_91"}, None, "unknown target 'sm_91'; did you mean 'sm_90'"),
         ({}, "max_autotune", "unknown mode 'max_autotune'; did you mean 'max-autotune'"),
+        ({"products": "libary"}, None, "unknown products 'libary'; did you mean 'library'"),
         ({"workers": 0}, None, "'workers' is 0; expected a whole number"),
         ({"workers": 1.5}, None, "'workers' is 1.5; expected a whole number"),
         ({"workers": True}, None, "'workers' is True; expected a whole number"),
@@ -37,3 +38,10 @@ def test_a_keyword_wins_over_a_variable_and_an_empty_variable_is_unset(monkeypat
     monkeypatch.setenv("FUSER_WORKERS", " 3 ")
     monkeypatch.setenv("FUSER_PRECOMPILE", "")
     assert Options.read({"target": "interpreter"}) == Options("interpreter", workers=3, precompile=False)
+
+
+@pytest.mark.parametrize("spelling", ["generated", " Generated ", "GENERATED\n"])
+def test_a_choice_may_have_any_case_and_spaces_around_it(spelling, monkeypatch):
+    assert Options.read({"products": spelling}).products == "generated"
+    monkeypatch.setenv("FUSER_PRODUCTS", spelling)
+    assert Options.read().products == "generated"

@@ -1,5 +1,6 @@
 """Two-layer versions of real models, with random weights, against eager."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -79,7 +80,7 @@ def test_a_gpu_users_graph_fuses_and_builds_without_spills(zoo, target, monkeypa
     with on_fake_cuda(model, zoo.inputs(model.config, 8, 224)) as inputs:
         eager = memory_bound_calls(model, inputs)
         report = fuser.explain(model, (), inputs, target=target)
-    left = [node.attrs["op"] for node in report.unfused if node.attrs["reason"] != "a library does it best"]
+    left = [node.attrs["op"] for node in report.unfused if not re.search("library|too small", node.attrs["reason"])]
     assert len(left) <= 0.1 * eager.total(), left
     assert len(report.compilations) == 1
     assert len({name for name, _ in report.groups}) < len(report.groups), "the layers share no kernel"

@@ -31,7 +31,8 @@ def run(arguments: Namespace) -> None:
         entries = _with_dynamic(entries, arguments.dynamic)
     if sys.stderr.isatty():
         print(f"fuserc: compiling {source}", file=sys.stderr)
-    program = export(entries, targets=arguments.target, **({"workers": arguments.jobs} if arguments.jobs else {}))
+    options = {"workers": arguments.jobs, "products": arguments.products}
+    program = export(entries, targets=arguments.target, **{name: value for name, value in options.items() if value})
     program.save(output, weights=not arguments.no_weights)
     size, seconds = files.path_of(output).stat().st_size, time.perf_counter() - start
     print(f"{output}: {size:,} bytes for {', '.join(program.targets)}, in {seconds:.1f} s")

@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _report(arguments: Namespace, model: Any, args: Any = None, kwargs: Any = None) -> Report:
-    options = {"target": arguments.target} if arguments.target else {}
+    options = {name: value for name in ("target", "products") if (value := getattr(arguments, name))}
     if isinstance(model, SourceGraph):
         settings = Options.read(options)
         return Report(compilations=[compile_graph(to_primitives(model, torch.device("cpu"), settings), settings)])

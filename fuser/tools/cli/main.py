@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import os
 import signal
@@ -12,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from fuser.options import GPUS, export_targets, target_named
+from fuser.options import CHOICES, GPUS, choice_named, export_targets, target_named
 from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError
 from fuser.tools.cli.dynamic import parse_dynamic
 
@@ -79,6 +80,8 @@ def _parser() -> argparse.ArgumentParser:
             add("file", help="a file that `fuserc compile` or `program.save` wrote")
         if name in ("compile", "explain"):
             add("source", help="a .pt2 file, graph text, or FILE.py:FUNCTION, which returns (model, args[, kwargs])")
+            products = f"whose kernels multiply matrices: {', '.join(CHOICES['products'])} (default: auto)"
+            add("--products", type=_typed(functools.partial(choice_named, "products")), help=products)
         if name in ("compile", "explain", "run", "bench"):
             add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="defines custom ops")
         return add

@@ -142,6 +142,15 @@ def unfused_in(compilation: Compilation) -> list[Node]:
     return [each for each in compilation.plan.steps if isinstance(each, Node) and each.attrs.get("reason")]
 
 
+def products_in(compilation: Compilation) -> list[Node]:
+    """One node for each generated product. A product with very few terms or results is a `mul` and a sum."""
+    nodes = (node for fused in compilation.kernels for node in fused.nodes if node.op in ("contract", "mul"))
+    firsts: dict[int, Node] = {}
+    for node in (node for node in nodes if node.origin.reason):
+        firsts.setdefault(id(node.origin), node)  # Each product has an origin of its own, though two may be equal.
+    return list(firsts.values())
+
+
 def _kernel_rows(compilations: Sequence[Compilation]) -> list[KernelRow]:
     rows: dict[str, KernelRow] = {}
     counted: set[object] = set()
@@ -173,6 +182,9 @@ def gather(compilations: Sequence[Compilation], breaks: Sequence[Cause], recompi
         for each in compilations
         for node in unfused_in(each)
     )
+    generated = _rows(
+        (node.origin.op, node.origin.reason, node.origin.line, 0) for each in compilations for node in products_in(each)
+    )
     apart = _rows(
         (
             f"{it.first.origin.op} and {it.second.origin.op}",
@@ -194,6 +206,7 @@ def gather(compilations: Sequence[Compilation], breaks: Sequence[Cause], recompi
         "Graph breaks": _rows(("", *each, 0) for each in breaks),
         "Recompilations": _rows(("", *each, 0) for each in recompilations),
         "Unfused": unfused,
+        "Generated products": generated,
         "Left apart": apart,
     }
     return Findings(counts, kernels, tables)

@@ -49,9 +49,7 @@ def before_fusion(compilation: Compilation, counted: set[Any]) -> dict[Fused, in
     for fused in found:
         for op in (op for node in fused.nodes for op in ops.get(node.output, ()) if op not in counted):
             counted.add(op)
-            name = op.target.__name__.partition(".")[0]
-            # A product whose bias a kernel adds: the library would take a pass for that too.
-            found[fused] += 2 * sum(_bytes_in(op.meta["val"])) if name == "addmm" else _eagers_bytes(op, name)
+            found[fused] += _eagers_bytes(op, op.target.__name__.partition(".")[0])
     return found
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fuser.graph.formulas import to_formula
+from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.groups.group import OpLoweringGroup
 from fuser.runtime.program.formula import evaluate
@@ -93,6 +94,12 @@ def _scattered(target: Tensor, indices: list[Tensor], source: Tensor, attrs: Map
     return written.reshape(target.shape)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In the type of a kernel's sums. A GPU's library has no product of integers, and float64 holds those exactly."""
+    wide = dtypes.working(left.dtype) if left.is_floating_point() else torch.float64
+    return left.to(wide) @ right.to(wide)
+
+
 def _result(
     op: str, inputs: list[Tensor], attrs: Mapping[str, Any], shape: Sequence[int], device: torch.device
 ) -> Tensor:
@@ -110,6 +117,8 @@ def _result(
             axes = attrs["axes"]
             rows = inputs[0].movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
             return getattr(rows, _REDUCTIONS[attrs["kind"]])(-1)
+        case "contract":
+            return _product(*inputs)
         case "scan":
             scanned = getattr(inputs[0], f"cum{attrs['kind']}")(attrs["axes"][0])
             return scanned if isinstance(scanned, Tensor) else scanned.values

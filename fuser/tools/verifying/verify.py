@@ -21,7 +21,7 @@ from fuser.tools.verifying.state import StateSnapshot
 from fuser.torch_private import dynamo
 
 LINES_SHOWN = 6
-_DECIDE_KERNELS = "target", "eager_rounding", "autotune"
+_DECIDE_KERNELS = "target", "eager_rounding", "autotune", "products"
 
 
 @dataclass(frozen=True, repr=False)

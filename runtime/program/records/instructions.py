@@ -59,6 +59,7 @@ class Launch:
     writes: tuple[str, ...] = ()  # the operands that it changes
     in_place: tuple[tuple[str, str], ...] = ()  # (result, operand): the result may overwrite a dead operand
     hints: Hints = NO_HINTS
+    flops: Formula = 0  # the multiplications and additions of its matrix products, over the names in `arguments`
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 
 def only_libraries_are_left(report):
-    return {node.attrs["reason"] for node in report.unfused} == {"a library does it best"}
+    """Products this small stay with the library."""
+    reasons = {node.attrs["reason"] for node in report.unfused}
+    return reasons - {"a library does it best"} == {"it is too small to be worth a kernel"}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import pytest
@@ -34,8 +35,20 @@ def test_each_instruction_has_its_time_bytes_and_line_and_nothing_is_compiled_fo
     assert all(each["args"]["line"].endswith('"</script>\\\\') and each["dur"] > 0 for each in found)
     assert len({each["tid"] for each in found}) == 2
     assert "in 4 instructions" in str(trace)
-    assert "test_profile.py:14: return (x @ w).tanh()" in str(trace)
+    assert "test_profile.py:15: return (x @ w).tanh()" in str(trace)
     assert fuser.stats().graphs == before
+
+
+@pytest.mark.parametrize("products", ["generated", "library"])
+def test_products_have_their_arithmetic_beside_their_bytes(products, tmp_path):
+    text = "y = linear(x, w)\n e = exp(w)\n z = bmm(u, u)\n return y, e, z"
+    program = fuser.build(f"graph(x: f32[b, m, k], w: f32[n, k], u: f32[b, 3, 3]):\n {text}", products=products)
+    with fuser.profile() as trace:
+        program(torch.randn(2, 5, 8), torch.randn(7, 8), torch.randn(2, 3, 3))
+    found = [each["args"] for each in spans(trace, tmp_path)]
+    assert sorted(each.get("FLOP", 0) for each in found) == [0, 2 * 2 * 3**3, 2 * 2 * 5 * 8 * 7]
+    assert all(each["FLOP/s"] > 0 for each in found if "FLOP" in each)
+    assert len(re.findall(r"% +\d+\.\d  (fn|aten)", str(trace))) == 2
 
 
 def test_backward_and_the_blocks_of_a_branch_are_in_it(tmp_path):

@@ -100,9 +100,12 @@ def test_heads_that_are_repeated_in_groups_are_not_copied(axis, heads):
     assert last[FUSED].input_shapes[1] == [2, heads, 5, 8]
 
 
-def test_a_bias_goes_to_the_next_kernel_if_there_is_one():
-    counts, _ = calls(nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 3)), torch.randn(2, 5, 4))
-    assert (counts["mm"], counts["addmm"]) == (1, 1)
+@pytest.mark.parametrize(("products", "calls_left"), [("generated", 0), ("library", 2)])
+def test_a_bias_is_added_by_whatever_does_its_product(products, calls_left):
+    model, x = nn.Sequential(nn.Linear(5, 6), nn.GELU(), nn.Linear(6, 3)), torch.randn(2, 5, 5)
+    counts, _ = calls(model, x, products=products)
+    assert (counts["mm"], counts["addmm"]) == (0, calls_left)
+    assert len(fuser.explain(model, (x,), dynamic=False, products=products).groups) == (1 if calls_left else 2)
 
 
 @pytest.mark.parametrize(
@@ -110,12 +113,12 @@ def test_a_bias_goes_to_the_next_kernel_if_there_is_one():
     [
         (lambda x, w, bias: F.linear(x.sin(), w, bias).relu() * F.linear(x, w.flip(0)), 1, True),
         (lambda x, w, bias: F.linear(x.bfloat16(), w.bfloat16()).float() / 64, 1, True),
-        (lambda x, w, bias: x @ w.view(128, -1), 1, False),
+        (lambda x, w, bias: x @ w.view(128, -1), 1, True),
         (lambda x, w, bias: F.linear(x, w[:500]), 1, False),
-        (F.linear, 2, False),
+        (F.linear, 2, True),
     ],
 )
-def test_a_product_with_one_row_and_a_large_weight_is_a_kernel(fn, rows, is_fused):
+def test_a_product_with_few_rows_and_a_large_weight_is_a_kernel(fn, rows, is_fused):
     counts, _ = calls(fn, torch.randn(rows, 128), torch.randn(1024, 128), torch.randn(1024), tolerance=4e-3)
     assert (counts["mm"] + counts["addmm"] == 0) == is_fused
 
@@ -204,10 +207,9 @@ class Gated(nn.Module):
 
 def test_frozen_sibling_products_are_one_and_a_change_to_a_weight_is_never_ignored(since):
     model, x = Gated(), torch.randn(2, 3, 512)
-    products = [
-        {k: n for k, n in calls(model, x, freeze=on)[0].items() if "mm" in k or "linear" in k} for on in (False, True)
-    ]
-    assert [sum(each.values()) for each in products] == [2, 1]
+    assert not any("mm" in name or "linear" in name for name in calls(model, x, freeze=True)[0])
+    (made,) = fuser.explain(model, (x,), dynamic=False, freeze=True).compilations
+    assert [count for each in made.kernels if (count := sum(op.op == "contract" for op in each.group.ops))] == [2]
     fast, graphs = fuser.compile(model, freeze=True), since("graphs")
     for change in (lambda w: w, lambda w: w[-1].add_(1), lambda w: w.data.mul_(2), lambda w: setattr(w, "data", w + 1)):
         change(model.up.weight)

@@ -210,6 +210,17 @@ def test_explain_prints_the_report_and_saves_the_page(fuserc, source, tmp_path, 
     assert "would replace the source" in fuserc(f"explain {source} --html {source.partition(':')[0]}")[1]
 
 
+def test_products_are_chosen_by_a_flag_or_else_by_a_variable(fuserc, tmp_path, monkeypatch):
+    (tmp_path / "square.txt").write_text("graph(x: f32[8, 8]):\n  y = mm(x, x)\n  return y\n")
+    assert "aten.mm.default: it is too small" in fuserc("explain square.txt")[1]
+    monkeypatch.setenv("FUSER_PRODUCTS", " Generated ")
+    assert "mm: the options ask for generated products" in fuserc("explain square.txt")[1]
+    assert "aten.mm.default: the options ask for the library's" in fuserc("explain square.txt --products LIBRARY")[1]
+    assert "did you mean 'library'" in fuserc("explain square.txt --products blas-library")[1]
+    assert fuserc("compile square.txt -t cpu --products library")[0] == 0
+    assert "aten.mm" in fuserc("inspect square.fuser")[1]
+
+
 def test_the_cache_is_shown_pruned_and_cleared_but_for_files_that_are_not_ours(fuserc, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path / "cache"))
     for number in range(3):

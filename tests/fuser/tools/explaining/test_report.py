@@ -1,3 +1,4 @@
+import html
 import re
 
 import pytest
@@ -23,9 +24,33 @@ def test_the_report_says_what_fused_and_why_the_rest_did_not(wrap):
     text = str(fuser.explain(wrap(layer), (torch.randn(3, 4),)))
     assert text.startswith("graphs: 1, groups: 1, kernels: 1, launches: 1, unfused ops: 2\n")
     assert "1 x fn_relu_add_" in text
-    assert "aten.mm.default: a library does it best" in text
+    assert "aten.mm.default: it is too small to be worth a kernel" in text
     assert "fuser has no rule for it" in text
     assert "return y.sort().values" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "2 x addmm: a kernel is faster than the library"),
+        ({"products": "generated"}, "2 x addmm: the options ask for generated products"),
+        ({"products": "library"}, "2 x aten.addmm.default: the options ask for the library's products"),
+        ({"products": "generated", "eager_rounding": True}, "2 x aten.addmm.default: eager_rounding asks"),
+    ],
+)
+def test_the_report_and_the_page_say_who_does_each_product_and_why(options, expected):
+    def twice(x, w):
+        return torch.addmm(w[0], torch.addmm(w[0], x, w), w)
+
+    report = fuser.explain(twice, (torch.randn(20, 64), torch.randn(64, 64)), dynamic=False, **options)
+    assert expected in str(report)
+    assert ("Generated products" in str(report)) == ("aten" not in expected)
+    assert expected.partition(": ")[2] in html.unescape(report._page())
+
+
+def test_a_product_that_becomes_a_plain_sum_is_listed_too():
+    report = fuser.explain(torch.bmm, (torch.randn(5, 3, 3), torch.randn(5, 3, 3)), dynamic=False, products="generated")
+    assert "1 x bmm: the options ask for generated products" in str(report)
 
 
 def test_reports_neither_use_up_dynamos_limit_nor_change_what_it_compiles_later():

@@ -144,6 +144,29 @@ def test_cancellation_and_jumps_are_rounding_by_either_reference(dtype, monkeypa
     assert (result := fuser.verify(noisy, args, dynamic=False)).ok, result
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reference", ["aten", "primitives"])
+def test_a_long_product_passes_and_a_fault_in_its_operand_does_not(dtype, reference, monkeypatch):
+    def fn(x, w):
+        return x.abs() @ w
+
+    args, options = (torch.randn(6, 50_000).to(dtype), torch.randn(50_000, 7).to(dtype)), {"dynamic": False}
+    if reference == "primitives":
+        monkeypatch.setattr(checking, "ops_behind", lambda *_: None)
+    assert (result := fuser.verify(fn, args, **options)).ok, result
+    # In float32, about one term in two thousand is spoilt, by one percent.
+    limit, factor = (3.5, 1.01) if dtype == torch.float32 else (2, 1.3)
+    plant(monkeypatch, "abs", f"(__builtin_fabsf({{0}}) * (__builtin_fabsf({{0}}) > {limit} ? {factor}f : 1))")
+    assert str(result := fuser.verify(fn, args, **options)).startswith("Wrong: the kernel fn_abs_mm_")
+    assert status_of(result.script) == 1
+
+
+def test_a_product_of_integers_is_checked_exactly(monkeypatch):
+    monkeypatch.setattr(checking, "ops_behind", lambda *_: None)
+    x, w = (torch.randint(100, 128, shape, dtype=torch.int8) for shape in ((24, 4096), (4096, 8)))
+    assert (result := fuser.verify(torch._int_mm, (x, w), dynamic=False)).ok, result
+
+
 def test_every_primitive_has_a_reference():
     assert all(callable(primitives.elementwise(name)) for name in ELEMENTWISE)
 
