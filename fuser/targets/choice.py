@@ -17,6 +17,7 @@ from fuser.runtime.toolchain import active_gpu
 from fuser.symbolic.sizes import show
 from fuser.targets.c.generator import CGenerator
 from fuser.targets.generator import CodeGenerator
+from fuser.targets.triton.attention.generator import FlashGenerator
 from fuser.targets.triton.chips import CHIPS, Chip
 from fuser.targets.triton.generator import TritonGenerator
 from fuser.targets.triton.products.generator import DotGenerator
@@ -57,7 +58,7 @@ def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> CodeTa
 def generator_for(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> CodeGenerator:
     if target.name == "cpu":
         return CGenerator(kernel, target.device, comment)
-    generator = DotGenerator if kernel.contracts else TritonGenerator
+    generator = FlashGenerator if kernel.walked else DotGenerator if kernel.contracts else TritonGenerator
     return generator(kernel, target.device, comment, target.name, target.chip, target.autotune)
 
 

@@ -36,6 +36,8 @@ class Elementwise:
     cost: int = 1  # roughly, instructions
     jumps: bool = False  # It is discontinuous, so its half-precision operands are first rounded, as in eager.
     rough_triton: str | None = None  # cheaper float32 code, ample for a result that is rounded to 16 bits
+    # One approximate float32 instruction of a GPU, for attention's weights. It may flush a subnormal result to zero.
+    rough_ptx: str | None = None
     c_carried: str | None = None  # C code with less latency, for updating an accumulator
     triton_helper: str = ""  # a function that its Triton code calls
     # The files of fuser/targets/c/include that its C code needs besides math.h, in the order to include them.
@@ -140,8 +142,10 @@ for _name in ("erfinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"):  # libm lack
     define(_name, 1, f"libdevice.{_name}({{0}})", f"fz_{_name}_{{t}}({{0}})", typing=FLOAT, cost=40, c_headers=SPECIAL)
 
 library("exp", cost=8, c_headers=EXPONENTIALS, rough_triton=f"tl.exp2({{0}} * {LOG2_E})")
+library("exp2", c_headers=EXPONENTIALS, rough_ptx="ex2.approx.ftz.f32")
+library("tanh", c_headers=EXPONENTIALS, rough_ptx="tanh.approx.f32")
 for _names, _arity, _cost, _headers in (
-    ("exp2 expm1 tanh", 1, 20, EXPONENTIALS),
+    ("expm1", 1, 20, EXPONENTIALS),
     ("sinh cosh", 1, 40, EXPONENTIALS),
     ("log log1p", 1, 20, LOGARITHMS),
     ("log2 log10", 1, 40, LOGARITHMS),

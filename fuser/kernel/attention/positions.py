@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fuser.graph.primitives import dtypes
+from fuser.kernel.attention.ranges import IntegerRange, range_of, truth_of
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Apply, Cast, Constant, KernelIR, Op, Position, Ref
 from fuser.symbolic import sizes
@@ -24,8 +25,13 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 def with_plain_masks(kernel: KernelIR) -> KernelIR:
     """Its indices may then exceed every offset, so a target with narrow indices must ask `index_numbers`."""
     body, moved = Body(kernel.facts), dict[Ref, Ref]()
+    ranges: list[IntegerRange] = []
     for ref, op in enumerate(kernel.body):
+        ranges += (range_of(each, ranges, kernel.facts) for each in body.ops[len(ranges) :])
         args = tuple(moved[arg] for arg in op.args)
+        if (truth := truth_of(replace(op, args=args), ranges)) is not None:
+            moved[ref] = body.constant(truth, torch.bool)
+            continue
         simpler = (rule(body, replace(op, args=args)) for rule in (_as_index, _through_a_choice))
         found = next((each for each in simpler if each is not None), None) if isinstance(op, Apply | Cast) else None
         moved[ref] = body.copy(op, moved) if found is None else found

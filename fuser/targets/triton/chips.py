@@ -14,6 +14,7 @@ class Chip:
     most_warps: int  # on one multiprocessor
     shared_bytes: int  # the most shared memory that one program can have
     multiplies_float8: bool = True  # Its tensor cores take 8-bit floats.
+    has_warp_groups: bool = False  # Its tensor cores read operands from shared memory, for four warps at once.
     registers: int = 1 << 16  # of one multiprocessor
 
     def resident_warps(self, warps: int, registers: int) -> int:
@@ -30,7 +31,7 @@ CHIPS = {
     "sm_80": Chip(108, 40 * MIB, 64, 163 * KIB, multiplies_float8=False),
     "sm_86": Chip(72, 6 * MIB, 48, 99 * KIB, multiplies_float8=False),
     "sm_89": Chip(142, 96 * MIB, 48, 99 * KIB),
-    "sm_90": Chip(132, 50 * MIB, 64, 227 * KIB),
-    "sm_100": Chip(148, 126 * MIB, 64, 227 * KIB),
+    "sm_90": Chip(132, 50 * MIB, 64, 227 * KIB, has_warp_groups=True),
+    "sm_100": Chip(148, 126 * MIB, 64, 227 * KIB, has_warp_groups=True),
     "sm_120": Chip(170, 96 * MIB, 48, 99 * KIB),
 }

@@ -37,7 +37,7 @@ def print_triton(
     nest: ir.Nest, kernel_name: str, comment: str, target: str, warps: int
 ) -> tuple[Code, tuple[Formula, ...]]:
     """The function, and the formulas that supply its arguments."""
-    printer = _TritonPrinter(nest)
+    printer = _TritonPrinter(nest, has_ptx=target != "interpreter")
     printer.block(nest.body)
     parameters, arguments = printer.parameters.signature()
     head = f"@triton.jit\ndef {NAME}({', '.join(parameter.name for parameter in parameters)}):"
@@ -48,8 +48,9 @@ def print_triton(
 
 
 class _TritonPrinter(NestPrinter):
-    def __init__(self, nest: ir.Nest) -> None:
+    def __init__(self, nest: ir.Nest, has_ptx: bool) -> None:
         super().__init__(depth=1)
+        self.has_ptx = has_ptx
         self.nest, self.parameters = nest, Parameters(nest.index_bits)
         self.index_type = torch.int64 if nest.index_bits == 64 else torch.int32
         self.helpers: dict[str, None] = {}
@@ -212,6 +213,8 @@ class _TritonPrinter(NestPrinter):
         row = ELEMENTWISE[name]
         if row.triton_helper:
             self.helpers[row.triton_helper] = None
+        if rough and dtype == torch.float32 and row.rough_ptx and self.has_ptx:
+            return f'tl.inline_asm_elementwise("{row.rough_ptx} $0, $1;", "=f,f", [{operands[0]}], tl.float32, True, 1)'
         cheaper = row.rough_triton if rough and dtype == torch.float32 else None
         return (cheaper or pick(row.triton, dtype)).format(*operands)
 

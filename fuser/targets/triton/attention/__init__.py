@@ -1,0 +1,1 @@
+"""A GPU's schedule for attention kernels, which `fuser.kernel.attention.walk` describes."""

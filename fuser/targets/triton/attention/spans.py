@@ -1,0 +1,184 @@
+"""Find the steps of the walk that a tile of rows must take. `fuser.kernel.attention.skipping` has the rules.
+
+    first, end = the least first position and the greatest end among the rows, rounded outwards to steps
+    if some query is not regular: first, end = the whole walk
+    keep this program's share of those steps
+    if a mask must be tested:
+        move `first` up to the first step that shows a score, and `end` down to the last
+        if the step in the middle shows none: find the two ends of that hole
+
+All of that comes before the loops over the steps. A branch in those would keep Triton from loading ahead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from fuser.kernel.ir import Ref
+from fuser.loops.expressions import (
+    INDEX,
+    Convert,
+    Divide,
+    Expr,
+    Extent,
+    Lane,
+    Literal,
+    Primitive,
+    TileAxis,
+    all_of,
+    greatest,
+    least,
+    where,
+)
+from fuser.symbolic.sizes import Size, ceildiv, exact_quotient, floordiv
+from fuser.targets.triton.attention.schedule import FlashSchedule
+from fuser.targets.triton.attention.scope import ScoreScope
+from fuser.targets.triton.schedule import WARP, power_of_two
+
+FEW_STEPS = 4  # In a walk no longer than this, a second loop or a search costs more than it can save.
+STEPS_FOR_A_HOLE = 16  # Among fewer, no hole is looked for.
+# How many elements a thread tests at once: of a mask that varies along the rows, and of one that does not.
+TESTED_SCORES, TESTED_POSITIONS = 32, 8
+
+
+class StepSpan(NamedTuple):
+    """The steps from `first` up to `end`, less those of the `gap`, which lies between them."""
+
+    first: Expr
+    end: Expr
+    gap: tuple[Expr, Expr] | None = None
+
+
+class SpanFinder:
+    def __init__(self, schedule: FlashSchedule, rows: ScoreScope, lanes: TileAxis) -> None:
+        """`lanes` are those of the rows."""
+        self.schedule, self.form, self.skipping = schedule, schedule.form, schedule.form.skipping
+        self.rows, self.lanes, self.build = rows, lanes, rows.build
+        self.step, self.length = schedule.tiling.tile.step, schedule.form.length
+        self.steps = ceildiv(self.length, self.step)
+        self.is_short = isinstance(self.steps, int) and self.steps <= FEW_STEPS
+
+    def spans(self, share: Expr | None) -> tuple[StepSpan | None, StepSpan]:
+        """The steps that are wholly inside the bounds, if a loop with no masks pays for those; and the others."""
+        skipping, let = self.skipping, self.build.let
+        first = self._bound(skipping.first, "min", 0, round_up=False)
+        end = self._bound(skipping.end, "max", self.steps, round_up=True)
+        is_regular = None if skipping.regular is None or self.form.restarts else self.is_regular()
+        first = let("first", where(is_regular, first, self._number(0)))
+        end = let("end", greatest(where(is_regular, end, self._number(self.steps)), first))
+        if share is not None:
+            each = let("steps_in_a_share", Divide(end - first + self.schedule.shares - 1, self.schedule.shares))
+            first = let("first", least(first + share * each, end))
+            end = let("end", least(first + each, end))
+        if skipping.hidden is not None and not self.is_short:
+            shown = let("first", where(is_regular, self._first_shown(first, end), first))
+            first, end = shown, let("end", where(is_regular, self._end_of_shown(shown, end), end))
+            if self.form.varies_along(skipping.hidden, self.form.rows):
+                return None, StepSpan(first, end, self._hole(first, end, is_regular))
+        has_masks = skipping.inside or exact_quotient(self.length, self.step) is None
+        if not has_masks or self.is_short or self.form.is_narrow_window:
+            return None, StepSpan(first, end)
+        low = let("first_inside", least(greatest(self._bound(skipping.first, "max", 0, round_up=True), first), end))
+        high = self._bound(skipping.end, "min", floordiv(self.length, self.step), round_up=False)
+        high = let("end_inside", greatest(least(high, end), low))
+        return StepSpan(low, high), StepSpan(first, end, (low, high))
+
+    def _number(self, size: Size) -> Expr:
+        """Triton gives a bare number 32 bits, which may not be the type of an index."""
+        return Convert(Literal(size, torch.int64), INDEX) if isinstance(size, int) else Extent(size)
+
+    def _bound(self, ref: Ref | None, kind: str, otherwise: Size, round_up: bool) -> Expr:
+        """The least or the greatest of the rows' bounds, in steps."""
+        if ref is None:
+            return Extent(otherwise)
+        bound = self.build.let("bound", Convert(self.rows.value(ref), INDEX))
+        if bound.tile:
+            padding = self._number(self.length if kind == "min" else 0)
+            bound = self.build.fold(kind, where(self.rows.mask(self.form.rows), bound, padding), bound.tile)
+        return self.build.let("bound", Divide(bound + (self.step - 1) * round_up, self.step))
+
+    # Tests
+
+    def is_regular(self) -> Expr:
+        """For all the rows, or all along the walk."""
+        regular, build = self.skipping.regular, self.build
+        assert regular is not None
+
+        def fails(scope: ScoreScope) -> Expr:
+            return _as_number(
+                all_of(Primitive("not", (scope.value(regular),)), scope.mask(self.form.kernel.varies[regular]))
+            )
+
+        if not self.form.varies_along(regular, self.form.walked):
+            failed = build.let("failed", fails(self.rows.inner()))
+        else:
+            lanes = self._lanes_for(regular)
+            failed = build.variable("failed", Literal(0, torch.int32), frozenset([lanes]))
+            with build.loop("tested", 0, self.length, lanes.width) as start:
+                build.assign(failed, Primitive("or", (failed, fails(self.rows.tiled(self.form.walked, start, lanes)))))
+        return build.let("is_regular", build.fold("max", failed, failed.tile).equals(0))
+
+    def _lanes_for(self, test: Ref) -> TileAxis:
+        rows, step, warps = self.schedule.tiling.tile
+        has_rows = self.form.varies_along(test, self.form.rows)
+        most = WARP * warps * TESTED_SCORES // rows if has_rows else WARP * warps * TESTED_POSITIONS
+        return TileAxis("tested", max(power_of_two(self.length, most), step), 1)
+
+    def _shown(self, first: Expr, end: Expr, lanes: TileAxis) -> tuple[Expr, Expr]:
+        """For the positions from step `first` on: whether some row sees each before step `end`, and each one's step."""
+        hidden, walked, build = self.skipping.hidden, self.form.walked, self.build
+        assert hidden is not None
+        scope = self.rows.along(walked, build.let("start", first * self.step), lanes)
+        is_shown = all_of(Primitive("not", (scope.value(hidden),)), scope.mask(self.form.kernel.varies[hidden]))
+        shown = build.let("shown", _as_number(is_shown))
+        shown = build.fold("max", shown, shown.tile - {lanes})
+        step = build.let("step", first + Divide(Lane(lanes), self.step))
+        return (Literal(0, torch.int32) < shown) & (step < end), step
+
+    @contextmanager
+    def _searching(self, first: Expr, end: Expr, nothing: Expr) -> Iterator[tuple[Expr, Expr, TileAxis]]:
+        """Gives a variable, how many steps have been tested, and lanes for more, while the variable is `nothing`."""
+        assert self.skipping.hidden is not None
+        lanes, found = self._lanes_for(self.skipping.hidden), self.build.variable("found", nothing + self._number(0))
+        with (
+            self.build.loop("searched", 0, end - first, lanes.width // self.step) as searched,
+            self.build.when(found.equals(nothing)),
+        ):
+            yield found, searched, lanes
+
+    def _first_shown(self, first: Expr, end: Expr) -> Expr:
+        """The first of these steps that shows a score, or `end`."""
+        with self._searching(first, end, end) as (found, searched, lanes):
+            is_shown, step = self._shown(self.build.let("start", first + searched), end, lanes)
+            self.build.assign(found, self.build.fold("min", where(is_shown, step, end), frozenset([lanes])))
+        return found
+
+    def _end_of_shown(self, first: Expr, end: Expr) -> Expr:
+        """One past the last of these steps that shows a score, or `first`."""
+        with self._searching(first, end, first) as (found, searched, lanes):
+            start = self.build.let("start", greatest(end - searched - lanes.width // self.step, first))
+            is_shown, step = self._shown(start, end, lanes)
+            self.build.assign(found, self.build.fold("max", where(is_shown, step + 1, first), frozenset([lanes])))
+        return found
+
+    def _hole(self, first: Expr, end: Expr, is_regular: Expr | None) -> tuple[Expr, Expr]:
+        """For example, between a few first tokens that all queries see, and a window."""
+        build = self.build
+        middle = build.let("middle", Divide(first + end, 2))
+        start, stop = build.variable("hole_start", middle), build.variable("hole_end", middle)
+        is_worth_it = all_of(first + (STEPS_FOR_A_HOLE - 1) < end, is_regular)
+        assert is_worth_it is not None
+        with build.when(is_worth_it):
+            build.assign(stop, self._first_shown(middle, end))
+            with build.when(middle < stop):
+                build.assign(start, self._end_of_shown(first, middle))
+        return start, stop
+
+
+def _as_number(truth: Expr | None) -> Expr:
+    assert truth is not None
+    return Convert(truth, torch.int32)
