@@ -319,6 +319,10 @@ def all_of(*masks: Expr | None) -> Expr | None:
     return result
 
 
+def negated(mask: Expr) -> Expr:
+    return Primitive("not", (mask,))
+
+
 def where(mask: Expr | None, value: Expr, other: Expr) -> Expr:
     return value if mask is None else Primitive("select", (mask, value, other))
 

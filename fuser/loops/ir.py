@@ -17,7 +17,7 @@ from typing import TypeAlias
 import torch
 
 from fuser.groups.buffer import Buffer
-from fuser.loops.expressions import Expr, Lane, Local, Tile
+from fuser.loops.expressions import Expr, Extent, Lane, Local, Tile
 from fuser.runtime.program.records import Failure
 from fuser.symbolic.sizes import Size
 
@@ -102,7 +102,7 @@ class Scratch:
 class Stage:
     """Copies a block of an operand to scratch memory, transposed.
 
-    That is, `target[r * pitch + c] = source[offset + c * stride + r]` for each r below `rows` and c below `columns`.
+    For each r below `rows` and c below `columns`, `target[start + r * pitch + c] = source[offset + c * stride + r]`.
     """
 
     target: Buffer
@@ -112,6 +112,7 @@ class Stage:
     stride: Expr
     rows: Expr
     columns: Expr
+    start: Expr = field(default_factory=lambda: Extent(0))
 
 
 @dataclass(eq=False)

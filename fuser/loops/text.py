@@ -57,7 +57,8 @@ class _TextPrinter(NestPrinter):
                 self.line(f"prefetch {buffer.name}[{text(offset)}]")
             case ir.Stage(target, _, source, offset, stride, rows, columns):
                 shape = f"{text(rows)} rows, {text(columns)} columns {text(stride)} apart"
-                self.line(f"stage {source.name}[{text(offset)}] in {target.name}: {shape}")
+                start = "" if e.number_of(statement.start) == 0 else f"[{text(statement.start)}]"
+                self.line(f"stage {source.name}[{text(offset)}] in {target.name}{start}: {shape}")
             case ir.Microkernel(name, dtype, arguments):
                 self.line(f"{name}<{short_name(dtype)}>({', '.join(map(text, arguments))})")
             case ir.Scratch(buffer, length, _, body):

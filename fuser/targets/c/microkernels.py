@@ -9,11 +9,13 @@ import torch
 
 # How the functions' names end, as in `fz_dot_bf16`.
 SUFFIXES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8"}
-_FILES = ("math.h", "dot.h", "dot_words.h", "dot_pack.c", "dot.c")
+_FILES = ("math.h", "dot.h", "dot_words.h", "dot_pack.c")
 
 
 @functools.cache
-def microkernels(dtype: torch.dtype) -> str:
-    """Each type has a source of its own, so that a model builds only those that it uses."""
+def microkernels(dtype: torch.dtype, name: str = "dot") -> str:
+    """Each type has a source of its own, and so has `fz_dot_few`, so that a model builds only those that it uses."""
     folder = resources.files(__package__).joinpath("include")
-    return "\n".join([f"#define FZ_{SUFFIXES[dtype].upper()}", *(folder.joinpath(name).read_text() for name in _FILES)])
+    files = (*_FILES, "dot_few.c" if name == "dot_few" else "dot.c")
+    macros = [f"#define FZ_{SUFFIXES[dtype].upper()}", *(["#define FZ_FEW_ROWS"] if name == "dot_few" else [])]
+    return "\n".join([*macros, *(folder.joinpath(file).read_text() for file in files)])

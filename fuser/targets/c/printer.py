@@ -135,9 +135,10 @@ class _CPrinter(NestPrinter):
             case ir.Stage(target, pitch, source, offset, stride, rows, columns):
                 self.headers["transpose.h"] = None
                 block = f"&{self.pointer(source)}[{text(offset)}], {text(stride)}, {text(rows)}, {text(columns)}"
-                self.line(f"fz_transpose_{8 * target.dtype.itemsize}({target.name}, {pitch}, {block});")
+                tile = text(e.Address(target, statement.start))
+                self.line(f"fz_transpose_{8 * target.dtype.itemsize}({tile}, {pitch}, {block});")
             case ir.Microkernel(name, dtype, arguments):
-                self.headers["dot.h"] = self.links[microkernels(dtype)] = None
+                self.headers["dot.h"] = self.links[microkernels(dtype, name)] = None
                 self.line(f"fz_{name}_{SUFFIXES[dtype]}({', '.join(map(text, arguments))});")
             case ir.Scratch():
                 self.with_scratch(statement)

@@ -119,10 +119,10 @@ def _choose(kernel: KernelIR, ask: Questions) -> list[TaskSchedule]:
 def _colliding_axes(kernel: KernelIR) -> frozenset[Axis]:
     """Those along which a scatter may write to one place twice."""
     scatters = ((ref, op) for ref, op in enumerate(kernel.body) if isinstance(op, Scatter))
-    return frozenset().union(*(kernel.varies[ref] - _own_terms(op.index) for ref, op in scatters))
+    return frozenset().union(*(kernel.varies[ref] - own_terms(op.index) for ref, op in scatters))
 
 
-def _own_terms(index: Index) -> set[Axis]:
+def own_terms(index: Index) -> set[Axis]:
     divided = (atom.numerator.axes for atom in index.atoms if isinstance(atom, Quotient))
     return set(index.axes).difference(*divided)
 

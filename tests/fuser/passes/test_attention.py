@@ -146,7 +146,9 @@ def test_weights_that_something_else_reads_are_stored_and_the_report_says_why():
         weights = (q @ k.mT).softmax(-1)
         return weights @ v, weights
 
-    assert "scores are stored, since they are a result" in " ".join(str(fuser.explain(returning, *heads())).split())
+    assert "scores are stored, since they are a result" in " ".join(
+        str(fuser.explain(returning, tuple(heads()))).split()
+    )
 
 
 def test_the_library_keeps_attention_if_it_is_asked_to():

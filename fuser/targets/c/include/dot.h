@@ -16,6 +16,9 @@
  * into blocks stays accurate. A depth of more than 384 (192 for float64) may be cut into such blocks here.
  * An element's bits depend on its two lines alone, not on its place or on how many lines there are.
  *
+ * fz_dot_few gives the same sums for two operands of floats, both read from where they lie. It suits a first operand of
+ * a few lines. `acc` may have any alignment and pitch. Its bits may differ from fz_dot's.
+ *
  * Sums of int8 are exact. The processors' dot instructions for bfloat16 take subnormal numbers as zero. */
 #include <stdint.h>
 
@@ -24,7 +27,10 @@
         sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth); \
     __attribute__((visibility("hidden"))) void fz_dot_##name( \
         sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step, int64_t lines, \
-        const sum *panel, int64_t panel_lines, int64_t depth, int accumulate);
+        const sum *panel, int64_t panel_lines, int64_t depth, int accumulate); \
+    __attribute__((visibility("hidden"))) void fz_dot_few_##name( \
+        sum *acc, int64_t pitch, const element *left, const int64_t *left_starts, int64_t left_step, int64_t rows, \
+        const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth, int accumulate);
 
 FZ_DECLARE_DOT(f32, float, float)
 FZ_DECLARE_DOT(f64, double, double)

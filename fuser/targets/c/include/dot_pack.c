@@ -138,6 +138,7 @@ static void cancel_bias(vector *strip, int64_t lines, int64_t words) {
     }
 }
 
+#ifndef FZ_FEW_ROWS /* dot_few.c needs only the helpers above */
 void NAMED(fz_pack)(sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines,
                     int64_t depth) {
     vector *to = (vector *)panel;
@@ -149,3 +150,4 @@ void NAMED(fz_pack)(sum *panel, const element *data, const int64_t *starts, int6
         if (BIAS) cancel_bias(to, lines, words);
     }
 }
+#endif

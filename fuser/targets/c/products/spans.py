@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuser.groups.buffer import Buffer
-from fuser.kernel.ir import KernelIR, Load, Store
+from fuser.kernel.ir import KernelIR, Load, Scatter, Store
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Divide, Expr, Extent, Tile, TileAxis, greatest, least
 from fuser.loops.ir import LoopKind
@@ -16,6 +16,7 @@ from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis
 from fuser.symbolic.sizes import Size
 from fuser.targets.c.blocks import only_gathers
+from fuser.targets.c.schedule import own_terms
 from fuser.targets.c.scope import LaneScope
 
 
@@ -94,12 +95,14 @@ def write_rectangle(
     innermost = inner.axes[-1]
     scope = task.for_kernel(replace(kernel, axes=(*(axis for axis in kernel.axes if axis != innermost), innermost)))
     scope.origins, effects = origins, kernel.effects
+    may_collide = any(isinstance(op, Scatter) and innermost not in own_terms(op.index) for op in kernel.body)
     scope.hoist(effects, out_of=(*outer.axes, *inner.axes))
     with each_position(scope, outer) as (line, _):
         line.hoist(effects, out_of=inner.axes)
         with _each_run(line, inner) as (run, start, length):
             run.hoist(effects, out_of=[innermost])
-            kind = LoopKind.SERIAL if only_gathers(kernel, run.missing(effects), innermost) else LoopKind.VECTOR
+            is_serial = may_collide or only_gathers(kernel, run.missing(effects), innermost)
+            kind = LoopKind.SERIAL if is_serial else LoopKind.VECTOR
             with task.build.each_lane(TileAxis(str(innermost), inner.most), 0, length, kind) as lane:
                 element = run.inner()
                 element.bind(innermost, start + lane)

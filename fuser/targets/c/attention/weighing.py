@@ -1,0 +1,94 @@
+"""Turn a tile of inner products into weights.
+
+    stage what the scores are combined with
+    for each score: compute it, and keep it
+    raise each row's top
+    for each score: compute the weights, and add the terms of the sums
+    do the inner effects
+
+A tile of weights takes the place of a tile that is no longer needed, so that little has to stay in the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+
+from fuser.kernel.ir import Constant, KernelIR, Ref
+from fuser.targets.c.attention.effects import InnerEffects
+from fuser.targets.c.attention.staging import Staging
+from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder, as_lanes
+from fuser.targets.c.attention.totals import Totals
+from fuser.targets.c.products.spans import BlockScope
+
+
+class Weighing:
+    def __init__(self, build: TileBuilder, products: Mapping[Ref, Slot], totals: Totals) -> None:
+        self.build, self.schedule, self.products, self.totals = build, build.schedule, dict(products), totals
+        walk, ops = self.schedule.walk, self.schedule.kernel.body
+        self.effects = InnerEffects(build)
+        self.terms = {ref: ops[ref].args[0] for ref in walk.sums}
+        kept = [*(product.weight for product in walk.outer), *self.effects.operands]
+        kept += [] if self.schedule.rows_in_lanes else self.terms.values()
+        self.score = None if walk.top is None else ops[walk.top].args[0]
+        self.scored = self.products  # the tiles that there are once the top is known
+        if self.score is not None:
+            later = self._read_by([*kept, *self.terms.values()], [self.score, *products])
+            self.scored = self._placed([self.score], self.products, later)
+        self.weighed = self._placed(kept, self.scored, still_needed=kept)
+        self.weights = {product.weight: self.weighed[product.weight] for product in walk.outer}
+
+    def _read_by(self, roots: list[Ref], given: Iterable[Ref]) -> set[Ref]:
+        kernel, known = self.schedule.kernel, {*given, self.schedule.walk.top}
+        needed = kernel.needed_for(roots, known.__contains__)
+        return {*roots, *(used for ref in needed for used in kernel.body[ref].uses)}
+
+    def _placed(self, refs: Iterable[Ref], tiles: Mapping[Ref, Slot], still_needed: Iterable[Ref]) -> dict[Ref, Slot]:
+        """The tiles that there are after a step that adds `refs` to `tiles`."""
+        placed, spare = dict(tiles), [ref for ref in tiles if ref not in still_needed]
+        for ref in (ref for ref in refs if ref not in placed):
+            dtype = self.schedule.kernel.body[ref].dtype
+            old = next((each for each in spare if each in placed and placed[each].dtype == dtype), None)
+            placed[ref] = self.build.tile("weights", dtype) if old is None else placed.pop(old)
+        return placed
+
+    def write(self, scope: BlockScope, tile: Rectangle, masks: Mapping[Ref, bool]) -> None:
+        """`masks` are those whose values are known throughout the tile."""
+        build, totals, top = self.build, self.totals, self.schedule.walk.top
+        kernel, in_lanes = _with_masks_known(self.schedule.kernel, masks), self.schedule.rows_in_lanes
+        staging = Staging(build, scope, kernel, tile)
+        padded = Rectangle(as_lanes(build, tile.rows), tile.across) if in_lanes else tile
+
+        def step(given: dict[Ref, Slot], after: Mapping[Ref, Slot], sums: Mapping[Slot, Ref]) -> None:
+            written = {slot: ref for ref, slot in after.items() if ref not in given}
+            given = given | staging.stage([*written.values(), *sums.values()], given) if in_lanes else given
+            combined = {slot: ("add", ref) for slot, ref in sums.items()}
+            Step(kernel, given, written, combined=combined).write(scope, padded, in_lanes)
+
+        given = dict(self.scored)
+        if top is not None and self.score is not None:
+            step(self.products, self.scored, {})
+            totals.raise_top(totals.maximum_of(self.scored[self.score], tile))
+            given[top] = totals.slots[top]
+        if in_lanes:
+            parts = {ref: build.for_rows("part", kernel.body[ref].dtype) for ref in self.terms}
+            for part in parts.values():
+                build.fill(part.buffer, totals.lanes, 0)
+            step(given, self.weighed, {part: self.terms[ref] for ref, part in parts.items()})
+            for ref, part in parts.items():
+                totals.add(ref, part)
+        else:
+            step(given, self.weighed, {})
+            for ref, term in self.terms.items():
+                totals.fold_rows("sum", self.weighed[term], tile, totals.slots[ref].buffer)
+
+    def do_effects(self, scope: BlockScope, tile: Rectangle) -> None:
+        self.effects.write(scope, tile, {ref: self.weighed[ref] for ref in self.effects.operands})
+
+
+def _with_masks_known(kernel: KernelIR, masks: Mapping[Ref, bool]) -> KernelIR:
+    """Every op keeps its ref."""
+    constants = {ref: Constant(dtype=torch.bool, value=truth, spelled=repr(truth)) for ref, truth in masks.items()}
+    return replace(kernel, body=tuple(constants.get(ref, op) for ref, op in enumerate(kernel.body)))
