@@ -18,8 +18,8 @@ from isolation import Crashed, Worker
 from performance.checkout import use_checkout
 
 
-def trial(seed, simulated, shrunk):
-    program, target = generate(random.Random(seed)), "triton" if simulated else "cpu"
+def trial(seed, simulated, shrunk, mostly_products=False):
+    program, target = generate(random.Random(seed), mostly_products), "triton" if simulated else "cpu"
     with on_target(simulated), index_checker.watching():
         verdict = check(program, target)
         if verdict.outcome in shrunk:
@@ -32,6 +32,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=3000, help="not counting those that cannot be traced")
     parser.add_argument("--sim", action="store_true", help="run Triton kernels under ptxsim")
+    parser.add_argument("--products", action="store_true", help="write programs that are mostly matrix products")
     parser.add_argument(
         "--shrink", nargs="*", choices=["wrong", "raised", "tracer", "refused"], default=["wrong", "raised"]
     )
@@ -40,7 +41,7 @@ def main():
     while outcomes.total() - outcomes["tracer"] - outcomes["refused"] < args.count:
         seed = args.first + outcomes.total()
         try:
-            verdict, program = worker.run(trial, seed, args.sim, args.shrink)
+            verdict, program = worker.run(trial, seed, args.sim, args.shrink, args.products)
         except Crashed as error:
             verdict, program = Verdict("crashed", str(error)), ""
         outcomes[verdict.outcome] += 1

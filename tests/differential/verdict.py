@@ -106,14 +106,13 @@ def _is_a_refusal(program, error):
 def _attempt(program, target):
     wanted = _observe(program.function(), program.arguments())
     torch.compiler.reset()
-    try:
-        with rewriting_small_patterns(), fresh_memory_is_nan():
+    with rewriting_small_patterns(), fresh_memory_is_nan():  # A fault in these must not pass for the tracer's.
+        try:
             found = _observe(_compiled(program, target), program.arguments())
-    except Exception as error:
-        is_refusal = _is_a_refusal(program, getattr(error, "inner_exception", error))
-        return Verdict(
-            "refused" if is_refusal else "raised", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
-        )
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            why = f"{type(cause).__name__}: {' '.join(str(cause).split())[:600]}"
+            return Verdict("refused" if _is_a_refusal(program, cause) else "raised", why)
     problems = [
         mismatch(got, want, functools.partial(_values_differ, program, call))
         for call, got, want in zip(program.calls, found, wanted)
@@ -126,7 +125,8 @@ def check(program, target):
     ours = _attempt(program, target)
     may_be_excused = ours.outcome == "raised" or ours.why.startswith(MISPLACED)
     if may_be_excused and is_tracers(ours, theirs := _attempt(program, None)):
-        return Verdict("tracer", theirs.why)
+        has_one_cause = ours.outcome == "wrong" or ours.why.partition(":")[0] == theirs.why.partition(":")[0]
+        return Verdict("tracer", ours.why) if has_one_cause else ours
     return ours
 
 
@@ -157,7 +157,8 @@ def _simpler(program):
     yield from (replace(program, way="default", calls=[call]) for call in program.calls)
     yield replace(program, calls=program.calls[:2])
     yield replace(program, calls=[{name: t.detach() for name, t in call.items()} for call in program.calls])
-    yield replace(program, options={})
+    for dropped in program.options:
+        yield replace(program, options={name: value for name, value in program.options.items() if name != dropped})
     for position in reversed(range(len(program.lines))):
         yield _with_input(program, position)
     for dropped in program.outputs if len(program.outputs) > 2 else ():

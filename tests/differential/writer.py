@@ -7,9 +7,10 @@ eager, and keeps track of which memory is still exact. An op that jumps, such as
 from enum import Flag, auto
 
 import torch
+from differential import products
 from differential.programs import RULER, SCOPE, Line, Program, copied, make_calls, names_in, run_lines
 
-MOST_ELEMENTS = 100_000
+MOST_ELEMENTS, MOST_ROWS = 100_000, 300
 GRAIN, GREATEST = 256, 2048  # Sums of multiples of 1 / GRAIN that are no greater than this are exact in any order.
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -31,8 +32,9 @@ class Rejected(Exception):
 class Writer:
     """Each method that takes `x` gives an expression about that variable, and the doubt that it adds."""
 
-    def __init__(self, rng, calls, way):
-        self.rng, self.calls, self.way, self.lines = rng, calls, way, []
+    def __init__(self, rng, calls, way, products=3):
+        """`products` is how likely a line is to be a matrix product, where a view has 6."""
+        self.rng, self.calls, self.way, self.products, self.lines = rng, calls, way, products, []
         self.runs = [copied(call) for call in calls]
         self.doubts = {name: Doubt.NONE for name in calls[0] if name != RULER}
         self.trains = any(t.requires_grad for t in calls[0].values())
@@ -268,7 +270,42 @@ class Writer:
 
     def library(self, x):
         options = (f"{self.exactly(x)}.sort(dim={self.axis(x)}, stable=True)[0]", f"{x} @ {x}.mT")
-        return self.rng.choice(options), Doubt.SIGN
+        is_small = self[x].dim() > 1 and self[x].shape[-2] <= MOST_ROWS
+        return self.rng.choice(options if is_small else options[:1]), Doubt.SIGN
+
+    def factors(self, x):
+        """Two expressions of one float dtype, with at least two dimensions, whose rows most likely have one length."""
+        rng, y = self.rng, self.exactly(self.other(), x)
+        if not self[x].dim():
+            raise Rejected
+        dtype = self[x].dtype if self[x].is_floating_point() else rng.choice((torch.float32, *HALVES))
+        fits = self[y].shape[-1:] == self[x].shape[-1:]
+        y, change = (y, "") if fits else (x, rng.choice(("", "", ".flip(-1)", ".abs()", "[..., ::2, :]")))
+        is_turned = rng.random() < 0.3 and self[x].shape[-2:] == self[y].shape[-2:] and self[x].dim() > 1
+        found = []
+        for name in x, y:
+            t = self[name].mT if is_turned else self[name]
+            if t.shape[:-1].numel() > MOST_ROWS:
+                raise Rejected
+            steps = "[None]" * (t.dim() == 1), ".mT" * is_turned, f".to({dtype})" * (t.dtype != dtype)
+            found.append(name + "".join(steps))
+        return found[0], found[1] + change
+
+    def product(self, x):
+        rng, (a, b) = self.rng, self.factors(x)
+        m, w, batch = f"{a}.flatten(0, -2)", f"{b}.flatten(0, -2)", f"{a}[None].flatten(0, -3)"
+        scales = f"beta={rng.choice((1, 0, 0.5, -1))}, alpha={rng.choice((1, 1, 0.25, -2))}"
+        addend = rng.choice((f"{w}[:, 0]", f"{m}[:, :1]", f"{m}[0, 0]"))
+        plain = (
+            f"{a} @ {b}.mT", f"{m} @ {w}.T", f"F.linear({a}, {w})", f"F.linear({a}, {w}, {w}[:, -1])",
+            f"torch.addmm({addend}, {m}, {w}.T, {scales})", f"torch.bmm({batch}, {batch}.mT)",
+            f"torch.baddbmm({batch}[..., :1], {batch}, {batch}.mT, {scales})", f"{m}[:1] @ {w}.T", f"{a} @ {w}[0]",
+            f"torch.addmv({m}[:, 0], {m}, {w}[-1], {scales})", f"{m}[0] @ {w}[-1]", f"{m}[:, :0] @ {w}[:, :0].T",
+            f"torch.einsum('...ik,jk->j...i', {a}, {w})", f"torch.einsum('...k,...k->...', {a}, {b})",
+            f"F.pad({m}, (1, 2)) @ F.pad({w}, (1, 2)).T", f"({m} + 1) @ ({w} * {w}[:1]).T",
+        )  # fmt: skip
+        fused = [f"{helper}({m}, {w})" for helper in products.HELPERS]
+        return rng.choice([*plain, *fused]), Doubt.SIGN
 
     def mutate(self, x):
         t, y, d = self[x], self.exactly(self.other(), x), self.axis(x)
@@ -291,6 +328,7 @@ class Writer:
         kinds = [self.view] * 6 + [self.arithmetic] * 4 + [self.move, self.reduce, self.mutate] * 3
         kinds += [self.smooth, self.jump, self.scatter] * 2 + [self.cross]
         kinds += [self.sized] * 4 + [self.pattern] * 2 + [self.chain, self.from_data, self.accumulate, self.transform]
+        kinds += [self.product] * self.products
         write = self.rng.choice([*kinds, self.gather, self.scan, self.extreme, self.divide, self.library])
         x = self.rng.choice([*self.doubts, *list(self.doubts)[-2:] * 3])
         try:
@@ -339,9 +377,10 @@ def _rounding(expression, operands, value, doubt):
     return Doubt.ROUNDING | Doubt.SIGN | (Doubt.HALF if is_half else Doubt.NONE)
 
 
-def generate(rng):
+def generate(rng, mostly_products=False):
     way = rng.choice(("default",) * 10 + ("automatic",) * 4 + ("static",) * 3 + ("dynamic",) * 2 + ("export",))
-    writer = Writer(rng, make_calls(rng, 2 if way == "static" else 3, may_train=way != "export"), way)
+    calls = make_calls(rng, 2 if way == "static" else 3, may_train=way != "export")
+    writer = Writer(rng, calls, way, 40 if mostly_products else 3)
     for _ in range(rng.randint(3, 13)):
         writer.add_line()
     names, used = list(writer.doubts), {name for line in writer.lines for name in names_in(line.expression)}
@@ -350,4 +389,6 @@ def generate(rng):
         frozenset(name for name in names if writer.doubts[name] & each) for each in (Doubt.ROUNDING, Doubt.SIGN)
     )
     options = {"eager_rounding": True} if rng.random() < 0.1 else {}
+    if mostly_products or rng.random() < 0.5:  # By default, products as small as these go to a library.
+        options["products"] = "generated"
     return Program(writer.calls, tuple(writer.lines), tuple(outputs), way, options, rounded, unsigned)
