@@ -69,6 +69,9 @@ class Expr:
     def __mul__(self, other: Operand) -> Expr:
         return _binary("*", self, other)
 
+    def __floordiv__(self, other: Operand) -> Expr:
+        return _binary("/", self, other)
+
     def __mod__(self, other: Operand) -> Expr:
         return _binary("%", self, other)
 
@@ -111,6 +114,14 @@ class HostValue(Expr):
 
 
 @dataclass(eq=False)
+class MachineConstant(Expr):
+    """An index that only the target's compiler knows, such as how many lanes the processor's vectors have."""
+
+    name: str
+    dtype = INDEX
+
+
+@dataclass(eq=False)
 class Local(Expr):
     """A name that a statement defines. No two in a nest are spelled alike."""
 
@@ -132,7 +143,7 @@ class Lane(Expr):
 
 @dataclass(eq=False)
 class IndexOp(Expr):
-    """Arithmetic on two indices, or logic on two masks. `%` takes no negative operand."""
+    """Arithmetic on two indices, or logic on two masks. `%` and `/`, which only C has, take no negative operand."""
 
     symbol: str  # a key of `_INDEX_OPS`
     left: Expr
@@ -203,7 +214,7 @@ class Read(Expr):
 
 @dataclass(eq=False)
 class Address(Expr):
-    """Where an element of a buffer lies. Only a `Microkernel` takes one."""
+    """Where an element of a buffer lies. Only a `Microkernel` or a `Lookup` takes one."""
 
     buffer: Buffer
     offset: Expr
@@ -212,6 +223,37 @@ class Address(Expr):
     @property
     def operands(self) -> tuple[Expr, ...]:
         return (self.offset,)
+
+
+@dataclass(eq=False)
+class Lookup(Expr):
+    """One of the 16 elements from `table` on, picked by the low four bits of an integer."""
+
+    table: Address
+    code: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.dtype = self.table.buffer.dtype
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.table, self.code
+
+
+@dataclass(eq=False)
+class Spread(Expr):
+    """A scalar, in every lane of a tile."""
+
+    value: Expr
+    over: Tile
+
+    def __post_init__(self) -> None:
+        self.dtype, self.tile = self.value.dtype, self.over
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
 
 
 @dataclass(eq=False)
@@ -273,7 +315,7 @@ class Dot(Expr):
 
 _INDEX_OPS: dict[str, Any] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "%": operator.mod, "&": operator.and_, "|": operator.or_,
-    "<": operator.lt, "==": operator.eq, "min": min, "max": max,
+    "<": operator.lt, "==": operator.eq, "min": min, "max": max, "/": operator.floordiv,
 }  # fmt: skip
 _PRIMITIVES = {"+": "add", "-": "sub", "*": "mul", "<": "lt", "==": "eq"}
 

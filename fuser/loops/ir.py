@@ -126,6 +126,7 @@ class Microkernel:
 
 class LoopKind(enum.Enum):
     SERIAL = "for"
+    UNROLLED = "unrolled for"  # It is serial, and the target's compiler can tell that it has at most 8 iterations.
     VECTOR = "vector for"  # Its iterations are independent, and one worker runs them.
     PARALLEL = "parallel for"  # Its iterations are shared among the launch's workers: programs, or threads.
 

@@ -95,7 +95,7 @@ class _TextPrinter(NestPrinter):
     def expression(self, value: e.Expr) -> str:
         operands = ", ".join(map(self.expression, value.operands)) if not isinstance(value, e.Read) else ""
         match value:
-            case e.Local(name):
+            case e.Local(name) | e.MachineConstant(name):
                 return name
             case e.Literal(number):
                 return repr(number)
@@ -115,6 +115,8 @@ class _TextPrinter(NestPrinter):
                 return f"{'bits_as_' if value.keeps_bits else ''}{_type(value).partition('[')[0]}({operands})"
             case e.Address(buffer):
                 return f"&{buffer.name}[{operands}]"
+            case e.Lookup() | e.Spread():
+                return f"{type(value).__name__.lower()}({operands})"
             case e.Prefix(kind, _, over):
                 return f"running {kind} of {operands} over {_axes(over)}"
             case e.Dot(left, right, _, _, addend, tf32):

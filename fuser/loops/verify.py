@@ -87,7 +87,7 @@ class _NestVerifier:
                     yield "a bound is not a single index"
                 if kind is ir.LoopKind.PARALLEL and here.is_in_serial_code:
                     yield "a parallel loop lies inside a branch or a serial loop"
-                if kind is not ir.LoopKind.SERIAL and any(
+                if kind in (ir.LoopKind.VECTOR, ir.LoopKind.PARALLEL) and any(
                     not statement.counter.tile & v.tile for v in statement.carried
                 ):
                     yield "its iterations are not independent: they assign the same variable"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fuser.kernel.attention.skipping import Skipping, skipping_of
 from fuser.kernel.attention.walk import as_walk
+from fuser.kernel.products import Products, as_products
 from fuser.loops.buckets import Questions
 from fuser.loops.ir import Nest
 from fuser.loops.writer import nests_of_sweeps
@@ -14,13 +15,16 @@ from fuser.runtime.program.records import Step
 from fuser.targets.c.attention.schedule import WalkSchedule, choose_for_attention
 from fuser.targets.c.attention.writer import nests_of_walk
 from fuser.targets.c.printer import print_c
-from fuser.targets.c.products.schedule import PanelSchedule, choose_for_products
+from fuser.targets.c.products.depths import as_reduction, for_vectors
+from fuser.targets.c.products.schedule import PanelSchedule, choose_panels
+from fuser.targets.c.products.streams.schedule import StreamSchedule, choose_streams
+from fuser.targets.c.products.streams.writer import StreamWriter
 from fuser.targets.c.products.writer import PanelWriter
 from fuser.targets.c.schedule import TaskSchedule, TaskScheduler
 from fuser.targets.c.writer import TaskWriter
 from fuser.targets.generator import CodeGenerator
 
-CSchedule = TaskSchedule | WalkSchedule | PanelSchedule
+CSchedule = TaskSchedule | WalkSchedule | PanelSchedule | StreamSchedule
 
 
 class CGenerator(CodeGenerator[CSchedule]):
@@ -32,16 +36,30 @@ class CGenerator(CodeGenerator[CSchedule]):
     def skipping(self) -> Skipping:
         return skipping_of(as_walk(self.kernel))
 
+    @functools.cached_property
+    def products(self) -> Products:
+        return as_products(for_vectors(self.kernel))
+
     def choose(self, ask: Questions) -> Sequence[CSchedule]:
         if self.kernel.walked:
             return [choose_for_attention(self.skipping, ask)]
-        return [choose_for_products(self.kernel, ask)] if self.kernel.contracts else self.scheduler.choose(ask)
+        return self._choose_for_products(ask) if self.kernel.contracts else self.scheduler.choose(ask)
+
+    def _choose_for_products(self, ask: Questions) -> Sequence[CSchedule]:
+        products = self.products
+        if streams := choose_streams(products, ask):
+            return [streams, *(TaskScheduler(streams.closing_kernel()).choose(ask) if streams.share else ())]
+        if len(products.by_depth) == 1 and not (products.rows and products.columns):  # A panel would be mostly padding.
+            return TaskScheduler(as_reduction(products.kernel)).choose(ask)
+        return [choose_panels(products, ask)]
 
     def nests(self, schedule: CSchedule) -> list[Nest]:
         if isinstance(schedule, WalkSchedule):
             return nests_of_walk(schedule)
         if isinstance(schedule, PanelSchedule):
             return [PanelWriter(schedule).nest()]
+        if isinstance(schedule, StreamSchedule):
+            return [StreamWriter(schedule).nest()]
         return nests_of_sweeps(schedule.kernel, schedule.label, schedule.shares, lambda phase: TaskWriter(schedule))
 
     def steps(self, schedule: CSchedule, nests: Sequence[Nest]) -> list[Step]:

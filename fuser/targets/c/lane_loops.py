@@ -1,6 +1,7 @@
 """Put each statement on whole tiles into a loop over their lanes, since C has no tiles.
 
 Neighbouring statements share a loop. A value that is needed after its loop becomes a variable: in C, an array.
+Explicit vectors stay whole.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fuser.loops import ir
 from fuser.loops.expressions import SCALAR, Expr, Extent, Lane, Local, Tile
+from fuser.targets.c.vectors import IN_REGISTER
 
 
 def with_lane_loops(block: Sequence[ir.Stmt]) -> list[ir.Stmt]:
@@ -18,7 +20,7 @@ def with_lane_loops(block: Sequence[ir.Stmt]) -> list[ir.Stmt]:
     for tile, statements in itertools.groupby(block, _tile_of):
         run = list(statements)
         done += len(run)
-        if tile:
+        if tile and tile != IN_REGISTER:
             result += _as_loop(run, tile, needed_later=set(_locals_in(block[done:])))
             continue
         for statement in run:

@@ -1,7 +1,8 @@
 """Print a nest as C.
 
 The code is scalar and free of branches, in `omp simd` loops. The C compiler vectorises those for whatever processor
-and mix of types it meets. Every statement on a tile is already inside a loop over its lanes.
+and mix of types it meets. Every statement on a tile is already inside a loop over its lanes, except those on the
+explicit vectors of `fuser.targets.c.vectors`.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
 from fuser.targets.c.microkernels import SUFFIXES, microkernels
+from fuser.targets.c.vectors import IN_REGISTER, VectorSpeller, lane_of
 from fuser.targets.parameters import NAME, Parameters, unique_name
 
 CACHE_LINE = 64
@@ -99,6 +101,7 @@ class _CPrinter(NestPrinter):
         self.arrays: set[e.Local] = set()
         self.in_vector_loop = False
         self.scratch: set[Buffer] = set()
+        self.vectors = VectorSpeller(self.expression)
 
     def pointer(self, buffer: Buffer) -> str:
         return buffer.name if buffer in self.scratch else self.parameters.pointer(buffer, ("address", buffer.name))
@@ -106,6 +109,12 @@ class _CPrinter(NestPrinter):
     def statement(self, statement: ir.Stmt) -> None:
         text = self.expression
         match statement:
+            case ir.Let() | ir.Declare() | ir.Assign() if statement.local.tile == IN_REGISTER:
+                self.line(self.vectors.statement(statement))
+            case ir.Write() if statement.tile == IN_REGISTER:
+                self.line(self.vectors.write(statement))
+            case ir.Fold(local, "sum", value, over) if over == IN_REGISTER:
+                self.line(f"const float {local.name} = fz_sum_floats({self.vectors.vector(value)});")
             case ir.Let(local, value):
                 self.line(f"const {_type(local)} {local.name} = {text(value)};")
             case ir.Declare(local, None):
@@ -124,6 +133,7 @@ class _CPrinter(NestPrinter):
                 self.line(f"{'' if mask is None else f'if ({text(mask)}) '}{place} = {written};")
             case ir.Ensure(condition, failure):
                 holds, bit = self.operand(condition), 1 << self.nest.failures.index(failure)
+                holds = f"fz_all({self.vectors.vector(condition)})" if condition.tile == IN_REGISTER else holds
                 # Only a vector loop has to do without branches. Elsewhere one that is never taken costs less.
                 branchless, branch = (
                     f"status |= {holds} ? 0 : {bit};",
@@ -202,6 +212,8 @@ class _CPrinter(NestPrinter):
             rest = f"{rest} / {divisor}"
         if loop.kind is ir.LoopKind.VECTOR:
             self.line("#pragma omp simd" + (" reduction(|:status)" if self.nest.failures else ""))
+        if loop.kind is ir.LoopKind.UNROLLED:
+            self.line("#pragma GCC unroll 8")
         advance = f"{counter}++" if step == "1" else f"{counter} += {step}"
         with self.indented(f"for (int64_t {counter} = {start}; {counter} < {end}; {advance}) {{", "}"):
             was_in_vector_loop = self.in_vector_loop
@@ -236,6 +248,15 @@ class _CPrinter(NestPrinter):
 
     def expression(self, value: e.Expr) -> str:
         match value:
+            case e.Local() if value.tile == IN_REGISTER:
+                return lane_of(value)
+            case e.MachineConstant(name):
+                self.headers["vectors.h"] = None  # Every loop over explicit vectors steps by one of these.
+                return name
+            case e.Spread(scalar):
+                return self.expression(scalar)
+            case e.Lookup(table, code):
+                return f"{self.operand(table)}[{self.operand(code)} & 15]"
             case e.Local(name):
                 return f"{name}[lane]" if value in self.arrays else name
             case e.Extent(size):

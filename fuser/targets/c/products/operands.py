@@ -9,15 +9,17 @@ from typing import NamedTuple
 import torch
 
 from fuser.groups.buffer import Buffer
-from fuser.kernel.axes import by_weight
 from fuser.kernel.extraction import Extraction
 from fuser.kernel.ir import Derivation, KernelIR, Load, Ref, Store
+from fuser.kernel.ranges import with_ranges_used
 from fuser.kernel.tiling import runs_along
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Address, Expr, Extent, converted
 from fuser.symbolic.index import Axis, Index, flatten
 from fuser.symbolic.sizes import Size
-from fuser.targets.c.products.spans import BlockScope, Span, each_position, write_rectangle
+from fuser.targets.c.products.decoding import stage_rectangle
+from fuser.targets.c.products.depths import largest_source
+from fuser.targets.c.products.spans import BlockScope, Span, each_position
 
 
 class Lines(NamedTuple):
@@ -69,16 +71,15 @@ class StagedOperand:
     ) -> None:  # fmt: skip
         extraction, dtype = Extraction(kernel), kernel.body[ref].dtype
         value, *_ = extraction.take([ref, *checks])
-        needed = {kernel.body[each] for each in kernel.needed_for([ref])}
-        largest = [op for op in by_weight(kernel) if op in needed][:1]
-        self.across = any(runs_along(op, axis) for op in largest for axis in lines[-1:])
+        source = largest_source(kernel, ref)
+        self.across = source is not None and any(runs_along(source, axis) for axis in lines[-1:])
         self.line_pitch, self.step = (1, most_lines) if self.across else (most_depth, 1)
         self.buffer = scratch.enter_context(build.scratch("staged", dtype, most_lines * most_depth, on_stack=False))
         self.starts = scratch.enter_context(build.scratch("starts", torch.int64, most_lines, on_stack=False))
         self.most_lines = most_lines
         place: Index = flatten(lines) * self.line_pitch + flatten(depth) * self.step
         extraction.body.add(Store(dtype=dtype, args=(value,), index=place, buffer=self.buffer))
-        self.kernel = extraction.finish(Derivation.NONE, kernel.axes, (), ())
+        self.kernel = with_ranges_used(extraction.finish(Derivation.NONE, kernel.axes, (), ()))
 
     def prepare(self, task: BlockScope, lines: Span, depth: Sequence[Axis]) -> None:
         with task.build.loop("line", 0, self.most_lines) as number:
@@ -89,6 +90,6 @@ class StagedOperand:
         origin: dict[Buffer, Expr] = {
             self.buffer: build.let("origin", lines.start * self.line_pitch + depth.start * self.step)
         }
-        write_rectangle(task, self.kernel, *((depth, lines) if self.across else (lines, depth)), origin)
+        stage_rectangle(task, self.kernel, *((depth, lines) if self.across else (lines, depth)), origin)
         data, starts = (build.address(buffer, Extent(0)) for buffer in (self.buffer, self.starts))
         return Lines(data, starts, Extent(self.step), lines.length)

@@ -17,7 +17,7 @@ import math
 from dataclasses import dataclass
 
 from fuser.kernel.ir import KernelIR, Load
-from fuser.kernel.products import Products, as_products
+from fuser.kernel.products import Products
 from fuser.kernel.tiling import runs_along
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
@@ -84,8 +84,7 @@ def block_of(depth: tuple[Axis, ...]) -> int:
     return _rounded_up(-(-total // -(-total // (DEEPEST_BLOCK // unit * unit))), unit)
 
 
-def choose_for_products(kernel: KernelIR, ask: Questions) -> PanelSchedule:
-    products = as_products(kernel)
+def choose_panels(products: Products, ask: Questions) -> PanelSchedule:
     return (
         PanelSchedule(products.transposed(), True) if _swapping_pays(products, ask) else PanelSchedule(products, False)
     )

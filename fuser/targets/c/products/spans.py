@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fuser.groups.buffer import Buffer
 from fuser.kernel.ir import KernelIR, Load, Scatter, Store
@@ -51,8 +51,11 @@ class BlockScope(LaneScope):
             super().store(op, value, mask, tile)
 
 
+ScopeT = TypeVar("ScopeT", bound=BlockScope)
+
+
 @contextmanager
-def each_position(scope: BlockScope, span: Span) -> Iterator[tuple[BlockScope, Expr]]:
+def each_position(scope: ScopeT, span: Span) -> Iterator[tuple[ScopeT, Expr]]:
     """Gives a scope in which the span's axes have positions, and the point's number within the span."""
     build, inner = scope.build, scope.inner()
     if len(span.axes) < 2:
@@ -68,8 +71,20 @@ def each_position(scope: BlockScope, span: Span) -> Iterator[tuple[BlockScope, E
         yield inner, point - span.start
 
 
+def at_position(scope: ScopeT, axes: Sequence[Axis], position: Expr) -> ScopeT:
+    """An inner scope, in which `axes` are at one of their points."""
+    inner, rest = scope.inner(), position
+    for axis in reversed(axes[1:]):
+        quotient = scope.build.let("rest", Divide(rest, axis.extent))
+        inner.bind(axis, scope.build.let(str(axis), rest - quotient * axis.extent))
+        rest = quotient
+    for axis in axes[:1]:
+        inner.bind(axis, rest)
+    return inner
+
+
 @contextmanager
-def _each_run(scope: BlockScope, span: Span) -> Iterator[tuple[BlockScope, Expr, Expr]]:
+def each_run(scope: ScopeT, span: Span) -> Iterator[tuple[ScopeT, Expr, Expr]]:
     """Cut a span where its innermost axis starts again. Gives each run's scope, start on that axis, and length."""
     build, (*outer, innermost) = scope.build, span.axes
     if not outer:
@@ -99,7 +114,7 @@ def write_rectangle(
     scope.hoist(effects, out_of=(*outer.axes, *inner.axes))
     with each_position(scope, outer) as (line, _):
         line.hoist(effects, out_of=inner.axes)
-        with _each_run(line, inner) as (run, start, length):
+        with each_run(line, inner) as (run, start, length):
             run.hoist(effects, out_of=[innermost])
             is_serial = may_collide or only_gathers(kernel, run.missing(effects), innermost)
             kind = LoopKind.SERIAL if is_serial else LoopKind.VECTOR

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from fuser.groups.buffer import Buffer
-from fuser.kernel.body import Body
-from fuser.kernel.extraction import Extraction
-from fuser.kernel.ir import Derivation, KernelIR, Load, Ref
-from fuser.kernel.products import Product, outer_effects
+from fuser.kernel.ir import Ref
+from fuser.kernel.products import Product
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Expr, Extent, Literal, least
 from fuser.loops.ir import Microkernel, Nest, Stage
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, extent_of, flatten
+from fuser.symbolic.index import Axis, extent_of
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.lane_loops import with_lane_loops
+from fuser.targets.c.products.effects import write_effects
 from fuser.targets.c.products.operands import OperandInMemory, StagedOperand, step_in_memory
 from fuser.targets.c.products.schedule import ROWS_OF_A_TASK, VECTOR, PanelSchedule, block_of
-from fuser.targets.c.products.spans import BlockScope, Span, write_rectangle
+from fuser.targets.c.products.spans import BlockScope, Span
 
 STAGED_ROWS = 48  # of a left operand at a time, so that they are still in the cache when they are multiplied
 PANEL_SLACK = 1024  # See include/dot.h.
@@ -57,7 +56,7 @@ class PanelWriter:
                 if schedule.is_swapped:
                     self._finish_turned(task, rows, columns, sums, turned)
                 else:
-                    self._finish(task, rows, columns, sums, self.pitch)
+                    write_effects(task, rows, columns, sums, self.pitch)
         nest = self.build.finish(schedule.label, work=self._work())
         nest.body = with_lane_loops(nest.body)
         return nest
@@ -143,12 +142,6 @@ class PanelWriter:
         with self.build.loop("skipped", 0, rows.length, STAGED_ROWS) as skipped:
             yield rows.part(self.build, skipped, STAGED_ROWS), skipped
 
-    def _finish(self, task: BlockScope, outer: Span, inner: Span, sums: Mapping[Ref, Buffer], pitch: int) -> None:
-        """Do the effects. Each buffer holds a product's sums for the rectangle, in lines that are `pitch` apart."""
-        kernel = _after_products(self.kernel, sums, flatten(outer.axes) * pitch + flatten(inner.axes))
-        origin = self.build.let("origin", outer.start * pitch + inner.start)
-        write_rectangle(task, kernel, outer, inner, dict.fromkeys(sums.values(), origin))
-
     def _finish_turned(
         self, task: BlockScope, rows: Span, columns: Span, sums: Mapping[Ref, Buffer], turned: Mapping[Ref, Buffer]
     ) -> None:
@@ -156,15 +149,4 @@ class PanelWriter:
             for ref, tile in turned.items():
                 stage = Stage(tile, self.turned_pitch, sums[ref], done, Extent(self.pitch), Extent(VECTOR), rows.length)
                 self.build.stage(stage)
-            self._finish(task, columns.part(self.build, done, VECTOR), rows, turned, self.turned_pitch)
-
-
-def _after_products(kernel: KernelIR, sums: Mapping[Ref, Buffer], place: Index) -> KernelIR:
-    """The pointwise kernel that is left if each product's result is read from a buffer."""
-
-    def reader(buffer: Buffer) -> Callable[[Body], Ref]:
-        return lambda body: body.add(Load(dtype=buffer.dtype, index=place, buffer=buffer))
-
-    extraction = Extraction(kernel, {ref: reader(buffer) for ref, buffer in sums.items()})
-    extraction.take(outer_effects(kernel))
-    return extraction.finish(Derivation.NONE, (axis for axis in kernel.axes if axis not in kernel.contracted), (), ())
+            write_effects(task, columns.part(self.build, done, VECTOR), rows, turned, self.turned_pitch)
