@@ -79,14 +79,14 @@ class Totals:
             lines = [build.let("line", least(first + n, length - 1) * scores.step) for n in range(POSITIONS_AT_ONCE)]
             with self._each_row() as row:
                 terms = [build.let("score", build.read(scores.buffer, line + row)) for line in lines]
-                build.write(highest, row, self._greatest(terms), kind="max")
+                build.write(highest, row, self._greatest([self._greatest(terms), build.read(highest, row)]))
         return highest
 
     def _greatest(self, terms: Sequence[Expr]) -> Expr:
         if len(terms) == 1:
             return terms[0]
         halves = self._greatest(terms[: len(terms) // 2]), self._greatest(terms[len(terms) // 2 :])
-        return self.build.let("greater", Primitive("maximum", halves, carried=True))
+        return self.build.let("greater", Primitive("maximum", halves))
 
     def fold_rows(self, kind: str, terms: Slot, tile: Rectangle, into: Buffer) -> None:
         """For a tile whose positions are in the lanes."""
