@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -95,9 +94,8 @@ def compiling(
 
 def split_joint(joint: Joint, options: Options, examples: Examples) -> Halves:
     """The passes that must see forward and backward together. Each half is then compiled like any other graph."""
-    if os.environ.get("FUSER_ATTENTION"):
-        with joint.keeping_sums():
-            derive_attention(joint.graph, examples)
+    with joint.keeping_sums():
+        derive_attention(joint.graph, examples)
     if not options.eager_rounding:
         copies = run_channels_last(joint.graph, has_gradients=True)
         joint.watched = [copies.get(value, value) for value in joint.watched]  # The caller holds the copy.
@@ -113,8 +111,7 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
 
     prices = prices_for(graph, options.target)
     after_stage("given", graph, dump)
-    if os.environ.get("FUSER_ATTENTION"):
-        run(derive_attention, examples)
+    run(derive_attention, examples)
     if not options.eager_rounding:
         run(fold_batch_norms)
         run(run_channels_last, ahead_of_time)

@@ -43,7 +43,10 @@ class CodeGenerator(ABC, Generic[ScheduleT]):
     def buckets(self) -> Choice | Variant:
         kernel = self.kernel
         kept = {*kernel.axes} - kernel.reduced - kernel.crossed - kernel.contracted
-        if not kernel.effects or any(axis.extent == 0 for axis in kept):
+        empty = {axis for axis in kept if axis.extent == 0}
+        if kernel.walked:  # With values of no width, attention may still have a result for each row.
+            empty = empty if all(kernel.varies[ref] & empty for ref in kernel.effects) else set()
+        if not kernel.effects or empty:
             return Variant(())
         return decision_tree(kernel.facts, self._variant)
 
