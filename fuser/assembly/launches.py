@@ -77,6 +77,8 @@ def plan_launches(
         steps = usual[fused].variant.steps if fused in usual else ()
         if not steps or steps[0].code.target == "cpu":  # A call on the CPU costs too little to be worth it.
             return None
+        if usual[fused].variant.calls_a_library:
+            return None
         if graph.frozen and all(is_frozen(graph, each) for each in fused.buffers):  # It will be run only once.
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4

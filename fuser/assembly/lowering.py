@@ -30,7 +30,8 @@ def _lower(group: OpLoweringGroup, target: CodeTarget, earlier: Sequence[reuse.E
 
 def targets_of(groups: Sequence[OpLoweringGroup], options: Options) -> list[CodeTarget]:
     has_gpu = any(group.device.type == "cuda" for group in groups)
-    return [replace(target_for(options.target, group.device, has_gpu), autotune=options.autotune) for group in groups]
+    targets = (target_for(options.target, group.device, has_gpu) for group in groups)
+    return [replace(each, autotune=options.autotune, uses_library=options.products == "auto") for each in targets]
 
 
 def lower_groups(plan: FusionPlan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:

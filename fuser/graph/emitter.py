@@ -321,17 +321,20 @@ class Emitter:
         operand = self.cast(x, dtypes.working(x.dtype))
         return self.narrow(self.pure("scan", [operand], x.shape, kind=kind, axes=(axis,)), x.dtype)
 
-    def contract(self, left: Value, right: Value, dtype: torch.dtype, tf32: bool = False) -> Value:
+    def contract(
+        self, left: Value, right: Value, dtype: torch.dtype, tf32: bool = False, rounds_late: bool = False
+    ) -> Value:
         """[..., m, k] times [..., k, n]. The operands have one type, and the same sizes before their last two.
 
         They are rounded to their type, and the sum has at least 32 bits. With `tf32`, a GPU may round float32
-        operands to 10 bits of fraction.
+        operands to 10 bits of fraction. With `rounds_late`, the user's op does more to the sum before it rounds that.
         """
         shape = *left.shape[:-1], right.shape[-1]
         if left.shape[-1] == 0:
             return self.full(shape, 0, dtype, left.device)
         right = self.relabel(right, (*left.shape[:-2], left.shape[-1], right.shape[-1]))
-        return self.pure("contract", [left, right], shape, dtype, tf32=tf32)
+        late: dict[str, Any] = {"rounds_late": True} if rounds_late and dtype in dtypes.HALVES else {}
+        return self.pure("contract", [left, right], shape, dtype, tf32=tf32, **late)
 
     # Memory
 

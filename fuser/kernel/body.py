@@ -10,7 +10,21 @@ import torch
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
 from fuser.kernel import float8
-from fuser.kernel.ir import Apply, Assert, Below, Bitcast, Cast, Constant, Contract, KernelIR, Load, Op, Position, Ref
+from fuser.kernel.ir import (
+    Apply,
+    Assert,
+    Below,
+    Bitcast,
+    Cast,
+    Constant,
+    Contract,
+    KernelIR,
+    Load,
+    Op,
+    Position,
+    Ref,
+    Rounding,
+)
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
 from fuser.symbolic.index import Atom, Axis, Index, Indirect, is_below
@@ -98,11 +112,11 @@ class Body:
             a, b = self.widen(a), self.widen(b)
         return self.add(Apply(dtype=self.dtype(a), args=(condition, a, b), name="select"))
 
-    def contract(self, operands: Sequence[Ref], axes: frozenset[Axis], tf32: bool) -> Ref:
+    def contract(self, operands: Sequence[Ref], axes: frozenset[Axis], tf32: bool, rounding: Rounding) -> Ref:
         """With no `axes` it is plain arithmetic. A sum starts from 0.0, so is never -0.0."""
         dtype = dtypes.working(self.dtype(operands[0]))
         if axes:
-            return self.add(Contract(dtype=dtype, args=tuple(operands), axes=axes, tf32=tf32))
+            return self.add(Contract(dtype=dtype, args=tuple(operands), axes=axes, tf32=tf32, rounding=rounding))
         wide, total = [self.cast(each, dtype) for each in operands], self.constant(0, dtype)
         for left, right in zip(wide[::2], wide[1::2]):
             total = self.compute("add", self.compute("mul", left, right), total)

@@ -92,6 +92,14 @@ class Reduce(Op):
     before: bool = False  # In a split kernel: over the earlier shares of the row only.
 
 
+class Rounding(enum.IntEnum):
+    """When eager rounds a product's sum to its operands' type. A kernel need not, but a library that it calls does."""
+
+    NEVER = 0
+    LATE = 1  # after the rest of the user's op, such as adding a bias
+    AT_ONCE = 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contract(Op):
     """A matrix product's element: the sum over its own `axes` of `a * b`, for each pair `a, b` of its arguments.
@@ -101,6 +109,7 @@ class Contract(Op):
 
     axes: frozenset[Axis]
     tf32: bool = False
+    rounding: Rounding = Rounding.NEVER
 
     @property
     def pairs(self) -> list[tuple[Ref, Ref]]:
@@ -155,6 +164,7 @@ class Derivation(enum.Enum):
     ALONG_ROWS = "along"  # the first of a crossing kernel's two parts
     ACROSS_ROWS = "across"  # the second
     REGROUPED = "regrouped"
+    AROUND_A_LIBRARY = "library"  # the work before or after products that a library does
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.movement import MOVEMENT, Point
 from fuser.groups.group import GroupOp, OpLoweringGroup
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Assert, KernelIR, Load, Position, Reduce, Ref, Scan, Scatter, Store
+from fuser.kernel.ir import Assert, KernelIR, Load, Position, Reduce, Ref, Rounding, Scan, Scatter, Store
 from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, Indirect, dot
@@ -164,7 +164,9 @@ class _Lowering:
             number = max((axis.number for axis in (*self.group.space.axes, *self.contracted.values())), default=-1)
             k = Index.of(self.contracted.setdefault((depth, self.group.dtypes[left]), Axis(number + 1, depth)))
         operands = self.rounded(left, (*batch, row, k), guard), self.rounded(right, (*batch, k, column), guard)
-        return self.body.contract(operands, k.axes, op.attrs["tf32"])
+        rounding = Rounding.LATE if "rounds_late" in op.attrs else Rounding.AT_ONCE
+        rounding = rounding if self.group.dtypes[op.result] == self.group.dtypes[left] else Rounding.NEVER
+        return self.body.contract(operands, k.axes, op.attrs["tf32"], rounding)
 
     def check(self, ok: Ref, guard: Ref, failure: Failure) -> None:
         ok = self.body.compute("or", ok, self.body.compute("not", guard))

@@ -20,6 +20,7 @@ from fuser.targets.generator import CodeGenerator
 from fuser.targets.triton.attention.generator import FlashGenerator
 from fuser.targets.triton.chips import CHIPS, Chip
 from fuser.targets.triton.generator import TritonGenerator
+from fuser.targets.triton.library.generator import ChoosingGenerator, suits_a_library
 from fuser.targets.triton.products.generator import DotGenerator
 
 
@@ -29,6 +30,7 @@ class CodeTarget:
     device: torch.device
     chip: Chip = CHIPS["sm_90"]
     autotune: bool = False
+    uses_library: bool = False  # A GPU's library does the products, at the sizes where it is the faster.
 
 
 def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> CodeTarget:
@@ -59,6 +61,7 @@ def generator_for(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> Code
     if target.name == "cpu":
         return CGenerator(kernel, target.device, comment)
     generator = FlashGenerator if kernel.walked else DotGenerator if kernel.contracts else TritonGenerator
+    generator = ChoosingGenerator if target.uses_library and suits_a_library(kernel) else generator
     return generator(kernel, target.device, comment, target.name, target.chip, target.autotune)
 
 

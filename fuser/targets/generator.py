@@ -48,9 +48,9 @@ class CodeGenerator(ABC, Generic[ScheduleT]):
             empty = empty if all(kernel.varies[ref] & empty for ref in kernel.effects) else set()
         if not kernel.effects or empty:
             return Variant(())
-        return decision_tree(kernel.facts, self._variant)
+        return decision_tree(kernel.facts, self.variant)
 
-    def _variant(self, ask: Questions) -> Variant:
+    def variant(self, ask: Questions) -> Variant:
         if not (schedules := self.choose(ask)):
             return Variant(())
         first, *rest = schedules

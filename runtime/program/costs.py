@@ -22,7 +22,7 @@ class Address(NamedTuple):
 class Cost(NamedTuple):
     """One launch, with the cost model's estimate of the bytes that it moves."""
 
-    code: Code
+    code: Code | None  # None for a library's product
     grid: tuple[int, ...]
     bytes: int
 
@@ -51,6 +51,7 @@ def launched_by(kernel: Kernel, arguments: Sequence[object], delegates: Mapping[
         Cost(step.code, tuple(evaluate(each, values) for each in step.grid), evaluate(step.bytes, values))
         for step in way[1].steps
     ]
+    found += (Cost(None, (), evaluate(product.bytes, values)) for product in way[1].products)
     for each in way[1].delegates:
         found += launched_by(delegates[each.kernel], [evaluate(it, values) for it in each.arguments], delegates)
     return found

@@ -119,6 +119,8 @@ def watching():
                 if not any(kernel is other for other in getattr(latest, "seen", [kernel])):
                     latest.seen.append(kernel)
                     verify_kernel(schedule.kernel)
+                    if kernel.derivation is ir.Derivation.AROUND_A_LIBRARY:  # It is only a part of its group.
+                        continue
                     bits = 64 if getattr(schedule, "wide", True) else 32
                     check(latest.group, kernel, 1, _assumptions(ask), bits, is_whole=len(schedules) == 1)
             return schedules

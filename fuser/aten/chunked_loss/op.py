@@ -143,7 +143,7 @@ def _product(b: Emitter, left: Value, right: Value, added: Value | None = None) 
     """A buffer, which a kernel or a library fills."""
     origin = b.origin
     try:
-        total = product(b, left, right)
+        total = product(b, left, right, rounds_late=added is not None)
         return b.store(with_addend(b, total, added) if added else total)
     except Unfusible as reason:
         shape = left.shape[0], right.shape[1]

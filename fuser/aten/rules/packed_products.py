@@ -33,7 +33,7 @@ def int8_weights(b: Emitter, x: Value, codes: Value, scales: Value) -> Value:
     (_, depth), columns = x.shape, codes.shape[0]
     _require_shape(b, codes, columns, depth)
     _require_shape(b, scales, columns)
-    total = product(b, x, b.permute(b.cast(codes, x.dtype), (1, 0)))
+    total = product(b, x, b.permute(b.cast(codes, x.dtype), (1, 0)), rounds_late=True)
     return b.mul(total, b.relabel(scales, (columns,)))
 
 

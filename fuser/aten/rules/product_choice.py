@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from fuser.aten.rules.registry import LibraryIsFaster, Unfusible
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
+from fuser.graph.products import FEW_ROWS, LIBRARY_TYPES, most_rows_to_generate
 from fuser.graph.views import unmoved
 from fuser.symbolic import sizes
+from fuser.symbolic.sizes import Size
 
 LEAST_WORK = 1 << 16  # multiplications. A smaller product takes a library a microsecond or two.
-FEW_ROWS = 16  # Up to here, a product's time is that of reading its larger operand, on any processor.
-# Past this, a GPU's time goes to arithmetic, where cuBLAS's lead outweighs writing the weight once and reading it back.
-MOST_ROWS_FOR_A_COMPUTED_WEIGHT = 512
 _MATRIX_UNITS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16", torch.int8: "amx_int8"}
 
 
@@ -30,9 +31,8 @@ def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
         return "the options ask for generated products"
     if b.likely(sizes.mul(left.numel, right.shape[-1])) < LEAST_WORK:
         raise LibraryIsFaster("it is too small to be worth a kernel")
-    rows, columns = b.likely(left.shape[-2]), b.likely(right.shape[-1])
-    few, weight = (rows, right) if rows <= columns else (columns, left)
-    return _on_a_cpu(few, weight) if b.for_c else _on_a_gpu(few, weight)
+    sides = sorted([(left.shape[-2], right), (right.shape[-1], left)], key=lambda side: b.likely(side[0]))
+    return _on_a_cpu(b.likely(sides[0][0]), sides[0][1]) if b.for_c else _on_a_gpu(b, sides)
 
 
 def _on_a_cpu(few: int, weight: Value) -> str:
@@ -42,13 +42,23 @@ def _on_a_cpu(few: int, weight: Value) -> str:
     return "a kernel is faster than the library, and takes in the work around it"
 
 
-def _on_a_gpu(few: int, weight: Value) -> str:
-    if weight.dtype == torch.float64:
-        raise Unfusible("the library is faster in float64")
-    if _is_decoded(weight) and few <= MOST_ROWS_FOR_A_COMPUTED_WEIGHT:
-        return "its weight is computed, and a kernel need not write that to memory"
-    if few <= FEW_ROWS:
-        return "it has few rows, so its time is that of reading its weight"
+def _on_a_gpu(b: Emitter, sides: Sequence[tuple[Size, Value]]) -> str:
+    """`sides` has the result's shorter side first. With each comes the operand that is then the weight.
+
+    Where a side is dynamic, the kernel gets a bucket that calls the library, for the calls in which it is long.
+    """
+    if (dtype := sides[0][1].dtype) == torch.float64:
+        raise LibraryIsFaster("the library is faster in float64")
+    for position, (rows, weight) in enumerate(sides):
+        most = most_rows_to_generate(is_decoded := _is_decoded(weight))
+        is_short = b.facts.at_most(rows, most)
+        may_be_short = is_short is None and dtype in LIBRARY_TYPES and (is_decoded or b.likely(rows) <= most)
+        if (is_short and position == 0) or may_be_short:
+            if is_decoded:
+                return f"its weight is computed, and with up to {most} rows that is not worth writing to memory"
+            return "it has few rows, so its time is that of reading its weight"
+    if b.autotune and dtype in LIBRARY_TYPES:
+        return "autotune times it beside the library"
     raise LibraryIsFaster("the library is faster for a large, dense product")
 
 

@@ -18,7 +18,9 @@ from fuser.symbolic.sizes import Scalar
 MOST_TERMS, MOST_RESULTS = 4, 16  # A product with so short a sum, or with so small a matrix, would not fill a tile.
 
 
-def product(b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = None) -> Value:
+def product(
+    b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = None, rounds_late: bool = False
+) -> Value:
     """[..., m, k] times [..., k, n]. Raises `Unfusible` if a library is to do it."""
     for ours, theirs in zip(left.shape[:-2], right.shape):
         b.require_equal(ours, theirs, "cannot multiply {} matrices by {}")
@@ -27,7 +29,7 @@ def product(b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = N
     dtype = dtype or left.dtype
     if _is_better_as_a_sum(b, left, right):
         return b.narrow(_as_a_sum(b, left, right), dtype)
-    return b.contract(left, right, dtype, allows_tf32(left.dtype))
+    return b.contract(left, right, dtype, allows_tf32(left.dtype), rounds_late)
 
 
 def _is_better_as_a_sum(b: Emitter, left: Value, right: Value) -> bool:
@@ -61,12 +63,12 @@ def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> N
 
 
 @lowers("mm", "bmm")
-def mm(b: Emitter, left: Value, right: Value, out_dtype: torch.dtype | None = None) -> Value:
+def mm(b: Emitter, left: Value, right: Value, out_dtype: torch.dtype | None = None, rounds_late: bool = False) -> Value:
     if not left.dtype.is_floating_point:
         raise Unfusible("only products of floats are generated, and `_int_mm`")
     if out_dtype is not None and left.device.type == "cpu":
         raise Unfusible("eager has `out_dtype` only on a GPU")
-    return product(b, left, right, out_dtype)
+    return product(b, left, right, out_dtype, rounds_late)
 
 
 @lowers("_int_mm")
@@ -79,7 +81,7 @@ def int_mm(b: Emitter, left: Value, right: Value) -> Value:
 @lowers("addmm.default", "baddbmm.default")
 def addmm(b: Emitter, addend: Value, left: Value, right: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     _check_scalars(left, addend, beta, alpha)
-    return with_addend(b, mm(b, left, right), addend, beta, alpha)
+    return with_addend(b, mm(b, left, right, rounds_late=True), addend, beta, alpha)
 
 
 @lowers("_addmm_activation")

@@ -44,7 +44,7 @@ def export(
     names = export_targets(targets)
     sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
     records, tensors = weights.finish()
-    built, members = build_targets(sources, [replace(settings, target=name) for name in names])
+    built, members = build_targets(sources, [replace(settings, target=name, autotune=False) for name in names])
     entries = {name: source.entry for name, source in sources.items()}
     manifest = Manifest(FORMAT, VERSION, _versions(names), entries, built, records, weights.unused)
     return instance_of(Archive(manifest, members, tensors, "the exported program"))

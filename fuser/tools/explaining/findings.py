@@ -49,7 +49,17 @@ class KernelRow:
     def buckets(self) -> list[Bucket]:
         """The kernel's buckets. For a pack they are followed by those of its members, which run at other sizes."""
         kernels = {each.name: each for each in (self.launch.kernel, *self.launch.members)}
-        return [each for kernel in kernels.values() for each in _buckets(kernel.buckets, ()) if each.variant.steps]
+        every = (each for kernel in kernels.values() for each in _buckets(kernel.buckets, ()))
+        return [each for each in every if each.variant.steps or each.variant.products]
+
+    @property
+    def library(self) -> str:
+        """When the library does its products. Empty if it never does."""
+        if not any(each.variant.products for each in self.buckets):
+            return ""
+        if not (self.launch.usual and self.launch.usual.products):
+            return "calls the library with more rows"
+        return "timed beside the library" if self.launch.usual.rivals else "calls the library at these sizes"
 
     @property
     def codes(self) -> list[Code]:

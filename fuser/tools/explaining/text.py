@@ -22,6 +22,7 @@ def _kernel(row: KernelRow) -> Iterator[str]:
     details = [
         f"over {row.loops}",
         f"{buckets} bucket{'' if buckets == 1 else 's'}",
+        row.library,
         *map(row.resources, row.codes[:1]),
     ]
     yield f"{row.count:5} x {row.name}: {traffic_of(row.before, row.after)}"

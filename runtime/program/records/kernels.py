@@ -46,6 +46,38 @@ class Delegate:
 
 
 @dataclass(frozen=True)
+class StridedView:
+    base: str  # a parameter or a workspace
+    shape: tuple[Formula, ...]
+    strides: tuple[Formula, ...]
+    offset: Formula  # from the base's first element
+
+    def substituted(self, values: Mapping[str, Any]) -> StridedView:
+        shape, strides = (tuple(substitute(each, values) for each in sizes) for sizes in (self.shape, self.strides))
+        return StridedView(values.get(self.base, self.base), shape, strides, substitute(self.offset, values))
+
+
+@dataclass(frozen=True)
+class LibraryProduct:
+    """`result = left @ right + bias`, by the device's library. They are matrices, or else batches with no bias."""
+
+    left: StridedView
+    right: StridedView
+    result: StridedView  # It has the factors' type, or else float32.
+    bias: StridedView | None = None  # one number for each column
+    bytes: Formula = 0
+
+    @property
+    def views(self) -> list[StridedView]:
+        return [each for each in (self.left, self.right, self.result, self.bias) if each]
+
+    def substituted(self, values: Mapping[str, Any]) -> LibraryProduct:
+        left, right, result = (each.substituted(values) for each in self.views[:3])
+        bias = self.bias and self.bias.substituted(values)
+        return LibraryProduct(left, right, result, bias, substitute(self.bytes, values))
+
+
+@dataclass(frozen=True)
 class Variant:
     """One way to run a kernel: allocate the workspaces, launch the steps, and then call the delegates."""
 
@@ -53,6 +85,12 @@ class Variant:
     workspaces: tuple[Tensor, ...] = ()
     delegates: tuple[Delegate, ...] = ()
     rivals: tuple[Variant, ...] = ()  # other ways to do the same work, among which autotuning picks the fastest
+    products: tuple[LibraryProduct, ...] = ()
+    steps_before: int = 0  # how many of the steps come before the products
+
+    @property
+    def calls_a_library(self) -> bool:
+        return any(variant.products for variant in (self, *self.rivals))
 
     @property
     def codes(self) -> list[Code]:
@@ -72,6 +110,8 @@ class Variant:
             tuple(replace(w, name=values.get(w.name, w.name), shape=in_each(w.shape)) for w in self.workspaces),
             tuple(replace(delegate, arguments=in_each(delegate.arguments)) for delegate in self.delegates),
             tuple(rival.substituted(values) for rival in self.rivals),
+            tuple(product.substituted(values) for product in self.products),
+            self.steps_before,
         )
 
 

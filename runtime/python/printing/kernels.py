@@ -9,12 +9,13 @@ from typing import Any
 
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula, checked_name, reads_a_tensor, substitute, to_python
-from fuser.runtime.program.records import COUNTERS, Choice, Kernel, Step, Variant, variants_of
+from fuser.runtime.program.records import COUNTERS, Choice, Kernel, Step, StridedView, Variant, variants_of
 from fuser.runtime.program.values import Device
 from fuser.runtime.python.gpu import counters
 from fuser.runtime.python.gpu.tuning import Tuned
-from fuser.runtime.python.printing.source import PythonSource, as_tuple
+from fuser.runtime.python.printing.source import PythonSource, as_sizes, as_tuple
 from fuser.runtime.python.support.conversions import to_torch
+from fuser.runtime.python.support.products import multiply
 from fuser.runtime.toolchain import Toolchain
 
 
@@ -71,7 +72,11 @@ class KernelPrinter:
             return
         for workspace in tree.workspaces:
             self.source.allocate(workspace)
-        for step in tree.steps:
+        for step in tree.steps[: tree.steps_before]:
+            self.step(step, {}, kernel.device)
+        for product in tree.products:
+            self.source.line(f"{self.source.hold(multiply)}({', '.join(map(_viewed, product.views))})")
+        for step in tree.steps[tree.steps_before :]:
             self.step(step, {}, kernel.device)
         for delegate in tree.delegates:
             self.launch(delegate.kernel, delegate.arguments)
@@ -114,10 +119,15 @@ class KernelPrinter:
         return name
 
 
+def _viewed(view: StridedView) -> str:
+    layout = f"{as_sizes(view.shape)}, {as_sizes(view.strides)}, {to_python(view.offset)}"
+    return f"reinterpret({checked_name(view.base)}, {layout})"
+
+
 def _parameters(kernel: Kernel) -> str:
     return ", ".join(["threads", *map(checked_name, kernel.parameters)])
 
 
 def _is_plain(tree: Choice | Variant) -> bool:
     """Whether there is nothing to choose or allocate. Such a kernel is launched inline, which saves a call."""
-    return isinstance(tree, Variant) and not (tree.workspaces or tree.delegates or tree.rivals)
+    return isinstance(tree, Variant) and not (tree.workspaces or tree.delegates or tree.rivals or tree.products)

@@ -25,12 +25,12 @@ Label: TypeAlias = str | int  # a letter, or a place in an ellipsis, counted fro
 
 
 @composite("matmul", "linalg_matmul")
-def matmul(b: Emitter, x: Value, y: Value) -> Value:
+def matmul(b: Emitter, x: Value, y: Value, rounds_late: bool = False) -> Value:
     rows, columns = x.shape[-2:-1], y.shape[-1:] if y.rank > 1 else ()
     right = y if columns else b.reshape(y, (y.shape[0], 1))
     if right.rank == 2:  # All of x's matrices are one tall matrix.
         tall = b.reshape(x, (sizes.product(x.shape[:-1]), x.shape[-1]))
-        return b.reshape(mm(b, tall, right), (*x.shape[:-1], *columns))
+        return b.reshape(mm(b, tall, right, rounds_late=rounds_late), (*x.shape[:-1], *columns))
     left = x if rows else b.reshape(x, (1, x.shape[0]))
     batch = b.common_shape(left.shape[:-2], right.shape[:-2])
     left, right = (b.broadcast(each, (*batch, *each.shape[-2:])) for each in (left, right))
@@ -42,7 +42,7 @@ def linear(b: Emitter, x: Value, weight: Value, bias: Value | None = None) -> Va
     b.require_equal(x.shape[-1], weight.shape[-1], "the input has {} features, but the weight takes {}")
     if bias and (bias.dtype != x.dtype or bias.rank > 1 or weight.rank != 2):
         raise Unfusible("its bias is not one row, of the input's type")
-    total = matmul(b, x, b.permute(weight, range(weight.rank)[::-1]))
+    total = matmul(b, x, b.permute(weight, range(weight.rank)[::-1]), rounds_late=bias is not None)
     return with_addend(b, total, bias) if bias else total
 
 

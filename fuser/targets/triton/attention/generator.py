@@ -33,7 +33,7 @@ class FlashGenerator(CodeGenerator[FlashSchedule]):
 
     def buckets(self) -> Choice | Variant:
         """Where one result has no columns, the others must still be written."""
-        return decision_tree(self.kernel.facts, self._variant)
+        return decision_tree(self.kernel.facts, self.variant)
 
     def choose(self, ask: Questions) -> Sequence[FlashSchedule]:
         return choose_for_attention(self.forms, self.chip, ask)
