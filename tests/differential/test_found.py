@@ -77,6 +77,7 @@ CASES = [
         "contiguous operands with a permuted result", "x0 - x1",
         x0=counting(33).as_strided((1, 1, 33), (1, 33, 1)), x1=counting(33, 1),
     ),
+    case("a write to one window that is longer than its step", "x0.unfold(1, 3, 2); v0.add_(1)", x0=counting(2, 4)),
     case("a permuted write under vmap", "torch.vmap(lambda t: (t * 2).T.cumsum_(1) + 1)(x0)", x0=counting(2, 3, 4)),
 ]  # fmt: skip
 

@@ -36,11 +36,13 @@ def _is_written(view: fx.Node) -> bool:
 
 
 def unfolded(line: str, x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
-    if not x.dim() or step < size:
+    if not x.dim():
         return x.unfold(dimension, size, step)
     dim, length = dimension % x.dim(), x.shape[dimension]
     count = (length - size) // step + 1
-    if count * step <= length:
+    if step < size and count != 1:
+        return x.unfold(dimension, size, step)
+    if step >= size and count * step <= length:
         return (
             x.narrow(dim, 0, count * step).unflatten(dim, (count, step)).narrow(dim + 1, 0, size).movedim(dim + 1, -1)
         )
