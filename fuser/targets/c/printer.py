@@ -26,7 +26,7 @@ from fuser.loops.printer import FUNCTIONS, NestPrinter
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
-from fuser.targets.c.microkernels import SUFFIXES, microkernels
+from fuser.targets.c.microkernels import INLINE, SUFFIXES, microkernels
 from fuser.targets.c.vectors import IN_REGISTER, VectorSpeller, lane_of
 from fuser.targets.parameters import NAME, Parameters, unique_name
 
@@ -148,7 +148,8 @@ class _CPrinter(NestPrinter):
                 tile = text(e.Address(target, statement.start))
                 self.line(f"fz_transpose_{8 * target.dtype.itemsize}({tile}, {pitch}, {block});")
             case ir.Microkernel(name, dtype, arguments):
-                self.headers["dot.h"] = self.links[microkernels(dtype, name)] = None
+                self.headers |= dict.fromkeys(INLINE.get(name, ["dot.h"]))
+                self.links |= {} if name in INLINE else {microkernels(dtype, name): None}
                 self.line(f"fz_{name}_{SUFFIXES[dtype]}({', '.join(map(text, arguments))});")
             case ir.Scratch():
                 self.with_scratch(statement)

@@ -6,12 +6,12 @@ read from where they lie.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
-from fuser.groups.buffer import Buffer
+from fuser.kernel.attention.walk import OuterProduct
 from fuser.kernel.ir import Ref
 from fuser.kernel.products import Product
 from fuser.loops.expressions import Expr, Extent, Literal, converted, least
@@ -91,36 +91,24 @@ class InnerProduct:
             build.add(Microkernel(name, self.dtype, (result, *operands, terms.length, Extent(0) < number)))
 
 
-def add_outer_products(
-    build: TileBuilder, scope: BlockScope, tile: Rectangle, weights: Mapping[Ref, Slot], totals: Totals
+def add_outer_product(
+    build: TileBuilder, scope: BlockScope, tile: Rectangle, product: OuterProduct, weights: Slot, totals: Totals
 ) -> None:
-    schedule, (rows, positions), panels = build.schedule, tile, dict[torch.dtype, Buffer]()
-    for weight, slot in weights.items():
-        lines, sharing = _lines_of(build, slot, rows), [each for each in schedule.walk.outer if each.weight == weight]
+    schedule, (rows, positions) = build.schedule, tile
+    columns, sums = totals.columns[product.ref], totals.slots[product.ref]
+    width = extent_of(columns)
+    most = min(max(width, 1), MOST_COLUMNS) if isinstance(width, int) else MOST_COLUMNS
+    value = _operand(build, product.value, columns, positions.axes, most, schedule.length)
+    with each_block(build, columns, most) as (block, _):
+        value.prepare(scope, block, positions.axes)
+        result, values = build.address(sums.buffer, block.start * sums.step), value.block(scope, block, positions)
         if schedule.rows_in_lanes:
-            dtype = schedule.kernel.body[sharing[0].ref].dtype
-            if dtype not in panels:
-                panels[dtype] = build.memory("weights_panel", dtype, schedule.height * schedule.length + PANEL_SLACK)
-            panel = build.address(panels[dtype], Extent(0))
-            build.add(Microkernel("pack", slot.dtype, (panel, *lines, positions.length)))
-        for product in sharing:
-            columns, sums = totals.columns[product.ref], totals.slots[product.ref]
-            width = extent_of(columns)
-            most = min(max(width, 1), MOST_COLUMNS) if isinstance(width, int) else MOST_COLUMNS
-            value = _operand(build, product.value, columns, positions.axes, most, schedule.length)
-            with each_block(build, columns, most) as (block, _):
-                value.prepare(scope, block, positions.axes)
-                result, values = (
-                    build.address(sums.buffer, block.start * sums.step),
-                    value.block(scope, block, positions),
-                )
-                if schedule.rows_in_lanes:
-                    name, operands = "dot", [Extent(sums.step), *values, panel, rows.length]
-                else:
-                    name, operands = "dot_few", [Extent(sums.row_step), *lines, *values]
-                build.add(
-                    Microkernel(name, slot.dtype, (result, *operands, positions.length, Literal(True, torch.bool)))
-                )
+            panel = build.memory("panel", sums.dtype, schedule.height * schedule.length + PANEL_SLACK)
+            plain = build.address(weights.buffer, Extent(0)), Extent(weights.step), build.address(panel, Extent(0))
+            name, operands = "dot_plain", [Extent(sums.step), *values, *plain, rows.length]
+        else:
+            name, operands = "dot_few", [Extent(sums.row_step), *_lines_of(build, weights, rows), *values]
+        build.add(Microkernel(name, weights.dtype, (result, *operands, positions.length, Literal(True, torch.bool))))
 
 
 def _lines_of(build: TileBuilder, slot: Slot, rows: Span) -> Lines:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,15 +12,13 @@ from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.groups.buffer import Buffer
 from fuser.kernel.attention.hiding import HIGHEST_FILL
 from fuser.kernel.ir import Ref
-from fuser.loops.expressions import Expr, Extent, Lane, Literal, Primitive, TileAxis, converted, least, where
-from fuser.loops.ir import LoopKind
+from fuser.loops.expressions import Expr, Extent, Lane, Literal, Primitive, TileAxis, converted, where
+from fuser.loops.ir import LoopKind, Microkernel
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of
 from fuser.symbolic.sizes import Size
 from fuser.targets.c.attention.tiles import Rectangle, Slot, TileBuilder, in_whole_vectors
 from fuser.targets.c.products.spans import Span
-
-POSITIONS_AT_ONCE = 4  # They are compared with each other first, since an update of the top waits for the last one.
 
 
 class Totals:
@@ -74,19 +72,13 @@ class Totals:
             build.write(highest, row, build.read(top, row))
         if not self.schedule.rows_in_lanes:
             self.fold_rows("max", scores, tile, highest)
-            return highest
-        with build.loop("position", 0, length, POSITIONS_AT_ONCE) as first:
-            lines = [build.let("line", least(first + n, length - 1) * scores.step) for n in range(POSITIONS_AT_ONCE)]
-            with self._each_row() as row:
-                terms = [build.let("score", build.read(scores.buffer, line + row)) for line in lines]
-                build.write(highest, row, self._greatest([self._greatest(terms), build.read(highest, row)]))
+        elif scores.dtype == torch.float32:
+            places = (build.address(each, Extent(0)) for each in (highest, scores.buffer))
+            build.add(Microkernel("highest", scores.dtype, (*places, Extent(scores.step), self.lanes, length)))
+        else:
+            with build.loop("position", 0, length) as position, self._each_row() as row:
+                build.write(highest, row, build.read(scores.buffer, position * scores.step + row), kind="max")
         return highest
-
-    def _greatest(self, terms: Sequence[Expr]) -> Expr:
-        if len(terms) == 1:
-            return terms[0]
-        halves = self._greatest(terms[: len(terms) // 2]), self._greatest(terms[len(terms) // 2 :])
-        return self.build.let("greater", Primitive("maximum", halves))
 
     def fold_rows(self, kind: str, terms: Slot, tile: Rectangle, into: Buffer) -> None:
         """For a tile whose positions are in the lanes."""
@@ -158,7 +150,9 @@ class Totals:
         if top is not None:
             highest = build.memory("highest", self.slots[top].dtype, self.schedule.height)
             with self._each_row() as row:
-                build.write(highest, row, self._greatest([build.read(self.slots[top].buffer, row), theirs(top, row)]))
+                build.write(
+                    highest, row, Primitive("maximum", (build.read(self.slots[top].buffer, row), theirs(top, row)))
+                )
             self.raise_top(highest)
             rescaled = self._rescaling(lambda row: theirs(top, row), highest)
         for ref in (ref for ref in self.slots if ref != top):

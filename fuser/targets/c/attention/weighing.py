@@ -16,12 +16,16 @@ from dataclasses import replace
 
 import torch
 
-from fuser.kernel.ir import Constant, KernelIR, Ref
+from fuser.graph.primitives.elementwise import ELEMENTWISE
+from fuser.kernel.ir import Apply, Constant, KernelIR, Ref
 from fuser.targets.c.attention.effects import InnerEffects
+from fuser.targets.c.attention.schedule import from_products
 from fuser.targets.c.attention.staging import Staging
 from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder, as_lanes
 from fuser.targets.c.attention.totals import Totals
 from fuser.targets.c.products.spans import BlockScope
+
+COSTLY = 8  # as an exponential is
 
 
 class Weighing:
@@ -33,12 +37,23 @@ class Weighing:
         kept = [*(product.weight for product in walk.outer), *self.effects.operands]
         kept += [] if self.schedule.rows_in_lanes else self.terms.values()
         self.score = None if walk.top is None else ops[walk.top].args[0]
-        self.scored = self.products  # the tiles that there are once the top is known
-        if self.score is not None:
-            later = self._read_by([*kept, *self.terms.values()], [self.score, *products])
-            self.scored = self._placed([self.score], self.products, later)
+        wanted = [*kept, *self.terms.values()]
+        first = self._before_a_costly_op(wanted) if self.score is None else [self.score]
+        self.scored = self._placed(first, self.products, self._read_by(wanted, [*first, *products]))
         self.weighed = self._placed(kept, self.scored, still_needed=kept)
-        self.weights = {product.weight: self.weighed[product.weight] for product in walk.outer}
+
+    def _before_a_costly_op(self, roots: list[Ref]) -> list[Ref]:
+        """The last costly op that another needs, such as a soft cap's tanh, if there is one.
+
+        It gets a loop of its own, since a processor cannot overlap the iterations of one very long chain.
+        """
+        kernel, scores = self.schedule.kernel, from_products(self.schedule.walk)
+
+        def costly(refs: Iterable[Ref]) -> list[Ref]:
+            ops = ((ref, kernel.body[ref]) for ref in kernel.needed_for(refs) if ref in scores)
+            return [ref for ref, op in ops if isinstance(op, Apply) and ELEMENTWISE[op.name].cost >= COSTLY]
+
+        return costly(used for ref in costly(roots) for used in kernel.body[ref].uses)[-1:]
 
     def _read_by(self, roots: list[Ref], given: Iterable[Ref]) -> set[Ref]:
         kernel, known = self.schedule.kernel, {*given, self.schedule.walk.top}
@@ -67,9 +82,9 @@ class Weighing:
             combined = {slot: ("add", ref) for slot, ref in sums.items()}
             Step(kernel, given, written, combined=combined).write(scope, padded, in_lanes)
 
+        step(self.products, self.scored, {})
         given = dict(self.scored)
         if top is not None and self.score is not None:
-            step(self.products, self.scored, {})
             totals.raise_top(totals.maximum_of(self.scored[self.score], tile))
             given[top] = totals.slots[top]
         if in_lanes:

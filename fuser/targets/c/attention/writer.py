@@ -16,14 +16,15 @@ from contextlib import contextmanager
 
 import torch
 
+from fuser.kernel.ir import Apply
 from fuser.loops.expressions import Divide, Expr, Extent, Literal, greatest, least, negated, where
-from fuser.loops.ir import LoopKind, Nest
+from fuser.loops.ir import LoopKind, Microkernel, Nest
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size
 from fuser.targets.c.attention import skips
 from fuser.targets.c.attention.closing import close
-from fuser.targets.c.attention.products import InnerProduct, add_outer_products
+from fuser.targets.c.attention.products import InnerProduct, add_outer_product
 from fuser.targets.c.attention.schedule import WalkSchedule
 from fuser.targets.c.attention.tiles import Rectangle, TileBuilder
 from fuser.targets.c.attention.totals import Totals
@@ -150,6 +151,7 @@ class WalkWriter:
             first = build.let("first", first + share * length)
             end = build.let("end_of_walk", least(first + length, end))
         with (
+            self._flushing_subnormals(),
             self._each_tile(task, totals.rows, first, end) as (scope, tile),
             skips.unless_hidden(build, scope, tile, may_skip),
         ):
@@ -164,7 +166,20 @@ class WalkWriter:
             else:
                 weighing.write(scope, tile, masks={})
             weighing.do_effects(scope, tile)
-            add_outer_products(build, scope, tile, weighing.weights, totals)
+            for outer in self.walk.outer:
+                add_outer_product(build, scope, tile, outer, weighing.weighed[outer.weight], totals)
+
+    @contextmanager
+    def _flushing_subnormals(self) -> Iterator[None]:
+        """Only for a softmax, whose greatest weight is near 1, so that nothing which counts is lost."""
+        build, ops = self.build, self.schedule.kernel.body
+        if not any(isinstance(op, Apply) and op.name == "exp_nonpositive" for op in ops):
+            yield
+            return
+        saved = build.address(build.memory("float_mode", torch.int32, 1), Extent(0))
+        build.add(Microkernel("flush_subnormals", torch.float32, [saved]))
+        yield
+        build.add(Microkernel("stop_flushing", torch.float32, [saved]))
 
     @contextmanager
     def _each_tile(

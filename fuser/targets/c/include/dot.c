@@ -203,3 +203,25 @@ void NAMED(fz_dot)(sum *acc, int64_t pitch, const element *data, const int64_t *
         dot_slab(acc, pitch, &part, slab, panel_lines, accumulate || k > 0);
     }
 }
+
+void NAMED(fz_dot_plain)(sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step,
+                         int64_t lines, const element *plain, int64_t plain_pitch, sum *panel, int64_t panel_lines,
+                         int64_t depth, int accumulate) {
+    const int64_t vectors = vectors_in(panel_lines);
+    if (sizeof(element) == sizeof(word) && vectors <= VECTORS && plain_pitch == vectors * LANES) {
+        panel = (sum *)plain;
+    } else if (sizeof(element) == sizeof(word) && depth <= SLAB_DEPTH) {
+        vector *to = (vector *)panel;
+        for (int64_t done = 0, width; done < vectors; done += width) {
+            width = strip_vectors(vectors - done);
+            for (int64_t k = 0; k < depth; k++, to += width)
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    if (v < width) to[v] = ((const vector *)(plain + k * plain_pitch))[done + v];
+        }
+    } else {
+        int64_t adjacent[64];
+        for (int i = 0; i < 64; i++) adjacent[i] = i;
+        NAMED(fz_pack)(panel, plain, adjacent, plain_pitch, vectors * LANES, depth);
+    }
+    NAMED(fz_dot)(acc, pitch, data, starts, step, lines, panel, panel_lines, depth, accumulate);
+}

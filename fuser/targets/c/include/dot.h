@@ -16,6 +16,10 @@
  * into blocks stays accurate. A depth of more than 384 (192 for float64) may be cut into such blocks here.
  * An element's bits depend on its two lines alone, not on its place or on how many lines there are.
  *
+ * fz_dot_plain is fz_pack and then fz_dot, for an operand whose element k of line j is plain[k * plain_pitch + j]. It
+ * is aligned to 64 bytes, and has room for whole vectors. Where that is a panel's layout already, nothing is copied.
+ * It has at most 64 lines.
+ *
  * fz_dot_few gives the same sums for two operands of floats, both read from where they lie. It suits a first operand of
  * a few lines. `acc` may have any alignment and pitch. Its bits may differ from fz_dot's.
  *
@@ -28,6 +32,9 @@
     __attribute__((visibility("hidden"))) void fz_dot_##name( \
         sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step, int64_t lines, \
         const sum *panel, int64_t panel_lines, int64_t depth, int accumulate); \
+    __attribute__((visibility("hidden"))) void fz_dot_plain_##name( \
+        sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step, int64_t lines, \
+        const element *plain, int64_t plain_pitch, sum *panel, int64_t panel_lines, int64_t depth, int accumulate); \
     __attribute__((visibility("hidden"))) void fz_dot_few_##name( \
         sum *acc, int64_t pitch, const element *left, const int64_t *left_starts, int64_t left_step, int64_t rows, \
         const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth, int accumulate);
