@@ -116,8 +116,8 @@ class NestBuilder:
         tile = tile | offset.tile | value.tile | (SCALAR if mask is None else mask.tile)
         self.add(Write(buffer, offset, value, mask, tile, kind, atomic))
 
-    def address(self, buffer: Buffer, offset: Expr) -> Address:
-        self._reads[buffer] = None
+    def address(self, buffer: Buffer, offset: Expr, is_written: bool = False) -> Address:
+        (self._writes if is_written else self._reads)[buffer] = None
         return Address(buffer, offset)
 
     def stage(self, stage: Stage) -> None:

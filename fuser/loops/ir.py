@@ -117,7 +117,7 @@ class Stage:
 
 @dataclass(eq=False)
 class Microkernel:
-    """Calls a routine of the target's own, on a block of elements of `dtype`. It writes only scratch memory."""
+    """Calls a routine of the target's own, on a block of elements of `dtype`."""
 
     name: str
     dtype: torch.dtype

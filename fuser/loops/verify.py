@@ -111,7 +111,7 @@ class _NestVerifier:
                 if is_select and types[0] != torch.bool:
                     yield "select needs a truth value first"
             case e.Address(buffer, offset):
-                yield from _access_faults(buffer, offset, None, (*self.nest.reads, *here.scratch))
+                yield from _access_faults(buffer, offset, None, (*self.nest.reads, *self.nest.writes, *here.scratch))
             case e.Read(buffer, offset, mask):
                 yield from _access_faults(buffer, offset, mask, (*self.nest.reads, *here.scratch))
             case e.Dot():

@@ -69,7 +69,8 @@ INLINE void multiply_block(int rows, int vectors, const block *b) {
     sum *acc = b->acc;
     UNROLLED for (int r = 0; r < rows; r++, acc += pitch) {
         if (r == row_count) break;
-        vector_of_sums *to = (vector_of_sums *)acc;
+        typedef vector_of_sums anywhere __attribute__((aligned(sizeof(sum))));
+        anywhere *to = (anywhere *)acc;
         if (accumulate) UNROLLED for (int v = 0; v < vectors; v++) to[v] += (vector_of_sums)sums[r][v];
         else UNROLLED for (int v = 0; v < vectors; v++) to[v] = (vector_of_sums)sums[r][v];
     }

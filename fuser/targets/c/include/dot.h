@@ -11,9 +11,9 @@
  *
  *     acc[i * pitch + j] = (accumulate ? acc[i * pitch + j] : 0) + sum over k of (line i)[k] * (panel's line j)[k]
  *
- * `acc` is aligned to 64 bytes, and `pitch` is a multiple of 16. The columns from `panel_lines` up to the next multiple
- * of 16 may be overwritten. The sum starts from zero, and is added to `acc` last, so that a long product that is cut
- * into blocks stays accurate. A depth of more than 384 (192 for float64) may be cut into such blocks here.
+ * `acc` is best aligned to 64 bytes, with a `pitch` that is a multiple of 16. The columns from `panel_lines` up to the
+ * next multiple of 16 may be overwritten. The sum starts from zero, and is added to `acc` last, so that a long product
+ * that is cut into blocks stays accurate. A depth of more than 384 (192 for float64) may be cut into such blocks here.
  * An element's bits depend on its two lines alone, not on its place or on how many lines there are.
  *
  * fz_dot_plain is fz_pack and then fz_dot, for an operand whose element k of line j is plain[k * plain_pitch + j]. It

@@ -64,7 +64,7 @@ def as_reduction(kernel: KernelIR) -> KernelIR:
     body, moved = Body(kernel.facts), dict[Ref, Ref]()
     for ref, op in enumerate(kernel.body):
         if isinstance(op, Contract):
-            term = body.contract([moved[arg] for arg in op.args], frozenset(), op.tf32)
+            term = body.contract([moved[arg] for arg in op.args], frozenset(), op.tf32, op.rounding)
             moved[ref] = body.add(Reduce(dtype=op.dtype, args=(term,), kind="sum", axes=op.axes))
         else:
             moved[ref] = body.copy(op, moved)

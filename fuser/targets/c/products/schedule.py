@@ -16,22 +16,23 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from fuser.kernel.ir import KernelIR, Load
-from fuser.kernel.products import Products
-from fuser.kernel.tiling import runs_along
+from fuser.kernel.ir import KernelIR, Store
+from fuser.kernel.products import Products, outer_effects
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, extent_of
+from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
 
 VECTOR = 16  # The microkernels take columns in multiples of this.
 ROWS_OF_A_TASK = 12  # a multiple of every microkernel's height
 # On a Zen 5, widths from 128 to 384 and depths from 192 to 384 were within 5% of each other. More rows helped most,
 # since a panel is packed once for each run of them.
-WIDEST_PANEL = 192
-DEEPEST_BLOCK = 384  # as deep as the microkernels go at once. A panel then takes at most 288 KB, which stays in L2.
+WIDEST_PANEL = 192  # unless one of the next divides the columns
+FASTEST_WIDTHS = 192, 256, 128  # multiples of the widest microkernel's
+DEEPEST_BLOCK = 384  # as deep as the microkernels go at once. A panel then takes at most 384 KB, which stays in L2.
 MOST_SUMS = 144 << 10  # elements of all of a tile's accumulators, which share L2 with the panel
 MOST_ROWS = 768
+LEAST_DEPTH_SWAPPED = 128  # With fewer terms, transposing a result costs more than it saves.
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class PanelSchedule:
             return _rounded_up(
                 sizes.maximum(ceildiv(columns, sizes.maximum(ceildiv(columns, WIDEST_PANEL), 1)), 1), VECTOR
             )
-        count = -(-columns // WIDEST_PANEL)
-        return _rounded_up(-(-columns // count), VECTOR if count == 1 else 4 * VECTOR)
+        even = _rounded_up(ceildiv(columns, ceildiv(columns, WIDEST_PANEL)), VECTOR)
+        return next((width for width in FASTEST_WIDTHS if columns % width == 0), even)
 
     @property
     def widest(self) -> int:
@@ -68,6 +69,21 @@ class PanelSchedule:
         rows, fit = extent_of(self.products.rows), MOST_SUMS // (self.widest * len(self.products.products))
         most = min(fit, MOST_ROWS) // ROWS_OF_A_TASK * ROWS_OF_A_TASK
         return min(most, _rounded_up(rows, ROWS_OF_A_TASK)) if isinstance(rows, int) else most
+
+    @property
+    def plain_store(self) -> Store | None:
+        """The only effect, if it just stores the sums in rows that a microkernel can write as it finishes them.
+
+        That saves a pass, in which nothing would overlap with the waits for memory.
+        """
+        products, (first, *others) = self.products, (self.kernel.body[ref] for ref in outer_effects(self.kernel))
+        if others or type(first) is not Store or first.args != tuple(self.kernel.contracts) or not products.rows:
+            return None
+        pitch, lines = first.index.coefficient(products.rows[-1]), (*products.rows, *products.columns)
+        start = first.index - flatten(products.rows) * pitch - flatten(products.columns)
+        fills_vectors = sizes.exact_quotient(extent_of(products.columns), VECTOR) is not None
+        is_plain = self.kernel.along(start).isdisjoint(lines) and first.buffer not in self.kernel.overwritten
+        return first if fills_vectors and is_plain and start.is_affine else None
 
 
 def _rounded_up(size: Size, multiple: int) -> Size:
@@ -91,12 +107,12 @@ def choose_panels(products: Products, ask: Questions) -> PanelSchedule:
 
 
 def _swapping_pays(products: Products, ask: Questions) -> bool:
-    """Packing a linear layer's weight means transposing it. With few rows, it is cheaper to transpose the result."""
-    kernel, (first, *_) = products.kernel, products.products
-    right = (kernel.body[ref] for ref in kernel.needed_for([first.pairs[0][1]]))
-    is_transposed = any(isinstance(op, Load) and runs_along(op, first.axes[-1]) for op in right)
+    """Reading a large weight in place overlaps with multiplying, and packing it does not.
+
+    So with few rows it is cheaper to pack those, and to transpose the result.
+    """
     rows, columns = extent_of(products.rows), extent_of(products.columns)
-    if not is_transposed or sizes.typical(extent_of(first.axes)) < 128:
+    if sizes.typical(extent_of(products.products[0].axes)) < LEAST_DEPTH_SWAPPED:
         return False
     most = min(columns - 1, WIDEST_PANEL) if isinstance(columns, int) else 4 * VECTOR
     return ask.at_most(rows, most)

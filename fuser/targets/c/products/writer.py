@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 
 from fuser.groups.buffer import Buffer
-from fuser.kernel.ir import Ref
+from fuser.kernel.ir import Ref, Store
 from fuser.kernel.products import Product
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Expr, Extent, Literal, least
 from fuser.loops.ir import Microkernel, Nest, Stage
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, extent_of
+from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.lane_loops import with_lane_loops
 from fuser.targets.c.products.effects import write_effects
@@ -29,6 +30,14 @@ Depth = tuple[Axis, ...]
 Operand = OperandInMemory | StagedOperand
 
 
+class Sums(NamedTuple):
+    """Where a task keeps a product's sums: in scratch memory, or in the kernel's result."""
+
+    buffer: Buffer
+    start: Expr
+    pitch: Size
+
+
 class PanelWriter:
     def __init__(self, schedule: PanelSchedule) -> None:
         self.schedule, self.products, self.kernel = schedule, schedule.products, schedule.kernel
@@ -41,7 +50,8 @@ class PanelWriter:
         schedule, products = self.schedule, self.products
         with self.scratch:
             refs = [product.ref for product in products.products]
-            sums = {ref: self._memory("sums", ref, schedule.most_rows * self.pitch) for ref in refs}
+            store = schedule.plain_store
+            tiles = {ref: self._memory("sums", ref, schedule.most_rows * self.pitch) for ref in refs if not store}
             turned = {
                 ref: self._memory("turned", ref, VECTOR * self.turned_pitch) for ref in refs if schedule.is_swapped
             }
@@ -51,12 +61,14 @@ class PanelWriter:
             }
             operands = {depth: self._operands(depth, alike) for depth, alike in products.by_depth.items()}
             with self._each_task() as (task, rows, columns):
+                sums = {ref: Sums(tile, Extent(0), self.pitch) for ref, tile in tiles.items()}
+                sums |= {refs[0]: self._sums_in_place(task, rows, columns, store)} if store else {}
                 for depth, alike in products.by_depth.items():
                     self._multiply(task, rows, columns, depth, alike, *operands[depth], panels[depth], sums)
-                if schedule.is_swapped:
-                    self._finish_turned(task, rows, columns, sums, turned)
-                else:
-                    write_effects(task, rows, columns, sums, self.pitch)
+                if tiles and schedule.is_swapped:
+                    self._finish_turned(task, rows, columns, tiles, turned)
+                elif tiles:
+                    write_effects(task, rows, columns, tiles, self.pitch)
         nest = self.build.finish(schedule.label, work=self._work())
         nest.body = with_lane_loops(nest.body)
         return nest
@@ -70,6 +82,11 @@ class PanelWriter:
 
     def _memory(self, name: str, product: Ref, length: int) -> Buffer:
         return self.scratch.enter_context(self.build.scratch(name, self.kernel.body[product].dtype, length, False))
+
+    def _sums_in_place(self, task: BlockScope, rows: Span, columns: Span, store: Store) -> Sums:
+        pitch = store.index.coefficient(rows.axes[-1])
+        start = task.index(store.index - flatten(rows.axes) * pitch - flatten(columns.axes))
+        return Sums(store.buffer, self.build.let("corner", start + rows.start * pitch + columns.start), pitch)
 
     def _operands(self, depth: Depth, alike: Sequence[Product]) -> tuple[dict[Ref, Operand], dict[Ref, Operand]]:
         """The distinct left operands, and the right ones. The first of each side makes that side's checks."""
@@ -109,16 +126,20 @@ class PanelWriter:
 
     def _multiply(
         self, task: BlockScope, rows: Span, columns: Span, axes: Depth, alike: Sequence[Product],
-        lefts: Mapping[Ref, Operand], rights: Mapping[Ref, Operand], panel: Buffer, sums: Mapping[Ref, Buffer],
+        lefts: Mapping[Ref, Operand], rights: Mapping[Ref, Operand], panel: Buffer, sums: Mapping[Ref, Sums],
     ) -> None:  # fmt: skip
         build, total, block = self.build, extent_of(axes), block_of(axes)
         for operands, lines in ((lefts, rows), (rights, columns)):
             for operand in operands.values():
                 operand.prepare(task, lines, axes)
         if not self.kernel.facts.less(0, total):
-            with build.when(Extent(total).equals(0)), build.loop("cleared", 0, rows.length * self.pitch) as place:
-                for buffer in (sums[product.ref] for product in alike):
-                    build.write(buffer, place, Literal(0, buffer.dtype))
+            with (
+                build.when(Extent(total).equals(0)),
+                build.loop("row", 0, rows.length) as row,
+                build.loop("column", 0, columns.length) as column,
+            ):
+                for buffer, start, pitch in (sums[product.ref] for product in alike):
+                    build.write(buffer, start + row * pitch + column, Literal(0, buffer.dtype))
         with build.loop("first_term", 0, total, block) as first:
             depth = Span(axes, first, build.let("terms", least(Extent(total) - first, block)), block, block)
             packed, started = build.address(panel, Extent(0)), set[Ref]()
@@ -129,7 +150,8 @@ class PanelWriter:
                     adds = Literal(True, torch.bool) if ref in started else Extent(0) < first
                     started.add(ref)
                     with self._each_part(lefts[left], rows) as (part, skipped):
-                        target = build.address(sums[ref], skipped * self.pitch), Extent(self.pitch)
+                        buffer, start, pitch = sums[ref]
+                        target = build.address(buffer, start + skipped * pitch, is_written=True), Extent(pitch)
                         operands_ = *lefts[left].block(task, part, depth), packed, columns.length
                         build.add(Microkernel("dot", dtype, (*target, *operands_, depth.length, adds)))
 

@@ -94,3 +94,9 @@ def test_a_long_sum_is_accurate_and_repeats_with_any_threads(target, by_columns)
         torch.set_num_threads(threads)
     assert torch.equal(*results)
     torch.testing.assert_close(results[0].double(), x.double() @ w.double() + 1, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_one_row_that_no_stream_suits(target, dtype):
+    x, w = torch.randn(1, 70, dtype=dtype), torch.randn(40, 140, dtype=dtype)[:, ::2]
+    generated(target, lambda x, w: F.linear(x, w).relu()).check(x, w)
