@@ -37,6 +37,8 @@ LEAST_S = 30  # in which a stage might finish something
 MOST_BUILDERS, MOST_SLOW_WORKERS = 8, 4  # Each holds gigabytes on the device.
 EXIT_STATUS = {"FAILED": 1, "unfinished": 3, "ok": 0}  # the first that any stage has
 MODEL_ROWS = "minilm", "distilgpt2", "minilm on graphs", "distilgpt2 on graphs"
+PRODUCTS = HERE / "gpu_products.py"
+FOR_PRODUCTS = {"inductor": "max-autotune", "fuser": "fuser,generated"}  # the backends that take these ones' places
 
 
 @dataclass
@@ -96,12 +98,18 @@ def benchmark(table: str, opts: argparse.Namespace) -> tuple[list[str | Path], l
     import spec
     from trial import cases
 
+    backends = opts.backends
     if table == "models":
         command, rows = [HERE / "whole_models.py"], [each for each in MODEL_ROWS if opts.k in each]
+    elif table == "products":
+        command = [HERE / "speed.py", "--device", "cuda", "--workloads", PRODUCTS]
+        forward_first = sorted(cases(spec.load(PRODUCTS, opts.k), False, opts.forward), key=lambda case: case[2])
+        rows = [label for label, *_ in forward_first]
+        backends = ",".join(FOR_PRODUCTS.get(each, each) for each in backends.split(","))
     else:
         command = [HERE / "speed.py", "--device", "cuda", *["--dynamic"] * (table == "dynamic")]
         rows = [label for label, *_ in cases(spec.load(substring=opts.k), table == "dynamic", opts.forward)]
-    return [sys.executable, *command, "--backends", opts.backends], rows[:: opts.sample]
+    return [sys.executable, *command, "--backends", backends], rows[:: opts.sample]
 
 
 def run_rows(run: Run, command: list[str | Path], rows: list[str], log: str, **variables: str) -> dict[str, Any]:
@@ -128,16 +136,20 @@ def record(stage: Stage, name: str, row: dict[str, Any]) -> None:
 def build_benchmarks(run: Run, name: str, stage: Stage) -> None:
     """Compiling takes most of a benchmark's time. So the caches are filled on all cores, before anything is timed."""
     jobs = {}
-    for table in ("models", "static", "dynamic"):
+    for table in ("models", "products", "static", "dynamic"):
         command, rows = benchmark(table, run.opts)
-        size = 1 if table == "models" else 4  # A process takes about as long to start as a row of kernels to compile.
+        # A process takes about as long to start as a row of kernels to compile, but far less than tuning a product.
+        size = 1 if table in ("models", "products") else 4
         left = [label for label in rows if f"{table}: {label}" not in stage["passed"]]
         jobs |= {f"{table}-{i}": (table, command, left[i : i + size]) for i in range(0, len(left), size)}
         stage["planned"] = [*dict.fromkeys([*(stage["planned"] or ()), *(f"{table}: {label}" for label in rows)])]
 
     def build(job: str) -> None:
         table, command, rows = jobs[job]
-        for label, row in run_rows(run, [*command, "--build-only"], rows, f"{name}-{job}", OMP_NUM_THREADS="1").items():
+        variables = {"OMP_NUM_THREADS": "1"}
+        if table == "products":  # Inductor would cache its choices with the graph. Triton's binaries are kept.
+            variables["TORCHINDUCTOR_CACHE_DIR"] = str(run.folder / "discarded")
+        for label, row in run_rows(run, [*command, "--build-only"], rows, f"{name}-{job}", **variables).items():
             record(stage, f"{table}: {label}", {"failed": row["failed"]})
 
     with ThreadPoolExecutor(min(run.opts.workers, MOST_BUILDERS)) as pool:
@@ -159,8 +171,9 @@ def time_benchmark(run: Run, name: str, stage: Stage) -> None:
 
 STAGES: dict[str, tuple[int, Callable[[Run, str, Stage], None]]] = {  # each with its share of the time
     "tests": (8, partial(run_tests, "cuda and not slow", sys.maxsize)),
-    "build": (5, build_benchmarks),
+    "build": (6, build_benchmarks),
     "models": (3, time_benchmark),
+    "products": (3, time_benchmark),
     "static": (2, time_benchmark),
     "dynamic": (2, time_benchmark),
     "slow": (1, partial(run_tests, "cuda and slow", MOST_SLOW_WORKERS)),
@@ -185,14 +198,14 @@ def status_of(stage: Stage) -> str:
 def speed_ups(rows: dict[str, Any]) -> dict[str, float]:
     """Geometric means of fuser's speed over each other backend's, on the rows where both were timed."""
     figures = {}
-    for other in ("eager", "inductor"):
+    for other in ("eager", "inductor", "max-autotune"):
         if times := [row["ms"] for row in rows.values() if {other, "fuser"} <= row.get("ms", {}).keys()]:
             figures[other] = round(statistics.geometric_mean(ms[other] / ms["fuser"] for ms in times), 3)
     return figures
 
 
 def summary(name: str, stage: Stage) -> str:
-    """One line, and then the times of whole models."""
+    """One line, and then the times of whole models and of products."""
     left = "all" if stage["planned"] is None else len(left_of(stage))
     excused = sum(each.get("outcome", "passed") != "passed" for each in stage["passed"].values())
     counts = f"{len(stage['passed']) - excused} passed, {len(stage['failed'])} failed, {left} not reached"
@@ -203,6 +216,8 @@ def summary(name: str, stage: Stage) -> str:
         for shape, times in row.get("shapes", {}).items():
             shown = ", ".join(f"{backend} {ms:.2f}" for backend, ms in times.items())
             lines.append(f"  {label}, {row['weights']} weights, {shape} tokens, in ms: {shown}")
+        if name == "products":
+            lines.append(f"  {label}, in ms: " + ", ".join(f"{backend} {ms:.3f}" for backend, ms in row["ms"].items()))
     return "\n".join(lines)
 
 

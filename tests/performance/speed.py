@@ -21,6 +21,18 @@ from trial import DTYPES, Trial, cases, describe, step
 
 Timer = Callable[[Callable[[], Any]], float]
 Row = dict[str, Any]
+SETTINGS: dict[str, dict[str, Any]] = {  # of `torch.compile`, for the names that are not simply a backend's
+    "static": {"backend": "fuser", "dynamic": False},  # compiled for the second size alone
+    "generated": {"backend": "fuser", "options": {"products": "generated"}},
+    "max-autotune": {"backend": "inductor", "mode": "max-autotune-no-cudagraphs"},
+}
+PAIRS = [
+    ("eager", "inductor"),
+    ("inductor", "fuser"),
+    ("fuser", "static"),
+    ("max-autotune", "fuser"),
+    ("eager", "generated"),
+]
 
 
 def cpu_ms(run: Callable[[], Any]) -> float:
@@ -68,10 +80,7 @@ def copy_gbps(device: str, timer: Timer) -> float:
 
 
 def measure(w: spec.Workload, backward: bool, timer: Timer, opts: argparse.Namespace) -> Row:
-    """With --dynamic: compile at the first size, check at both, time at the second.
-
-    The backend named "static" is fuser, compiled for the second size alone.
-    """
+    """With --dynamic: compile at the first size, check at both, time at the second."""
     torch.compiler.reset()
     dtype, size = DTYPES[opts.dtype], "gpu" if opts.device == "cuda" else "cpu"
     sizes = [size, size + "2"] if opts.dynamic else [size]
@@ -84,8 +93,8 @@ def measure(w: spec.Workload, backward: bool, timer: Timer, opts: argparse.Names
                 continue
             try:
                 if name not in fns:
-                    backend, dynamic = ("fuser", False) if name == "static" else (name, opts.dynamic)
-                    fns[name] = torch.compile(w.fn, backend=backend, fullgraph=True, dynamic=dynamic)
+                    how: dict[str, Any] = {"backend": name, "dynamic": opts.dynamic} | SETTINGS.get(name, {})
+                    fns[name] = torch.compile(w.fn, fullgraph=True, **how)
                 if opts.build_only:
                     step(fns[name], trial.args, trial.seeds)
                 else:
@@ -113,11 +122,11 @@ def show(label: str, row: Row, backends: list[str], pairs: list[tuple[str, str]]
     for name in backends:
         if name in row["ms"]:
             gbps = row["compulsory_bytes"] / row["ms"][name] / 1e6
-            line += f"{row['ms'][name]:11.3f}{gbps:6.0f}{gbps / copy:6.0%}"
+            line += f"{row['ms'][name]:16.3f}{gbps:6.0f}{gbps / copy:6.0%}"
         else:
-            line += f"{'FAILED' if name in row['failed'] else '-':>23}"
+            line += f"{'FAILED' if name in row['failed'] else '-':>28}"
     for pair in pairs:
-        line += f"{r:16.2f}" if (r := ratio(row, *pair)) else f"{'-':>16}"
+        line += f"{r:20.2f}" if (r := ratio(row, *pair)) else f"{'-':>20}"
     print(line, *(f"    {name}: {why}" for name, why in row["failed"].items()), sep="\n", flush=True)
 
 
@@ -152,7 +161,7 @@ def main() -> int:
     cuda = opts.device == "cuda"
     opts.dtype = opts.dtype or ("bfloat16" if cuda else "float32")
     todo = list(cases(spec.load(opts.workloads, opts.k), opts.dynamic, opts.forward))
-    todo = [each for each in todo if not opts.rows or each[0] in opts.rows]
+    todo = [each for label in opts.rows for each in todo if each[0] == label] if opts.rows else todo
     if not todo:
         parser.error("no workload matches")
 
@@ -161,10 +170,10 @@ def main() -> int:
     copy = math.nan if opts.build_only else copy_gbps(opts.device, timer)
     machine = torch.cuda.get_device_name() if cuda else f"cpu, {torch.get_num_threads()} threads"
     setup = f"torch {torch.__version__}, {machine}, {opts.dtype}, dynamic={opts.dynamic}"
-    pairs = [p for p in (("eager", "inductor"), ("inductor", "fuser"), ("fuser", "static")) if {*p} <= {*opts.backends}]
+    pairs = [pair for pair in PAIRS if {*pair} <= {*opts.backends}]
     print(f"{setup}; a copy runs at {copy:.0f} GB/s")
-    header = [f"{name + ' ms':>11}{'GB/s':>6}{'copy':>6}" for name in opts.backends]
-    print(" " * 28, *header, *(f"{'/'.join(pair):>16}" for pair in pairs), sep="")
+    header = [f"{name + ' ms':>16}{'GB/s':>6}{'copy':>6}" for name in opts.backends]
+    print(" " * 28, *header, *(f"{'/'.join(pair):>20}" for pair in pairs), sep="")
     rows: dict[str, Row] = {}
     for label, w, backward in todo:
         rows[label] = measure(w, backward, timer, opts)

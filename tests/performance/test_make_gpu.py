@@ -56,3 +56,10 @@ def test_the_riskiest_tests_come_first_and_then_the_files_take_turns(gpu):
     kernels = [f"tests/fuser/targets/{each}" for each in ("a.py::1", "a.py::2", "b.py::1")]
     risky = ["tests/runtime/toolchain/c.py::1", "tests/runtime/d.py::1", "tests/models/e.py::1"]
     assert gpu.gpu_tests.riskiest_first([*kernels, *reversed(risky)]) == [*risky, kernels[0], kernels[2], kernels[1]]
+
+
+def test_products_are_timed_forward_first_and_beside_inductors_best(gpu):
+    command, rows = gpu.benchmark("products", Namespace(backends="eager,inductor,fuser", k="", forward=False, sample=1))
+    assert command[-1] == "eager,max-autotune,fuser,generated"
+    assert (rows[0], "int4_linear fwd" in rows) == ("dense_product fwd", True)
+    assert rows == sorted(rows, key=lambda label: label.endswith("bwd"))
