@@ -122,7 +122,8 @@ class _Deriver:
         seconds: list[Exit] = [each for each in scores.exits if each.node.op == "contract" and each.side]
         self.take(scores, [each.node for each in seconds])
         for node in (*scores.products, *(each.node for each in seconds)):
-            node.origin = node.origin._replace(reason=REASON)
+            if "attention" not in node.origin.op:  # The rule for such an op has given a reason of its own.
+                node.origin = node.origin._replace(reason=REASON)
         side = min((each for each in seconds if each in forward), key=lambda each: self.position[each.node]).side
         assert side is not None
         late = {each.node for each in scores.exits if _is_late(each.node)}

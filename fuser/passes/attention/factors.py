@@ -34,6 +34,8 @@ class Factoring:
 
     def __init__(self, scores: Scores, side: Side) -> None:
         self.scores, self.side = scores, side
+        # A second product rounds its weights anyway. A cast to fewer bytes than that is the user's own wish.
+        self.fewest_bytes = min((x.operand.dtype.itemsize for x in scores.exits if x.node.op == "contract"), default=4)
 
     def is_of_the_row(self, placed: Placed) -> bool:
         return placed.value.op == "full" or self.scores.axes(self.side).isdisjoint(axes_of(self.scores.now(placed.at)))
@@ -51,7 +53,8 @@ class Factoring:
             if node.op in ("reshape", "permute") or (node.op == "broadcast" and set(node.attrs["steps"]) <= {0, 1}):
                 at = settled(in_operand(node, self.scores.now(placed.at), self.scores.route), self.scores.route)
             else:
-                at = placed.at if _converts(node, may_round) else None
+                is_harmless = may_round and node.outputs[0].dtype.itemsize >= self.fewest_bytes
+                at = placed.at if _converts(node, is_harmless) else None
             if at is None:
                 break
             placed = Placed(node.inputs[0], at)

@@ -13,7 +13,7 @@ from fuser.graph.products import allows_tf32, with_addend
 from fuser.graph.views import contents_of
 from fuser.passes.rewriting import Rewriter
 
-_PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.baddbmm.default")
+_PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.baddbmm.default", "aten.matmul.default")
 
 
 class _Lifted(NamedTuple):
@@ -24,9 +24,8 @@ class _Lifted(NamedTuple):
 
 def can_lift(node: Node) -> bool:
     """Whether it is a product that a kernel could have done."""
-    return (
-        node.op == "call" and node.attrs["op"] in _PRODUCTS and node.attrs["by_choice"] and 0 not in node.output.shape
-    )
+    is_a_product = node.op == "call" and node.attrs["op"] in _PRODUCTS and node.attrs["by_choice"]
+    return is_a_product and 0 not in node.output.shape and all(each.rank > 1 for each in node.inputs[-2:])
 
 
 class Lifting:
@@ -46,6 +45,7 @@ class Lifting:
         b, call = Rewriter(self.graph), replace(node)
         b.origin = node.origin
         *addend, left, right = (contents_of(self.graph, each) for each in arguments_of(node))
+        left, right = (b.broadcast(each, (*node.output.shape[:-2], *each.shape[-2:])) for each in (left, right))
         value = b.contract(left, right, left.dtype, allows_tf32(left.dtype))
         self.lifted[b.graph.nodes[-1]] = _Lifted(call, node, b.graph.nodes)
         value = b.relabel(

@@ -154,7 +154,14 @@ class SoftmaxRewriter:
         )
         to = self.scores.result_of(exit_, column).at
         scale = b.exp(self.shifted(self.at(top, to, total, working), to, shifts))
-        return b.narrow(self.with_row_factors(total, to, of_row, scale), node.output.dtype)
+        return b.narrow(self.unless_empty(self.with_row_factors(total, to, of_row, scale)), node.output.dtype)
+
+    def unless_empty(self, result: Value) -> Value:
+        """A sum over no keys is 0, whatever the row's factors are."""
+        b, length = self.b, self.scores.first.output.shape[self.factoring.side.value]
+        if b.facts.less(0, length):
+            return result
+        return b.where(b.eq(b.full((), length, torch.int64, result.device), 0), 0, result)
 
     # Backward
 

@@ -84,6 +84,9 @@ class _Costs:
         self.held = {_unmoved(each) for each in (*results, *operands) if each.node in joint.forward}
         self.written = {node.inputs[0] for node in joint.forward if node.op == "store"}
         self.scores, self.rounded_statistics = _of_attention(nodes)
+        # Attention reads its operands from memory. Saving queries, keys and values apart would copy one projection.
+        products = (node for node in nodes if node.op == "contract" and {node.output, *node.inputs} & self.scores)
+        self.written.update(_unmoved(each) for node in products for each in node.inputs)
         self.distant = {node for node in self._joining_across_calls(nodes) if node.output not in self.scores}
 
     def _joining_across_calls(self, nodes: list[Node]) -> Iterator[Node]:
