@@ -37,6 +37,8 @@ class Emitter:
         self.rough = False  # Inside a composite op whose result is rounded to 16 bits.
         self.eager_random = self.eager_rounding = False  # as the options
         self.products, self.autotune = "library", False  # as the options, but "library" under `eager_rounding`
+        self.target = "auto"  # as the option
+        self.keeps_attention = False  # The user has chosen among the library's kernels, with `sdpa_kernel`.
         self.for_c = False  # The op is known to become C. A rule may then pick a form that suits a CPU.
         self.must_repeat = False  # No result may depend on the order in which a GPU's threads run.
         self.writes_input = False  # Inside an op whose result is written back over the input that it changes.
@@ -51,6 +53,7 @@ class Emitter:
 
     def follow(self, options: Options) -> None:
         self.eager_random, self.eager_rounding = options.eager_random, options.eager_rounding
+        self.target = options.target
         self.products, self.autotune = "library" if options.eager_rounding else options.products, options.autotune
 
     def append(self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], /, **attrs: Any) -> Node:

@@ -14,7 +14,6 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -58,20 +57,6 @@ def fake_like(example: torch.Tensor) -> torch.Tensor:
     """In the fake mode that the backend is to use, which is not the one that made Dynamo's examples."""
     with detect_fake_mode() or FakeTensorMode():
         return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
-
-
-def has_fused_attention(query: torch.Tensor, key: torch.Tensor, has_mask: bool, **how: Any) -> bool:
-    """Whether PyTorch would pick a fused kernel for operands of such types, heads and widths."""
-    if query.is_cuda and not torch.cuda.is_available():
-        return False
-    if not torch.backends.cuda.math_sdp_enabled():  # Asking would raise if no kernel fits.
-        return False
-    like: dict[str, Any] = {"dtype": query.dtype, "device": query.device}
-    with unset_fake_temporarily():
-        q, k = (torch.empty(1, example_size(x.shape[-3]), 16, example_size(x.shape[-1]), **like) for x in (query, key))
-        mask = torch.empty(16, 16, **like) if has_mask else None
-        choice = torch._fused_sdp_choice(q.requires_grad_(query.requires_grad), k, k, mask, **how)
-    return choice != torch.nn.attention.SDPBackend.MATH.value
 
 
 def example_size(size: Any) -> int:

@@ -10,7 +10,6 @@ from torch import fx
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
-_TRANSFORMS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
 # In PyTorch 2.11, the function that leaves them all at once fails on nested ones.
 _LEAVES = {
     "Vmap": "_vmap_decrement_nesting",
@@ -31,8 +30,7 @@ def modes_restored(module: fx.GraphModule | None = None) -> Iterator[None]:
 
     The choice of attention kernels belongs to the whole process, so it is restored only if `module` changes it.
     """
-    blocks = [block for block in module.modules() if isinstance(block, fx.GraphModule)] if module else []
-    restores_attention = any(chooses_attention(block.graph) for block in blocks)
+    restores_attention = module is not None and chooses_attention(module)
     backends = torch.nn.attention._cur_sdpa_kernel_backends()
     depth, is_cached = _autocast_depth(), torch.is_autocast_cache_enabled()
     casts = {
@@ -81,17 +79,13 @@ def restored_on_failure(module: fx.GraphModule | None = None) -> Iterator[None]:
             raise
 
 
-def is_transformed(graph: fx.Graph) -> bool:
-    """Whether some of it runs under `vmap`, `grad`, `jvp` or forward-mode differentiation."""
-    is_inside = torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
-    return is_inside or any(getattr(node.target, "__name__", "") in _TRANSFORMS for node in graph.nodes)
-
-
-def chooses_attention(graph: fx.Graph) -> bool:
+def chooses_attention(module: fx.GraphModule) -> bool:
     """Whether it has a `with sdpa_kernel(...)`."""
-    return bool(graph.find_nodes(op="call_function", target=torch.nn.attention._sdpa_kernel))
+    graphs = (block.graph for block in module.modules() if isinstance(block, fx.GraphModule))
+    return any(graph.find_nodes(op="call_function", target=torch.nn.attention._sdpa_kernel) for graph in graphs)
 
 
-def sets_autocast(graph: fx.Graph) -> bool:
-    changes = torch.amp._enter_autocast, torch.set_autocast_enabled
-    return any(node.target in changes for node in graph.nodes)
+def has_chosen_attention() -> bool:
+    """Whether one is open now. Switching off cuDNN's kernel alone is a common precaution, and chooses no other."""
+    cuda = torch.backends.cuda
+    return not (cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled())

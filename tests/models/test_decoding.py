@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from attending import shapes_in_memory
 from torch.testing import assert_close
 
 import fuser
@@ -47,22 +48,18 @@ def operands(queries, masks, batch=2):
     )
 
 
-def heads_of_keys(report):
-    (call,) = (node for node in report.unfused if "attention" in node.attrs["op"])
-    return call.inputs[1].shape[1]
-
-
-@pytest.mark.parametrize(
-    ("queries", "masks", "batch", "heads"), [(1, 1, 2, 2), (1, 1, 1, 2), (1, 6, 2, 6), (2, 1, 2, 2)]
-)
-def test_repeated_heads_are_read_in_place_unless_one_query_has_a_mask_for_each(queries, masks, batch, heads):
+@pytest.mark.parametrize(("queries", "masks", "batch"), [(1, 1, 2), (1, 1, 1), (1, 6, 2), (2, 1, 2)])
+def test_repeated_heads_are_read_in_place(queries, masks, batch):
     fn, args = grouped(torch.nn.functional.scaled_dot_product_attention), operands(queries, masks, batch)
-    assert_close(fuser.compile(fn, dynamic=False)(*args), fn(*args))
-    assert heads_of_keys(fuser.explain(fn, args, dynamic=False)) == heads
+    assert_close(fuser.compile(fn, dynamic=False, products="generated")(*args), fn(*args))
+    report = fuser.explain(fn, args, dynamic=False, products="generated")
+    assert list(shapes_in_memory(report)) == [(batch, 6, queries, 8)]
 
 
 def test_so_they_are_in_the_graph_of_a_gpu():
     args = operands(1, 1)
     with torch._subclasses.FakeTensorMode():
-        report = fuser.explain(grouped(attention), list(map(fake, args)), dynamic=False, target="sm_90")
-    assert heads_of_keys(report) == 2
+        report = fuser.explain(
+            grouped(attention), list(map(fake, args)), dynamic=False, target="sm_90", products="generated"
+        )
+    assert list(shapes_in_memory(report)) == [(2, 6, 1, 8)]

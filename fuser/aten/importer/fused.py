@@ -36,10 +36,8 @@ def fused(state: ImportState, node: fx.Node, op: OpOverload, args: tuple[Any, ..
     _check_types(state, op, examples, args, kwargs)
     _check_layouts(state, node, examples, base)
 
-    b.device = examples[0].device if examples else b.device
+    state.work_on(examples[0].device if examples else b.device)
     b.writes_input = node in state.written_back
-    b.for_c = not state.uses_triton(b.device)
-    b.must_repeat = not b.for_c and torch.are_deterministic_algorithms_enabled()
     operands = map_leaves(lambda leaf: leaf.pure if isinstance(leaf, Traced) else leaf, (args, kwargs))
     pure_args, pure_kwargs = rounding.operands_for(b, operands, examples)
     first = len(state.graph.nodes)

@@ -6,18 +6,17 @@ An op goes through its rule if it has one that covers its arguments, and otherwi
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fuser.aten.importer import control_flow, extensions, mutations
+from fuser.aten.importer import control_flow, extensions, flex, mutations
+from fuser.aten.importer.attention import LibraryAttention
 from fuser.aten.importer.buffers import Traced, is_dense
 from fuser.aten.importer.fused import fused
 from fuser.aten.importer.losses import ChunkedLosses
-from fuser.aten.importer.rewrites import REWRITES
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.state import ImportState
 from fuser.aten.importer.traced_sizes import TracedEmitter
@@ -62,6 +61,7 @@ class Importer(ImportState):
     ) -> None:
         super().__init__(module, devices, labels, options)
         self.losses = ChunkedLosses(self)
+        self.attention, self.flex = LibraryAttention(self), flex.FlexAttention(self)
 
     def run(self, phase_of: Callable[[fx.Node], Phase] = lambda node: Phase.FORWARD) -> Graph:
         for node in self.module.graph.nodes:
@@ -70,6 +70,8 @@ class Importer(ImportState):
 
     def visit(self, node: fx.Node, phase: Phase = Phase.FORWARD) -> None:
         name = operators.names_of(node.target)[0] if isinstance(node.target, OpOverload) else ""
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() in flex.NAMES:
+            name = node.target.name()
         floats = tuple(leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, float))
         self.b.origin = Origin(name, users_line(node) or self.line, floats, phase)
         self.values[node] = getattr(self, node.op)(node)
@@ -137,21 +139,21 @@ class Importer(ImportState):
         is_allocation = op.namespace == "aten" and name in _ALLOCATIONS and not kwargs.get("pin_memory")
         if is_allocation and example is not None and is_dense(example):
             return allocation(self, node)
-        if (name in REWRITES or rule_for(*operators.names_of(op))) and self.b.origin.phase is not Phase.BACKWARD:
+        if rule_for(*operators.names_of(op)) and self.b.origin.phase is not Phase.BACKWARD:
             if refusals.is_refused(node):
                 return unfused(self, node, op, args, kwargs, refusals.REASON)
             refusals.require_numbers_to_fit(self.b, node)
         is_decomposed = op in REGISTERED and op not in self.decomposing
-        if op.namespace == "aten" and not (self.options.eager_rounding or is_decomposed):
-            if results := self.losses.results_of(node):
-                return results
-            for rewrite in REWRITES.get(name, ()):
-                if results := rewrite(self, node, op, args, kwargs):
-                    return results
+        if not (self.options.eager_rounding or is_decomposed) and (results := self.losses.results_of(node)):
+            return results
         if op is torch.ops.aten.copy_.default and mutations.has_nothing_to_copy(node):
             return args[1]
         try:
-            return extensions.decomposed(self, node) if is_decomposed else fused(self, node, op, args, kwargs)
+            if is_decomposed:
+                return extensions.decomposed(self, node)
+            return (
+                self.attention.results_of(node) if self.attention.takes(node) else fused(self, node, op, args, kwargs)
+            )
         except Unfusible as reason:
             results = unfused(self, node, op, args, kwargs, str(reason))
             call = self.graph.nodes[-1]
@@ -167,9 +169,9 @@ class Importer(ImportState):
             return args[:1] if has_token else None
         if name == mutations.WRAPPER and any(in_place := mutations.written_in_place(node)):
             return mutation(self, node, args, kwargs, in_place)
-        if name == "flex_attention":
-            warnings.warn(f"fuser runs flex_attention unfused, which is slow, at {self.b.origin.line}", stacklevel=1)
         try:
+            if name in flex.NAMES and not kwargs:
+                return self.flex.results_of(node, name, args)
             if name == mutations.TRITON_WRAPPER:
                 return extensions.users_kernel(self, node, kwargs)
             if name not in control_flow.RULES or kwargs:

@@ -84,6 +84,11 @@ class ImportState(abc.ABC):
     def uses_triton(self, device: torch.device) -> bool:
         return not self.options.becomes_c(device.type)
 
+    def work_on(self, device: torch.device) -> None:
+        """Tell the rules that follow where their op runs."""
+        self.b.device, self.b.for_c = device, not self.uses_triton(device)
+        self.b.must_repeat = not self.b.for_c and torch.are_deterministic_algorithms_enabled()
+
     def check_early(self, node: fx.Node, first: int) -> None:
         """See `early_checks`. `node` has become our graph's nodes from position `first` on."""
         if node.graph not in self._early_checks:
@@ -103,6 +108,15 @@ class ImportState(abc.ABC):
         pure = rounding.as_in_memory(self.b, pure) if self.options.eager_rounding else pure
         pure.eager_strides = pure.eager_strides or wanted.strides
         return pure
+
+    def results(self, node: fx.Node, values: Sequence[Value | None], examples: Any = None) -> list[Any]:
+        """`values` as the first results of `node`, or as those whose `examples` are given."""
+        return [
+            None
+            if value is None or example is None
+            else Traced(example, self.as_traced(value, example), escapes=node in self.escaping, origin=self.b.origin)
+            for value, example in zip(values, node.meta["val"] if examples is None else examples)
+        ]
 
     # Inputs
 
@@ -135,6 +149,7 @@ class ImportState(abc.ABC):
         inner = type(self)(module, self.buffers.devices, (), self.options)
         inner.depth, inner.line, inner.bound = self.depth + 1, self.b.origin.line, set(self.bound)
         inner.b.origin, inner.b.examples, inner.graph.facts = Origin(line=inner.line), self.b.examples, self.b.facts
+        inner.b.keeps_attention = self.b.keeps_attention
         return inner
 
     def write_back(self, count: int) -> None:

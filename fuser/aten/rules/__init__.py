@@ -3,6 +3,7 @@
 from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     activation_gradients,
     activations,
+    attention,
     creation,
     diagonals,
     indexing,

@@ -35,9 +35,12 @@ def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
     return _on_a_cpu(b.likely(sides[0][0]), sides[0][1]) if b.for_c else _on_a_gpu(b, sides)
 
 
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    return dtype in _MATRIX_UNITS and bool(torch.cpu.get_capabilities().get(_MATRIX_UNITS[dtype]))
+
+
 def _on_a_cpu(few: int, weight: Value) -> str:
-    unit = _MATRIX_UNITS.get(weight.dtype)
-    if few > FEW_ROWS and unit and torch.cpu.get_capabilities().get(unit):
+    if few > FEW_ROWS and has_matrix_units(weight.dtype):
         raise LibraryIsFaster("the library has the processor's matrix units for this type")
     return "a kernel is faster than the library, and takes in the work around it"
 

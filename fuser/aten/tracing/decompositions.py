@@ -1,7 +1,7 @@
 """The ops that are written in terms of others: by the user, or by PyTorch while it traces.
 
 PyTorch's are the rarer ops. Common ones have rules in `fuser.aten.rules`, which are quicker to apply and give better
-kernels. Nothing that a library does well belongs here, attention least of all.
+kernels. Nothing that a library does well belongs here.
 """
 
 from __future__ import annotations

@@ -187,16 +187,3 @@ def test_prints_and_assertions_keep_their_order(target, capsys):
     with pytest.raises(RuntimeError, match="not positive"):
         compiled(torch.tensor([1.0, -2.0]))
     assert capsys.readouterr().out == "first -1.0\n"
-
-
-@native_only
-def test_flex_attention_runs_unfused_and_says_so(target):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    def fn(q):
-        return flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score * 0.5) + 1
-
-    q = torch.randn(1, 2, 8, 16)
-    with pytest.warns(UserWarning, match="flex_attention unfused, which is slow"):
-        got = target.compile(fn)(q)
-    assert_close(got, torch.nn.functional.scaled_dot_product_attention(q, q, q, scale=0.125) + 1)

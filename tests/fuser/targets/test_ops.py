@@ -447,7 +447,7 @@ def test_interpreted(target, name):
 
 
 # test_ops_corners.py applies the rules that only a GPU's graphs reach; test_optimizers.py reaches Dynamo's `fma`.
-TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma"}
+TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma", "scaled_dot_product_attention"}
 
 
 class Reached(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fuser.aten.rules import Unfusible, rule_for
+from fuser.aten.rules.registry import LibraryIsFaster
 from fuser.frontend.builder.operations import products  # noqa: F401  (importing it adds its ops to COMPOSITES)
 from fuser.frontend.builder.operations.composites import COMPOSITES
 from fuser.frontend.builder.operations.emitter import BuiltEmitter
@@ -70,13 +71,13 @@ def call_aten(b: BuiltEmitter, name: str, args: Sequence[Any], kwargs: dict[str,
         *(each.dtype for each in operands),
         *(each for each in leaves((args, kwargs)) if isinstance(each, torch.dtype)),
     ]
-    reason = "fuser has no rule for it"
+    refusal = Unfusible("fuser has no rule for it")
     if rule is not None and op.namespace == "aten" and all(each in dtypes.SPELLINGS for each in types):
         try:
             return _fused(b, rule, op, args, kwargs)
         except Unfusible as unfusible:
-            reason = str(unfusible)
-    return _unfused(b, op, args, kwargs, reason)
+            refusal = unfusible
+    return _unfused(b, op, args, kwargs, refusal)
 
 
 def _fused(b: BuiltEmitter, rule: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -123,7 +124,7 @@ def _require_sizes(b: BuiltEmitter, name: str, given: dict[str, Any]) -> None:
                 b.require_equal(*pair, f"a dimension of size {{}} has a {word} of size {{}}")
 
 
-def _unfused(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
+def _unfused(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Unfusible) -> Any:
     returned, device = try_op(b, op, args, kwargs)
     known = len(b.learned)
     inferred = infer_shapes(b, op, args, kwargs)
@@ -141,7 +142,8 @@ def _unfused(b: BuiltEmitter, op: Any, args: Sequence[Any], kwargs: dict[str, An
         elif example is not None:
             results.append((path, b.new_symbol("float" if isinstance(example, float) else "int")))
     args, kwargs = map_leaves(lambda each: b.in_memory(each) if isinstance(each, Value) else each, (args, kwargs))
-    add_call(b, op, args, kwargs, results, reason, from_data=len(b.learned) > known)
+    call = add_call(b, op, args, kwargs, results, str(refusal), from_data=len(b.learned) > known)
+    call.attrs = {**call.attrs, "by_choice": isinstance(refusal, LibraryIsFaster)}
     for position, (path, example) in enumerate(pair for pair in operators.with_paths(returned) if pair[1] is not None):
         value = results[position][1]
         is_a_part = isinstance(value, Value) and value.base and value.base.dtype.is_complex != value.dtype.is_complex

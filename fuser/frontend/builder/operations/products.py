@@ -10,11 +10,15 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
 from fuser.aten.rules import Unfusible
 from fuser.aten.rules.diagonals import diagonal
 from fuser.aten.rules.products import mm
-from fuser.aten.rules.registry import axis_of
+from fuser.aten.rules.registry import LibraryIsFaster, axis_of
 from fuser.frontend.builder.operations.composites import composite
+from fuser.frontend.builder.operations.emitter import BuiltEmitter
+from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.products import with_addend
@@ -57,7 +61,7 @@ class _Term(NamedTuple):
 
 
 @composite("einsum")
-def einsum(b: Emitter, equation: str, tensors: Sequence[Value], *, path: Any = None) -> Value:
+def einsum(b: BuiltEmitter, equation: str, tensors: Sequence[Value], *, path: Any = None) -> Value:
     """Multiplies from left to right."""
     if path is not None or len({each.dtype for each in tensors}) != 1 or not tensors[0].dtype.is_floating_point:
         raise Unfusible("it is given a path, or its operands are not floats of one type")
@@ -72,7 +76,7 @@ def einsum(b: Emitter, equation: str, tensors: Sequence[Value], *, path: Any = N
 
 
 @composite("tensordot.default")
-def tensordot(b: Emitter, x: Value, y: Value, x_dims: Sequence[int], y_dims: Sequence[int]) -> Value:
+def tensordot(b: BuiltEmitter, x: Value, y: Value, x_dims: Sequence[int], y_dims: Sequence[int]) -> Value:
     if x.dtype != y.dtype or not x.dtype.is_floating_point:
         raise Unfusible("its operands are not floats of one type")
     shared = {axis_of(theirs, y.rank): axis_of(ours, x.rank) for ours, theirs in zip(x_dims, y_dims, strict=True)}
@@ -81,7 +85,7 @@ def tensordot(b: Emitter, x: Value, y: Value, x_dims: Sequence[int], y_dims: Seq
 
 
 @composite("inner")
-def inner(b: Emitter, x: Value, y: Value) -> Value:
+def inner(b: BuiltEmitter, x: Value, y: Value) -> Value:
     if not (x.rank and y.rank):
         raise Unfusible("it multiplies by a single number")
     b.require_equal(x.shape[-1], y.shape[-1], "cannot multiply rows of {} by rows of {}")
@@ -97,7 +101,7 @@ def _labels(text: str, rank: int) -> list[Label]:
     return [*before, *range(len(letters) - rank if ellipsis else 0, 0), *after]
 
 
-def _multiplied(b: Emitter, terms: Sequence[_Term], result: Sequence[Label]) -> Value:
+def _multiplied(b: BuiltEmitter, terms: Sequence[_Term], result: Sequence[Label]) -> Value:
     """The terms' product, summed over the labels that are not in `result`. A size of 1 broadcasts."""
     terms = [_without_repeats(b, term) for term in terms]
     found: dict[Label, list[sizes.Size]] = {}
@@ -128,7 +132,19 @@ def _summed(b: Emitter, term: _Term, kept: Collection[Label]) -> _Term:
     return _Term(b.reduce("sum", term.value, axes), [x for x in term.labels if x in kept]) if axes else term
 
 
-def _pair(b: Emitter, left: _Term, right: _Term, kept: set[Label]) -> _Term:
+def _matrix_product(b: BuiltEmitter, left: Value, right: Value) -> Value:
+    """Where a library is faster it gets only the product, which may yet turn out to be part of attention."""
+    try:
+        return mm(b, left, right)
+    except LibraryIsFaster as refusal:
+        result = b.new_buffer(left.dtype, (*left.shape[:-1], right.shape[-1]))
+        operands = b.in_memory(left), b.in_memory(right)
+        call = add_call(b, torch.ops.aten.matmul.default, operands, {}, [((), result)], str(refusal))
+        call.attrs = {**call.attrs, "by_choice": True}
+        return result
+
+
+def _pair(b: BuiltEmitter, left: _Term, right: _Term, kept: set[Label]) -> _Term:
     left, right = _summed(b, left, {*kept, *right.labels}), _summed(b, right, {*kept, *left.labels})
     batch = [label for label in left.labels if label in right.labels and label in kept]
     depth = [label for label in left.labels if label not in kept]
@@ -142,4 +158,6 @@ def _pair(b: Emitter, left: _Term, right: _Term, kept: set[Label]) -> _Term:
 
     factors = matrices(left, rows, depth), matrices(right, depth, columns)
     labels = [*batch, *rows, *columns]
-    return _Term(b.reshape(mm(b, *factors) if depth else b.mul(*factors), [size_of[x] for x in labels]), labels)
+    return _Term(
+        b.reshape(_matrix_product(b, *factors) if depth else b.mul(*factors), [size_of[x] for x in labels]), labels
+    )

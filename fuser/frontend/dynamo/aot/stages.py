@@ -25,7 +25,6 @@ from fuser.frontend.dynamo.corrections import foreach, permuted_writes, seeded_b
 from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
 from fuser.frontend.dynamo.describing.graphs import is_plain
 from fuser.frontend.dynamo.repeats import stamping
-from fuser.frontend.dynamo.rewrites import attention
 from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
@@ -37,7 +36,7 @@ from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
 from fuser.torch_private import aot_autograd, autograd_function, context, forward_metadata, patches, state
 
-REWRITES = (attention.with_repeated_heads,)
+CORRECTIONS = (foreach.one_by_one, unfolds.as_slices, permuted_writes.through_a_copy)
 MakeRunner = Callable[[Compilation, bool], Runner]  # The flag says whether it is a backward graph.
 
 
@@ -55,7 +54,7 @@ def compile_traced(
     wrappers. With `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
     """
     refuse_writes(module)
-    stages, rewritten = _Stages(module, inputs, options, make_runner, place, for_report), _rewritten(module, options)
+    stages, corrected = _Stages(module, inputs, options, make_runner, place, for_report), _corrected(module, options)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
         with (
@@ -66,7 +65,7 @@ def compile_traced(
             return trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition)
 
     try:
-        compiled = _traced(rewritten, trace, options)
+        compiled = _traced(corrected, trace, options)
     except RuntimeError as error:
         if not aot_autograd.has_no_common_base(error) or overlap.can_retrace():
             raise
@@ -95,13 +94,10 @@ def _traced(
         return trace(module)
 
 
-def _rewritten(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    """With the corrections applied, and the rewrites unless they could differ from eager."""
-    rules = [foreach.one_by_one, unfolds.as_slices, permuted_writes.through_a_copy]
+def _corrected(module: fx.GraphModule, options: Options) -> fx.GraphModule:
+    rules = [*CORRECTIONS]
     if not options.eager_random:
         rules.append(seeded_blocks.with_a_seed)
-    if not (options.eager_rounding or state.is_transformed(module.graph)):
-        rules += REWRITES
     found = (match(node) for node in module.graph.nodes for match in rules)
     return regions.replaced(module, list(filter(None, found)))
 
@@ -127,6 +123,7 @@ class _Stages:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.labels = list(map(users_name, placeholders))
         self.weights = {i for i, pair in enumerate(zip(placeholders, inputs)) if options.freeze and is_weight(*pair)}
+        self.chooses_attention = state.chooses_attention(module) or state.has_chosen_attention()
         self.written: set[int] = set()  # the positions of inputs
         self.has_merged_inputs = False  # The traced graph has other inputs than Dynamo's, so positions do not match.
         self.common_bases: list[int] = []  # the inputs that stand for several arguments that overlap
@@ -155,6 +152,7 @@ class _Stages:
             guard_ones(aten)
             self.common_bases = aot_autograd.common_bases(aten)
         importer = Importer(aten, DEVICES, labels, self.options)
+        importer.b.keeps_attention = self.chooses_attention
         self.examples = importer.b.examples
         return importer
 

@@ -6,6 +6,7 @@ One graph serves every target, so it must hold no op that tracing picked for a d
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 import re
@@ -39,7 +40,7 @@ from fuser.torch_private.patches import sizes_may_be_one
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
-# Tracing would put the CPU's own kernel in place of each. Left whole, it picks one where the program runs.
+# Tracing would put the CPU's own kernel in place of each. Left whole, it is generated, or picks one where it runs.
 KEPT_WHOLE = ATTENTION, *RECURRENT
 _PICKED_ATTENTION = re.compile("_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?")
 # These ask about sizes only to choose among a library's kernels.
@@ -166,6 +167,8 @@ class _Neutral(fx.Interpreter):
         )
         is_picked = bool(_PICKED_ATTENTION.fullmatch(name)) and uses_one_result
         unguarded = is_picked or _CHOOSES_A_KERNEL.fullmatch(name)
+        if op is ATTENTION or is_picked:
+            _ask_how_attention_broadcasts(**_by_name(op, args, kwargs))
         with (
             exported_programs.as_node(self, node),
             self.tracing.unguarded() if unguarded else contextlib.nullcontext(),
@@ -188,9 +191,8 @@ class _Neutral(fx.Interpreter):
                 return self.views.note(op, args, kwargs, out.copy_(op(*args, **kwargs | {"out": out.clone()})))
             if op is not ATTENTION and not is_picked:
                 return self.views.note(op, args, kwargs, op(*args, **kwargs))
-            schema = operators.schema_of(op)
-            result = _attention(**dict(zip((each.name for each in schema.arguments), args)), **kwargs)
-            unused = [None for _ in schema.returns[1:]]
+            result = _attention(**_by_name(op, args, kwargs))
+            unused = [None for _ in operators.schema_of(op).returns[1:]]
             return (result, *unused) if is_picked else result
 
 
@@ -216,6 +218,24 @@ def _made_a_copy(node: fx.Node) -> bool:
 
 def _on_the_cpu(item: Any) -> Any:
     return torch.device("cpu") if isinstance(item, torch.device) else item
+
+
+def _by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in operators.schema_of(op).arguments), args)) | dict(kwargs)
+
+
+def _ask_how_attention_broadcasts(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Any = None, attn_bias: Any = None, **_: Any
+) -> None:
+    """The op is traced with no guards, but the kernels that stand for it rely on which of its sizes are equal or 1."""
+    pairs = [(query.shape[-1], key.shape[-1]), (key.shape[-2], value.shape[-2])]
+    shapes = [(*each.shape[:-2], 1, 1) for each in (key, value)]
+    shapes += [each.shape for each in (attn_mask, attn_bias) if each is not None]
+    for first, second in itertools.combinations([(*query.shape[:-1], key.shape[-2]), *shapes], 2):
+        pairs += zip(reversed(first), reversed(second))
+    for a, b in pairs:
+        if not any(isinstance(size, int) and size == 1 for size in (a, b)):
+            bool(a == b or a == 1 or b == 1)
 
 
 def _attention(

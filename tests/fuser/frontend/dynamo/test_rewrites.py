@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import math
 from collections import Counter
 
 import pytest
@@ -17,8 +16,6 @@ from fuser.aten.importer import losses
 from fuser.runtime.program.records import Launch
 from fuser.runtime.python.freezing.folding import bound
 from fuser.runtime.toolchain import Toolchain
-
-FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def calls(fn, *args, tolerance=1e-4, dynamic=False, **options):
@@ -40,64 +37,6 @@ def calls(fn, *args, tolerance=1e-4, dynamic=False, **options):
     return Counter(each.name.partition("::")[2] for each in found), {
         each.name.partition("::")[2]: each for each in found
     }
-
-
-def attention(hide=lambda scores, mask: scores, after=lambda weights: weights):
-    def fn(q, k, v, mask):
-        return after(hide(q @ k.transpose(-2, -1) / math.sqrt(8), mask).softmax(-1)) @ v
-
-    return fn
-
-
-@pytest.mark.parametrize(
-    ("fn", "is_rewritten"),
-    [
-        (attention(), True),
-        (attention(after=lambda w: F.dropout(w, 0.1, False)), True),
-        (attention(lambda s, m: s.masked_fill(m, -math.inf)), False),
-        (attention(lambda s, m: s + torch.where(m, torch.finfo(s.dtype).min, 0.0)), True),
-        (attention(lambda s, m: s + torch.where(m, -math.inf, 0.5)), True),
-        (attention(lambda s, m: s.masked_fill(m, -1e9)), False),
-        (attention(after=lambda w: w * (w > 0.1)), False),
-        (attention(after=lambda w: w.half().float()), False),
-        (lambda q, k, v, mask: (q @ k.mT).softmax(-2) @ v, False),
-        (lambda q, k, v, mask: (q @ (c := k.clone()).mT).softmax(-1) @ c.mul_(2) + v, False),
-    ],
-)
-def test_attention_that_is_written_out_even_with_a_row_wholly_hidden(fn, is_rewritten):
-    q, k, v = torch.randn(3, 2, 2, 5, 8)
-    q[0, 0, 3, 0] = math.nan
-    assert (FUSED in calls(fn, q, k, v, torch.ones(5, 5).triu().bool())[0]) == is_rewritten
-
-
-def test_rewritten_attention_has_gradients_with_three_dimensions_too():
-    args = [torch.randn(2, 5, 8, requires_grad=True) for _ in range(3)]
-    with torch.enable_grad():
-        assert FUSED in calls(attention(), *args, None)[0]
-
-
-def test_a_row_that_an_added_mask_hides_has_eagers_gradients():
-    args = [torch.randn(2, 2, 5, 8, requires_grad=True) for _ in range(3)]
-    with torch.enable_grad():
-        assert FUSED not in calls(attention(torch.add), *args, torch.full((5, 5), -1e9).triu())[0]
-
-
-def test_of_two_attentions_that_share_a_product_one_is_rewritten():
-    counts, _ = calls(lambda q, k, v, w: ((q @ k.mT).softmax(-1) @ v).softmax(-1) @ w, *torch.randn(4, 2, 1, 1))
-    assert counts[FUSED] == 1
-
-
-@pytest.mark.parametrize(("axis", "heads"), [(2, 2), (1, 6)])
-def test_heads_that_are_repeated_in_groups_are_not_copied(axis, heads):
-    def fn(q, k, v):
-        k, v = (
-            x.unsqueeze(axis).expand(2, *((3, 2) if axis == 1 else (2, 3)), 5, 8).reshape(2, 6, 5, 8) for x in (k, v)
-        )
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-
-    with torch.enable_grad():
-        _, last = calls(fn, *(torch.randn(2, count, 5, 8, requires_grad=True) for count in (6, 2, 2)))
-    assert last[FUSED].input_shapes[1] == [2, heads, 5, 8]
 
 
 @pytest.mark.parametrize(("products", "calls_left"), [("generated", 0), ("library", 2)])

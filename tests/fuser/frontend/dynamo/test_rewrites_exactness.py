@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import randn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fuser
@@ -26,63 +25,6 @@ def with_gradients(fn):
             return result, torch.autograd.grad(result.sum(), [each for each in args if each.requires_grad])
 
     return run
-
-
-def attend(q, k, v, mask=None):
-    scores = q @ k.mT * 0.25
-    if mask is not None:
-        scores = scores.masked_fill(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1) @ v
-
-
-def test_a_hidden_key_may_hold_anything():
-    q, k, v = randn(1, 2, 1, 16), randn(1, 2, 8, 16), randn(1, 2, 8, 16)
-    k[:, :, 5:] = math.nan
-    agree(attend, q, k, v, torch.arange(8) >= 5)
-
-
-@pytest.mark.parametrize("mask", [None, torch.full((3, 3), -math.inf).triu(1)], ids=["no_mask", "added_mask"])
-def test_scores_that_are_not_finite(mask):
-    fast = fuser.compile(attend, dynamic=False)
-    for operand in range(3):
-        for value in (math.nan, math.inf, -math.inf, -3e38):
-            for rows in (0, 2, slice(None)):
-                args = torch.rand(3, 1, 2, 3, 8) + 2
-                args[operand, 0, 0, rows, 0] = value
-                assert_close(fast(*args, mask).isnan(), attend(*args, mask).isnan())
-
-
-@pytest.mark.parametrize("operand", range(3))
-def test_rows_that_overlap_in_memory(operand):
-    args = [*randn(3, 2, 2, 8, 16)]
-    args[operand] = randn(2, 2, 23).unfold(2, 16, 1)
-    agree(attend, *args)
-
-
-def test_a_hidden_row_that_is_dropped_has_finite_gradients():
-    q, k, v = randn(1, 2, 4, 16, requires_grad=True), randn(1, 2, 8, 16, requires_grad=True), randn(1, 2, 8, 16)
-    hidden, fast = (torch.arange(4) == 3)[:, None].repeat(1, 8), fuser.compile(attend, dynamic=False)
-    assert_close(*(with_gradients(lambda *args, f=f: f(*args)[:, :, :3])(q, k, v, hidden) for f in (fast, attend)))
-
-
-def under_a_choice_of_kernel(q, k, v):
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        return attend(q, k, v)
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda q, k, v: torch.func.jvp(lambda q: attend(q, k, v), (q * 2,), (k.cos(),)),
-        lambda q, k, v: torch.func.grad(lambda q: attend(q, k, v).square().sum())(q),
-        lambda q, k, v: torch.vmap(attend)(q, k, v),
-        lambda q, k, v: attend(q[:, :, k[0, 0, :, 0] > 0], k, v),
-        under_a_choice_of_kernel,
-    ],
-    ids=["jvp", "grad", "vmap", "size_from_data", "sdpa_kernel"],
-)
-def test_attention_in_other_surroundings(fn):
-    agree(fn, *randn(3, 2, 3, 6, 8))
 
 
 def head_loss(x, weight, targets, bias=None):

@@ -118,7 +118,7 @@ def test_a_fault_outside_the_kernels_is_no_ok(monkeypatch):
     def wrongly(node):
         return Region([node], [node], lambda x: [x.cos()], node.args) if node.target == "sin" else None
 
-    monkeypatch.setattr(stages, "REWRITES", [wrongly])
+    monkeypatch.setattr(stages, "CORRECTIONS", [wrongly])
     result = fuser.verify(lambda x: x.sin(), (torch.randn(5, 3),))
     assert str(result).startswith("Wrong: the results are not eager's")
     assert not result
