@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import index_checker
 import torch._dynamo  # noqa: F401 (once, and not in each worker)
 from comparison import on_target
+from differential import attention
 from differential.verdict import Verdict, check, shrink
 from differential.writer import generate
 from isolation import Crashed, Worker
@@ -27,12 +28,20 @@ def trial(seed, simulated, shrunk, mostly_products=False):
     return verdict, str(program)
 
 
+def attention_trial(seed, simulated, *_):
+    """Such a program is short already, and is not shrunk."""
+    program = attention.generate(random.Random(seed))
+    with on_target(simulated), index_checker.watching():
+        return attention.check(program, "triton" if simulated else "cpu"), str(program)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=3000, help="not counting those that cannot be traced")
     parser.add_argument("--sim", action="store_true", help="run Triton kernels under ptxsim")
     parser.add_argument("--products", action="store_true", help="write programs that are mostly matrix products")
+    parser.add_argument("--attention", action="store_true", help="write programs that are one attention each")
     parser.add_argument(
         "--shrink", nargs="*", choices=["wrong", "raised", "tracer", "refused"], default=["wrong", "raised"]
     )
@@ -41,7 +50,9 @@ def main():
     while outcomes.total() - outcomes["tracer"] - outcomes["refused"] < args.count:
         seed = args.first + outcomes.total()
         try:
-            verdict, program = worker.run(trial, seed, args.sim, args.shrink, args.products)
+            verdict, program = worker.run(
+                attention_trial if args.attention else trial, seed, args.sim, args.shrink, args.products
+            )
         except Crashed as error:
             verdict, program = Verdict("crashed", str(error)), ""
         outcomes[verdict.outcome] += 1

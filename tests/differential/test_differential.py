@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from comparison import fresh_memory_is_nan, on_target
+from differential import attention
 from differential.verdict import check, shrink
 from differential.writer import generate
 from hypothesis import HealthCheck, Phase, given, settings
@@ -37,6 +38,12 @@ def test_compiled_ptx_matches_eager(program):
     pytest.importorskip("triton")
     with on_target(simulated=True):
         assert_matches_eager(program, "triton")
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))])
+def test_attention_matches_eager(seed):
+    program = attention.generate(random.Random(seed))
+    assert attention.check(program, "cpu").outcome in ("ok", "tracer"), program
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc's allocator")

@@ -84,7 +84,7 @@ def _exported(fn, example, options):
     return call
 
 
-def _compiled(program, target):
+def compiled(program, target):
     """With no target, by PyTorch's tracer alone."""
     fn, dynamic = program.function(), DYNAMIC[program.way]
     if target is None:
@@ -108,7 +108,7 @@ def _attempt(program, target):
     torch.compiler.reset()
     with rewriting_small_patterns(), fresh_memory_is_nan():  # A fault in these must not pass for the tracer's.
         try:
-            found = _observe(_compiled(program, target), program.arguments())
+            found = _observe(compiled(program, target), program.arguments())
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
             why = f"{type(cause).__name__}: {' '.join(str(cause).split())[:600]}"
