@@ -68,6 +68,15 @@ def int4_words_by_columns(n, k, dtype):
     return decode, words, scales(k // GROUP, 1, n, dtype=dtype)
 
 
+def int4_words(n, k, dtype):
+    def decode(words, s, offsets):
+        nibbles = words[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15
+        return (nibbles.flatten(2).float() * s + offsets).flatten(1).to(dtype)
+
+    words = codes(n, k // GROUP, GROUP // 8, dtype=torch.int32, below=1 << 32)
+    return decode, words, scales(n, k // GROUP, 1, dtype=dtype), scales(n, k // GROUP, 1, dtype=dtype) * -8
+
+
 def table4(n, k, dtype):
     tensors = codes(n, k // GROUP, GROUP // 2), torch.randn(16).to(dtype), scales(n, k // GROUP, 1, dtype=dtype)
     return lambda c, table, s: (table[halves(c).long()] * s).flatten(1), *tensors
@@ -101,7 +110,7 @@ FORMATS = {
         each.__name__: each
         for each in (
             *(by_columns, int8_rows, int8_groups, int4_halves, int4_short_groups, int4_interleaved, int4_signed),
-            *(int4_words_by_columns, table4, table2, checked_table, signs, no_vector_form),
+            *(int4_words, int4_words_by_columns, table4, table2, checked_table, signs, no_vector_form),
         )
     },
 }

@@ -60,7 +60,8 @@ _PRIMITIVES: dict[e.ValueType, dict[str, str]] = {
         "abs": "(fz_floats)((fz_ints){0} & INT32_MAX)",
         "select": "fz_select_floats({0}, {1}, {2})",
     },
-    torch.bfloat16: {"select": _LOGIC["select"]},
+    torch.float16: {"select": "fz_select_halves({0}, {1}, {2})"},
+    **{each: {"select": _LOGIC["select"]} for each in (torch.bfloat16, *dtypes.QUARTERS)},
     torch.bool: {**_LOGIC, "not": "~{0}"},
     **dict.fromkeys(SMALL_INTEGERS, _ON_INTEGERS),
 }  # fmt: skip

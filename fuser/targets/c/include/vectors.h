@@ -98,6 +98,11 @@ FZM_INLINE fz_floats fz_select_floats(fz_ints truth, fz_floats a, fz_floats b) {
     return (fz_floats)fz_select_ints(truth, (fz_ints)a, (fz_ints)b);
 }
 
+FZM_INLINE fz_halves fz_select_halves(fz_ints truth, fz_halves a, fz_halves b) {
+    const fz_halves mask = __builtin_convertvector(truth, fz_halves);
+    return (mask & a) | (~mask & b);
+}
+
 FZM_INLINE fz_floats fz_fma_floats(fz_floats a, fz_floats b, fz_floats c) {
 #if defined(__clang__)
 #pragma clang fp contract(on)
@@ -135,11 +140,7 @@ FZM_INLINE float fz_sum_floats(fz_floats x) {
     return x2[0] + x2[1];
 }
 
-FZM_INLINE int fz_all(fz_ints truth) {
-    int all = -1;
-    for (int lane = 0; lane < FZ_LANES; lane++) all &= truth[lane];
-    return all;
-}
+FZM_INLINE int fz_all(fz_ints truth) { return fz_sum_floats(__builtin_convertvector(truth, fz_floats)) == -FZ_LANES; }
 
 /* table[code % 16] for each lane. */
 FZM_INLINE fz_floats fz_look_up(const float *table, fz_ints code) {

@@ -20,6 +20,7 @@ from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import (
     Address,
     Convert,
+    Divide,
     Expr,
     Extent,
     Lane,
@@ -35,7 +36,7 @@ from fuser.loops.expressions import (
 from fuser.loops.ir import LoopKind
 from fuser.loops.scope import LoopScope
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, Indirect
+from fuser.symbolic.index import Axis, Index, Indirect, Quotient
 from fuser.targets.c.products.spans import BlockScope, Span, each_position, each_run, write_rectangle
 from fuser.targets.c.vectors import (
     HALF_LANES,
@@ -50,6 +51,7 @@ from fuser.targets.c.vectors import (
 
 ENTRIES = 16  # of a table that a `Lookup` reads
 LEAST_SAVED, COSTLY = 2, 6  # ops that a lookup must replace, where it is one instruction and where it is several
+SHORT_GROUPS = 2, 4, 8
 MOST_UNROLLED = 2 * MOST_LANES  # A run of a group's length is too short for a loop.
 
 
@@ -126,6 +128,7 @@ class VectorScope(BlockScope):
 
     along: Axis | None = None
     first: Expr  # its position in the first lane
+    is_aligned = False  # `first` is a multiple of the number of lanes.
 
     @staticmethod
     def inside(outer: BlockScope, kernel: KernelIR) -> VectorScope:
@@ -160,7 +163,24 @@ class VectorScope(BlockScope):
             is_table = op.dtype == torch.float32 and place.extent == ENTRIES and code.dtype in SMALL_INTEGERS
             if is_table and code.tile and not (start := self.index(op.index - Index.of(place))).tile:
                 return Lookup(self.build.address(op.buffer, start), code)
-        return self.build.read(op.buffer, self._offset(op))
+        return self._load_of_groups(op) or self.build.read(op.buffer, self._offset(op))
+
+    def _load_of_groups(self, op: Load) -> Expr | None:
+        """If it reads one element for each short group of lanes, such as a scale: those, each spread over its lanes."""
+        if not self.along or not self.is_aligned:
+            return None
+        for length in SHORT_GROUPS:
+            group = Quotient(Index.of(self.along), length)
+            step = op.index.coefficient(group)
+            if step != 0 and self.along not in self.kernel.along(rest := op.index - Index.of(group) * step):
+                first = self.build.let("group", self.index(rest) + Divide(self.first, length) * step)
+                vector: Expr = Spread(self.build.read(op.buffer, first), IN_REGISTER)
+                for lane in range(length, MOST_LANES, length):
+                    later = self.build.read(op.buffer, first + sizes.mul(step, lane // length))
+                    joined = where(Convert(Lane(REGISTER), torch.int32) < lane, vector, later)
+                    vector = self.build.let("groups", where(Extent(lane) < LANES, joined, vector))
+                return vector
+        return None
 
     def store(self, op: Store, value: Expr, mask: Expr | None, tile: Tile) -> None:
         self.build.write(op.buffer, self._offset(op), value, mask)
@@ -179,15 +199,16 @@ class _HoistingScope(VectorScope):
 
 
 class Decoder:
-    """Evaluates `roots` along `axis`, where `scope` places all the other axes. What they share is evaluated at once."""
+    """Evaluates `roots` along a span's last axis. `scope` places all other axes, so what is shared is evaluated now."""
 
     def __init__(
-        self, scope: VectorScope, roots: Sequence[Ref], axis: Axis, tables: Sequence[Tabulated], scratch: ExitStack
+        self, scope: VectorScope, roots: Sequence[Ref], span: Span, tables: Sequence[Tabulated], scratch: ExitStack
     ) -> None:
-        self.roots, self.axis, self.scalars = roots, axis, scope
+        self.roots, self.axis, self.scalars = roots, span.axes[-1], scope
         self.vectors = _HoistingScope(scope.kernel, scope.build)
         self.vectors.known, self.vectors.origins = scope.known.new_child(), scope.origins
-        self.vectors.hoist(roots, out_of=[axis])
+        self.vectors.is_aligned = len(span.axes) == 1 and sizes.exact_quotient(span.unit, MOST_LANES) is not None
+        self.vectors.hoist(roots, out_of=[self.axis])
         self.tables = {each: self._fill(each, scratch) for each in tables}
 
     def _fill(self, tabulated: Tabulated, scratch: ExitStack) -> Address:
@@ -266,7 +287,7 @@ def walk_run(
     build, axis = scopes[0].build, span.axes[-1]
     whole, tables = in_whole_vectors(build, span, length), tabulated(scopes[0].kernel, roots, axis)
     with ExitStack() as scratch:
-        decoders = [Decoder(scope, roots, axis, tables, scratch) for scope in scopes]
+        decoders = [Decoder(scope, roots, span, tables, scratch) for scope in scopes]
         with each_vector(build, start, whole) as first:
             use([decoder.vector_at(first) for decoder in decoders], first, Lane(REGISTER))
         if not has_no_tail(span):

@@ -106,7 +106,7 @@ def _sum_vectors(block: Block, lines: Sequence[VectorScope], totals: Accumulator
     tables = tabulated(weights.kernel, weights.roots, axis)
     with each_run(block.task, depth) as (run, start, length), ExitStack() as scratch:
         scopes = (with_positions(line, run, depth.axes[:-1]) for line in lines)
-        decoders = [Decoder(scope, weights.roots, axis, tables, scratch) for scope in scopes]
+        decoders = [Decoder(scope, weights.roots, depth, tables, scratch) for scope in scopes]
         before = build.let("before", run.index(flatten(depth.axes) - Index.of(axis)) - depth.start)
         with each_vector(build, start, in_whole_vectors(build, depth, length)) as first:
             decoded = [decoder.vector_at(first) for decoder in decoders]
