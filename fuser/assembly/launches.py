@@ -18,10 +18,11 @@ from fuser.runtime.program.code import Code
 from fuser.runtime.program.costs import Address, Cost, launched_by, way_through
 from fuser.runtime.program.records import Kernel, Variant, variants_of
 from fuser.symbolic import sizes
-from fuser.symbolic.sizes import Scalar, Size
+from fuser.symbolic.sizes import Scalar, Size, typical
 from fuser.targets.triton.pack import Member, pack, parameters_taken
 
 Examples = Mapping[sympy.Symbol, Scalar]
+MOST_RIDING = 1 << 16  # elements. A kernel this small takes less time than a launch.
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,21 @@ def plan_launches(
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4
         is_a_product = any(op.op == "contract" for op in fused.group.ops)
-        kind = "attention" if fused.group.is_attention else "product" if is_a_product else fused.group.label
-        return fused.group.device, fused.hints, None if is_light else kind
+        if fused.group.is_attention:
+            return fused.group.device, fused.hints, "attention", steps[0].code.warps
+        return fused.group.device, fused.hints, None if is_light else "product" if is_a_product else fused.group.label
+
+    of_attention = {each.memory for fused in kernels if fused.group.is_attention for each in fused.buffers}
+
+    def may_ride(rider: Fused, host: Fused) -> bool:
+        """Attention comes with tiny kernels, such as the zeros of a table's gradient. They share a launch near it."""
+        return (
+            not of_attention.isdisjoint(host.results)
+            and rider.group.kind < Kind.REDUCTION
+            and all(typical(each.numel) <= MOST_RIDING for each in rider.buffers)
+            and (rider.group.device, rider.hints) == (host.group.device, host.hints)
+            and usual[rider].variant.steps[0].code.warps <= usual[host].variant.steps[0].code.warps
+        )
 
     def launch(siblings: list[Fused]) -> PlannedLaunch:
         members = [kernels[each] for each in siblings]
@@ -95,7 +109,9 @@ def plan_launches(
         kernel = pack([usual[each] for each in siblings])
         return PlannedLaunch(kernel, siblings, members, next(variants_of(kernel.buckets)))
 
-    steps = find_siblings(plan.steps, kind_of, lambda fused: parameters_taken(usual[fused]) if kind_of(fused) else 0)
+    steps = find_siblings(
+        plan.steps, kind_of, lambda fused: parameters_taken(usual[fused]) if kind_of(fused) else 0, may_ride
+    )
     launches: list[PlannedLaunch | Node] = []
     for step in steps:
         if isinstance(step, Node):

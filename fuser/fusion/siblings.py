@@ -21,12 +21,15 @@ def _writes(step: Fused) -> set[Value]:
 
 
 def find_siblings(
-    steps: Sequence[Fused | Node], kind_of: Callable[[Fused], Hashable | None], parameters_of: Callable[[Fused], int]
+    steps: Sequence[Fused | Node],
+    kind_of: Callable[[Fused], Hashable | None],
+    parameters_of: Callable[[Fused], int],
+    may_ride: Callable[[Fused, Fused], bool] = lambda rider, host: False,
 ) -> list[list[Fused] | Node]:
     """The steps, with launches gathered in lists.
 
-    A launch joins the latest list of its kind, unless it depends on that list or on anything after it. One whose kind
-    is None stays alone.
+    A launch joins the latest list of its kind, unless it depends on that list or on anything after it. Failing that, it
+    joins the earliest list with whose first launch it `may_ride`. One whose kind is None stays alone.
     """
     placed: list[list[Fused] | Node] = []
     # For each kind: where its latest list is in `placed`, and the parameters and bytes that this list has so far.
@@ -36,6 +39,7 @@ def find_siblings(
         each for step in steps if isinstance(step, Fused) for each in step.buffers if each not in step.results
     }
     temporaries.difference_update(each for step in steps if isinstance(step, Node) for each in step.inputs)
+    first_of: dict[int, Fused] = {}
     last_write: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
     viewed_at: dict[Value, int] = {}
@@ -51,8 +55,17 @@ def find_siblings(
         place, taken, held = latest.get(kind, (-1, 0, 0))
         adds = sum(typical(each.numel) * each.dtype.itemsize for each in step.results if each in temporaries)
         if place <= after or taken + parameters_of(step) > MOST_PARAMETERS or (adds and held > MOST_HELD):
-            place, taken, held = len(placed), 0, 0
-            placed.append([])
+            open_lists = sorted(latest.items(), key=lambda item: item[1]) if kind is not None else ()
+            hosts = (
+                (host_kind, state)
+                for host_kind, state in open_lists
+                if state[0] > after
+                and state[1] + parameters_of(step) <= MOST_PARAMETERS
+                and may_ride(step, first_of[state[0]])
+            )
+            kind, (place, taken, held) = next(hosts, (kind, (len(placed), 0, 0)))
+            if first_of.setdefault(place, step) is step:
+                placed.append([])
         siblings = placed[place]
         assert isinstance(siblings, list)
         siblings.append(step)

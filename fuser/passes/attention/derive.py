@@ -11,6 +11,7 @@ from fuser.passes.attention.biases import BiasGradients
 from fuser.passes.attention.lifting import Lifting, can_lift
 from fuser.passes.attention.places import is_pointwise, keeps_elements
 from fuser.passes.attention.reductions import dimensions_along, side_first, side_that_serves_all
+from fuser.passes.attention.roundings import drop_roundings
 from fuser.passes.attention.scores import Exit, Misplaced, Scores, computed_from, is_marked
 from fuser.passes.attention.shifts import drop_gradients_of_shifts
 from fuser.passes.attention.sinks import split_off_sinks
@@ -121,6 +122,7 @@ class _Deriver:
             return self.note(first, "one of their products also multiplies scores")
         seconds: list[Exit] = [each for each in scores.exits if each.node.op == "contract" and each.side]
         self.take(scores, [each.node for each in seconds])
+        drop_roundings(scores)
         for node in (*scores.products, *(each.node for each in seconds)):
             if "attention" not in node.origin.op:  # The rule for such an op has given a reason of its own.
                 node.origin = node.origin._replace(reason=REASON)

@@ -26,6 +26,8 @@ from fuser.targets.parameters import NAME, Parameters, unique_name
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 ATOMICS = {"sum": "add", "max": "max", "min": "min"}
 FLOAT8 = {torch.float8_e4m3fn: "tl.float8e4nv", torch.float8_e5m2: "tl.float8e5"}  # Only `tl.dot` sees these types.
+# A pair of bfloat16s whose low half is zero is a float32. Converting a single one is a slower instruction.
+ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 DIVIDE = """@triton.jit
 def divide{bits}(n, multiplier, shift):
     n = n.to(tl.uint{bits})
@@ -173,6 +175,8 @@ class _TritonPrinter(NestPrinter):
                 return self.primitive(name, list(map(self.operand, operands)), self.concrete(operands[-1].dtype), rough)
             case e.Read():
                 return self.read(value) + (" != 0" if value.dtype == torch.bool else "")
+            case e.Convert(e.Convert(source, torch.bfloat16, False), torch.float32) if self.has_ptx:
+                return _ptx(ROUND_TO_BFLOAT16, self.operand(source))
             case e.Convert(source, dtype, keeps_bits):
                 if self.concrete(source.dtype) == self.concrete(dtype) or (
                     keeps_bits and self.concrete(dtype).itemsize == 1
@@ -214,7 +218,7 @@ class _TritonPrinter(NestPrinter):
         if row.triton_helper:
             self.helpers[row.triton_helper] = None
         if rough and dtype == torch.float32 and row.rough_ptx and self.has_ptx:
-            return f'tl.inline_asm_elementwise("{row.rough_ptx} $0, $1;", "=f,f", [{operands[0]}], tl.float32, True, 1)'
+            return _ptx(f"{row.rough_ptx} $0, $1;", operands[0])
         cheaper = row.rough_triton if rough and dtype == torch.float32 else None
         return (cheaper or pick(row.triton, dtype)).format(*operands)
 
@@ -253,6 +257,11 @@ class _TritonPrinter(NestPrinter):
         joined = [*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]]
         terms = f"tl.reshape({self.spread(prefix.value, prefix.tile)}, {joined})"
         return f"tl.reshape(tl.associative_scan({terms}, {first}, {self.combiner(prefix.kind, prefix.dtype)}), {shape})"
+
+
+def _ptx(instruction: str, operand: str) -> str:
+    """From float32 to float32."""
+    return f'tl.inline_asm_elementwise("{instruction}", "=f,f", [{operand}], tl.float32, True, 1)'
 
 
 def _literal(number: float, dtype: torch.dtype) -> str:

@@ -11,17 +11,21 @@ An atomic addition for each score would take far longer than the products. So ea
             add those terms and the totals to memory
             total = 0, and the row's current place becomes that of its last term
     add the totals to memory
+
+Where a row's place is known to be the same for many steps, those steps only add to its total.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 
 from fuser.kernel.ir import Assert, Ref, Scatter
-from fuser.loops.expressions import INDEX, Convert, Expr, Lane, Literal, Primitive, TileAxis, where
+from fuser.loops.expressions import INDEX, Convert, Expr, Lane, Literal, Primitive, where
 from fuser.targets.triton.attention.forms import needed_by
+from fuser.targets.triton.attention.lanes import FlashLanes
 from fuser.targets.triton.attention.scope import ScoreScope
 
 
@@ -31,28 +35,44 @@ class _RunningTotal(NamedTuple):
 
 
 class InnerEffects:
-    def __init__(self, rows: ScoreScope, row: TileAxis, step: TileAxis, mask: Expr | None) -> None:
-        """Declares what the walk carries. This program does the effects only if `mask` is true."""
+    def __init__(self, rows: ScoreScope, lanes: FlashLanes) -> None:
+        """Declares what the walk carries."""
         self.form, self.kernel, self.build = rows.form, rows.kernel, rows.build
-        self.step, self.mask = step, mask
+        self.step, self.mask = lanes.across, lanes.is_first_of_columns
         self.passed: dict[Ref, Expr] = {}
         self.totals: dict[Ref, _RunningTotal] = {}
         for ref in self.form.walk.inner_effects:
-            op, tile = self.kernel.body[ref], frozenset([row])
+            op, tile = self.kernel.body[ref], frozenset([lanes.row])
             if isinstance(op, Assert):
                 self.passed[ref] = self.build.variable("passed", Literal(1, torch.int32), tile)
             elif isinstance(op, Scatter) and op.kind == "sum" and not op.index.coefficient(self.form.walked[-1]):
                 place = self.build.variable("place", _nowhere(), tile)
                 self.totals[ref] = _RunningTotal(place, self.build.variable("total", Literal(0, op.dtype), tile))
 
-    def take(self, scores: ScoreScope) -> None:
+    def settle(self, rows: ScoreScope) -> list[Ref]:
+        """Before some steps: the scatters for which `rows` already knows each row's one place. Start totals there."""
+        steady = []
+        for ref, (place, total) in self.totals.items():
+            op = self.kernel.body[ref]
+            if all(each in rows.known for each in (*needed_by(op)[1:], *op.index.axes)):
+                self._add_to_memory(ref, place, total)
+                self.build.assign(place, where(rows.writes(ref, self.mask), rows.index(op.index), _nowhere()))
+                self.build.assign(total, Literal(0, op.dtype))
+                steady.append(ref)
+        return steady
+
+    def take(self, scores: ScoreScope, steady: Collection[Ref] = ()) -> None:
         for ref, passed in self.passed.items():
             passes = self.build.let("passes", Convert(scores.passes(ref), torch.int32))
             self.build.assign(
                 passed, Primitive("and", (passed, self.build.fold("min", passes, passes.tile & {self.step})))
             )
-        for ref in self.totals:
-            self._add(scores, ref)
+        for ref, (_, total) in self.totals.items():
+            if ref in steady:
+                terms = scores.value(self.kernel.body[ref].args[0])
+                self.build.assign(total, total + self.build.fold("sum", terms, frozenset([self.step])))
+            else:
+                self._add(scores, ref)
         scores.do((ref for ref in self.form.walk.inner_effects if ref not in {*self.passed, *self.totals}), self.mask)
 
     def finish(self) -> None:

@@ -11,10 +11,11 @@ import torch
 
 from fuser.graph.primitives import dtypes
 from fuser.kernel import tiling
+from fuser.kernel.attention.patterns import exponential_of, relative_lookup_of, scaling_of
 from fuser.kernel.attention.ranges import IntegerRange, range_of
 from fuser.kernel.attention.skipping import Skipping, skipping_of
 from fuser.kernel.attention.walk import Walk, as_walk
-from fuser.kernel.ir import Below, Cast, KernelIR, Load, Op, Position, Ref, Scatter
+from fuser.kernel.ir import Below, Contract, KernelIR, Load, Op, Position, Reduce, Ref, Scatter
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Atom, Axis, Index, extent_of, magnitude
 from fuser.symbolic.sizes import Size, typical
@@ -48,6 +49,10 @@ class FlashForm:
         self.rows: Axes = tuple(sorted(walk.rows, key=lambda axis: axis not in bounding)) or (Axis(-1, 1),)
         cut = -1 if self.bounds or typical(walk.walked[-1].extent) >= LONG else 0
         self.looped, self.walked = walk.walked[:cut], walk.walked[cut:]
+
+        self.exponential = exponential_of(walk)
+        self.scaling = scaling_of(walk, skipping.inside) if self.is_rough else None
+        self.lookup = relative_lookup_of(walk) if len(self.walked) == 1 else None
 
         self.outer = [each for each in walk.outer if not kernel.varies[each.value].isdisjoint(each.columns)]
         self.of_one_column = [each for each in walk.outer if each not in self.outer]  # They are plain sums.
@@ -97,17 +102,17 @@ class FlashForm:
         return [ref for ref in needed if self.varies_along(ref, self.walk.walked)]
 
     @functools.cached_property
-    def is_rough(self) -> bool:
-        """Whether the hardware's approximate functions will do, since eager would round the scores to 16 bits.
+    def from_products(self) -> frozenset[Ref]:
+        """The products and reductions, and all that is computed from them."""
+        found = set[Ref]()
+        for ref, op in enumerate(self.kernel.body):
+            found.update([ref] if isinstance(op, Contract | Reduce) or not found.isdisjoint(op.uses) else [])
+        return frozenset(found)
 
-        They will not where the kernel is asked to round as eager does, since a rounding could then go the other way.
-        """
-        kernel, weights = self.kernel, {each.weight for each in self.walk.outer}
-        rounded = (ref for ref in self.for_each_score if isinstance(kernel.body[ref], Cast) and ref not in weights)
-        is_half = all(self.operand_type(each.ref) in dtypes.HALVES for each in self.walk.inner)
-        tanh = [ref for ref in self.for_each_score if getattr(kernel.body[ref], "name", "") == "tanh"]
-        before = set(kernel.needed_for(tanh, kernel.contracts.__contains__))
-        return is_half and not any(kernel.body[ref].dtype in dtypes.HALVES and ref in before for ref in rounded)
+    @functools.cached_property
+    def is_rough(self) -> bool:
+        """Whether the hardware's approximate functions will do, since eager would round the scores to 16 bits."""
+        return all(self.operand_type(each.ref) in dtypes.HALVES for each in self.walk.inner)
 
     @property
     def restarts(self) -> bool:
@@ -139,7 +144,7 @@ class FlashForm:
     def index_numbers(self) -> set[Size]:
         """Bounds on all that an index must hold. The number of scores is not among them, and may be far greater."""
         kernel = self.kernel
-        ops = (_only_divisions(op) if is_a_count(op) else op for op in kernel.body)
+        ops = map(_as_computed, kernel.body)
         offsets = (magnitude(op.index, kernel.facts) for op in kernel.accesses)
         extents = (extent_of(axes) for axes in ((*self.walk.batch, *self.rows), self.walked, *self.widths))
         return tiling.index_numbers(replace(kernel, body=tuple(ops))).union(offsets, extents)
@@ -155,8 +160,11 @@ def is_a_count(op: Op) -> bool:
     return isinstance(op, Position) and any(weight not in (1, -1) for _, weight in op.index.terms)
 
 
-def _only_divisions(op: Op) -> Op:
-    return replace(op, index=Index(tuple((atom, 1) for atom, _ in op.index.terms)))
+def _as_computed(op: Op) -> Op:
+    """With the index that a `ScoreScope` needs in the index type."""
+    if is_a_count(op):
+        return replace(op, index=Index(tuple((atom, 1) for atom, _ in op.index.terms)))
+    return replace(op, index=op.index - op.limit) if isinstance(op, Below) else op
 
 
 def _needs_top(skipping: Skipping) -> bool:

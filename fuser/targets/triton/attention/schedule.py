@@ -32,11 +32,10 @@ from fuser.symbolic.index import extent_of
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.triton.attention.forms import FlashForm, FlashForms
 from fuser.targets.triton.attention.tiles import (
-    FOR_WARP_GROUPS,
-    FOR_WARPS,
     LEAST,
     LOW,
     LOWEST,
+    TALL,
     FlashTiling,
     Room,
     ScoreTile,
@@ -51,7 +50,8 @@ PROGRAMS = 4  # A split aims at so many for each multiprocessor, since the rows 
 SHORTEST_SHARE = 256  # positions
 MOST_SHARES = 64
 OPERANDS_PER_PARTIAL = 16  # The operands have at least so many bytes for each byte of partial sums written or read.
-RIVALS = 3
+RIVALS = 4
+OTHER_RIVALS = ScoreTile(128, 128, 8), ScoreTile(64, 128, 4)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,8 @@ def _is_narrow(form: FlashForm, ask: Questions) -> bool:
 
 def _tiles(form: FlashForm, chip: Chip, rows: Size) -> list[ScoreTile]:
     """The best first. Under a narrow window, a taller tile would compute more scores that are hidden."""
-    tall = FOR_WARP_GROUPS if chip.has_warp_groups else FOR_WARPS
+    # The two kernels of backward share a launch only if their warps agree, so both take eight.
+    tall = TALL[1:] if chip.has_warp_groups or len(form.walk.inner) > 1 else TALL
     programs = sizes.mul(extent_of(form.walk.batch), ceildiv(rows, tall[0].rows))
     is_small = isinstance(programs, int) and programs < chip.multiprocessors
     tiles = [*(() if is_small or form.is_narrow_window else tall), *LOW, *LOWEST]
@@ -166,7 +167,7 @@ def rivals_for_attention(schedule: FlashSchedule) -> list[FlashSchedule]:
     chosen = schedule.tiling
     tiles = [
         tile
-        for tile in dict.fromkeys([*FOR_WARP_GROUPS, *FOR_WARPS, *LOW, *LOWEST])
+        for tile in dict.fromkeys([*OTHER_RIVALS, *TALL, *LOW, *LOWEST])
         if tile != chosen.tile
         and (tile.rows == chosen.tile.rows or (schedule.shares == 1 and min(tile.rows, chosen.tile.rows) >= 64))
     ]

@@ -9,7 +9,7 @@ import torch
 
 from fuser.graph.formulas import to_formula
 from fuser.graph.primitives.elementwise import LOG2_E
-from fuser.kernel.ir import Apply, Assert, Cast, Constant, Load, Position, Ref, Store
+from fuser.kernel.ir import Apply, Assert, Below, Cast, Constant, Load, Position, Ref, Store
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import (
     Convert,
@@ -19,6 +19,7 @@ from fuser.loops.expressions import (
     Lane,
     Literal,
     Primitive,
+    Read,
     TileAxis,
     all_of,
     converted,
@@ -63,6 +64,19 @@ class ScoreScope(TileScope):
     def value(self, ref: Ref) -> Expr:
         self.evaluate([ref])
         return self.known[ref]
+
+    def hoist_from_walk(self) -> None:
+        """Evaluate what the scores' terms need that is the same for every step."""
+        for ref in self.missing(self.form.terms):
+            op = self.kernel.body[ref]
+            if ref not in self.form.from_products and all(each in self.known for each in (*op.uses, *op.index.axes)):
+                self.evaluate([ref])
+
+    def load(self, op: Load) -> Expr:
+        """An address that is the same in all lanes is that of the first, which is never padding."""
+        read = super().load(op)
+        is_scalar = isinstance(read, Read) and not read.offset.tile and not op.args
+        return self.build.read(op.buffer, self.index(op.index)) if is_scalar else read
 
     def operand(self, ref: Ref) -> Expr:
         """Of a product. It is zero in the lanes that lie past the end of any axis."""
@@ -115,8 +129,17 @@ class ScoreScope(TileScope):
         match op:
             case Position() if is_a_count(op):
                 return self._count(op.index)
+            case Below() if (weight := op.index.coefficient(walked := self.form.walked[-1])) in (1, -1):
+                # With a row's terms on one side and the position on the other, a score takes no addition.
+                rest, position = op.index - Index.of(walked) * weight - op.limit, self.known[walked]
+                return position < self.index(rest * -1) if weight == 1 else self.index(rest) < position
+            case Cast(args=(operand,)) if op.dtype == torch.float32 and (exact := self._before_rounding(operand)):
+                return Convert(Convert(exact, torch.bfloat16), op.dtype)  # The printer has one instruction for the two.
             case Cast(args=(operand,)) if operand in small and op.dtype.is_floating_point:
                 return Convert(self._narrow(operand), op.dtype)
+            case Apply(name="add" | "sub" as name, args=(scaled, bias)) if self._is_biased(scaled, bias):
+                addend = self.known[bias] if name == "add" else Primitive("neg", (self.known[bias],))
+                return Primitive("fma", (*(self.known[arg] for arg in self.kernel.body[scaled].args), addend))
             case Apply(name=name, args=args) if name in _ON_INTEGERS | _COMPARISONS:
                 condition, numbers = (args[:1], args[1:]) if name == "select" else ((), args)
                 if small.issuperset(numbers) and (ref in small or name in _COMPARISONS):
@@ -127,6 +150,17 @@ class ScoreScope(TileScope):
             case Apply(name="tanh", args=(operand,)) if self.form.is_rough and ref in self.form.for_each_score:
                 return Primitive("tanh", (self.known[operand],), rough=True)
         return super()._expression(ref)
+
+    def _is_biased(self, scaled: Ref, bias: Ref) -> bool:
+        """Whether they are scaled scores and a bias for each. Forward and backward agree, and so round alike."""
+        form, op = self.form, self.kernel.body[scaled]
+        is_scaled = isinstance(op, Apply) and op.name == "mul" and any(arg in self.kernel.contracts for arg in op.args)
+        is_for_each = form.varies_along(bias, form.rows) and form.varies_along(bias, form.walk.walked)
+        return form.is_rough and is_scaled and is_for_each and op.dtype == torch.float32
+
+    def _before_rounding(self, ref: Ref) -> Expr | None:
+        op = self.kernel.body[ref]
+        return self.known[op.args[0]] if isinstance(op, Cast) and op.dtype == torch.bfloat16 else None
 
     def _narrow(self, ref: Ref) -> Expr:
         """Triton cancels this conversion against the one that made the int64."""

@@ -6,6 +6,8 @@
     if a mask must be tested:
         move `first` up to the first step that shows a score, and `end` down to the last
         if the step in the middle shows none: find the two ends of that hole
+    the inner steps are those inside every row's bounds
+    if a table is indexed by `position - row`: find the band outside which its index is constant; no inner step is in it
 
 All of that comes before the loops over the steps. A branch in those would keep Triton from loading ahead.
 """
@@ -18,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuser.kernel.attention.patterns import RelativeLookup
 from fuser.kernel.ir import Ref
 from fuser.loops.expressions import (
     INDEX,
@@ -40,31 +43,32 @@ from fuser.targets.triton.attention.scope import ScoreScope
 from fuser.targets.triton.schedule import WARP, power_of_two
 
 FEW_STEPS = 4  # In a walk no longer than this, a second loop or a search costs more than it can save.
+MOST_SCALE = 1e20
 STEPS_FOR_A_HOLE = 16  # Among fewer, no hole is looked for.
 # How many elements a thread tests at once: of a mask that varies along the rows, and of one that does not.
 TESTED_SCORES, TESTED_POSITIONS = 32, 8
 
 
 class StepSpan(NamedTuple):
-    """The steps from `first` up to `end`, less those of the `gap`, which lies between them."""
+    """The steps from `first` up to `end`, less those of the `gaps`, which lie between them in order."""
 
     first: Expr
     end: Expr
-    gap: tuple[Expr, Expr] | None = None
+    gaps: tuple[tuple[Expr, Expr], ...] = ()
 
 
 class SpanFinder:
-    def __init__(self, schedule: FlashSchedule, rows: ScoreScope, lanes: TileAxis) -> None:
-        """`lanes` are those of the rows."""
+    def __init__(self, schedule: FlashSchedule, rows: ScoreScope) -> None:
         self.schedule, self.form, self.skipping = schedule, schedule.form, schedule.form.skipping
-        self.rows, self.lanes, self.build = rows, lanes, rows.build
+        self.rows, self.build = rows, rows.build
+        self.distances: tuple[Expr, Expr] | None = None  # the least and the greatest `position - row`, for a table
         self.step, self.length = schedule.tiling.tile.step, schedule.form.length
         self.steps = ceildiv(self.length, self.step)
         self.is_short = isinstance(self.steps, int) and self.steps <= FEW_STEPS
 
     def spans(self, share: Expr | None) -> tuple[StepSpan | None, StepSpan]:
-        """The steps that are wholly inside the bounds, if a loop with no masks pays for those; and the others."""
-        skipping, let = self.skipping, self.build.let
+        """The inner steps, if a loop of their own pays; and the others."""
+        form, skipping, let = self.form, self.skipping, self.build.let
         first = self._bound(skipping.first, "min", 0, round_up=False)
         end = self._bound(skipping.end, "max", self.steps, round_up=True)
         is_regular = None if skipping.regular is None or self.form.restarts else self.is_regular()
@@ -77,15 +81,25 @@ class SpanFinder:
         if skipping.hidden is not None and not self.is_short:
             shown = let("first", where(is_regular, self._first_shown(first, end), first))
             first, end = shown, let("end", where(is_regular, self._end_of_shown(shown, end), end))
-            if self.form.varies_along(skipping.hidden, self.form.rows):
-                return None, StepSpan(first, end, self._hole(first, end, is_regular))
+            if form.varies_along(skipping.hidden, form.rows) and not form.lookup:
+                return None, StepSpan(first, end, (self._hole(first, end, is_regular),))
         has_masks = skipping.inside or exact_quotient(self.length, self.step) is None
-        if not has_masks or self.is_short or self.form.is_narrow_window:
+        if not (has_masks or form.scaling or form.lookup) or self.is_short or form.is_narrow_window:
             return None, StepSpan(first, end)
-        low = let("first_inside", least(greatest(self._bound(skipping.first, "max", 0, round_up=True), first), end))
+        low = let("first_inner", least(greatest(self._bound(skipping.first, "max", 0, round_up=True), first), end))
         high = self._bound(skipping.end, "min", floordiv(self.length, self.step), round_up=False)
-        high = let("end_inside", greatest(least(high, end), low))
-        return StepSpan(low, high), StepSpan(first, end, (low, high))
+        high = let("end_inner", where(self._scale_is_positive(), greatest(least(high, end), low), low))
+        if not form.lookup:
+            return StepSpan(low, high), StepSpan(first, end, ((low, high),))
+        band = self._band(form.lookup, low, high)
+        return StepSpan(low, high, (band,)), StepSpan(first, end, ((low, band[0]), (band[1], high)))
+
+    def _scale_is_positive(self) -> Expr | None:
+        """Inner steps rely on that, and on its being moderate."""
+        if (scaling := self.form.scaling) is None:
+            return None
+        scale = self.rows.value(scaling.scale)
+        return (Literal(1 / MOST_SCALE, torch.float32) < scale) & (scale < MOST_SCALE)
 
     def _number(self, size: Size) -> Expr:
         """Triton gives a bare number 32 bits, which may not be the type of an index."""
@@ -94,12 +108,62 @@ class SpanFinder:
     def _bound(self, ref: Ref | None, kind: str, otherwise: Size, round_up: bool) -> Expr:
         """The least or the greatest of the rows' bounds, in steps."""
         if ref is None:
-            return Extent(otherwise)
-        bound = self.build.let("bound", Convert(self.rows.value(ref), INDEX))
-        if bound.tile:
-            padding = self._number(self.length if kind == "min" else 0)
-            bound = self.build.fold(kind, where(self.rows.mask(self.form.rows), bound, padding), bound.tile)
+            return self._number(otherwise)
+        bound = self._among_rows(kind, Convert(self.rows.value(ref), INDEX), self.length if kind == "min" else 0)
         return self.build.let("bound", Divide(bound + (self.step - 1) * round_up, self.step))
+
+    def _among_rows(self, kind: str, value: Expr, padding: Size) -> Expr:
+        if not value.tile:
+            return self.build.let("bound", value)
+        return self.build.fold(kind, where(self.rows.mask(self.form.rows), value, self._number(padding)), value.tile)
+
+    # A table that is indexed by `position - row`
+
+    def _band(self, lookup: RelativeLookup, first: Expr, end: Expr) -> tuple[Expr, Expr]:
+        """Among these steps, those in which the table's index may differ from both its first and its last value."""
+        build, row, step = self.build, self.rows.known[lookup.row], self.step
+        top, bottom = self._among_rows("min", row, lookup.row.extent), self._among_rows("max", row, 0)
+        low, high = self.distances = (
+            build.let("least", first * step - bottom),
+            build.let("greatest", end * step - 1 - top),
+        )
+        at_ends = [self._looked_up(lookup, distance) for distance in (low, high)]
+        lanes = TileAxis("distance", WARP * self.schedule.tiling.tile.warps, 1)
+        starts, ends = (build.variable("band", each, frozenset([lanes])) for each in (high + 1, low))
+        with build.loop("distance", low, high + 1, lanes.width) as start:
+            distance = build.let("distance", least(start + Lane(lanes), high))
+            here = self._looked_up(lookup, distance)
+            as_first, as_last = (all_of(*(Primitive("eq", pair) for pair in zip(here, each))) for each in at_ends)
+            build.assign(starts, where(as_first, starts, least(starts, distance)))
+            build.assign(ends, where(as_last, ends, greatest(ends, distance + 1)))
+        before = Divide(greatest(build.fold("min", starts, starts.tile) + top, 0), step)
+        after = Divide(greatest(build.fold("max", ends, ends.tile) + bottom + (step - 1), 0), step)
+        before = build.let("band_start", least(greatest(before, first), end))
+        return before, build.let("band_end", least(greatest(after, before), end))
+
+    def _looked_up(self, lookup: RelativeLookup, distance: Expr) -> list[Expr]:
+        scope = self.rows.for_kernel(self.form.kernel)
+        scope.bind(lookup.row, self._number(0))
+        scope.bind(self.form.walked[0], distance)
+        return [scope.value(ref) for ref in lookup.refs]
+
+    @contextmanager
+    def each_side(self, inner: StepSpan) -> Iterator[tuple[ScoreScope, StepSpan]]:
+        """The inner steps before a table's band, and then those after it, each with a scope that knows the index."""
+        scope, lookup = self.rows.inner(), self.form.lookup
+        if lookup is None or self.distances is None:
+            yield scope, inner
+            return
+        ((before, after),), let = inner.gaps, self.build.let
+        with self.build.loop("side", 0, 2) as side:
+            is_before = let("is_before", side.equals(0))
+            scope.known.update(
+                zip(lookup.refs, self._looked_up(lookup, let("distance", where(is_before, *self.distances))))
+            )
+            yield (
+                scope,
+                StepSpan(let("first", where(is_before, inner.first, after)), where(is_before, before, inner.end)),
+            )
 
     # Tests
 

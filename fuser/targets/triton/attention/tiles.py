@@ -26,10 +26,9 @@ class ScoreTile(NamedTuple):
     warps: int
 
 
-# The best first. A group of four warps multiplies 64 rows at once on an H100. Earlier tensor cores take their operands
-# through registers, so there a warp with 32 rows reads half as much shared memory for each score as one with 16.
-FOR_WARP_GROUPS = ScoreTile(128, 128, 8), ScoreTile(128, 64, 8), ScoreTile(128, 32, 8)
-FOR_WARPS = ScoreTile(128, 64, 4), ScoreTile(128, 64, 8), ScoreTile(128, 32, 8)
+# The best first. With 128 rows, L2 can supply the operands as fast as they are multiplied. Before warp groups, operands
+# pass through registers, and a warp that has 32 rows reads half as much shared memory for each score as one with 16.
+TALL = ScoreTile(128, 64, 4), ScoreTile(128, 64, 8), ScoreTile(128, 32, 8)
 LOW = ScoreTile(64, 64, 4), ScoreTile(64, 32, 4), ScoreTile(64, 16, 4)
 LOWEST = ScoreTile(32, 32, 4), ScoreTile(32, 16, 4), ScoreTile(16, 64, 4), ScoreTile(16, 32, 4), ScoreTile(16, 16, 4)
 
