@@ -210,11 +210,9 @@ def test_widths(target, depth, width, dtype):
 
 
 @slow
-@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [
-    (0, 20, 16, 16), (20, 0, 16, 16), (1, 20, 16, 16), (20, 1, 16, 16), (1, 1, 16, 16), (20, 20, 0, 16), (20, 20, 16, 0),
-])  # fmt: skip
-def test_sizes_of_0_and_1(target, queries, keys, depth, width):
-    check(target, plain, *heads(queries, keys, depth, width), walks=False)
+@pytest.mark.parametrize("sizes", [(0, 20), (20, 0), (1, 20), (20, 1), (1, 1), (20, 20, 0, 16), (20, 20, 16, 0)])
+def test_sizes_of_0_and_1(target, sizes):
+    check(target, plain, *heads(*sizes), walks=False)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(20, 0), (20, 1), (0, 20)])
@@ -312,5 +310,5 @@ def test_an_index_outside_its_table_fails(target):
         lambda q, k, v, t: (q @ k.mT + t[behind(q, k).abs()]).softmax(-1) @ v, products="generated"
     )
     compare(compiled, *long_heads(), numbers(400), gradients=False)
-    with pytest.raises(Exception, match="(?i)index"):
+    with pytest.raises(Exception, match=r"(?i)index"):
         compiled(*long_heads(), numbers(399))

@@ -34,7 +34,7 @@ class _RunningTotal(NamedTuple):
     total: Expr
 
 
-class InnerEffects:
+class StepEffects:
     def __init__(self, rows: ScoreScope, lanes: FlashLanes) -> None:
         """Declares what the walk carries."""
         self.form, self.kernel, self.build = rows.form, rows.kernel, rows.build

@@ -138,8 +138,8 @@ class SpanFinder:
             build.assign(ends, where(as_last, ends, greatest(ends, distance + 1)))
         before = Divide(greatest(build.fold("min", starts, starts.tile) + top, 0), step)
         after = Divide(greatest(build.fold("max", ends, ends.tile) + bottom + (step - 1), 0), step)
-        before = build.let("band_start", least(greatest(before, first), end))
-        return before, build.let("band_end", least(greatest(after, before), end))
+        band_start = build.let("band_start", least(greatest(before, first), end))
+        return band_start, build.let("band_end", least(greatest(after, band_start), end))
 
     def _looked_up(self, lookup: RelativeLookup, distance: Expr) -> list[Expr]:
         scope = self.rows.for_kernel(self.form.kernel)

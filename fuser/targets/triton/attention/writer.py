@@ -20,7 +20,7 @@ from fuser.loops.expressions import Expr, Extent, Lane, Primitive, where
 from fuser.loops.ir import Nest
 from fuser.symbolic import sizes
 from fuser.symbolic.index import extent_of
-from fuser.targets.triton.attention.effects import InnerEffects
+from fuser.targets.triton.attention.effects import StepEffects
 from fuser.targets.triton.attention.lanes import FlashLanes
 from fuser.targets.triton.attention.order import place_of
 from fuser.targets.triton.attention.schedule import FlashSchedule
@@ -100,7 +100,7 @@ class FlashWriter:
     def _walk(self, share: Expr | None) -> None:
         own = self._load(self.rows)
         self.totals = CarriedTotals(self.rows, self.lanes)
-        effects = InnerEffects(self.rows, self.lanes)
+        effects = StepEffects(self.rows, self.lanes)
         with self._each_looped_point(self.rows) as (head, rows):
             finder = SpanFinder(self.schedule, rows)
             inner, others = finder.spans(share)
