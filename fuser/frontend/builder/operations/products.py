@@ -50,7 +50,7 @@ def linear(b: Emitter, x: Value, weight: Value, bias: Value | None = None) -> Va
     return with_addend(b, total, bias) if bias else total
 
 
-class _Term(NamedTuple):
+class _Labelled(NamedTuple):
     """An operand of `einsum`, with a label for each dimension."""
 
     value: Value
@@ -66,7 +66,7 @@ def einsum(b: BuiltEmitter, equation: str, tensors: Sequence[Value], *, path: An
     if path is not None or len({each.dtype for each in tensors}) != 1 or not tensors[0].dtype.is_floating_point:
         raise Unfusible("it is given a path, or its operands are not floats of one type")
     given, arrow, wanted = equation.replace(" ", "").partition("->")
-    terms = [_Term(x, _labels(text, x.rank)) for x, text in zip(tensors, given.split(","), strict=True)]
+    terms = [_Labelled(x, _labels(text, x.rank)) for x, text in zip(tensors, given.split(","), strict=True)]
     every = [label for term in terms for label in term.labels]
     wanted = (
         wanted if arrow else "..." + "".join(sorted(x for x in every if isinstance(x, str) and every.count(x) == 1))
@@ -80,7 +80,7 @@ def tensordot(b: BuiltEmitter, x: Value, y: Value, x_dims: Sequence[int], y_dims
     if x.dtype != y.dtype or not x.dtype.is_floating_point:
         raise Unfusible("its operands are not floats of one type")
     shared = {axis_of(theirs, y.rank): axis_of(ours, x.rank) for ours, theirs in zip(x_dims, y_dims, strict=True)}
-    terms = _Term(x, [*range(x.rank)]), _Term(y, [shared.get(axis, x.rank + axis) for axis in range(y.rank)])
+    terms = _Labelled(x, [*range(x.rank)]), _Labelled(y, [shared.get(axis, x.rank + axis) for axis in range(y.rank)])
     return _multiplied(b, terms, [label for term in terms for label in term.labels if label not in shared.values()])
 
 
@@ -101,7 +101,7 @@ def _labels(text: str, rank: int) -> list[Label]:
     return [*before, *range(len(letters) - rank if ellipsis else 0, 0), *after]
 
 
-def _multiplied(b: BuiltEmitter, terms: Sequence[_Term], result: Sequence[Label]) -> Value:
+def _multiplied(b: BuiltEmitter, terms: Sequence[_Labelled], result: Sequence[Label]) -> Value:
     """The terms' product, summed over the labels that are not in `result`. A size of 1 broadcasts."""
     terms = [_without_repeats(b, term) for term in terms]
     found: dict[Label, list[sizes.Size]] = {}
@@ -109,14 +109,14 @@ def _multiplied(b: BuiltEmitter, terms: Sequence[_Term], result: Sequence[Label]
         for label, size in zip(term.labels, term.value.shape, strict=True):
             found.setdefault(label, []).append(size)
     size_of = {label: functools.reduce(b.common_size, each) for label, each in found.items()}
-    total, *rest = (_Term(b.broadcast(x, [size_of[label] for label in labels]), labels) for x, labels in terms)
+    total, *rest = (_Labelled(b.broadcast(x, [size_of[label] for label in labels]), labels) for x, labels in terms)
     while rest:
         following, *rest = rest
         total = _pair(b, total, following, {*result, *(label for term in rest for label in term.labels)})
     return _summed(b, total, result).arranged(b, result)
 
 
-def _without_repeats(b: Emitter, term: _Term) -> _Term:
+def _without_repeats(b: Emitter, term: _Labelled) -> _Labelled:
     """A label that comes twice takes a diagonal."""
     x, labels = term
     while repeated := [label for label in labels if labels.count(label) > 1]:
@@ -124,12 +124,12 @@ def _without_repeats(b: Emitter, term: _Term) -> _Term:
         b.require_equal(x.shape[plane[0]], x.shape[plane[1]], "a repeated subscript has sizes {} and {}")
         x = diagonal(b, x, 0, *plane)
         labels = [*(label for axis, label in enumerate(labels) if axis not in plane), repeated[0]]
-    return _Term(x, labels)
+    return _Labelled(x, labels)
 
 
-def _summed(b: Emitter, term: _Term, kept: Collection[Label]) -> _Term:
+def _summed(b: Emitter, term: _Labelled, kept: Collection[Label]) -> _Labelled:
     axes = [axis for axis, label in enumerate(term.labels) if label not in kept]
-    return _Term(b.reduce("sum", term.value, axes), [x for x in term.labels if x in kept]) if axes else term
+    return _Labelled(b.reduce("sum", term.value, axes), [x for x in term.labels if x in kept]) if axes else term
 
 
 def _matrix_product(b: BuiltEmitter, left: Value, right: Value) -> Value:
@@ -144,7 +144,7 @@ def _matrix_product(b: BuiltEmitter, left: Value, right: Value) -> Value:
         return result
 
 
-def _pair(b: BuiltEmitter, left: _Term, right: _Term, kept: set[Label]) -> _Term:
+def _pair(b: BuiltEmitter, left: _Labelled, right: _Labelled, kept: set[Label]) -> _Labelled:
     left, right = _summed(b, left, {*kept, *right.labels}), _summed(b, right, {*kept, *left.labels})
     batch = [label for label in left.labels if label in right.labels and label in kept]
     depth = [label for label in left.labels if label not in kept]
@@ -152,12 +152,12 @@ def _pair(b: BuiltEmitter, left: _Term, right: _Term, kept: set[Label]) -> _Term
     columns = [label for label in right.labels if label not in left.labels]
     size_of = dict(zip((*left.labels, *right.labels), (*left.value.shape, *right.value.shape)))
 
-    def matrices(term: _Term, down: list[Label], across: list[Label]) -> Value:
+    def matrices(term: _Labelled, down: list[Label], across: list[Label]) -> Value:
         sides = (sizes.product(map(size_of.__getitem__, side)) for side in (down, across))
         return b.reshape(term.arranged(b, [*batch, *down, *across]), (*map(size_of.__getitem__, batch), *sides))
 
     factors = matrices(left, rows, depth), matrices(right, depth, columns)
     labels = [*batch, *rows, *columns]
-    return _Term(
+    return _Labelled(
         b.reshape(_matrix_product(b, *factors) if depth else b.mul(*factors), [size_of[x] for x in labels]), labels
     )

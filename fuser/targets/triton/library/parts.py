@@ -30,7 +30,7 @@ from fuser.symbolic.sizes import Shape, Size, typical
 Dimensions: TypeAlias = Sequence[Sequence[Axis]]  # for each dimension of a tensor, its axes, the outermost first
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a value lies, for each point of some axes."""
 
     buffer: Buffer
@@ -62,7 +62,7 @@ class KernelParts:
         self.workspaces: list[Workspace] = []
         self._effects = outer_effects(self.kernel)  # that are left for `after`
         self._stages: dict[frozenset[Axis], Extraction] = {}  # the kernels of `before`, by their axes
-        self._staged: dict[tuple[object, ...], Place] = {}
+        self._staged: dict[tuple[object, ...], Location] = {}
         self._sums: dict[Ref, Callable[[Body], Ref]] = {}  # how `after` reads each
         self.calls = [self._call(*each) for each in self._joined()]
         for depth in products.by_depth:
@@ -107,7 +107,7 @@ class KernelParts:
         kernel, lefts, rights = self.kernel, [family[0].pairs[0][0]], [each.pairs[0][1] for each in family]
         left, right = self._place(lefts), self._place(rights, piece)
         stores = (kernel.body[ref] for ref in self._effects)
-        written = next((Place(op.buffer, op.index) for op in stores if isinstance(op, Store)), None)
+        written = next((Location(op.buffer, op.index) for op in stores if isinstance(op, Store)), None)
         batch = [_ordered(self.products.batch, [left, right, written])] if self.products.batch else []
         rows, depth = _ordered(self.products.rows, [left, written]), _ordered(family[0].axes, [left, right])
         columns = _ordered([*self.products.columns, piece], [right, written])
@@ -138,7 +138,7 @@ class KernelParts:
                     return users[0], bias
         return None
 
-    def _place(self, refs: Sequence[Ref], piece: Axis | None = None) -> Place | None:
+    def _place(self, refs: Sequence[Ref], piece: Axis | None = None) -> Location | None:
         """If the values are plain loads, at even steps in one buffer. `piece` picks among them."""
         loads = [op for ref in refs if isinstance(op := self.kernel.body[ref], Load) and not op.args]
         if len(loads) < len(refs) or not loads[0].index.is_affine or loads[0].buffer.by_value:
@@ -146,9 +146,9 @@ class KernelParts:
         first, step = loads[0], sizes.sub(loads[:2][-1].index.constant, loads[0].index.constant)
         if any(op != replace(first, index=first.index + sizes.mul(step, i)) for i, op in enumerate(loads)):
             return None
-        return Place(first.buffer, first.index + Index.of(piece) * step if piece else first.index)
+        return Location(first.buffer, first.index + Index.of(piece) * step if piece else first.index)
 
-    def _strided(self, place: Place, dimensions: Dimensions) -> StridedTensor | None:
+    def _strided(self, place: Location, dimensions: Dimensions) -> StridedTensor | None:
         """None if some dimension's elements do not lie at even steps, going up."""
         strides = tuple(place.at.coefficient(axes[-1]) if axes else 1 for axes in dimensions)
         for axes, stride in zip(dimensions, strides):
@@ -166,7 +166,7 @@ class KernelParts:
         assert found is not None
         return found
 
-    def _write(self, refs: Sequence[Ref], piece: Axis, dimensions: Dimensions) -> Place:
+    def _write(self, refs: Sequence[Ref], piece: Axis, dimensions: Dimensions) -> Location:
         """Compute an operand into a workspace, whose matrices lie as its largest source does."""
         kernel, varies = self.kernel, frozenset[Axis]().union(*(self.kernel.varies[ref] for ref in refs))
         batch, sides = [axes for axes in dimensions[:-2] if not varies.isdisjoint(axes)], dimensions[-2:]
@@ -178,13 +178,13 @@ class KernelParts:
         for number, value in enumerate(stage.take(refs)):
             at = _of_piece(workspace.index, piece, number, kernel.facts)
             stage.body.add(Store(dtype=workspace.buffer.dtype, args=(value,), index=at, buffer=workspace.buffer))
-        return Place(workspace.buffer, workspace.index)
+        return Location(workspace.buffer, workspace.index)
 
     def _result(self, sums: Sequence[Ref], piece: Axis, dimensions: Dimensions, dtype: torch.dtype) -> StridedTensor:
         """Where the library writes: in one of the kernel's own results if it can, and else in a workspace."""
         if not (place := self._take_store(sums[0], dimensions, dtype) if len(sums) == 1 else None):
             workspace = self._workspace(dtype, [axis for axes in dimensions for axis in axes])
-            place = Place(workspace.buffer, workspace.index)
+            place = Location(workspace.buffer, workspace.index)
         for number, ref in enumerate(sums):
             load = Load(dtype=dtype, index=_of_piece(place.at, piece, number, self.kernel.facts), buffer=place.buffer)
             self._sums[ref] = functools.partial(_read, load, self.kernel.body[ref].dtype)
@@ -192,7 +192,7 @@ class KernelParts:
         assert found is not None
         return found
 
-    def _take_store(self, total: Ref, dimensions: Dimensions, dtype: torch.dtype) -> Place | None:
+    def _take_store(self, total: Ref, dimensions: Dimensions, dtype: torch.dtype) -> Location | None:
         """Find a store of `total` that the library can do, and take it off the effects.
 
         It then comes before the other effects. So it must not be to memory whose old contents those may read, as an
@@ -205,7 +205,7 @@ class KernelParts:
                 continue
             is_total = op.args[0] == total or body[op.args[0]] == Cast(dtype=dtype, args=(total,))
             is_safe = (op.buffer.fresh and not has_checks) or len(self._effects) == 1
-            found = self._strided(place := Place(op.buffer, op.index), dimensions)
+            found = self._strided(place := Location(op.buffer, op.index), dimensions)
             if is_total and is_safe and found and 1 in found.strides[-2:]:
                 self._effects.remove(ref)
                 return place
@@ -229,7 +229,7 @@ def _step(at: Index, axis: Axis) -> float:
     return abs(typical(at.coefficient(axis))) or float("inf")
 
 
-def _ordered(axes: Iterable[Axis], places: Iterable[Place | None]) -> list[Axis]:
+def _ordered(axes: Iterable[Axis], places: Iterable[Location | None]) -> list[Axis]:
     """As they lie in the first of `places` that there is."""
     at = next((place.at for place in places if place), Index())
     return sorted((axis for axis in axes if axis.extent != 1), key=lambda axis: -_step(at, axis))
