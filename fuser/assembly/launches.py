@@ -14,6 +14,7 @@ from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Node
 from fuser.graph.primitives.kinds import Kind
 from fuser.options import Options
+from fuser.passes.rewriting import likely
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.costs import Address, Cost, launched_by, way_through
 from fuser.runtime.program.records import Kernel, Variant, variants_of
@@ -83,10 +84,11 @@ def plan_launches(
         if graph.frozen and all(is_frozen(graph, each) for each in fused.buffers):  # It will be run only once.
             return None
         is_light = fused.group.kind < Kind.REDUCTION and steps[0].code.warps <= 4
-        is_a_product = any(op.op == "contract" for op in fused.group.ops)
+        if any(node.op == "contract" for node in fused.nodes):  # Those with equal warps fit a multiprocessor alike.
+            return fused.group.device, fused.hints, "product", steps[0].code.warps
         if fused.group.is_attention:
             return fused.group.device, fused.hints, "attention", steps[0].code.warps
-        return fused.group.device, fused.hints, None if is_light else "product" if is_a_product else fused.group.label
+        return fused.group.device, fused.hints, None if is_light else fused.group.label
 
     of_attention = {each.memory for fused in kernels if fused.group.is_attention for each in fused.buffers}
 
@@ -100,7 +102,11 @@ def plan_launches(
             and usual[rider].variant.steps[0].code.warps <= usual[host].variant.steps[0].code.warps
         )
 
+    def depth(fused: Fused) -> int:
+        return sum(likely(node.inputs[0].shape[-1], examples) for node in fused.nodes if node.op == "contract")
+
     def launch(siblings: list[Fused]) -> PlannedLaunch:
+        siblings = sorted(siblings, key=depth, reverse=True)  # Programs that take longest must not start last.
         members = [kernels[each] for each in siblings]
         if len(siblings) == 1:
             return PlannedLaunch(

@@ -194,6 +194,26 @@ class Convert(Expr):
 
 
 @dataclass(eq=False)
+class BitField(Expr):
+    """The float `bias_in(dtype) + ((byte ^ flipped) >> shift & mask)`: the bias, with the field as its fraction."""
+
+    byte: Expr  # taken as unsigned
+    flipped: int
+    shift: int
+    mask: int  # less than the bias, and than `256 >> shift`
+    dtype: torch.dtype
+
+    @staticmethod
+    def bias_in(dtype: torch.dtype) -> int:
+        """The power of two whose last bit is worth 1."""
+        return round(1 / torch.finfo(dtype).eps)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.byte,)
+
+
+@dataclass(eq=False)
 class Read(Expr):
     """An element of a buffer. Where `mask` is false the result is `other`, or garbage if that is not given."""
 
@@ -266,6 +286,38 @@ class Prefix(Expr):
 
     def __post_init__(self) -> None:
         self.dtype, self.tile = self.value.dtype, self.value.tile | self.over
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(eq=False)
+class Half(Expr):
+    """The first or the second half of a tile's lanes along `axis`. They become the lanes of `half`."""
+
+    value: Expr
+    axis: TileAxis
+    half: TileAxis
+    is_second: bool
+
+    def __post_init__(self) -> None:
+        self.dtype, self.tile = self.value.dtype, self.value.tile - {self.axis} | {self.half}
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(eq=False)
+class Expanded(Expr):
+    """A tile with more dimensions, of size 1, after its own. `tile` has an axis for each of the value's."""
+
+    value: Expr
+    tile: Tile = SCALAR
+
+    def __post_init__(self) -> None:
+        self.dtype = self.value.dtype
 
     @property
     def operands(self) -> tuple[Expr, ...]:

@@ -119,6 +119,12 @@ class _TextPrinter(NestPrinter):
                 return f"{type(value).__name__.lower()}({operands})"
             case e.Prefix(kind, _, over):
                 return f"running {kind} of {operands} over {_axes(over)}"
+            case e.Half(_, axis, half, is_second):
+                return f"{'second' if is_second else 'first'} half of {operands} along {axis.name}, as {half.name}"
+            case e.Expanded(_, tile):
+                return f"{operands} over {_axes(tile)}"
+            case e.BitField(_, flipped, shift, mask, dtype):
+                return f"{short_name(dtype)}({value.bias_in(dtype)} + (({operands} ^ {flipped}) >> {shift} & {mask}))"
             case e.Dot(left, right, _, _, addend, tf32):
                 a, b = (f"{self.operand(m.value)}[{_axes(m.rows)}; {_axes(m.columns)}]" for m in (left, right))
                 product = f"dot({a}, {b}{', tf32' if tf32 else ''})"

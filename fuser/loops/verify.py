@@ -114,6 +114,15 @@ class _NestVerifier:
                 yield from _access_faults(buffer, offset, None, (*self.nest.reads, *self.nest.writes, *here.scratch))
             case e.Read(buffer, offset, mask):
                 yield from _access_faults(buffer, offset, mask, (*self.nest.reads, *here.scratch))
+            case e.Half(whole, axis, half):
+                if axis not in whole.tile or (axis.width, axis.position) != (2 * half.width, half.position):
+                    yield f"{half.name} is not half of one of the value's axes"
+            case e.Expanded(whole, tile):
+                if {(axis.position, axis.width) for axis in tile} != {(a.position, a.width) for a in whole.tile}:
+                    yield "an expanded tile must keep its dimensions"
+            case e.BitField(byte, _, shift, mask, dtype):
+                if byte.dtype not in (torch.uint8, torch.int8) or mask >= min(value.bias_in(dtype), 256 >> shift):
+                    yield "a bit field must lie in a byte, and fit the fraction of its type"
             case e.Dot():
                 yield from self.dot_faults(value)
 

@@ -23,13 +23,15 @@ DTYPE = torch.bfloat16
 LARGE = 8 << 20  # bytes; a kernel that moves more must keep the chip busy
 LEAST_BLOCKS, LEAST_WARPS, VECTOR_BYTES = 2, 16, 16
 LEAST_IN_FLIGHT = LEAST_WARPS * 32 * 4 * VECTOR_BYTES  # Fewer warps must make up for it with more loads each.
+LEAST_WARPS_OF_A_PRODUCT = 6  # Its stages keep loads in flight, so it needs few.
 USUAL_REGISTERS = 64  # taken for Inductor's kernels, which were never built at this size
 LEGEND = """bytes: over compulsory, with second reads that miss L2. Of kernels that move over 8 MB, the worst of each:
 blocks, warps: resident on a multiprocessor, by registers and by the grid. spills: bytes.
-access: the bytes of each access in its main loop."""
+access: the bytes of each access in its main loop.
+Products are generated. Their loops must use tensor cores and asynchronous copies, and then need only 6 warps."""
 
 
-def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) -> list[Any]:
+def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False, gpu: str = "sm_90") -> list[Any]:
     """If dynamic: of the kernels compiled for `size`, at the second set of sizes."""
     import fuser
     from fuser.assembly.launches import costs_of
@@ -41,7 +43,7 @@ def costs(w: spec.Workload, backward: bool, size: str, dynamic: bool = False) ->
             for each in tree_leaves(args):
                 if isinstance(each, torch.nn.Parameter):  # Dynamo does this for a real one.
                     torch._dynamo.mark_static(each)
-            return fuser.explain(w.fn, args, dynamic=dynamic, target="sm_90").compilations
+            return fuser.explain(w.fn, args, dynamic=dynamic, target=gpu, products="generated").compilations
 
     compiled = compilations(size)
     measured = compilations(size + "2") if dynamic else compiled
@@ -93,6 +95,10 @@ def main_loop(ptx: str) -> tuple[int, int]:
             loop = next((loop for loop in loops if number in loop), None)
             moved[loop][width] += width
             loaded[loop] += width if "ld.global" in line else 0
+        elif found := re.search(r"\bcp\.async\.c[ag]\S*\s+\[.*?\], \[.*?\], (\w+)", line):
+            loop, width = next((loop for loop in loops if number in loop), None), int(found[1], 0)
+            moved[loop][width] += width
+            loaded[loop] += width
     busy_loops = [loop for loop, widths in moved.items() if loop is not None and widths.total() >= VECTOR_BYTES]
     main = max(busy_loops or moved, key=lambda loop: moved[loop].total())
     return moved[main].most_common(1)[0][0], loaded[main]
@@ -104,8 +110,12 @@ class Occupancy(NamedTuple):
     spills: int
     access: int
     in_flight: int  # the bytes that a multiprocessor's threads load in one turn of the main loop
+    is_pipelined_product: bool | None = None  # None if it has no product
 
     def is_enough(self, access: int) -> bool:
+        if self.is_pipelined_product is not None:
+            is_busy = self.is_pipelined_product and self.warps >= LEAST_WARPS_OF_A_PRODUCT
+            return is_busy and not self.spills and self.access >= access
         hides_latency = self.warps >= LEAST_WARPS or self.in_flight >= LEAST_IN_FLIGHT
         return self.blocks >= LEAST_BLOCKS and hides_latency and not self.spills and self.access >= access
 
@@ -119,13 +129,16 @@ def occupancy(cost: Any, chip: Any) -> Occupancy:
         chip.resident_warps(warps, registers),
         cost.grid[0] * cost.grid[1] * warps // chip.multiprocessors,
     )
-    resident, (access, loaded) = min(resident, offered), main_loop(binary.ptx)
-    return Occupancy(resident // warps, resident, spills, access, 32 * resident * loaded)
+    fitting = chip.shared_bytes // max(binary.metadata["shared"], 1) * warps
+    resident, (access, loaded) = min(resident, offered, fitting), main_loop(binary.ptx)
+    is_pipelined = ("mma" in binary.ptx and "cp.async" in binary.ptx) if "tl.dot(" in cost.code.source else None
+    return Occupancy(resident // warps, resident, spills, access, 32 * resident * loaded, is_pipelined)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--gpu", default="sm_90", help="build for this GPU; Inductor's rows are an H100's")
     parser.add_argument("--kernels", action="store_true", help="list each launch")
     parser.add_argument("-k", default="", metavar="SUBSTR")
     parser.add_argument("--workloads", type=Path, default=spec.DEFAULT_FILE, metavar="FILE")
@@ -135,7 +148,7 @@ def main() -> int:
 
     from fuser.targets.triton.chips import CHIPS
 
-    chip, recorded = CHIPS["sm_90"], json.loads((HERE / "inductor_h100.json").read_text())["rows"]
+    chip, recorded = CHIPS[opts.gpu], json.loads((HERE / "inductor_h100.json").read_text())["rows"]
     print(
         f"{LEGEND}\n{'':28}{'Inductor':>15} |{'fuser':>42}\n"
         f"{'':28} launches bytes | launches bytes blocks warps spills access"
@@ -143,11 +156,11 @@ def main() -> int:
     rows, failed = {}, False
     for label, w, backward in cases(spec.load(opts.workloads, opts.k), opts.dynamic, False):
         theirs = recorded[f"{label} gpu {'dynamic' if opts.dynamic else 'static'}"]
-        ours, compulsory = costs(w, backward, "gpu", opts.dynamic), theirs["compulsory_bytes"]
+        ours, compulsory = costs(w, backward, "gpu", opts.dynamic, opts.gpu), theirs["compulsory_bytes"]
         large = [occupancy(each, chip) for each in ours if each.bytes > LARGE] or [
             occupancy(max(ours, key=lambda each: each.bytes), chip)
         ]
-        blocks, warps, spills, widths, _ = zip(*large)
+        blocks, warps, spills, widths, *_ = zip(*large)
         row = rows[label] = (
             theirs["launches"],
             inductors_bytes(theirs, chip) / compulsory,
@@ -165,7 +178,13 @@ def main() -> int:
             flush=True,
         )
         for each in ours if opts.kernels else ():
-            print(f"    {each.bytes / 1e6:8.1f} MB", each.grid, each.code.warps, *occupancy(each, chip), each.code.name)
+            print(
+                f"    {each.bytes / 1e6:8.1f} MB",
+                each.grid,
+                each.code.warps,
+                *occupancy(each, chip)[:5],
+                each.code.name,
+            )
     launches = [sum(row[side] for row in rows.values()) for side in (2, 0)]
     print(f"launches: {launches[0]} of Inductor's {launches[1]}")
     print(

@@ -74,9 +74,9 @@ def _rule_of(op: OpOverload) -> Rule:
     return rule
 
 
-def _only_moves(op: OpOverload) -> bool:
-    """Whether it only copies or converts elements, which is all that kernels do with 8-bit floats."""
-    return returns_a_view(op) or operators.names_of(op)[0] in _COPIES
+def _takes_float8(op: OpOverload) -> bool:
+    """Kernels only copy and convert 8-bit floats, and multiply matrices of them."""
+    return returns_a_view(op) or operators.names_of(op)[0] in (*_COPIES, "_scaled_mm")
 
 
 def _check_types(
@@ -84,7 +84,7 @@ def _check_types(
 ) -> None:
     given = list(leaves((args, kwargs)))
     for tensor in (*results, *(operand.example for operand in given if isinstance(operand, Traced))):
-        if not state.buffers.can_fuse(tensor) or (tensor.dtype in dtypes.QUARTERS and not _only_moves(op)):
+        if not state.buffers.can_fuse(tensor) or (tensor.dtype in dtypes.QUARTERS and not _takes_float8(op)):
             kind = "lazily negated" if tensor.is_neg() else tensor.layout
             raise Unfusible(f"kernels do not handle {kind} tensors of {tensor.dtype} on {tensor.device.type}")
     if kwargs.get("pin_memory") or any(isinstance(operand, complex) for operand in given):

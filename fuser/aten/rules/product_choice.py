@@ -53,11 +53,11 @@ def _on_a_gpu(b: Emitter, sides: Sequence[tuple[Size, Value]]) -> str:
     if (dtype := sides[0][1].dtype) == torch.float64:
         raise LibraryIsFaster("the library is faster in float64")
     for position, (rows, weight) in enumerate(sides):
-        most = most_rows_to_generate(is_decoded := _is_decoded(weight))
+        most = most_rows_to_generate(decoded := is_decoded(weight))
         is_short = b.facts.at_most(rows, most)
-        may_be_short = is_short is None and dtype in LIBRARY_TYPES and (is_decoded or b.likely(rows) <= most)
+        may_be_short = is_short is None and dtype in LIBRARY_TYPES and (decoded or b.likely(rows) <= most)
         if (is_short and position == 0) or may_be_short:
-            if is_decoded:
+            if decoded:
                 return f"its weight is computed, and with up to {most} rows that is not worth writing to memory"
             return "it has few rows, so its time is that of reading its weight"
     if b.autotune and dtype in LIBRARY_TYPES:
@@ -65,7 +65,7 @@ def _on_a_gpu(b: Emitter, sides: Sequence[tuple[Size, Value]]) -> str:
     raise LibraryIsFaster("the library is faster for a large, dense product")
 
 
-def _is_decoded(weight: Value) -> bool:
+def is_decoded(weight: Value) -> bool:
     """Whether it is computed from buffers that have fewer bytes, as a dequantised weight is."""
     source = unmoved(weight)
     pending, seen = [source], {source}

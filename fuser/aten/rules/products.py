@@ -6,7 +6,7 @@ import torch
 
 from fuser.aten.rules.activations import gelu, relu
 from fuser.aten.rules.pointwise import rounded
-from fuser.aten.rules.product_choice import reason_to_generate
+from fuser.aten.rules.product_choice import is_decoded, reason_to_generate
 from fuser.aten.rules.registry import Unfusible, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
@@ -33,11 +33,18 @@ def product(
 
 
 def _is_better_as_a_sum(b: Emitter, left: Value, right: Value) -> bool:
-    """On a GPU that includes one vector times one matrix, for which a reduction reads memory at full speed."""
+    """On a GPU that includes one vector times one matrix, for which a reduction reads memory at full speed.
+
+    A quantised matrix is the exception. Its sum would take twice the instructions that decoding it does.
+    """
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     is_short = isinstance(depth, int) and 0 < depth <= MOST_TERMS
     is_small = isinstance(results := sizes.mul(rows, columns), int) and results <= MOST_RESULTS
-    return is_short or is_small or (1 in (rows, columns) and left.rank == 2 and not b.for_c)
+    if is_short or is_small:
+        return True
+    if b.for_c or left.rank > 2 or 1 not in (rows, columns):
+        return False
+    return not (left.dtype in dtypes.HALVES and is_decoded(right if rows == 1 else left))
 
 
 def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
@@ -76,6 +83,31 @@ def int_mm(b: Emitter, left: Value, right: Value) -> Value:
     if left.dtype != torch.int8:
         raise Unfusible("only signed bytes are multiplied in kernels")
     return product(b, left, right, torch.int32)
+
+
+@lowers("_scaled_mm.default")
+def scaled_mm(
+    b: Emitter, left: Value, right: Value, left_scale: Value, right_scale: Value, bias: Value | None = None,
+    scale_result: Value | None = None, out_dtype: torch.dtype | None = None, use_fast_accum: bool = False,
+) -> Value:  # fmt: skip
+    """A product of 8-bit floats, with one scale for each operand, or one for each row and each column."""
+    (rows, _), columns, scales = left.shape, right.shape[-1], (left_scale, right_scale)
+    is_scaled_whole = all(each.numel == 1 for each in scales)
+    is_scaled_by_line = (tuple(left_scale.shape), tuple(right_scale.shape)) == ((rows, 1), (1, columns))
+    if not (is_scaled_whole or is_scaled_by_line) or any(each.dtype != torch.float32 for each in scales):
+        raise Unfusible("only float32 scales of whole operands, or of rows and columns, are generated")
+    if scale_result is not None or out_dtype not in (torch.float32, *dtypes.HALVES):
+        raise Unfusible("only the library scales and rounds a product's result to 8 bits")
+    if {left.dtype, right.dtype} not in ({torch.float8_e4m3fn}, set(dtypes.QUARTERS)):
+        raise Unfusible("libraries differ in whether they multiply operands of these types")
+    if b.for_c or left.dtype != right.dtype:  # Bfloat16 holds each 8-bit float exactly.
+        left, right = b.cast(left, torch.bfloat16), b.cast(right, torch.bfloat16)
+    total = product(b, left, right, torch.float32)
+    for scale in scales:
+        total = b.mul(total, b.reshape(scale, (1, 1)) if is_scaled_whole else scale)
+    if bias is not None:
+        total = b.add(total, b.cast(b.reshape(bias, (1, columns)), torch.float32))
+    return b.narrow(total, out_dtype)
 
 
 @lowers("addmm.default", "baddbmm.default")

@@ -82,6 +82,17 @@ class _Dispatcher(Caller):
         yield "else:"
         yield from (f"    {line}" for line in self.search(runs[half:], found[half:]))
 
+    def in_turn(self, runs: Sequence[range], found: Sequence[Sequence[str]]) -> Iterator[str]:
+        """Like `search`, with no `else`.
+
+        Triton merges the ends of an `if` and an `else` that are alike. Their shared memory is then in use at the same
+        time, so a pack of products would need the sum of its members' and not the greatest.
+        """
+        for run, lines in zip(runs, found):
+            start, end = (self.integer(self.starts[member]) for member in (run.start, run.stop))
+            yield f"if ({start} <= program) & (program < {end}):"
+            yield from (f"    {line}" for line in lines)
+
     def family(self, code: Code, run: range) -> list[str]:
         """Each family's variables are its own, since Triton wants one type for a name on both sides of an `if`."""
         is_split = any(self.steps[member].grid[1] != 1 for member in run)
@@ -103,6 +114,7 @@ class _Dispatcher(Caller):
             return self.steps[0]
         ends = itertools.accumulate(map(len, self.families.values()), initial=0)
         runs = [range(*pair) for pair in itertools.pairwise(ends)]
-        lines = ["program = tl.program_id(0)", *self.search(runs, list(map(self.family, self.families, runs)))]
+        dispatch = self.in_turn if any("tl.dot(" in code.source for code in self.families) else self.search
+        lines = ["program = tl.program_id(0)", *dispatch(runs, list(map(self.family, self.families, runs)))]
         label, warps = f"{self.steps[0].code.name}_and_{len(self.steps) - 1}_more", max(c.warps for c in self.families)
         return self.step(label, self.steps, lines, (self.starts[-1], 1), warps)

@@ -22,10 +22,12 @@ from fuser.loops.printer import FUNCTIONS, NestPrinter
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.targets.parameters import NAME, Parameters, unique_name
+from fuser.targets.triton import bit_fields
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 ATOMICS = {"sum": "add", "max": "max", "min": "min"}
-FLOAT8 = {torch.float8_e4m3fn: "tl.float8e4nv", torch.float8_e5m2: "tl.float8e5"}  # Only `tl.dot` sees these types.
+# These are held as bytes, and have their own types only on their way to `tl.dot` or to a conversion.
+FLOAT8: dict[e.ValueType, str] = {torch.float8_e4m3fn: "tl.float8e4nv", torch.float8_e5m2: "tl.float8e5"}
 # A pair of bfloat16s whose low half is zero is a float32. Converting a single one is a slower instruction.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 DIVIDE = """@triton.jit
@@ -184,6 +186,8 @@ class _TritonPrinter(NestPrinter):
                     return self.tensor(source)
                 if dtype == torch.bool:
                     return f"{self.tensor(source)} != 0"
+                if source.dtype in FLOAT8:
+                    return f"{self.tensor(source)}.to({FLOAT8[source.dtype]}, bitcast=True).to({self.type(dtype)})"
                 return f"{self.tensor(source)}.to({self.type(dtype)}{', bitcast=True' if keeps_bits else ''})"
             case e.Literal(number, dtype):
                 return _literal(number, dtype)
@@ -195,6 +199,15 @@ class _TritonPrinter(NestPrinter):
                 return self.as_index(f"tl.arange(0, {axis.width})") + (f"[{subscripts}]" if rank > 1 else "")
             case e.Divide():
                 return self.divide(value)
+            case e.Half():
+                return self.half(value)
+            case e.Expanded(whole, tile):
+                own, rank = len(self.shape(whole.tile)), len(self.shape(tile))
+                return f"{self.operand(whole)}[{', '.join([':'] * own + ['None'] * (rank - own))}]"
+            case e.BitField():
+                name, function = bit_fields.function_for(value, in_assembly=self.has_ptx and bool(value.tile))
+                self.helpers[function] = None
+                return f"{name}({self.tensor(value.byte)})"
             case e.Dot():
                 return self.dot(value)
         assert isinstance(value, e.Prefix)
@@ -229,6 +242,13 @@ class _TritonPrinter(NestPrinter):
             return f"({numerator}.to(tl.uint{bits}) // {divide.divisor}).to(tl.int{bits})"
         self.helpers[DIVIDE.format(bits=bits)] = None
         return f"divide{bits}({numerator}, {self.parameters.reciprocal(divide.divisor)})"
+
+    def half(self, half: e.Half) -> str:
+        """Triton splits only a last dimension of size 2."""
+        shape, at = self.shape(half.tile), half.axis.position
+        order = [*range(at), *range(at + 1, len(shape) + 1), at]
+        both = f"tl.reshape({self.expression(half.value)}, {[*shape[:at], 2, *shape[at:]]})"
+        return f"tl.split(tl.permute({both}, {order}))[{int(half.is_second)}]"
 
     def dot(self, dot: e.Dot) -> str:
         arguments, dtype = [self.matrix(dot.left), self.matrix(dot.right)], dot.left.value.dtype

@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from fuser.graph.primitives import dtypes
-from fuser.kernel.ir import Load, Scan, Scatter, Store
+from fuser.kernel.ir import KernelIR, Load, Ref, Scan, Scatter, Store
 from fuser.loops.accumulators import Accumulator
+from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Expr, HostValue, Prefix, Tile, all_of, converted
 from fuser.loops.scope import LoopScope
+from fuser.targets.triton.decoding import shortcuts_of
 
 
 class TileScope(LoopScope):
+    def __init__(self, kernel: KernelIR, build: NestBuilder, converts_float8: bool = False) -> None:
+        super().__init__(kernel, build)
+        self.shortcuts = shortcuts_of(kernel, converts_float8)
+
+    def missing(self, roots: Iterable[Ref]) -> list[Ref]:
+        if not self.shortcuts:
+            return super().missing(roots)
+        needed, pending = set(), list(roots)
+        while pending:
+            if (ref := pending.pop()) not in needed and ref not in self.known:
+                needed.add(ref)
+                pending += self.shortcuts.get(ref, self.kernel.body[ref]).uses
+        return sorted(needed)
+
+    def _expression(self, ref: Ref) -> Expr:
+        if shortcut := self.shortcuts.get(ref):
+            return shortcut.expression({used: self.known[used] for used in shortcut.uses})
+        return super()._expression(ref)
+
     def load(self, op: Load) -> Expr:
         if op.buffer.by_value:
             passed = dtypes.wide(op.dtype) if op.dtype.is_floating_point else torch.int64

@@ -44,7 +44,10 @@ class TileWriter(NestWriter[TileScope]):
 
     @contextmanager
     def each_row(self, is_shared: bool) -> Iterator[TileScope]:
-        dimensions, program = self.schedule.dimensions, TileScope(self.kernel, self.build)
+        dimensions, program = (
+            self.schedule.dimensions,
+            TileScope(self.kernel, self.build, self.schedule.chip.has_float8),
+        )
         counts = {d: (f"{d.name}_block", ceildiv(d.axis.extent, d.block)) for d in dimensions if d.role is Role.GRID}
         with self.build.each_point("program", counts, LoopKind.PARALLEL) as (_, blocks):
             for dimension, block in blocks.items():

@@ -52,3 +52,32 @@ nest rows, with 64-bit indices:
         v1: f32 = f32(total)
         out0[i0] <- v1""",
     )
+
+
+def test_a_product_on_a_gpu():
+    text = "a: bf16[100, 200], b: bf16[200, 32]", "y = mm(a, b)", "return y"
+    _, (nest,) = scheduled("sm_90", *text, products="generated")
+    assert_expected_inline(
+        text_of(nest),
+        """\
+nest product64x32, with 32-bit indices:
+    parallel for program in 0 .. 2 as (tile < 2):
+        first_row: index = tile * 64
+        var sum: f32[row, column] = 0
+        row: index[row] = first_row + lanes(row, 64)
+        row_mask: bool[row] = row < 100
+        column: index[column] = lanes(column, 32)
+        for first in 0 .. 200 by 128, in 2 stages, carrying sum:
+            term: index[term] = first + lanes(term, 128)
+            term_mask: bool[term] = term < 200
+            v0: bf16[row, term] = in0[row * 200 + term] where row_mask & term_mask else 0
+            term_2: index[term] = first + lanes(term, 128)
+            term_mask_2: bool[term] = term_2 < 200
+            v1: bf16[term, column] = in1[column + term_2 * 32] where term_mask_2 else 0
+            sum <- sum + dot(v0[row; term], v1[term; column])
+        row_2: index[row] = first_row + lanes(row, 64)
+        row_mask_2: bool[row] = row_2 < 100
+        column_2: index[column] = lanes(column, 32)
+        v3: bf16[row, column] = bf16(sum)
+        out0[row_2 * 32 + column_2] <- v3 where row_mask_2""",
+    )

@@ -5,7 +5,7 @@ import torch
 
 from fuser.groups.buffer import Buffer
 from fuser.loops.builder import NestBuilder
-from fuser.loops.expressions import Extent, Lane, Literal, Primitive, Read, TileAxis
+from fuser.loops.expressions import Dot, Extent, Half, Lane, Literal, Matrix, Primitive, Read, TileAxis
 from fuser.loops.ir import Let, LoopKind
 from fuser.loops.verify import verify_nest
 from fuser.runtime.errors import CompilerError
@@ -87,6 +87,20 @@ def scratch_after_its_block(build):
     build.let("value", build.read(tile, Extent(0)))
 
 
+def product_of_unequal_depths(build):
+    down, across = TileAxis("row", 16, 0, rank=2), TileAxis("column", 32, 1, rank=2)
+    matrix = Matrix(ZERO, frozenset([down]), frozenset([across]))
+    build.let("value", Dot(matrix, matrix, down, across))
+
+
+def half_of_another_width(build):
+    build.let("value", Half(Lane(LANES), LANES, TileAxis("x", 2), is_second=False))
+
+
+def axes_of_two_ranks(build):
+    build.let("value", Lane(LANES) + Lane(TileAxis("y", 8, 1, rank=3)))
+
+
 def nest_of(write):
     write(build := NestBuilder({}))
     return build.finish(write.__name__)
@@ -114,6 +128,9 @@ def test_a_well_formed_nest_passes_and_knows_what_its_loop_carries():
         (two_axes_in_one_dimension, "dimension of their own"),
         (read_that_is_not_listed, "in0 is neither listed"),
         (scratch_after_its_block, "tile is neither listed"),
+        (product_of_unequal_depths, "operands and result do not agree"),
+        (half_of_another_width, "x is not half of"),
+        (axes_of_two_ranks, "disagree on how many dimensions"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

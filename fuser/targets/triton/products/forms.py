@@ -14,10 +14,10 @@ from fuser.graph.primitives import dtypes
 from fuser.kernel import tiling
 from fuser.kernel.axes import follow, merge_axes, unroll_concatenations
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Contract, KernelIR, Load, Op, Ref
-from fuser.kernel.products import Products, as_products
+from fuser.kernel.ir import Contract, KernelIR, Load, Op, Ref, Store
+from fuser.kernel.products import Products, as_products, outer_effects
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis
+from fuser.symbolic.index import Axis, extent_of
 from fuser.symbolic.route import Route
 from fuser.symbolic.sizes import Size
 from fuser.targets.triton.chips import Chip
@@ -31,10 +31,8 @@ class OperandLoad(NamedTuple):
     """A load that an operand makes at each step along the depth."""
 
     itemsize: int
-    has_lines: bool  # It varies along the tile's rows or columns too.
     group: int  # how many neighbouring terms share one of its elements, as they share a scale
     vector_bytes: int  # that a thread can move at once, if its buffer is aligned
-    along_depth: bool  # That vector runs along the depth.
 
 
 class ProductForm:
@@ -60,28 +58,39 @@ class ProductForm:
         rest = iter(flat[len(source.batch) + 2 :])
         self.depths = {axes: tuple(next(rest) for _ in depth) for axes, depth in zip(source.by_depth, depths)}
         self.loops = loops_of(source, self.sums)  # Their axes are keys of `depths`.
+        self.loads = functools.cache(self._loads)
 
     def group(self, axes: tuple[Axis, ...]) -> int:
         return math.prod(int(axis.extent) for axis in self.depths[axes][1:])
 
-    @functools.cache  # noqa: B019
-    def loads(self, number: int, side: int) -> list[OperandLoad]:
+    def _loads(self, number: int, side: int) -> list[OperandLoad]:
         """What one side of a loop reads."""
         kernel, loop = self.source.kernel, self.loops[number]
-        lines, depth = (self.source.rows, self.source.columns)[side], loop.axes[-1]
-        found = []
+        lines, found = (self.source.rows, self.source.columns)[side], []
         for ref in loads_of(kernel, [*loop.operands(side), *loop.checks[side]]):
-            op, varies = kernel.body[ref], kernel.varies[ref]
-            along_depth, across = (vector_bytes(op, axes) for axes in (loop.axes, lines))
-            group = 1 if depth in varies else self.group(loop.axes)
-            has_lines = not varies.isdisjoint(lines)
-            found.append(
-                OperandLoad(op.dtype.itemsize, has_lines, group, max(along_depth, across), along_depth >= across)
-            )
+            op, group = kernel.body[ref], 1 if loop.axes[-1] in kernel.varies[ref] else self.group(loop.axes)
+            depth = loop.axes if group == 1 else loop.axes[:-1]
+            found.append(OperandLoad(op.dtype.itemsize, group, max(vector_bytes(op, depth), vector_bytes(op, lines))))
         return found
 
+    def operand_bytes(self, number: int, side: int) -> Size:
+        """That one side of a loop reads, in all tiles together, if nothing is read twice."""
+        kernel, loop = self.source.kernel, self.loops[number]
+        loads = loads_of(kernel, loop.operands(side))
+        return sizes.total(sizes.mul(extent_of(kernel.varies[ref]), kernel.body[ref].dtype.itemsize) for ref in loads)
+
+    @functools.cached_property
+    def whole_tile_accesses(self) -> list[Op]:
+        """After the products, the loads and stores that vary along both the rows and the columns."""
+        kernel, sides = self.source.kernel, (self.source.rows, self.source.columns)
+        needed = kernel.needed_for(outer_effects(kernel), kernel.contracts.__contains__)
+        whole = (ref for ref in needed if not any(axes and kernel.varies[ref].isdisjoint(axes) for axes in sides))
+        return [op for ref in whole if isinstance(op := kernel.body[ref], Load | Store)]
+
     def is_computed(self, number: int, side: int) -> bool:
-        return not all(isinstance(self.kernel.body[ref], Load) for ref in self.loops[number].operands(side))
+        """Whether an operand of one side of a loop is anything but a load from a regular place, as a table's is not."""
+        operands = self.loops[number].operands(side)
+        return any(loads_of(self.kernel, [ref]) != [ref] for ref in operands)
 
 
 def vector_bytes(op: Op, axes: Sequence[Axis]) -> int:
@@ -105,21 +114,21 @@ def _group_length(kernel: KernelIR, depth: tuple[Axis, ...]) -> int:
 
 class ProductForms:
     def __init__(self, kernel: KernelIR, chip: Chip) -> None:
-        self.kernel, self.chip = _without_concatenations(kernel if chip.multiplies_float8 else _in_halves(kernel)), chip
+        self.kernel, self.chip = _without_concatenations(kernel if chip.has_float8 else _in_halves(kernel)), chip
         self.products = as_products(self.kernel)
         sides = self.products.rows, self.products.columns, *self.products.by_depth
         innermost = [axes[-1] for axes in sides if axes]
         running = [(op, axis) for op in self.kernel.accesses for axis in innermost if tiling.runs_along(op, axis)]
-        self.buffers = frozenset(op.buffer for op, _ in running)  # Vectors need these aligned.
-        self.lanes = max(
-            (tiling.VECTOR_BYTES // each.dtype.itemsize for each in self.buffers if each.dtype != torch.bool), default=1
+        widths = [op.dtype.itemsize for op, _ in running if op.dtype != torch.bool]
+        self.lanes = tiling.VECTOR_BYTES // min(widths, default=tiling.VECTOR_BYTES)
+        # For vectors, these dynamic sizes must be multiples of `lanes`, and these buffers must be aligned.
+        along = dict.fromkeys(axis for _, axis in running)
+        wanted = dict.fromkeys(size for axis in along for size in tiling.sizes_to_divide(self.kernel, axis))
+        self.to_divide: list[Size] = list(filter(sizes.is_symbolic, wanted))
+        tiled = [axis for axes in sides for axis in axes]
+        self.buffers = frozenset(
+            op.buffer for op in self.kernel.accesses if any(tiling.runs_along(op, axis) for axis in tiled)
         )
-        wanted = (
-            size
-            for axis in dict.fromkeys(axis for _, axis in running)
-            for size in tiling.sizes_to_divide(self.kernel, axis)
-        )
-        self.to_divide: list[Size] = list(filter(sizes.is_symbolic, dict.fromkeys(wanted)))  # by `lanes`, for vectors
         self.form = functools.cache(self._form)
 
     def _form(self, is_divisible: bool, is_transposed: bool) -> ProductForm:

@@ -20,6 +20,7 @@ So the sides are swapped if the rows are few, or if only the right operand is co
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from fuser.groups.buffer import Buffer
@@ -30,17 +31,21 @@ from fuser.symbolic.index import extent_of
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.triton.chips import Chip
 from fuser.targets.triton.products.forms import ProductForm, ProductForms
-from fuser.targets.triton.products.tiles import LARGE, SMALL, Shape, Tiling, fitted, last_resort
+from fuser.targets.triton.products.tiles import LARGE, SMALL, WARPS, Tiling, shallower, tilings
 from fuser.targets.triton.schedule import power_of_two
 from fuser.targets.triton.schedules.tileable import Tileable
 
 FEW = 16  # rows or columns. A dynamic count up to this gets a narrow tile.
+RIVALS = 4
+BAND = 8  # tiles. Those of a band are taken column by column: see `writer.py`.
 # Loading a row or a column of a tile's operands from L2 takes about as long as multiplying for so many of its elements.
 LOADING = 64
-PROGRAMS = 2  # A split aims at so many for each multiprocessor.
+# A program of 8 warps has a multiprocessor to itself, whose tensor cores idle while it does the effects. Each element
+# that it moves then costs about so many multiplications. Two programs of 4 warps hide that for each other.
+FINISHING = 300
 SHORTEST_SHARE = 512  # terms
 MOST_SHARES = 128
-OPERANDS_PER_PARTIAL = 16  # The operands have at least so many bytes for each byte of partial sums written or read.
+OPERANDS_PER_PARTIAL = 10  # The operands have at least so many bytes for each byte of partial sums written or read.
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class DotSchedule:
     aligned: frozenset[Buffer]
     chip: Chip
     wide: bool = False  # It has 64-bit indices.
+    fitting: tuple[Tiling, ...] = ()  # all that `tiling` was chosen from
     shares: Size = 1
 
     @property
@@ -73,34 +79,53 @@ class DotSchedule:
         return sizes.product([extent_of(self.form.batch), self.row_tiles, self.column_tiles])
 
     @property
-    def most_tiles(self) -> int:
-        """Of a split."""
-        return self.tiles if isinstance(self.tiles, int) else self.chip.multiprocessors
+    def band(self) -> int:
+        """How many tiles high a band is. With few tiles across, the programs that run together span several rows."""
+        if isinstance(self.column_tiles, int) and self.column_tiles <= 2 * BAND:
+            return 1
+        return min(self.row_tiles, BAND) if isinstance(self.row_tiles, int) else BAND
+
+    @property
+    def full_chip(self) -> int:
+        """How many programs fill the chip. A split has at most half as many tiles."""
+        return self.chip.multiprocessors * WARPS // self.tiling.shape.warps
 
 
 def choose_for_products(forms: ProductForms, indices: Tileable, ask: Questions) -> list[DotSchedule]:
-    """Sizes and pointers that allow no vectors, and 64-bit indices, are rare. They get one tile for all sizes."""
-    products, chip = forms.products, forms.chip
+    """Pointers and sizes that allow no vectors are rare, and so are 64-bit indices. They get few variants."""
+    products = forms.products
     if ask.at_most(extent_of([*products.batch, *products.rows, *products.columns]), 0):
         return []
     wide = not indices.is_narrow(ask, forms.form(False, False).kernel)
     is_aligned = ask.aligned(forms.buffers)
     is_divisible = is_aligned and ask.divisible(forms.to_divide, forms.lanes)
-    form = forms.form(is_divisible, False)
-    is_swapped, most_columns = _sides(form, ask if is_divisible and not wide else None)
-    form = forms.form(is_divisible, is_swapped)
-    aligned = forms.buffers if is_aligned else frozenset()
-    shapes = [shape for shape in (*LARGE, *SMALL) if shape.columns <= max(most_columns, FEW)]
-    tilings = [tiling for shape in shapes if (tiling := fitted(form, _cut(shape, most_columns), chip, is_aligned))]
-    schedules = [DotSchedule(form, tiling, aligned, chip, wide) for tiling in tilings or [last_resort(form)]]
-    if isinstance(schedules[0].tiles, int):
-        schedule = min(schedules, key=_time)
-    else:
-        schedule = next((each for each in schedules if each.tiling.shape not in LARGE), schedules[-1])
-        large = min(schedules, key=_time)
-        if large.tiling.shape in LARGE and is_aligned and (wide or not ask.at_most(large.tiles, chip.multiprocessors)):
-            return [large]
-    return [schedule if wide else _shared_out(schedule, ask)]
+    is_swapped, most_columns = _sides(forms.form(is_divisible, False), ask if is_divisible and not wide else None)
+    form, aligned = forms.form(is_divisible, is_swapped), forms.buffers if is_aligned else frozenset()
+    fitting = tuple(tilings(form, most_columns, forms.chip, is_aligned))
+    schedules = [DotSchedule(form, tiling, aligned, forms.chip, wide, fitting) for tiling in fitting]
+    best = min(schedules, key=_time)
+    if wide:
+        return [best]
+    if isinstance(extent_of(form.kernel.axes), int):
+        return [min((_shared_out(each, ask) for each in schedules), key=_time)]
+    if isinstance(best.tiles, int):
+        return [_shared_out(best, ask)]
+    small = next((each for each in schedules if each.tiling.shape not in LARGE), schedules[-1])
+    if best is small or not is_aligned or ask.at_most(best.tiles, forms.chip.multiprocessors * 3 // 4):
+        return [_shared_out(small, ask)]
+    return [best]
+
+
+def rivals_of(schedule: DotSchedule) -> list[DotSchedule]:
+    """What autotuning tries beside it: other shares if it is split, the next best tiles, and shallower blocks.
+
+    There are always `RIVALS`, so that packed kernels' rivals line up. Any that is lacking is the schedule itself.
+    """
+    whole, tiling = replace(schedule, shares=1), schedule.tiling
+    others = sorted((replace(whole, tiling=each) for each in schedule.fitting if each != tiling), key=_time)
+    shares = [] if schedule.shares == 1 else [whole, replace(schedule, shares=sizes.mul(schedule.shares, 2))]
+    found = [*[*shares, *others][: RIVALS - 1], replace(schedule, tiling=shallower(schedule.form, tiling))]
+    return found + [schedule] * (RIVALS - len(found))
 
 
 def _sides(form: ProductForm, ask: Questions | None) -> tuple[bool, int]:
@@ -119,44 +144,36 @@ def _sides(form: ProductForm, ask: Questions | None) -> tuple[bool, int]:
     return is_swapped, power_of_two(rows if is_swapped else columns, widest)
 
 
-def _cut(shape: Shape, most_columns: int) -> Shape:
-    return shape._replace(columns=min(shape.columns, max(most_columns, 8)))
-
-
 def _time(schedule: DotSchedule) -> float:
-    """For each term, in no particular unit. With dynamic sizes, it is that of a product with a great many tiles."""
-    (rows, columns, _), form = schedule.tiling.shape, schedule.form
-    pairs, lefts, rights = (
-        sum(map(count, form.loops))
-        for count in (
-            lambda loop: len(loop.pairs),
-            lambda loop: len(loop.operands(0)),
-            lambda loop: len(loop.operands(1)),
-        )
-    )
-    of_a_tile = pairs * max(rows, SMALL[0].rows) * columns + LOADING * (lefts * rows + rights * columns)
+    """In multiplications. With dynamic sizes, it is for each element of a product that has a great many tiles."""
+    (rows, columns, warps), form = schedule.tiling.shape, schedule.form
+    of_a_tile = 0
+    for loop in form.loops:
+        loading = LOADING * (len(loop.operands(0)) * rows + len(loop.operands(1)) * columns)
+        multiplying = len(loop.pairs) * max(rows, SMALL[0].rows) * columns
+        of_a_tile += sizes.typical(extent_of(loop.axes)) * (loading + multiplying)
+    if warps > 4:
+        of_a_tile += FINISHING * len(form.whole_tile_accesses) * rows * columns
     if isinstance(schedule.tiles, int):
-        return -(-schedule.tiles // schedule.chip.multiprocessors) * of_a_tile
+        shares = schedule.shares if isinstance(schedule.shares, int) else 1
+        closing = 0 if shares == 1 else 2 * FINISHING * shares * len(form.sums) * rows * columns
+        return -(-schedule.tiles * shares // schedule.chip.multiprocessors) * of_a_tile / shares + closing
     counts = (schedule.row_tiles, rows), (schedule.column_tiles, columns)
     down, across = (count if isinstance(count, int) else 1 / side for count, side in counts)
     return down * across * of_a_tile
 
 
 def _shared_out(schedule: DotSchedule, ask: Questions) -> DotSchedule:
-    form, (rows, columns, _) = schedule.form, schedule.tiling.shape
-    operand_bytes = sizes.total(
-        sizes.floordiv(sizes.mul(extent_of(loop.axes), load.itemsize * (lines if load.has_lines else 1)), load.group)
-        for number, loop in enumerate(form.loops)
-        for side, lines in enumerate((rows, columns))
-        for load in form.loads(number, side)
-    )
-    partial_bytes = 2 * rows * columns * sum(form.kernel.body[each.products[0]].dtype.itemsize for each in form.sums)
+    form = schedule.form
     depth = sizes.total(extent_of(loop.axes) for loop in form.loops)
-    most = sizes.minimum(
-        sizes.floordiv(depth, SHORTEST_SHARE), sizes.floordiv(operand_bytes, OPERANDS_PER_PARTIAL * partial_bytes)
-    )
-    multiprocessors = schedule.chip.multiprocessors
-    if ask.at_most(most, 1) or not ask.at_most(schedule.tiles, multiprocessors):
+    if ask.at_most(depth, 2 * SHORTEST_SHARE - 1) or not ask.at_most(schedule.tiles, schedule.full_chip // 2):
         return schedule
-    wanted = sizes.minimum(sizes.floordiv(PROGRAMS * multiprocessors, schedule.tiles), MOST_SHARES)
-    return replace(schedule, shares=sizes.minimum(wanted, most))
+    operands = sizes.total(form.operand_bytes(number, side) for number in range(len(form.loops)) for side in (0, 1))
+    sums = sum(form.kernel.body[each.products[0]].dtype.itemsize for each in form.sums)
+    partials = sizes.mul(2 * sums, extent_of([*form.batch, form.rows, form.columns]))  # of one share
+    affordable = sizes.floordiv(operands, sizes.mul(OPERANDS_PER_PARTIAL, partials))
+    if ask.at_most(affordable, 1):
+        return schedule
+    wanted = sizes.floordiv(schedule.full_chip, schedule.tiles)
+    limits = affordable, sizes.floordiv(depth, SHORTEST_SHARE), MOST_SHARES
+    return replace(schedule, shares=functools.reduce(sizes.minimum, limits, wanted))

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps
-from fuser.kernel.ir import Load, Ref, Store
+from fuser.kernel.ir import Store
 from fuser.kernel.products import outer_effects
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import (
@@ -22,10 +22,9 @@ from fuser.loops.expressions import (
     Dot,
     Expr,
     Extent,
+    Half,
     Lane,
     Literal,
-    Matrix,
-    Read,
     Tile,
     TileAxis,
     all_of,
@@ -35,14 +34,13 @@ from fuser.loops.expressions import (
 )
 from fuser.loops.ir import Barrier, LoopKind, Nest
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, extent_of
+from fuser.symbolic.index import Axis
 from fuser.symbolic.sizes import Size, ceildiv
+from fuser.targets.triton.products.operands import OperandScope, OperandSide
 from fuser.targets.triton.products.schedule import DotSchedule
-from fuser.targets.triton.products.sums import DepthLoop, Sum, loads_of
+from fuser.targets.triton.products.sums import DepthLoop, Sum
 from fuser.targets.triton.products.tiles import Block
 from fuser.targets.triton.scope import TileScope
-
-BAND = 8  # tiles
 
 
 def nests_of(schedule: DotSchedule) -> list[Nest]:
@@ -52,31 +50,29 @@ def nests_of(schedule: DotSchedule) -> list[Nest]:
     return [DotWriter(schedule).share(), DotWriter(schedule).closing()]
 
 
-def band_height(schedule: DotSchedule) -> int:
-    """With few tiles across, the programs that run together span several tiles' rows anyway."""
-    rows, columns = schedule.row_tiles, schedule.column_tiles
-    if isinstance(columns, int) and columns <= 2 * BAND:
-        return 1
-    return min(rows, BAND) if isinstance(rows, int) else BAND
+class _Piece(TileScope):
+    """A rectangle of a tile, once the products are done."""
 
+    lanes: Sequence[TileAxis]
+    corner: Sequence[int]  # its first row and column, within the tile
+    sums: Mapping[Sum, Expr]
 
-class _OperandScope(TileScope):
-    zeroed: Sequence[object] = ()  # the loads that give zero where they are masked
-
-    def load(self, op: Load) -> Expr:
-        read = super().load(op)
-        if op in self.zeroed and isinstance(read, Read) and read.mask is not None:
-            return self.build.read(read.buffer, read.offset, read.mask, Literal(0, op.dtype))
-        return read
-
-
-class _ResultScope(TileScope):
-    """A product with no row axis still has a tile with rows. All but the first of those must write nothing."""
-
-    padding: Expr | None = None
+    def finish(self) -> None:
+        for each, total in self.sums.items():
+            first, *others = each.products
+            dtype = self.kernel.body[first].dtype
+            nothing = Literal(-0.0 if dtype.is_floating_point else 0, dtype)  # Adding it changes no number.
+            self.known[first] = total
+            self.known.update((ref, nothing) for ref in (*others, each.term) if ref is not None)
+        effects = outer_effects(self.kernel)
+        self.evaluate(effects)
+        if any(sweeps.overwrites(self.kernel, ref) for ref in effects):
+            self.build.add(Barrier())  # Threads that hold copies of an element must all have read it before one writes.
+        self.perform(effects)
 
     def store(self, op: Store, value: Expr, mask: Expr | None, tile: Tile) -> None:
-        super().store(op, value, all_of(mask, self.padding), tile)
+        """A product with no row axis still has a tile with rows. All but the first of those must write nothing."""
+        super().store(op, value, all_of(mask, self.mask(axis for axis in self.masks if axis.extent == 1)), tile)
 
 
 class DotWriter:
@@ -86,32 +82,32 @@ class DotWriter:
         self.schedule, self.form, self.kernel = schedule, schedule.form, schedule.kernel
         self.build, shape = NestBuilder(self.kernel.elements), schedule.tiling.shape
         self.lanes = TileAxis("row", shape.rows, 0), TileAxis("column", shape.columns, 1)
-        self.tile: Tile = frozenset(self.lanes)
         self.lines = self.form.rows, self.form.columns
         self.batch: dict[Axis, Expr] = {}  # Once `_each_tile` has set them: this program's point of the batch axes,
         self.starts: Sequence[Expr] = ()  # and its first row and first column.
 
     def whole(self) -> Nest:
         with self._each_tile():
-            sums = self._multiply(None)
-            self._finish(self._results(), sums)
+            for piece in self._pieces(self._multiply(None)):
+                piece.finish()
         return self._nest(self.schedule.label)
 
     def share(self) -> Nest:
         with self._each_tile() as number, self.build.parallel("share", self.schedule.shares) as share:
-            sums, results = self._multiply(share), self._results()
-            for each, total in sums.items():
-                buffer, offset, mask = self._partial(results, each, number, share)
-                self.build.write(buffer, offset, total, mask)
+            for piece in self._pieces(self._multiply(share)):
+                for each, total in piece.sums.items():
+                    buffer, offset, mask = self._partial(piece, each, number, share)
+                    self.build.write(buffer, offset, total, mask)
         return self._nest(f"{self.schedule.label}_stage0")
 
     def closing(self) -> Nest:
         with self._each_tile() as number:
-            sums, results = self._zeros(), self._results()
-            with self.build.loop("share", 0, self.schedule.shares, stages=2) as share:
-                for each, total in sums.items():
-                    self.build.assign(total, total + self.build.read(*self._partial(results, each, number, share)))
-            self._finish(results, sums)
+            for piece in self._pieces({}):
+                piece.sums = self._zeros(frozenset(piece.lanes))
+                with self.build.loop("share", 0, self.schedule.shares) as share:
+                    for each, total in piece.sums.items():
+                        self.build.assign(total, total + self.build.read(*self._partial(piece, each, number, share)))
+                piece.finish()
         return self._nest(f"{self.schedule.label}_stage1")
 
     def _nest(self, label: str) -> Nest:
@@ -135,7 +131,7 @@ class DotWriter:
 
     def _place_of(self, tile: Expr) -> tuple[Expr, Expr]:
         """How many tiles lie above a tile, and how many to its left. The last band may be lower than the others."""
-        rows, columns, height = self.schedule.row_tiles, self.schedule.column_tiles, band_height(self.schedule)
+        rows, columns, height = self.schedule.row_tiles, self.schedule.column_tiles, self.schedule.band
         band, within = self._divided("band", tile, sizes.mul(columns, height)) if rows != height else (Extent(0), tile)
         column, row = self._divided("column_tile", within, height)
         if sizes.exact_quotient(rows, height) is None:
@@ -150,24 +146,28 @@ class DotWriter:
         quotient = self.build.let(name, Divide(number, divisor))
         return quotient, number - quotient * divisor
 
-    def _place(self, scope: TileScope, side: int, lanes: TileAxis) -> None:
+    def _place(self, scope: TileScope, side: int, lanes: TileAxis, skipped: int = 0) -> None:
         """Give the batch axes their positions, and the rows or the columns theirs along `lanes`."""
         for axis, position in self.batch.items():
             scope.bind(axis, position)
-        axis, position = self.lines[side], self.build.let(lanes.name, self.starts[side] + Lane(lanes))
-        is_whole = sizes.exact_quotient(axis.extent, lanes.width) is not None
+        axis, position = self.lines[side], self.build.let(lanes.name, self.starts[side] + skipped + Lane(lanes))
+        is_whole = sizes.exact_quotient(axis.extent, self.lanes[side].width) is not None
         scope.bind(axis, position, None if is_whole else self.build.let(f"{lanes.name}_mask", position < axis.extent))
+
+    def _placed(self, side: int, lanes: TileAxis) -> OperandScope:
+        self._place(scope := OperandScope(self.kernel, self.build, self.schedule.chip.has_float8), side, lanes)
+        return scope
 
     # Sums
 
-    def _zeros(self) -> dict[Sum, Expr]:
+    def _zeros(self, tile: Tile) -> dict[Sum, Expr]:
         zeros = {each: Literal(0, self.kernel.body[each.products[0]].dtype) for each in self.form.sums}
-        return {each: self.build.variable("sum", zero, self.tile) for each, zero in zeros.items()}
+        return {each: self.build.variable("sum", zero, tile) for each, zero in zeros.items()}
 
     def _multiply(self, share: Expr | None) -> dict[Sum, Expr]:
-        sums = self._zeros()
+        sums = self._zeros(frozenset(self.lanes))
         for loop, block in zip(self.form.loops, self.schedule.tiling.blocks):
-            sides = [_Side(self, loop, block, side) for side in (0, 1)]
+            sides = [OperandSide(self.form, loop, block, side, self.lanes[side], self._placed) for side in (0, 1)]
             with self._each_block(loop, block, share) as first:
                 lefts, rights = (side.operands(first) for side in sides)
                 for pair in loop.pairs:
@@ -179,100 +179,44 @@ class DotWriter:
 
     @contextmanager
     def _each_block(self, loop: DepthLoop, block: Block, share: Expr | None) -> Iterator[Expr]:
-        """Gives the number of its first term."""
-        depth = extent_of(loop.axes)
+        """Gives the number of its first term, or of its first group if the terms come in groups."""
+        depth, step = self.form.depths[loop.axes][0].extent, block.terms // self.form.group(loop.axes)
         start, end = index(0), index(depth)
         if share is not None:
-            length = sizes.mul(ceildiv(ceildiv(depth, block.terms), self.schedule.shares), block.terms)
+            length = sizes.mul(ceildiv(ceildiv(depth, step), self.schedule.shares), step)
             start, end = share * length, least((share + 1) * length, depth)
-        with self.build.loop("first_term", start, end, block.terms, stages=block.stages) as first:
+        with self.build.loop("first", start, end, step, stages=block.stages) as first:
             yield first
 
     # What follows the products
 
-    def _results(self) -> _ResultScope:
-        scope = _ResultScope(self.kernel, self.build)
-        for side, lanes in enumerate(self.lanes):
-            self._place(scope, side, lanes)
-        scope.padding = scope.mask(axis for axis in self.lines if axis.extent == 1)
-        return scope
+    def _pieces(self, sums: Mapping[Sum, Expr]) -> Iterator[_Piece]:
+        def cut(lanes: list[TileAxis], corner: list[int], sums: Mapping[Sum, Expr]) -> Iterator[_Piece]:
+            for side, (axis, count) in enumerate(zip(lanes, self.schedule.tiling.pieces)):
+                if axis.width * count > self.lanes[side].width:
+                    half = TileAxis(axis.name, axis.width // 2, side)
+                    for is_second in (False, True):
+                        halves = {
+                            each: self.build.let("part", Half(sums[each], axis, half, is_second)) for each in sums
+                        }
+                        moved = [start + half.width * (is_second and at == side) for at, start in enumerate(corner)]
+                        yield from cut([half if each is axis else each for each in lanes], moved, halves)
+                    return
+            piece = _Piece(self.kernel, self.build, self.schedule.chip.has_float8)
+            piece.lanes, piece.corner, piece.sums = lanes, corner, sums
+            for side in (0, 1):
+                self._place(piece, side, lanes[side], corner[side])
+            yield piece
 
-    def _partial(self, results: TileScope, total: Sum, tile: Expr, share: Expr) -> tuple[Buffer, Expr, Expr | None]:
+        return cut(list(self.lanes), [0, 0], sums)
+
+    def _partial(self, piece: _Piece, total: Sum, tile: Expr, share: Expr) -> tuple[Buffer, Expr, Expr | None]:
         """Where a share's sums lie. The workspace has whole tiles, each contiguous along its longer side."""
-        dtype, shares = self.kernel.body[total.products[0]].dtype, self.schedule.shares
-        buffer = Buffer(f"partial{total.products[0]}", dtype, fresh=True, workspace=True)
-        shorter, longer = sorted(self.lanes, key=lambda lanes: lanes.width)
-        self.build.lengths[buffer] = sizes.product([self.schedule.tiles, shares, shorter.width, longer.width])
-        offset = ((tile * shares + share) * shorter.width + Lane(shorter)) * longer.width + Lane(longer)
+        (height, width, _), shares = self.schedule.tiling.shape, self.schedule.shares
+        first = total.products[0]
+        buffer = Buffer(f"partial{first}", self.kernel.body[first].dtype, fresh=True, workspace=True)
+        self.build.lengths[buffer] = sizes.product([self.schedule.tiles, shares, height, width])
+        row, column = (Lane(lanes) + first for lanes, first in zip(piece.lanes, piece.corner))
+        within = column * height + row if height > width else row * width + column
         axes = (axis for ref in total.members for axis in self.kernel.varies[ref])
-        return buffer, offset, results.mask(axes)
-
-    def _finish(self, results: _ResultScope, sums: Mapping[Sum, Expr]) -> None:
-        for each, total in sums.items():
-            first, *others = each.products
-            dtype = self.kernel.body[first].dtype
-            nothing = Literal(-0.0 if dtype.is_floating_point else 0, dtype)  # Adding it changes no number.
-            results.known[first] = total
-            results.known.update((ref, nothing) for ref in (*others, each.term) if ref is not None)
-        effects = outer_effects(self.kernel)
-        results.evaluate(effects)
-        if any(sweeps.overwrites(self.kernel, ref) for ref in effects):
-            self.build.add(Barrier())  # Threads that hold copies of an element must all have read it before one writes.
-        results.perform(effects)
-
-
-class _Side:
-    """The left or the right operands of one loop. What does not vary along the depth is computed before the loop.
-
-    An operand's tile is [rows, terms] or [terms, columns]. If its terms come in groups that share a load, it is
-    [rows or columns, groups, terms of a group], so that the shared element is loaded once.
-    """
-
-    def __init__(self, writer: DotWriter, loop: DepthLoop, block: Block, side: int) -> None:
-        form, kernel = writer.form, writer.kernel
-        self.build, self.side, self.refs, self.checks = writer.build, side, loop.operands(side), loop.checks[side]
-        self.axes, self.group, self.depth = form.depths[loop.axes], form.group(loop.axes), extent_of(loop.axes)
-        self.is_whole = sizes.exact_quotient(self.depth, block.terms) is not None
-        self.lines, self.terms = writer.lanes[side], [TileAxis("term", block.terms, 1 - side)]
-        if any(self.axes[-1] not in kernel.varies[ref] for ref in loads_of(kernel, self.refs)):
-            self.lines = TileAxis(self.lines.name, self.lines.width, 0, rank=3)
-            self.terms = [
-                TileAxis("group", block.terms // self.group, 1, rank=3),
-                TileAxis("term", self.group, 2, rank=3),
-            ]
-        self.scope = _OperandScope(kernel, self.build)
-        self.scope.zeroed = [] if self.is_whole else [kernel.body[ref] for ref in self.refs]
-        writer._place(self.scope, side, self.lines)
-        self.scope.hoist([*self.refs, *self.checks], out_of=self.axes)
-
-    def operands(self, first: Expr) -> dict[Ref, Matrix]:
-        scope, kernel = self.scope.inner(), self.scope.kernel
-        inside = self._place_terms(scope, first)
-        scope.perform(self.checks)
-        scope.evaluate(self.refs)
-        found = {}
-        for ref in self.refs:
-            op, value = kernel.body[ref], scope.known[ref]
-            if not (isinstance(op, Load) and self.axes[0] in kernel.varies[ref]):
-                value = self.build.let("operand", where(inside, value, Literal(0, op.dtype)))
-            lines, terms = frozenset([self.lines]), frozenset(self.terms)
-            found[ref] = Matrix(value, terms, lines) if self.side else Matrix(value, lines, terms)
-        return found
-
-    def _place_terms(self, scope: TileScope, first: Expr) -> Expr | None:
-        """Returns the mask of the terms that exist."""
-        let = self.build.let
-        if len(self.terms) == 2:
-            groups, terms = self.terms
-            positions = [let("group", Divide(first, self.group) + Lane(groups)), let("term", Lane(terms))]
-            inside = positions[0] < self.axes[0].extent
-        else:
-            term = let("term", first + Lane(self.terms[0]))
-            positions = (
-                [term] if self.group == 1 else [let("group", Divide(term, self.group)), let("term", term % self.group)]
-            )
-            inside = term < self.depth
-        mask = None if self.is_whole else let("term_mask", inside)
-        for axis, position in zip(self.axes, positions):
-            scope.bind(axis, position, mask if axis == self.axes[0] else None)
-        return mask
+        return buffer, (tile * shares + share) * (height * width) + within, piece.mask(axes)

@@ -29,6 +29,7 @@ _OPTIONS = {
     "enable_reflect_ftz": False,  # libdevice keeps subnormals
     "sanitize_overflow": False,  # `debug` is wanted for our own asserts only
 }
+_TENSOR_MEMORY_COLUMNS = 512
 _LAUNCH_FIELDS = (
     "num_warps",
     "num_ctas",
@@ -84,6 +85,8 @@ def compile_kernel(code: Code) -> Binary:
         if name in ("ttgir", "ptx"):
             # Printed now, since the next stage changes the module in place. Locations name Triton's own files.
             texts[name] = str(module).replace(f'"{Path(triton.__file__).parent}', '"triton')
+    if (metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:  # Triton would build a kernel that only traps.
+        raise ValueError(f"it needs {metadata['tmem_size']} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}")
     fields = {name: metadata[name] for name in _LAUNCH_FIELDS}
     return Binary(metadata["name"], code.target, module, texts["ptx"], texts["ttgir"], fields)
 

@@ -68,6 +68,7 @@ def interpreting(
         (_builder, "create_fma", lambda *operands: _apply(gpu_math.fma, *operands)),
         (_builder, "create_umulhi", lambda *operands: _apply(gpu_math.umulhi, *operands)),
         (_builder, "create_dot", _dot),
+        (_builder, "create_fp_to_fp", lambda value, type_, rounding: _handle(_numbers(value), type_.scalar)),
         (_builder, "create_broadcast", _broadcast),
     ]
     with language_lock:
@@ -83,7 +84,9 @@ def interpreting(
 
 
 def _numbers(handle: Any) -> np.ndarray:
-    """The interpreter holds bfloat16 as bits, and would do integer arithmetic on them."""
+    """The interpreter holds bfloat16 as bits, and would do integer arithmetic on them. It misreads float8's NaN."""
+    if float8 := _FLOAT8.get(handle.dtype.scalar.name):
+        return torch.from_numpy(handle.data.copy()).view(float8).float().numpy()
     return gpu_math.from_bfloat16(handle.data) if handle.dtype.scalar.is_bf16() else handle.data
 
 
@@ -103,14 +106,8 @@ def _apply(function: Callable[..., np.ndarray], *handles: Any) -> Any:
 
 
 def _dot(left: Any, right: Any, addend: Any, *precision: Any) -> Any:
-    """The interpreter would multiply bfloat16's bits, and takes float8's NaN for a number."""
-
-    def widened(handle: Any) -> np.ndarray:
-        if float8 := _FLOAT8.get(handle.dtype.scalar.name):
-            return torch.from_numpy(handle.data.copy()).view(float8).float().numpy()
-        return _numbers(handle).astype(addend.data.dtype)
-
-    return _Handle(widened(left) @ widened(right) + addend.data, addend.dtype.scalar)
+    a, b = (_numbers(each).astype(addend.data.dtype) for each in (left, right))
+    return _Handle(a @ b + addend.data, addend.dtype.scalar)
 
 
 def _broadcast(handle: Any, shape: list[int]) -> Any:
