@@ -296,6 +296,12 @@ def test_padding_makes_no_nan_of_a_computed_operand(target):
     check(target, lambda a, b: a.reciprocal() @ b.expand(21, 5), a, b)
 
 
+def test_an_infinite_factor_scales_the_whole_of_a_split_sum(target):
+    x, w, h, up = few_ones(5, 2100), few_ones(24, 2100), whole(5, 40).abs() + 1, whole(24, 40).abs() + 1
+    check(target, lambda x, w, h, up: F.linear(x, w) + math.inf * F.linear(h, up), x, w, h, up)
+    assert not target.gpu or "split" in last_kernel(target)
+
+
 @pytest.mark.parametrize("target", ["native", "ptxsim"], indirect=True)
 def test_a_bad_index_in_an_operand_is_reported(target):
     codes = torch.randint(16, (20, 40))

@@ -165,7 +165,7 @@ def _time(schedule: DotSchedule) -> float:
 
 def _shared_out(schedule: DotSchedule, ask: Questions) -> DotSchedule:
     form = schedule.form
-    depth = sizes.total(extent_of(loop.axes) for loop in form.loops)
+    depth = sizes.total(extent_of(loop.axes) for loop in form.loops if not loop.is_scaled)  # Only these are split.
     if ask.at_most(depth, 2 * SHORTEST_SHARE - 1) or not ask.at_most(schedule.tiles, schedule.full_chip // 2):
         return schedule
     operands = sizes.total(form.operand_bytes(number, side) for number in range(len(form.loops)) for side in (0, 1))

@@ -13,7 +13,6 @@ its own for each leaves more shared memory for its stages.
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -28,7 +27,7 @@ class Sum(NamedTuple):
 
     products: tuple[Ref, ...]
     scaled: Ref | None = None  # one more product, which is multiplied by `factor` before the others are added to it
-    factor: float = 1
+    factor: Ref | None = None  # a constant, which the host may supply
     term: Ref | None = None  # the op that does that multiplication, whose result is also taken as zero
 
     @property
@@ -49,6 +48,10 @@ class DepthLoop(NamedTuple):
     checks: tuple[tuple[Ref, ...], tuple[Ref, ...]] = ((), ())  # to make with the left operands, and with the right
     scales: Sum | None = None  # the accumulator to multiply by its factor afterwards
 
+    @property
+    def is_scaled(self) -> bool:
+        return any(pair.product == pair.sum.scaled for pair in self.pairs)
+
     def operands(self, side: int) -> list[Ref]:
         """Side 0 is the left, and side 1 the right."""
         return list(dict.fromkeys((pair.left, pair.right)[side] for pair in self.pairs))
@@ -67,18 +70,11 @@ def sums_of(kernel: KernelIR) -> list[Sum]:
             if uses[arg] == 1:
                 yield from terms(arg)
 
-    def as_scaled(term: Ref) -> Iterator[tuple[Ref, float, Ref]]:
+    def as_scaled(term: Ref) -> Iterator[tuple[Ref, Ref, Ref]]:
         op = kernel.body[term]
         for product, factor in (op.args, op.args[::-1]) if isinstance(op, Apply) and op.name == "mul" else ():
-            number = kernel.body[factor]
-            is_own = product in kernel.contracts and uses[product] == 1
-            if (
-                is_own
-                and isinstance(number, Constant)
-                and isinstance(number.value, float)
-                and math.isfinite(number.value)
-            ):
-                yield product, number.value, term
+            if product in kernel.contracts and uses[product] == 1 and isinstance(kernel.body[factor], Constant):
+                yield product, factor, term
 
     found, left = list[Sum](), set(kernel.contracts)
     for root in reversed(range(len(kernel.body))):  # So a whole tree is met before any part of it.

@@ -49,7 +49,14 @@ class Tiling(NamedTuple):
 
 
 # A group of four warps multiplies 64 rows at once on an H100, by any multiple of 8 columns.
-LARGE = Shape(128, 256, 8), Shape(128, 128, 8), Shape(128, 128, 4), Shape(128, 64, 4), Shape(64, 128, 4)
+LARGE = (
+    Shape(128, 256, 8),
+    Shape(128, 128, 8),
+    Shape(128, 128, 4),
+    Shape(128, 64, 8),
+    Shape(128, 64, 4),
+    Shape(64, 128, 4),
+)
 SMALL = Shape(64, 64, 4), Shape(64, 32, 4)
 # For few columns and a computed left operand. With two warps Triton uses the older tensor-core instruction, which does
 # not make them wait for each other. Its loads are 16 bytes wide, and int8 weights take 3.3 instructions and not 5.8.
@@ -175,6 +182,8 @@ def _registers_in_loop(
     # Triton adds a block's products of 8-bit numbers to the sums in a step of its own, except for int8 on an H100.
     is_added_apart = dtype.itemsize == 1 and (dtype in dtypes.QUARTERS or not chip.has_warp_groups)
     total = _registers_of_sums(form, shape) * (2 if is_added_apart else 1)
+    if len({pair.sum for pair in form.loops[number].pairs}) > 1 and not chip.has_warp_groups:
+        total *= 1.5  # With two sums of 64 registers, such a loop spills.
     for side, lines in enumerate(shape[:2]):
         elements, operands = lines * block.terms / threads, len(form.loops[number].operands(side))
         for load in form.loads(number, side):

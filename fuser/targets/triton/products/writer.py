@@ -173,8 +173,12 @@ class DotWriter:
                 for pair in loop.pairs:
                     total, tf32 = sums[pair.sum], self.kernel.contracts[pair.product].tf32
                     self.build.assign(total, Dot(lefts[pair.left], rights[pair.right], *self.lanes, total, tf32))
-            if loop.scales:
-                self.build.assign(sums[loop.scales], sums[loop.scales] * loop.scales.factor)
+            if loop.scales and (ref := loop.scales.factor) is not None:
+                (scope := TileScope(self.kernel, self.build)).evaluate([ref])
+                total, is_first = sums[loop.scales], None if share is None else share.equals(0)
+                self.build.assign(
+                    total, total * where(is_first, scope.known[ref], Literal(1, scope.kernel.body[ref].dtype))
+                )
         return sums
 
     @contextmanager
@@ -182,7 +186,9 @@ class DotWriter:
         """Gives the number of its first term, or of its first group if the terms come in groups."""
         depth, step = self.form.depths[loop.axes][0].extent, block.terms // self.form.group(loop.axes)
         start, end = index(0), index(depth)
-        if share is not None:
+        if share is not None and loop.is_scaled:  # The first takes it all: times an infinity, parts could sum to NaN.
+            end = where(share.equals(0), end, start)
+        elif share is not None:
             length = sizes.mul(ceildiv(ceildiv(depth, step), self.schedule.shares), step)
             start, end = share * length, least((share + 1) * length, depth)
         with self.build.loop("first", start, end, step, stages=block.stages) as first:

@@ -115,6 +115,11 @@ def test_it_builds_to_tensor_cores_with_wide_pipelined_loads_and_fits_the_chip(c
         assert not re.search(r"cvt\.rn\.b?f(16|32)\.[su](8|16)", binary.ptx)
 
 
+def test_a_factor_that_the_host_passes_keeps_lora_to_one_accumulator():
+    (cost,) = launches(*CASES["lora"])
+    assert set(re.findall(r"(\w+) = tl\.dot", cost.code.source)) == {"sum"}
+
+
 def test_a_pack_starts_its_longest_programs_first():
     (cost,) = launches(*CASES["pack"])
     depths = re.findall(r"tl\.range\(0, (\d+)", cost.code.source)
