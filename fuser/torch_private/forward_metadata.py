@@ -77,6 +77,24 @@ def rebuild_views_from_strides() -> None:
             results[position] = replace(result, view_meta_sequence=None)
 
 
+def rebuild_views_from_their_base() -> None:
+    """Have AOTAutograd rebuild a view of another result without the view ops that made that result.
+
+    It would apply those twice. With `h = t.T`, the result `h.detach()` would come back as `h.T`. So would `h[0]` as
+    `h.T[0]`, once `totals._as_a_base` has made `h` a base.
+    """
+    for result in _metadata().output_info:
+        views = result.view_meta_sequence
+        if views is None or result.output_type is not OutputType.alias_of_intermediate_base_is_user_output:
+            continue
+        ops = [type(view).__name__.removesuffix("_ViewMeta") for view in views.sequence]
+        if result.requires_grad:
+            last_base = max((i for i, op in enumerate(ops) if op == "_unsafe_view"), default=-1)
+            views.sequence = views.sequence[last_base + 1 :]
+        else:  # Its base is a result with the same sizes, strides and offset, so only the dtype can differ.
+            views.sequence = [view for view, op in zip(views.sequence, ops) if op == "view_dtype"][-1:]
+
+
 class ForwardOutputs(NamedTuple):
     total: int
     updates: int  # how many come before the user's results

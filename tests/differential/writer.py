@@ -72,7 +72,7 @@ class Writer:
             f"{x}.unflatten({d}, ({factor}, -1))", f"{x}.unflatten({d}, (-1, {factor}))", f"{x}.reshape({factor}, -1)",
             f"{x}[..., {bounds}]", f"{x}[{bounds}]", f"{x}.select({d}, {rng.choice((0, -1))})", f"{x}.squeeze({d})",
             f"{x}.chunk(2, {d})[-1]", f"{x}.unsqueeze(0).expand(3, *{x}.shape)", f"{x}.unfold({d}, 2, {factor})",
-            f"{x}.diagonal({factor - 2}, {d}, {e})", f"{x}.movedim({d}, {e})",
+            f"{x}.diagonal({factor - 2}, {d}, {e})", f"{x}.movedim({d}, {e})", f"{x}.detach()",
         )  # fmt: skip
         return rng.choice(options), Doubt.NONE
 

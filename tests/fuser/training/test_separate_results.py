@@ -175,3 +175,32 @@ def test_a_copy_of_the_compiled_module_has_its_own_copy_of_the_hooks():
         return [(result := each(x), torch.autograd.grad(result.sum(), x)) for each in (model, twin)]
 
     assert_close(outcomes(fuser.compile(torch.nn.Tanh())), outcomes(torch.nn.Tanh()))
+
+
+@pytest.mark.parametrize("dynamic", [False, None])
+@pytest.mark.parametrize("view", [lambda t: t.T, lambda t: t.T[1:], lambda t: t.T[2]], ids=["turned", "slice", "row"])
+def test_a_result_may_be_a_view_of_a_result_that_is_a_view(view, dynamic):
+    def fn(x):
+        h = view(x.T * 2)
+        return h, h[1:], h[0]
+
+    def outcomes(run):
+        (x,) = leaves((4, 4))
+        results = run(x)
+        loss = sum((each * (i + 1)).sin().sum() for i, each in enumerate(results))
+        return results, torch.autograd.grad(loss, [x, results[0]])
+
+    assert_close(outcomes(fuser.compile(fn, dynamic=dynamic)), outcomes(fn))
+
+
+@pytest.mark.parametrize("dynamic", [False, None])
+def test_a_view_may_be_returned_beside_its_detached_self(dynamic):
+    def fn(x):
+        turned, tail, h = (x * 2).T, (x * 3)[1:], (x.T * 4).T
+        return turned, turned.detach(), tail, tail.detach(), tail.detach().view(torch.int32), h, h.T, h.T.detach()
+
+    (x,) = leaves((4, 4))
+    got, want = fuser.compile(fn, dynamic=dynamic)(x), fn(x)
+    assert_close(got, want, check_stride=True)
+    assert [each.requires_grad for each in got] == [each.requires_grad for each in want]
+    assert got[2].data_ptr() == got[3].data_ptr()

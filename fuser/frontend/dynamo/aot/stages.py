@@ -224,6 +224,7 @@ class _Stages:
                 importer.keep_traced()
         if self.common_bases:
             forward_metadata.rebuild_views_from_strides()
+        forward_metadata.rebuild_views_from_their_base()
         views = wrappers.sole_views(graph, forward_metadata.take_over_sole_views())
         self.plan, updates = wrappers.gradients_plan()
         if self.halves and self.whole:
