@@ -70,7 +70,7 @@ def test_several_products_in_batches(target):
     assert len(generated(target, gated).check(*(torch.randn(shape) / 4 for shape in shapes)).groups) == 1
 
 
-def test_a_tables_index_is_checked_unless_it_cannot_be_wrong(target):
+def test_a_tables_index_is_checked(target):
     decode, codes, table = FORMATS["checked_table"](40, 70, torch.float32)
     linear, x = generated(target, lambda x, *tensors: F.linear(x, decode(*tensors))), torch.randn(2, 70)
     linear.check(x, codes, table)
