@@ -38,6 +38,8 @@ MOST_BUILDERS, MOST_SLOW_WORKERS = 8, 4  # Each holds gigabytes on the device.
 EXIT_STATUS = {"FAILED": 1, "unfinished": 3, "ok": 0}  # the first that any stage has
 MODEL_ROWS = "minilm", "distilgpt2", "minilm on graphs", "distilgpt2 on graphs"
 PRODUCTS = HERE / "gpu_products.py"
+ATTENTION = HERE / "attention.py"
+PEERS, PEER_MASKS = ("sdpa", "flex"), ("plain", "causal", "window")  # as in attention_peers.py
 FOR_PRODUCTS = {"inductor": "max-autotune", "fuser": "fuser,generated"}  # the backends that take these ones' places
 
 
@@ -106,6 +108,13 @@ def benchmark(table: str, opts: argparse.Namespace) -> tuple[list[str | Path], l
         forward_first = sorted(cases(spec.load(PRODUCTS, opts.k), False, opts.forward), key=lambda case: case[2])
         rows = [label for label, *_ in forward_first]
         backends = ",".join(FOR_PRODUCTS.get(each, each) for each in backends.split(","))
+    elif table == "attention":
+        command = [HERE / "speed.py", "--device", "cuda", "--workloads", ATTENTION]
+        rows = [label for label, *_ in cases(spec.load(ATTENTION, opts.k), False, opts.forward)]
+    elif table == "peers":
+        command, backends = [HERE / "attention_peers.py", "--device", "cuda"], ",".join(["fuser", *PEERS])
+        labels = (f"{mask} {part}" for mask in PEER_MASKS for part in ("fwd", "fwd+bwd")[: 1 if opts.forward else 2])
+        rows = [label for label in labels if opts.k in label]
     else:
         command = [HERE / "speed.py", "--device", "cuda", *["--dynamic"] * (table == "dynamic")]
         rows = [label for label, *_ in cases(spec.load(substring=opts.k), table == "dynamic", opts.forward)]
@@ -174,6 +183,8 @@ STAGES: dict[str, tuple[int, Callable[[Run, str, Stage], None]]] = {  # each wit
     "build": (6, build_benchmarks),
     "models": (3, time_benchmark),
     "products": (3, time_benchmark),
+    "peers": (2, time_benchmark),  # "build" leaves these two out: in parallel, scores would fill the device.
+    "attention": (2, time_benchmark),
     "static": (2, time_benchmark),
     "dynamic": (2, time_benchmark),
     "slow": (1, partial(run_tests, "cuda and slow", MOST_SLOW_WORKERS)),
@@ -198,7 +209,7 @@ def status_of(stage: Stage) -> str:
 def speed_ups(rows: dict[str, Any]) -> dict[str, float]:
     """Geometric means of fuser's speed over each other backend's, on the rows where both were timed."""
     figures = {}
-    for other in ("eager", "inductor", "max-autotune"):
+    for other in ("eager", "inductor", "max-autotune", *PEERS):
         if times := [row["ms"] for row in rows.values() if {other, "fuser"} <= row.get("ms", {}).keys()]:
             figures[other] = round(statistics.geometric_mean(ms[other] / ms["fuser"] for ms in times), 3)
     return figures
