@@ -10,7 +10,7 @@ import torch
 # How the functions' names end, as in `fz_dot_bf16`.
 SUFFIXES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8"}
 # Microkernels that are not linked, with the headers that define them.
-INLINE = dict.fromkeys(["highest", "flush_subnormals", "stop_flushing"], ("vectors.h", "attention.h"))
+INLINE = dict.fromkeys(["highest", "philox", "flush_subnormals", "stop_flushing"], ("vectors.h", "attention.h"))
 _FILES = ("math.h", "dot.h", "dot_words.h", "dot_pack.c")
 
 

@@ -33,7 +33,7 @@ from fuser.targets.c.schedule import own_terms
 
 FEW_ROWS = 8  # the most that include/dot_few.c takes
 MANY_ROWS = 64  # of a tile: the widest block of a microkernel
-POSITIONS, POSITIONS_WITH_FEW_ROWS = 128, 256  # of a tile
+POSITIONS, POSITIONS_WITH_FEW_ROWS = 128, 512  # of a tile
 ENOUGH_TASKS, LEAST_SHARE = 32, 1024
 
 

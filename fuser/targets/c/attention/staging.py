@@ -17,6 +17,7 @@ import torch
 from fuser.kernel.ir import Apply, Cast, KernelIR, Load, Ref
 from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import Extent
+from fuser.loops.ir import Microkernel
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Index
 from fuser.targets.c.attention.schedule import WalkSchedule, from_products
@@ -67,11 +68,28 @@ class Staging:
         first_position = Rectangle(tile.rows, tile.across._replace(length=Extent(1)))
         Step(kernel, given, of_rows).write(self.scope, tile, True, first_position)
         Step(kernel, given, diagonal).write(self.scope, tile, True, diagonals_of(tile))
-        Step(kernel, given, straight).write(self.scope, tile, True)
+        Step(kernel, {**given, **self._random_bits(straight.values())}, straight).write(self.scope, tile, True)
         Step(kernel, given, turned).write(self.scope, tile, False)
         for slot, ref in turned.items():
             build.transpose(self.staged[ref], slot, Extent(0), in_whole_vectors(tile.rows.length), tile.across.length)
         return self.staged
+
+    def _random_bits(self, roots: Iterable[Ref]) -> dict[Ref, Slot]:
+        """Those of a dropout, which a microkernel makes from a tile of counters."""
+        build, kernel, found = self.build, self.kernel, {}
+        for ref in kernel.needed_for(roots):
+            if isinstance(op := kernel.body[ref], Apply) and op.name == "philox" and not kernel.varies[op.args[0]]:
+                (seed, counter), scope = op.args, self.scope.for_kernel(kernel)
+                found[ref] = slot = build.tile("random", op.dtype)
+                Step(kernel, {}, {slot: counter}).write(self.scope, self.tile, True)
+                scope.evaluate([seed])
+                arguments = (
+                    build.address(slot.buffer, Extent(0)),
+                    scope.known[seed],
+                    self.tile.across.length * slot.step,
+                )
+                build.add(Microkernel("philox", op.dtype, arguments))
+        return found
 
     def _wanted(self, roots: Iterable[Ref], known: Collection[Ref]) -> list[Ref]:
         """The values of the rows that the loop over the scores uses, and does not compute itself."""

@@ -38,6 +38,34 @@ static inline void fz_highest_f32(float *highest, const float *scores, int64_t p
     for (; row < rows; row += FZ_LANES) fz_highest_of(1, highest + row, scores + row, pitch, positions);
 }
 
+/* ---- Dropout ----
+ *
+ * Replaces each counter by fz_philox of it. `count` is rounded up to a multiple of 32. The C compiler's own vectors for
+ * that function are several times slower, since it does not leave each 32-bit word in a 64-bit lane. */
+
+static inline void fz_philox_i64(int64_t *counters, uint64_t seed, int64_t count) {
+#if FZ_LANES > 4
+    typedef uint64_t words __attribute__((vector_size(4 * FZ_LANES)));
+    for (int64_t done = 0; done < count; done += 2 * FZ_LANES) {
+        words low[4], high[4], key = FZ_SPREAD(words, seed);
+        _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++) {
+            low[v] = FZ_LOAD(words, counters + done + v * FZ_HALF_LANES);
+            high[v] = (low[v] >> 32) + (seed >> 32);
+        }
+        _Pragma("GCC unroll 10") for (int round = 0; round < 10; round++, key += 0x9e3779b9)
+            _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++) {
+                words product;
+                __asm__("vpmuludq %2, %1, %0" : "=v"(product) : "v"(low[v]), "v"(FZ_SPREAD(words, 0xd256d193)));
+                low[v] = product >> 32 ^ key ^ high[v], high[v] = product;
+            }
+        _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++)
+            FZ_STORE(words, counters + done + v * FZ_HALF_LANES, high[v] << 32 | (low[v] & 0xffffffff));
+    }
+#else
+    for (int64_t i = 0; i < count; i++) counters[i] = fz_philox(seed, counters[i]);
+#endif
+}
+
 /* ---- Subnormal results ----
  *
  * A weight near 1e-38 times a value is subnormal, and each such instruction costs an Intel processor over a hundred

@@ -169,6 +169,9 @@ INLINE vector parts_at(const element *from) {
 #elif defined(FZ_I8) && VECTOR_BYTES > 16 /* gcc 12 would widen each byte alone */
     __asm__("vpmovsxbd %1, %0" : "=v"(parts) : "m"(LOAD(narrow, from)));
     parts &= PART_MASK;
+#elif defined(FZ_BF16) && VECTOR_BYTES > 16 /* and these in halves */
+    __asm__("vpmovzxwd %1, %0" : "=v"(parts) : "m"(LOAD(narrow, from)));
+    parts <<= GROUP == 1 ? 16 : 0;
 #elif defined(FZ_BF16) && GROUP == 1
     parts = __builtin_convertvector(LOAD(narrow, from), vector) << 16;
 #else
