@@ -31,9 +31,10 @@ from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.products.schedule import VECTOR
 from fuser.targets.c.schedule import own_terms
 
-FEW_ROWS = 8  # the most that include/dot_few.c takes
+FEW_ROWS = 8  # With more, over half of a vector's lanes hold rows.
 MANY_ROWS = 64  # of a tile: the widest block of a microkernel
-POSITIONS, POSITIONS_WITH_FEW_ROWS = 128, 512  # of a tile
+# Of a tile. Its scores then take 32 KB. With few rows, a longer tile lets keys and values stream for longer.
+POSITIONS, POSITIONS_WITH_FEW_ROWS = 128, 512
 ENOUGH_TASKS, LEAST_SHARE = 32, 1024
 
 
@@ -94,8 +95,7 @@ class WalkSchedule:
     @property
     def colliding(self) -> frozenset[Axis]:
         """The axes along which a scatter may add to one place twice. One thread takes all their points, in order."""
-        walk, ops = self.walk, self.kernel.body
-        scatters = [op for ref in walk.inner_effects if isinstance(op := ops[ref], Scatter)]
+        walk, scatters = self.walk, [op for op in self.kernel.body if isinstance(op, Scatter)]
         axes = (*walk.batch, *walk.rows, *walk.walked)
         return frozenset(axis for axis in axes if any(axis not in own_terms(op.index) for op in scatters))
 
@@ -125,7 +125,7 @@ def choose_for_attention(skipping: Skipping, ask: Questions) -> WalkSchedule:
     else:
         schedule = WalkSchedule(skipping, _rows_of_a_tile(walk, ask), rows_in_lanes=True)
     tasks, length = sizes.mul(extent_of(schedule.batch), schedule.row_tiles), schedule.along.extent
-    if schedule.colliding or ask.at_most(length, 2 * LEAST_SHARE - 1) or not ask.at_most(tasks, ENOUGH_TASKS // 4):
+    if schedule.colliding or ask.at_most(length, 2 * LEAST_SHARE - 1) or not ask.at_most(tasks, ENOUGH_TASKS // 2):
         return schedule
     shares = sizes.minimum(ceildiv(ENOUGH_TASKS, sizes.maximum(tasks, 1)), sizes.floordiv(length, LEAST_SHARE))
     return replace(schedule, shares=shares)

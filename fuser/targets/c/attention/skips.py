@@ -25,6 +25,9 @@ class Bounds(NamedTuple):
     inside_first: Expr
     inside_end: Expr
 
+    def have_inside(self, positions: Span) -> Expr:
+        return negated((positions.start < self.inside_first) | (self.inside_end < positions.start + positions.length))
+
 
 def bounds_of(build: TileBuilder, task: BlockScope, rows: Span) -> Bounds:
     skipping, extent = build.schedule.skipping, build.schedule.along.extent

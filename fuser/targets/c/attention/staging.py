@@ -43,18 +43,17 @@ def diagonals_of(tile: Rectangle) -> Rectangle:
 
 
 class Staging:
-    """For one tile."""
+    """For one loop over one tile."""
 
     def __init__(self, build: TileBuilder, scope: BlockScope, kernel: KernelIR, tile: Rectangle) -> None:
         self.build, self.schedule, self.scope, self.kernel, self.tile = build, build.schedule, scope, kernel, tile
         self.from_products = from_products(self.schedule.walk)
-        self.staged: dict[Ref, Slot] = {}
 
     def stage(self, roots: Iterable[Ref], given: Mapping[Ref, Slot]) -> dict[Ref, Slot]:
-        """Returns all that has been staged, which with `given` is enough for the `roots`."""
-        build, kernel, tile = self.build, self.kernel, self.tile
+        """Returns the slots that the `roots` need beside the `given` ones."""
+        build, kernel, tile, staged = self.build, self.kernel, self.tile, {}
         of_rows, diagonal, straight, turned = (dict[Slot, Ref]() for _ in range(4))
-        for ref in self._wanted(roots, {*given, *self.staged}):
+        for ref in self._wanted(roots, given):
             dtype = kernel.body[ref].dtype
             if self.schedule.along not in kernel.varies[ref]:
                 of_rows[slot := build.for_rows("of_row", dtype)] = ref
@@ -64,15 +63,15 @@ class Staging:
                 turned[build.tile("unturned", dtype, rows_in_lanes=False)], slot = ref, build.tile("staged", dtype)
             else:
                 straight[slot := build.tile("staged", dtype)] = ref
-            self.staged[ref] = slot
+            staged[ref] = slot
         first_position = Rectangle(tile.rows, tile.across._replace(length=Extent(1)))
         Step(kernel, given, of_rows).write(self.scope, tile, True, first_position)
         Step(kernel, given, diagonal).write(self.scope, tile, True, diagonals_of(tile))
         Step(kernel, {**given, **self._random_bits(straight.values())}, straight).write(self.scope, tile, True)
         Step(kernel, given, turned).write(self.scope, tile, False)
         for slot, ref in turned.items():
-            build.transpose(self.staged[ref], slot, Extent(0), in_whole_vectors(tile.rows.length), tile.across.length)
-        return self.staged
+            build.transpose(staged[ref], slot, Extent(0), in_whole_vectors(tile.rows.length), tile.across.length)
+        return staged
 
     def _random_bits(self, roots: Iterable[Ref]) -> dict[Ref, Slot]:
         """Those of a dropout, which a microkernel makes from a tile of counters."""

@@ -114,10 +114,10 @@ def in_whole_vectors(count: Expr) -> Expr:
     return (count + (VECTOR - 1)) & -VECTOR
 
 
-def as_lanes(build: NestBuilder, rows: Span) -> Span:
-    """The rows as one axis of whole vectors, for a step whose other values of each row are all in slots."""
-    lanes = Axis(-2, sizes.add(extent_of(rows.axes), VECTOR))
-    return Span((lanes,), rows.start, build.let("lanes", in_whole_vectors(rows.length)), rows.most)
+def as_lanes(build: NestBuilder, tile: Rectangle) -> Rectangle:
+    """With its rows as one axis of whole vectors, for a step that finds all values of a row in slots."""
+    rows, lanes = tile.rows, Axis(-2, sizes.add(extent_of(tile.rows.axes), VECTOR))
+    return tile._replace(rows=Span((lanes,), rows.start, build.let("lanes", in_whole_vectors(rows.length)), rows.most))
 
 
 @dataclass

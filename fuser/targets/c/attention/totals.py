@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -40,7 +39,8 @@ class Totals:
 
     def clear(self) -> None:
         for ref, slot in self.slots.items():
-            self.build.fill(slot.buffer, Extent(self._length(ref)), -math.inf if ref == self.walk.top else 0)
+            nothing = REDUCTIONS["max" if ref == self.walk.top else "sum"].identity(slot.dtype)
+            self.build.fill(slot.buffer, Extent(self._length(ref)), nothing)
 
     @contextmanager
     def _each_row(self) -> Iterator[Expr]:
@@ -84,7 +84,7 @@ class Totals:
         """For a tile whose positions are in the lanes."""
         build, lanes = self.build, TileAxis("position", 1 << (self.schedule.length - 1).bit_length())
         with build.loop("row", 0, tile.rows.length) as row:
-            nothing = Literal(REDUCTIONS[kind].identity(terms.dtype), terms.dtype)
+            nothing = Literal(REDUCTIONS[kind].identity(into.dtype), into.dtype)
             term = build.read(
                 terms.buffer, row * terms.row_step + Lane(lanes), Lane(lanes) < tile.across.length, nothing
             )
@@ -129,7 +129,10 @@ class Totals:
     # Shares of a split walk. Each total has a workspace, with a copy of its slot for each share of each task.
 
     def _workspace(self, ref: Ref) -> Buffer:
-        schedule, buffer = self.schedule, Buffer(f"share{ref}", self.slots[ref].dtype, fresh=True, workspace=True)
+        schedule, buffer = (
+            self.schedule,
+            Buffer(f"share{ref}", self.slots[ref].buffer.dtype, fresh=True, workspace=True),
+        )
         copies = extent_of(schedule.batch), schedule.row_tiles, schedule.shares
         self.build.lengths[buffer] = sizes.product([*copies, self._length(ref)])
         return buffer
@@ -148,7 +151,7 @@ class Totals:
             return build.read(self._workspace(ref), copy * self._length(ref) + place)
 
         if top is not None:
-            highest = build.memory("highest", self.slots[top].dtype, self.schedule.height)
+            highest = build.memory("highest", self.slots[top].buffer.dtype, self.schedule.height)
             with self._each_row() as row:
                 build.write(
                     highest, row, Primitive("maximum", (build.read(self.slots[top].buffer, row), theirs(top, row)))

@@ -1,16 +1,17 @@
 """Turn a tile of inner products into weights.
 
-    stage what the scores are combined with
     for each score: compute it, and keep it
     raise each row's top
     for each score: compute the weights, and add the terms of the sums
     do the inner effects
 
+With rows in the lanes, each of the two loops first stages what it combines the scores with.
 A tile of weights takes the place of a tile that is no longer needed, so that little has to stay in the cache.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ import torch
 
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.kernel.ir import Apply, Constant, KernelIR, Ref
+from fuser.loops.expressions import Expr
 from fuser.targets.c.attention.effects import InnerEffects
 from fuser.targets.c.attention.schedule import from_products
 from fuser.targets.c.attention.staging import Staging
@@ -40,7 +42,7 @@ class Weighing:
         wanted = [*kept, *self.terms.values()]
         first = self._before_a_costly_op(wanted) if self.score is None else [self.score]
         self.scored = self._placed(first, self.products, self._read_by(wanted, [*first, *products]))
-        self.weighed = self._placed(kept, self.scored, still_needed=kept)
+        self.weighed = self._placed(kept, self.scored, still_needed=kept)  # the tiles at the end
 
     def _before_a_costly_op(self, roots: list[Ref]) -> list[Ref]:
         """The last costly op that another needs, such as a soft cap's tanh, if there is one.
@@ -69,26 +71,17 @@ class Weighing:
             placed[ref] = self.build.tile("weights", dtype) if old is None else placed.pop(old)
         return placed
 
-    def write(self, scope: BlockScope, tile: Rectangle, masks: Mapping[Ref, bool]) -> None:
-        """`masks` are those whose values are known throughout the tile."""
+    def write(self, scope: BlockScope, tile: Rectangle, is_inside: Expr) -> None:
+        """`is_inside` tells whether all of the tile lies between each row's own bounds."""
         build, totals, top = self.build, self.totals, self.schedule.walk.top
-        kernel, in_lanes = _with_masks_known(self.schedule.kernel, masks), self.schedule.rows_in_lanes
-        staging = Staging(build, scope, kernel, tile)
-        padded = Rectangle(as_lanes(build, tile.rows), tile.across) if in_lanes else tile
-
-        def step(given: dict[Ref, Slot], after: Mapping[Ref, Slot], sums: Mapping[Slot, Ref]) -> None:
-            written = {slot: ref for ref, slot in after.items() if ref not in given}
-            given = given | staging.stage([*written.values(), *sums.values()], given) if in_lanes else given
-            combined = {slot: ("add", ref) for slot, ref in sums.items()}
-            Step(kernel, given, written, combined=combined).write(scope, padded, in_lanes)
-
+        step = functools.partial(self._step, scope, tile, is_inside)
         step(self.products, self.scored, {})
         given = dict(self.scored)
         if top is not None and self.score is not None:
             totals.raise_top(totals.maximum_of(self.scored[self.score], tile))
             given[top] = totals.slots[top]
-        if in_lanes:
-            parts = {ref: build.for_rows("part", kernel.body[ref].dtype) for ref in self.terms}
+        if self.schedule.rows_in_lanes:
+            parts = {ref: build.for_rows("part", totals.slots[ref].dtype) for ref in self.terms}
             for part in parts.values():
                 build.fill(part.buffer, totals.lanes, 0)
             step(given, self.weighed, {part: self.terms[ref] for ref, part in parts.items()})
@@ -98,9 +91,31 @@ class Weighing:
             step(given, self.weighed, {})
             for ref, term in self.terms.items():
                 totals.fold_rows("sum", self.weighed[term], tile, totals.slots[ref].buffer)
-
-    def do_effects(self, scope: BlockScope, tile: Rectangle) -> None:
         self.effects.write(scope, tile, {ref: self.weighed[ref] for ref in self.effects.operands})
+
+    def _step(
+        self, scope: BlockScope, tile: Rectangle, is_inside: Expr,
+        given: Mapping[Ref, Slot], after: Mapping[Ref, Slot], sums: Mapping[Slot, Ref],
+    ) -> None:  # fmt: skip
+        """One loop over the scores. If it needs a mask that gave the bounds, it has a copy without, for the inside."""
+        build, schedule, masks = self.build, self.schedule, self.schedule.skipping.inside
+        written = {slot: ref for ref, slot in after.items() if ref not in given}
+        roots, combined = [*written.values(), *sums.values()], {slot: ("add", ref) for slot, ref in sums.items()}
+
+        def write(kernel: KernelIR) -> None:
+            if schedule.rows_in_lanes:
+                known = {**given, **Staging(build, scope, kernel, tile).stage(roots, given)}
+                Step(kernel, known, written, combined=combined).write(scope, as_lanes(build, tile), True)
+            else:
+                Step(kernel, given, written).write(scope, tile, False)
+
+        if masks.keys().isdisjoint(schedule.kernel.needed_for(roots, given.__contains__)):
+            write(schedule.kernel)
+            return
+        with build.when(is_inside):
+            write(_with_masks_known(schedule.kernel, masks))
+        with build.otherwise():
+            write(schedule.kernel)
 
 
 def _with_masks_known(kernel: KernelIR, masks: Mapping[Ref, bool]) -> KernelIR:

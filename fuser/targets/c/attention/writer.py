@@ -95,9 +95,8 @@ class WalkWriter:
     def _work(self) -> Size:
         """In the time of one pointwise element, a core does about 16 multiplications, or reads 4 terms."""
         walk = self.walk
-        depth = sizes.total(
-            [*(extent_of(each.axes) for each in walk.inner), *(extent_of(each.columns) for each in walk.outer)]
-        )
+        widths = [*(product.axes for product in walk.inner), *(product.columns for product in walk.outer)]
+        depth = sizes.total(map(extent_of, widths))
         for_each_position = sizes.mul(sizes.add(extent_of(walk.rows), 4), sizes.add(depth, 16))
         return sizes.floordiv(sizes.mul(extent_of((*walk.batch, *walk.walked)), for_each_position), 16)
 
@@ -137,7 +136,7 @@ class WalkWriter:
     # The walk
 
     def _walk(self, task: BlockScope, totals: Totals, may_skip: Expr, share: Expr | None = None) -> None:
-        schedule, build, inside = self.schedule, self.build, self.schedule.skipping.inside
+        schedule, build = self.schedule, self.build
         totals.clear()
         products = {each.ref: InnerProduct(build, task, totals.rows, each) for each in self.walk.inner}
         weighing = Weighing(build, {ref: product.result for ref, product in products.items()}, totals)
@@ -145,9 +144,8 @@ class WalkWriter:
         first = build.let("first", where(may_skip, bounds.first, Extent(0)))
         end = build.let("end_of_walk", where(may_skip, bounds.end, Extent(schedule.along.extent)))
         if share is not None:
-            length = build.let(
-                "share_length", Divide(greatest(end - first, 0) + sizes.sub(schedule.shares, 1), schedule.shares)
-            )
+            rounded_up = greatest(end - first, 0) + sizes.sub(schedule.shares, 1)
+            length = build.let("share_length", Divide(rounded_up, schedule.shares))
             first = build.let("first", first + share * length)
             end = build.let("end_of_walk", least(first + length, end))
         with (
@@ -157,15 +155,7 @@ class WalkWriter:
         ):
             for product in products.values():
                 product.multiply(scope, tile)
-            if inside:
-                start, stop = tile.across.start, tile.across.start + tile.across.length
-                with build.when((start < bounds.inside_first) | (bounds.inside_end < stop)):
-                    weighing.write(scope, tile, masks={})
-                with build.otherwise():
-                    weighing.write(scope, tile, masks=inside)
-            else:
-                weighing.write(scope, tile, masks={})
-            weighing.do_effects(scope, tile)
+            weighing.write(scope, tile, bounds.have_inside(tile.across))
             for outer in self.walk.outer:
                 add_outer_product(build, scope, tile, outer, weighing.weighed[outer.weight], totals)
 

@@ -14,6 +14,7 @@ from fuser.loops import ir
 from fuser.loops.verify import verify_nest
 from fuser.options import Options
 from fuser.runtime.python.executor import Executor
+from fuser.runtime.toolchain.c import native, processors
 from fuser.targets.c import generator
 
 slow = pytest.mark.slow
@@ -220,3 +221,45 @@ def test_operands_may_be_computed_and_lie_any_way(rows):
 )
 def test_lengths_and_widths_of_0_and_1(shape):
     Compiled(plain).check(*heads(*shape, trained=True))
+
+
+def test_a_dropout_keeps_the_weights_that_it_keeps_outside_attention():
+    def dropped(q, k, v):
+        return F.dropout((q @ k.mT * 0.25).softmax(-1), 0.3) @ v
+
+    args, compiled = heads(70, 135, trained=True), Compiled(dropped)
+    torch.manual_seed(1)
+    got = compiled.run(*args)
+    assert "random" in compiled.scratch()
+    torch.manual_seed(1)
+    want = with_gradients(torch.compile(dropped, backend="fuser", options={"products": "library"}), args)
+    torch.testing.assert_close(got, want)
+
+
+def test_subnormal_results_are_back_after_a_walk():
+    Compiled(plain).run(*heads(70, 135))
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+@pytest.mark.parametrize("rows", [3, pytest.param(40, marks=slow)])
+def test_a_plain_sum_beside_a_softmax_is_not_rescaled(rows):
+    def watched(q, k, v):
+        scores = q @ k.mT * 0.25
+        return scores.softmax(-1) @ v + scores.tanh().mean(-1, keepdim=True)
+
+    (schedule,) = Compiled(watched).check(*heads(rows, 2100)).schedules
+    assert schedule.shares > 1 and not schedule.walk.rescaled.issuperset(schedule.walk.sums)
+
+
+@slow
+@pytest.mark.parametrize("instructions", processors.supported())
+@pytest.mark.parametrize("rows", [4, 49])
+def test_each_instruction_set_keeps_a_nan_in_its_row(instructions, rows):
+    def with_top(q, k, v):
+        scores = q @ k.mT * 0.25
+        return torch.cat([scores.softmax(-1) @ v, scores.amax(-1, keepdim=True)], -1)
+
+    q, k, v = heads(rows, 300)
+    q[0, 1, 0] = k[1, 7, 0] = math.nan
+    with mock.patch.object(native, "_isa_flags", lambda target: list(processors.instruction_sets()[instructions])):
+        assert Compiled(with_top).check(q, k, v).labels

@@ -35,6 +35,27 @@ int multiply(int threads, void *acc, void *panel, void *a, void *a_starts, void 
     return 0;
 }
 """
+FEW_ROWS_CALLER = """
+#include <stdint.h>
+void fz_dot_few_TYPE(void *, int64_t, void *, void *, int64_t, int64_t, void *, void *, int64_t, int64_t, int64_t, int);
+void fuser_use_openmp(void *a, void *b, void *c) {}
+
+int multiply(int threads, void *acc, void *panel, void *a, void *a_starts, void *b, void *b_starts, int64_t *n) {
+    fz_dot_few_TYPE(acc, n[0], a, a_starts, n[1], n[2], b, b_starts, n[3], n[4], n[5], n[6]);
+    return 0;
+}
+"""
+PLAIN_CALLER = """
+#include <stdint.h>
+void fz_dot_plain_TYPE(void *, int64_t, void *, void *, int64_t, int64_t,
+                       void *, int64_t, void *, int64_t, int64_t, int);
+void fuser_use_openmp(void *a, void *b, void *c) {}
+
+int multiply(int threads, void *acc, void *panel, void *a, void *a_starts, void *b, void *b_starts, int64_t *n) {
+    fz_dot_plain_TYPE(acc, n[0], a, a_starts, n[1], n[2], b, n[3], panel, n[4], n[5], n[6]);
+    return 0;
+}
+"""
 # For the emulator: reads the arguments of each call, each after its size, and writes back the first.
 SERVER = """
 #include <stdio.h>
@@ -91,20 +112,41 @@ def libraries():
             yield pytest.param((dtype, arm), id=f"{suffix}-{arm}", marks=pytest.mark.slow)
 
 
+def attention_libraries():
+    for each in libraries():
+        ((dtype, target),) = each.values
+        if dtype.is_floating_point:
+            quick = (dtype, target) in [(torch.float32, "cpu"), (torch.bfloat16, "cpu"), (torch.float32, "cpu-avx2")]
+            yield pytest.param((dtype, target), id=each.id, marks=() if quick else pytest.mark.slow)
+
+
 @pytest.fixture(scope="module", params=list(libraries()))
 def library(request, tmp_path_factory):
-    dtype, target = request.param
-    caller, folder = CALLER.replace("TYPE", SUFFIXES[dtype]), tmp_path_factory.mktemp("microkernels")
+    yield from built(*request.param, CALLER, "dot", tmp_path_factory)
+
+
+@pytest.fixture(scope="module", params=list(attention_libraries()))
+def few_rows_library(request, tmp_path_factory):
+    yield from built(*request.param, FEW_ROWS_CALLER, "dot_few", tmp_path_factory)
+
+
+@pytest.fixture(scope="module", params=list(attention_libraries()))
+def plain_library(request, tmp_path_factory):
+    yield from built(*request.param, PLAIN_CALLER, "dot", tmp_path_factory)
+
+
+def built(dtype, target, caller, name, tmp_path_factory):
+    caller, folder = caller.replace("TYPE", SUFFIXES[dtype]), tmp_path_factory.mktemp("microkernels")
     if target.startswith("cpu"):
         pointers = tuple(Parameter(f"pointer_{n}", "*u8") for n in range(7))
-        code = Code("multiply", target, caller, pointers, links=(microkernels(dtype),))
+        code = Code("multiply", target, caller, pointers, links=(microkernels(dtype, name),))
         (folder / "multiply.so").write_bytes(Toolchain().build(code).image)
         yield Library(dtype, functools.partial(call_here, ctypes.CDLL(str(folder / "multiply.so")).multiply))
         return
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
     (folder / "main.c").write_text(caller + SERVER)
-    (folder / "dot.c").write_text(microkernels(dtype))
+    (folder / "dot.c").write_text(microkernels(dtype, name))
     flags = [each for each in c_flags() if not each.startswith("-m") and each not in ("-fvectorize", "-fslp-vectorize")]
     command = ["aarch64-linux-gnu-gcc", *flags, f"-march={target}", "-static", "main.c", "dot.c"]
     subprocess.run(command, cwd=folder, check=True)
@@ -192,6 +234,20 @@ def test_ragged_sizes(library):
     for rows, count, depth in zip(range(1, 35), itertools.cycle(columns), itertools.cycle(depths)):
         a, b = (library.operand(choose(["rows", "columns"]), lines, depth) for lines in (rows, count))
         library.check(a, b)
+
+
+def test_a_few_rows_by_an_operand_of_every_layout(few_rows_library):
+    library, choose = few_rows_library, random.Random(0).choice
+    sizes = [(1, 1), (3, 16), (16, 3), (17, 17), (64, 64), (100, 40), (37, 515), (150, 130)]
+    for layout, (count, depth) in itertools.product(LAYOUTS, sizes):
+        a = library.operand(choose(["rows", "columns"]), choose([1, 2, 4, 5, 8]), depth)
+        library.check(a, library.operand(layout, count, depth))
+
+
+def test_a_plain_matrix_serves_as_a_panel(plain_library):
+    for pitch, count, depth in [(64, 64, 128), (64, 49, 1), (64, 20, 77), (48, 33, 16), (16, 9, 400), (64, 64, 400)]:
+        a, b = plain_library.operand("columns", 21, depth), plain_library.operand("columns", pitch, depth)
+        plain_library.check(a, b.lines(slice(count)))
 
 
 @pytest.mark.parametrize("depth", [384, 385, 1536, 3075])
