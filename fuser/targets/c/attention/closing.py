@@ -9,7 +9,7 @@ from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import Extent
 from fuser.symbolic.index import Axis, extent_of
 from fuser.targets.c.attention.products import each_block
-from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder, TileStep
 from fuser.targets.c.attention.totals import Totals
 from fuser.targets.c.products.spans import BlockScope, Span
 
@@ -29,7 +29,7 @@ def close(build: TileBuilder, task: BlockScope, totals: Totals) -> None:
         for ref in needed
         if ref in used and kernel.varies[ref] <= outside and kernel.varies[ref].intersection(totals.rows.axes)
     }
-    first = Step(kernel, given, {slot: ref for ref, slot in of_rows.items()}, walk.closing_effects.get((), ()))
+    first = TileStep(kernel, given, {slot: ref for ref, slot in of_rows.items()}, walk.closing_effects.get((), ()))
     first.write(task, Rectangle(totals.rows, NO_COLUMNS), rows_in_lanes=True)
     for columns, effects in groups.items():
         _close_columns(build, task, totals, columns, effects, given | of_rows)
@@ -37,7 +37,7 @@ def close(build: TileBuilder, task: BlockScope, totals: Totals) -> None:
 
 def _close_columns(
     build: TileBuilder, task: BlockScope, totals: Totals, columns: tuple[Axis, ...], effects: Sequence[Ref],
-    given: dict[Ref, Slot],
+    given: dict[Ref, ScratchSlot],
 ) -> None:  # fmt: skip
     kernel, rows = totals.walk.kernel, totals.rows
     needed = kernel.needed_for(effects, totals.slots.__contains__)
@@ -49,11 +49,11 @@ def _close_columns(
         width = extent_of(columns)
         whole = Rectangle(rows, Span(columns, Extent(0), Extent(width), COLUMNS, width))
         with build.when(Extent(0) < width):
-            Step(kernel, given | products, effects=effects).write(task, whole, along_rows)
+            TileStep(kernel, given | products, effects=effects).write(task, whole, along_rows)
         return
     with each_block(build, columns, COLUMNS) as (block, _):
         turned = {}
         for ref, slot in products.items():
-            turned[ref] = Slot(build.memory("turned", slot.dtype, rows.most * COLUMNS), slot.dtype, COLUMNS, 1)
+            turned[ref] = ScratchSlot(build.memory("turned", slot.dtype, rows.most * COLUMNS), slot.dtype, COLUMNS, 1)
             build.transpose(turned[ref], slot, block.start * slot.step, rows.length, block.length)
-        Step(kernel, given | turned, effects=effects).write(task, Rectangle(rows, block), rows_in_lanes=False)
+        TileStep(kernel, given | turned, effects=effects).write(task, Rectangle(rows, block), rows_in_lanes=False)

@@ -17,7 +17,7 @@ from fuser.loops.ir import LoopKind
 from fuser.symbolic.index import Index
 from fuser.targets.c.attention.schedule import WalkSchedule, from_products
 from fuser.targets.c.attention.staging import diagonals_of, is_diagonal
-from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder, TileStep
 from fuser.targets.c.products.schedule import VECTOR
 from fuser.targets.c.products.spans import BlockScope
 
@@ -40,10 +40,10 @@ class InnerEffects:
             return is_diagonal(self.schedule, self.kernel, op.uses[1:], op.index)
         return isinstance(op, Assert) and is_diagonal(self.schedule, self.kernel, op.uses)
 
-    def write(self, scope: BlockScope, tile: Rectangle, operands: Mapping[Ref, Slot]) -> None:
+    def write(self, scope: BlockScope, tile: Rectangle, operands: Mapping[Ref, ScratchSlot]) -> None:
         build, schedule = self.build, self.schedule
         sums = {ref: self._sum_diagonals(operands[ref], tile) for ref in self.summed}
-        Step(self.kernel, sums, effects=self.diagonal).write(scope, tile, True, diagonals_of(tile))
+        TileStep(self.kernel, sums, effects=self.diagonal).write(scope, tile, True, diagonals_of(tile))
         stores = [op for ref in self.others if isinstance(op := self.kernel.body[ref], Store)]
         in_lanes = schedule.rows_in_lanes and not any(runs_along(op, schedule.along) for op in stores)
         if schedule.rows_in_lanes and not in_lanes:
@@ -51,9 +51,9 @@ class InnerEffects:
             for ref, slot in operands.items():
                 build.transpose(turned[ref], slot, Extent(0), tile.rows.length, tile.across.length)
             operands = turned
-        Step(self.kernel, operands, effects=self.others).write(scope, tile, in_lanes)
+        TileStep(self.kernel, operands, effects=self.others).write(scope, tile, in_lanes)
 
-    def _sum_diagonals(self, terms: Slot, tile: Rectangle) -> Slot:
+    def _sum_diagonals(self, terms: ScratchSlot, tile: Rectangle) -> ScratchSlot:
         """A load that overlaps only part of a recent store stalls. Positions a whole vector apart do not do that."""
         build, sums = self.build, self.build.for_diagonals("diagonal_sums", terms.dtype)
         build.fill(sums.buffer, Extent(self.schedule.height + self.schedule.length), 0)

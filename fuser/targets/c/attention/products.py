@@ -18,7 +18,7 @@ from fuser.loops.expressions import Expr, Extent, Literal, converted, least
 from fuser.loops.ir import Microkernel
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of
-from fuser.targets.c.attention.tiles import Rectangle, Slot, TileBuilder
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder
 from fuser.targets.c.attention.totals import Totals
 from fuser.targets.c.products.operands import Lines, OperandInMemory, StagedOperand, step_in_memory
 from fuser.targets.c.products.schedule import VECTOR, block_of
@@ -92,7 +92,7 @@ class InnerProduct:
 
 
 def add_outer_product(
-    build: TileBuilder, scope: BlockScope, tile: Rectangle, product: OuterProduct, weights: Slot, totals: Totals
+    build: TileBuilder, scope: BlockScope, tile: Rectangle, product: OuterProduct, weights: ScratchSlot, totals: Totals
 ) -> None:
     schedule, (rows, positions) = build.schedule, tile
     columns, sums = totals.columns[product.ref], totals.slots[product.ref]
@@ -111,7 +111,7 @@ def add_outer_product(
         build.add(Microkernel(name, weights.dtype, (result, *operands, positions.length, Literal(True, torch.bool))))
 
 
-def _lines_of(build: TileBuilder, slot: Slot, rows: Span) -> Lines:
+def _lines_of(build: TileBuilder, slot: ScratchSlot, rows: Span) -> Lines:
     starts = build.memory("starts", torch.int64, rows.most)
     with build.loop("row", 0, rows.most) as row:
         build.write(starts, row, converted(row * slot.row_step, torch.int64))

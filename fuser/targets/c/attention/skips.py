@@ -12,7 +12,7 @@ from fuser.kernel.ir import Load, Ref
 from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import INDEX, Expr, Extent, Lane, Literal, TileAxis, converted, greatest, least, negated
 from fuser.symbolic.index import extent_of, flatten
-from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder, TileStep
 from fuser.targets.c.attention.totals import Totals
 from fuser.targets.c.products.spans import BlockScope, Span, each_position
 
@@ -106,10 +106,12 @@ def _is_all_hidden(build: TileBuilder, scope: BlockScope, tile: Rectangle, hidde
         runs_along(op, axis) and positions.axes[0] in op.index.axes for op in loads for axis in rows.axes[-1:]
     )
     lanes = TileAxis("lane", 1 << ((rows if along_rows else positions).most - 1).bit_length())
-    flags = Slot(build.memory("hidden", torch.int32, lanes.width), torch.bool, int(along_rows), int(not along_rows))
+    flags = ScratchSlot(
+        build.memory("hidden", torch.int32, lanes.width), torch.bool, int(along_rows), int(not along_rows)
+    )
     build.fill(flags.buffer, Extent(lanes.width), 1)
     part = (
         tile if kernel.varies[hidden].intersection(rows.axes) else Rectangle(rows.part(build, Extent(0), 1), positions)
     )
-    Step(kernel, {}, combined={flags: ("and", hidden)}).write(scope, tile, along_rows, part)
+    TileStep(kernel, {}, combined={flags: ("and", hidden)}).write(scope, tile, along_rows, part)
     return build.fold("min", build.read(flags.buffer, Lane(lanes)), frozenset([lanes])).equals(1)

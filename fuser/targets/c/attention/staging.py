@@ -21,7 +21,7 @@ from fuser.loops.ir import Microkernel
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Index
 from fuser.targets.c.attention.schedule import WalkSchedule, from_products
-from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder, in_whole_vectors
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder, TileStep, in_whole_vectors
 from fuser.targets.c.products.spans import BlockScope
 
 
@@ -49,10 +49,10 @@ class Staging:
         self.build, self.schedule, self.scope, self.kernel, self.tile = build, build.schedule, scope, kernel, tile
         self.from_products = from_products(self.schedule.walk)
 
-    def stage(self, roots: Iterable[Ref], given: Mapping[Ref, Slot]) -> dict[Ref, Slot]:
+    def stage(self, roots: Iterable[Ref], given: Mapping[Ref, ScratchSlot]) -> dict[Ref, ScratchSlot]:
         """Returns the slots that the `roots` need beside the `given` ones."""
         build, kernel, tile, staged = self.build, self.kernel, self.tile, {}
-        of_rows, diagonal, straight, turned = (dict[Slot, Ref]() for _ in range(4))
+        of_rows, diagonal, straight, turned = (dict[ScratchSlot, Ref]() for _ in range(4))
         for ref in self._wanted(roots, given):
             dtype = kernel.body[ref].dtype
             if self.schedule.along not in kernel.varies[ref]:
@@ -65,22 +65,22 @@ class Staging:
                 straight[slot := build.tile("staged", dtype)] = ref
             staged[ref] = slot
         first_position = Rectangle(tile.rows, tile.across._replace(length=Extent(1)))
-        Step(kernel, given, of_rows).write(self.scope, tile, True, first_position)
-        Step(kernel, given, diagonal).write(self.scope, tile, True, diagonals_of(tile))
-        Step(kernel, {**given, **self._random_bits(straight.values())}, straight).write(self.scope, tile, True)
-        Step(kernel, given, turned).write(self.scope, tile, False)
+        TileStep(kernel, given, of_rows).write(self.scope, tile, True, first_position)
+        TileStep(kernel, given, diagonal).write(self.scope, tile, True, diagonals_of(tile))
+        TileStep(kernel, {**given, **self._random_bits(straight.values())}, straight).write(self.scope, tile, True)
+        TileStep(kernel, given, turned).write(self.scope, tile, False)
         for slot, ref in turned.items():
             build.transpose(staged[ref], slot, Extent(0), in_whole_vectors(tile.rows.length), tile.across.length)
         return staged
 
-    def _random_bits(self, roots: Iterable[Ref]) -> dict[Ref, Slot]:
+    def _random_bits(self, roots: Iterable[Ref]) -> dict[Ref, ScratchSlot]:
         """Those of a dropout, which a microkernel makes from a tile of counters."""
         build, kernel, found = self.build, self.kernel, {}
         for ref in kernel.needed_for(roots):
             if isinstance(op := kernel.body[ref], Apply) and op.name == "philox" and not kernel.varies[op.args[0]]:
                 (seed, counter), scope = op.args, self.scope.for_kernel(kernel)
                 found[ref] = slot = build.tile("random", op.dtype)
-                Step(kernel, {}, {slot: counter}).write(self.scope, self.tile, True)
+                TileStep(kernel, {}, {slot: counter}).write(self.scope, self.tile, True)
                 scope.evaluate([seed])
                 arguments = (
                     build.address(slot.buffer, Extent(0)),

@@ -29,7 +29,7 @@ from fuser.targets.c.products.schedule import VECTOR
 from fuser.targets.c.products.spans import BlockScope, Span, write_rectangle
 
 
-class Slot(NamedTuple):
+class ScratchSlot(NamedTuple):
     """Holds a value for a rectangle: for row r and position or column c, at `r * row_step + c * step + shift`."""
 
     buffer: Buffer
@@ -81,26 +81,26 @@ class TileBuilder(NestBuilder):
         with self.loop("place", 0, length, kind=LoopKind.VECTOR) as place:
             self.write(buffer, place, Literal(value, buffer.dtype))
 
-    def _slot(self, name: str, dtype: torch.dtype, length: int, *steps: int) -> Slot:
+    def _slot(self, name: str, dtype: torch.dtype, length: int, *steps: int) -> ScratchSlot:
         """It starts as zeros, since lanes past the last row are computed too, and subnormal garbage would be slow."""
         allocate = self.zeros if self.schedule.rows_in_lanes else self.memory
-        return Slot(allocate(name, torch.int32 if dtype == torch.bool else dtype, length), dtype, *steps)
+        return ScratchSlot(allocate(name, torch.int32 if dtype == torch.bool else dtype, length), dtype, *steps)
 
-    def tile(self, name: str, dtype: torch.dtype, rows_in_lanes: bool | None = None) -> Slot:
+    def tile(self, name: str, dtype: torch.dtype, rows_in_lanes: bool | None = None) -> ScratchSlot:
         """For a value of each row and position. It is in the schedule's own layout, unless another is asked for."""
         height, length = self.schedule.height, self.schedule.length
         rows_in_lanes = self.schedule.rows_in_lanes if rows_in_lanes is None else rows_in_lanes
         return self._slot(name, dtype, height * length, *((1, height) if rows_in_lanes else (length, 1)))
 
-    def for_rows(self, name: str, dtype: torch.dtype) -> Slot:
+    def for_rows(self, name: str, dtype: torch.dtype) -> ScratchSlot:
         return self._slot(name, dtype, self.schedule.height, 1, 0)
 
-    def for_diagonals(self, name: str, dtype: torch.dtype) -> Slot:
+    def for_diagonals(self, name: str, dtype: torch.dtype) -> ScratchSlot:
         """For a value that depends only on the row minus the position."""
         height, length = self.schedule.height, self.schedule.length
         return self._slot(name, dtype, height + length, 1, -1, length - 1)
 
-    def transpose(self, target: Slot, source: Slot, offset: Expr, rows: Expr, across: Expr) -> None:
+    def transpose(self, target: ScratchSlot, source: ScratchSlot, offset: Expr, rows: Expr, across: Expr) -> None:
         """One of the two has its rows in the lanes. Whole vectors are copied, so it must have room for those."""
         to_lanes = target.row_step == 1
         pitch, stride = (target.step, source.row_step) if to_lanes else (target.row_step, source.step)
@@ -121,14 +121,14 @@ def as_lanes(build: NestBuilder, tile: Rectangle) -> Rectangle:
 
 
 @dataclass
-class Step:
+class TileStep:
     """Compute some values of a kernel, and do some of its effects, at each point of a rectangle."""
 
     kernel: KernelIR
-    given: Mapping[Ref, Slot]
-    written: Mapping[Slot, Ref] = field(default_factory=dict)
+    given: Mapping[Ref, ScratchSlot]
+    written: Mapping[ScratchSlot, Ref] = field(default_factory=dict)
     effects: Sequence[Ref] = ()
-    combined: Mapping[Slot, tuple[str, Ref]] = field(default_factory=dict)  # by a primitive, with what is there
+    combined: Mapping[ScratchSlot, tuple[str, Ref]] = field(default_factory=dict)  # by a primitive, with what is there
 
     def write(self, scope: BlockScope, tile: Rectangle, rows_in_lanes: bool, part: Rectangle | None = None) -> None:
         """The slots start at the corner of `tile`. If only a `part` is walked, it has the same axes."""
@@ -144,10 +144,10 @@ class Step:
         write_rectangle(scope, kernel, *((across, rows) if rows_in_lanes else (rows, across)), origins)
 
     def _kernel(self, tile: Rectangle) -> KernelIR:
-        def place(slot: Slot) -> Index:
+        def place(slot: ScratchSlot) -> Index:
             return flatten(tile.rows.axes) * slot.row_step + flatten(tile.across.axes) * slot.step + slot.shift
 
-        def load(slot: Slot, body: Body) -> Ref:
+        def load(slot: ScratchSlot, body: Body) -> Ref:
             return body.cast(body.add(Load(dtype=slot.buffer.dtype, index=place(slot), buffer=slot.buffer)), slot.dtype)
 
         extraction = Extraction(self.kernel, {ref: functools.partial(load, slot) for ref, slot in self.given.items()})

@@ -16,7 +16,7 @@ from fuser.loops.ir import LoopKind, Microkernel
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of
 from fuser.symbolic.sizes import Size
-from fuser.targets.c.attention.tiles import Rectangle, Slot, TileBuilder, in_whole_vectors
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder, in_whole_vectors
 from fuser.targets.c.products.spans import Span
 
 
@@ -31,7 +31,9 @@ class Totals:
             columns = tuple(axis for axis in product.columns if axis in walk.kernel.varies[product.ref])
             dtype, width = ops[product.ref].dtype, extent_of(columns)
             buffer = build.memory("sums", dtype, sizes.mul(width, height))
-            self.slots[product.ref] = Slot(buffer, dtype, *((1, height) if self.schedule.rows_in_lanes else (width, 1)))
+            self.slots[product.ref] = ScratchSlot(
+                buffer, dtype, *((1, height) if self.schedule.rows_in_lanes else (width, 1))
+            )
             self.columns[product.ref] = columns
 
     def _length(self, ref: Ref) -> Size:
@@ -63,7 +65,7 @@ class Totals:
 
     # Taking in a tile
 
-    def maximum_of(self, scores: Slot, tile: Rectangle) -> Buffer:
+    def maximum_of(self, scores: ScratchSlot, tile: Rectangle) -> Buffer:
         """For each row, the greater of its top and its scores."""
         assert self.walk.top is not None
         build, length, top = self.build, tile.across.length, self.slots[self.walk.top].buffer
@@ -80,7 +82,7 @@ class Totals:
                 build.write(highest, row, build.read(scores.buffer, position * scores.step + row), kind="max")
         return highest
 
-    def fold_rows(self, kind: str, terms: Slot, tile: Rectangle, into: Buffer) -> None:
+    def fold_rows(self, kind: str, terms: ScratchSlot, tile: Rectangle, into: Buffer) -> None:
         """For a tile whose positions are in the lanes."""
         build, lanes = self.build, TileAxis("position", 1 << (self.schedule.length - 1).bit_length())
         with build.loop("row", 0, tile.rows.length) as row:
@@ -90,7 +92,7 @@ class Totals:
             )
             build.write(into, row, build.fold(kind, term, frozenset([lanes])), kind=kind)
 
-    def add(self, ref: Ref, terms: Slot) -> None:
+    def add(self, ref: Ref, terms: ScratchSlot) -> None:
         """A tile's own sums are found first, and so rounding errors grow slowly."""
         with self._each_row() as row:
             self.build.write(self.slots[ref].buffer, row, self.build.read(terms.buffer, row), kind="sum")

@@ -23,7 +23,7 @@ from fuser.loops.expressions import Expr
 from fuser.targets.c.attention.effects import InnerEffects
 from fuser.targets.c.attention.schedule import from_products
 from fuser.targets.c.attention.staging import Staging
-from fuser.targets.c.attention.tiles import Rectangle, Slot, Step, TileBuilder, as_lanes
+from fuser.targets.c.attention.tiles import Rectangle, ScratchSlot, TileBuilder, TileStep, as_lanes
 from fuser.targets.c.attention.totals import Totals
 from fuser.targets.c.products.spans import BlockScope
 
@@ -31,7 +31,7 @@ COSTLY = 8  # as an exponential is
 
 
 class Weighing:
-    def __init__(self, build: TileBuilder, products: Mapping[Ref, Slot], totals: Totals) -> None:
+    def __init__(self, build: TileBuilder, products: Mapping[Ref, ScratchSlot], totals: Totals) -> None:
         self.build, self.schedule, self.products, self.totals = build, build.schedule, dict(products), totals
         walk, ops = self.schedule.walk, self.schedule.kernel.body
         self.effects = InnerEffects(build)
@@ -62,7 +62,9 @@ class Weighing:
         needed = kernel.needed_for(roots, known.__contains__)
         return {*roots, *(used for ref in needed for used in kernel.body[ref].uses)}
 
-    def _placed(self, refs: Iterable[Ref], tiles: Mapping[Ref, Slot], still_needed: Iterable[Ref]) -> dict[Ref, Slot]:
+    def _placed(
+        self, refs: Iterable[Ref], tiles: Mapping[Ref, ScratchSlot], still_needed: Iterable[Ref]
+    ) -> dict[Ref, ScratchSlot]:
         """The tiles that there are after a step that adds `refs` to `tiles`."""
         placed, spare = dict(tiles), [ref for ref in tiles if ref not in still_needed]
         for ref in (ref for ref in refs if ref not in placed):
@@ -95,7 +97,7 @@ class Weighing:
 
     def _step(
         self, scope: BlockScope, tile: Rectangle, is_inside: Expr,
-        given: Mapping[Ref, Slot], after: Mapping[Ref, Slot], sums: Mapping[Slot, Ref],
+        given: Mapping[Ref, ScratchSlot], after: Mapping[Ref, ScratchSlot], sums: Mapping[ScratchSlot, Ref],
     ) -> None:  # fmt: skip
         """One loop over the scores. If it needs a mask that gave the bounds, it has a copy without, for the inside."""
         build, schedule, masks = self.build, self.schedule, self.schedule.skipping.inside
@@ -105,9 +107,9 @@ class Weighing:
         def write(kernel: KernelIR) -> None:
             if schedule.rows_in_lanes:
                 known = {**given, **Staging(build, scope, kernel, tile).stage(roots, given)}
-                Step(kernel, known, written, combined=combined).write(scope, as_lanes(build, tile), True)
+                TileStep(kernel, known, written, combined=combined).write(scope, as_lanes(build, tile), True)
             else:
-                Step(kernel, given, written).write(scope, tile, False)
+                TileStep(kernel, given, written).write(scope, tile, False)
 
         if masks.keys().isdisjoint(schedule.kernel.needed_for(roots, given.__contains__)):
             write(schedule.kernel)

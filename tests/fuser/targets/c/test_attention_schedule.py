@@ -242,13 +242,13 @@ def test_subnormal_results_are_back_after_a_walk():
 
 
 @pytest.mark.parametrize("rows", [3, pytest.param(40, marks=slow)])
-def test_a_plain_sum_beside_a_softmax_is_not_rescaled(rows):
+def test_the_shares_of_a_plain_sum_are_merged(rows):
     def watched(q, k, v):
         scores = q @ k.mT * 0.25
         return scores.softmax(-1) @ v + scores.tanh().mean(-1, keepdim=True)
 
-    (schedule,) = Compiled(watched).check(*heads(rows, 2100)).schedules
-    assert schedule.shares > 1 and not schedule.walk.rescaled.issuperset(schedule.walk.sums)
+    schedules = Compiled(watched).check(*heads(rows, 2100)).schedules
+    assert any(each.shares > 1 and each.walk.top is None for each in schedules)
 
 
 @slow
