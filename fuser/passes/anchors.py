@@ -26,6 +26,7 @@ from fuser.symbolic.sizes import typical
 # Bounds on what one pattern takes in, which keep lowering shallow and kernels quick to compile.
 DEEPEST, COSTLIEST, MOST_BUFFERS = 64, 600, 32
 MOST_DECODING = 32  # instructions for an element of a compressed weight. A lookup table takes about 30 on a CPU.
+MOST_SCALING = 3  # instructions: a load, a constant's broadcast and a multiplication
 READING, WRITING_IN_CALLS, ASSIGNING = range(3)  # the turns of `read_before_writing`
 
 
@@ -108,12 +109,15 @@ def _operand_worth_storing(value: Value, work: _Work, others: Sequence[int], pri
     """An operand that is not stored is computed in the product, once for each tile of the other operand.
 
     That pays if there is only one such tile. It also pays for a compressed weight, since it saves bytes in every tile.
+    A buffer that is merely scaled costs a tile little more than loading it, so each of its products may have one.
     An operand that comes from an earlier product is stored, so that the earlier one's kernel computes it.
     """
     if any(_is_a_products_result(buffer) and buffer.numel == value.numel for buffer in work.bytes_from):
         return True
-    is_compressed = sum(work.bytes_from.values()) < value.dtype.itemsize and work.instructions <= MOST_DECODING
-    return not is_compressed and sum(-(-count // prices.tile_side) for count in others) > 1
+    read, tiles = sum(work.bytes_from.values()), [-(-count // prices.tile_side) for count in others]
+    is_compressed = read < value.dtype.itemsize and work.instructions <= MOST_DECODING
+    is_scaled = read <= value.dtype.itemsize and work.instructions <= MOST_SCALING
+    return not is_compressed and (max(tiles) if is_scaled else sum(tiles)) > 1
 
 
 def _is_a_products_result(buffer: Value) -> bool:

@@ -67,6 +67,13 @@ def test_the_tiles_of_all_an_operands_products_count():
     assert "exp" in around_a_product("x: f32[600, 64], w: f32[64, 32], v: f32[64, 32]", *statements)
 
 
+@pytest.mark.parametrize(("columns", "is_stored"), [(32, False), (257, True)])
+def test_each_narrow_product_scales_an_operand_itself(columns, is_stored):
+    statements = "e = mul(x, 2.0)", "a = mm(e, w)", "b = mm(e, v)", "p = sub(a, b)"
+    signature = f"x: f32[600, 64], w: f32[64, {columns}], v: f32[64, {columns}]"
+    assert ("mul" in around_a_product(signature, *statements)) == is_stored
+
+
 @pytest.mark.parametrize(
     ("codes", "op", "is_stored"), [("i8", "abs", False), ("i32", "abs", True), ("i8", "lgamma", True)]
 )

@@ -63,6 +63,13 @@ class ProductForm:
     def group(self, axes: tuple[Axis, ...]) -> int:
         return math.prod(int(axis.extent) for axis in self.depths[axes][1:])
 
+    def operand_type(self, number: int) -> torch.dtype:
+        return self.kernel.body[self.loops[number].pairs[0].left].dtype
+
+    def uses_tensor_cores(self, number: int) -> bool:
+        product = self.kernel.contracts[self.loops[number].pairs[0].product]
+        return self.operand_type(number).itemsize <= 2 or product.tf32
+
     def _loads(self, number: int, side: int) -> list[OperandLoad]:
         """What one side of a loop reads."""
         kernel, loop = self.source.kernel, self.loops[number]

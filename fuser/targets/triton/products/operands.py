@@ -13,8 +13,8 @@ from fuser.loops.expressions import Divide, Expanded, Expr, Lane, Literal, Matri
 from fuser.symbolic import sizes
 from fuser.symbolic.index import extent_of
 from fuser.targets.triton.products.forms import ProductForm
+from fuser.targets.triton.products.room import Block
 from fuser.targets.triton.products.sums import DepthLoop, loads_of
-from fuser.targets.triton.products.tiles import Block
 from fuser.targets.triton.scope import TileScope
 
 

@@ -43,6 +43,7 @@ LOADING = 64
 # A program of 8 warps has a multiprocessor to itself, whose tensor cores idle while it does the effects. Each element
 # that it moves then costs about so many multiplications. Two programs of 4 warps hide that for each other.
 FINISHING = 300
+ALONE = 1.25  # how much longer a program takes if it has too few warps beside it to fill its waits
 SHORTEST_SHARE = 512  # terms
 MOST_SHARES = 128
 OPERANDS_PER_PARTIAL = 10  # The operands have at least so many bytes for each byte of partial sums written or read.
@@ -157,7 +158,8 @@ def _time(schedule: DotSchedule) -> float:
     if isinstance(schedule.tiles, int):
         shares = schedule.shares if isinstance(schedule.shares, int) else 1
         closing = 0 if shares == 1 else 2 * FINISHING * shares * len(form.sums) * rows * columns
-        return -(-schedule.tiles * shares // schedule.chip.multiprocessors) * of_a_tile / shares + closing
+        on_each = -(-schedule.tiles * shares // schedule.chip.multiprocessors)
+        return (on_each if on_each * warps >= WARPS else on_each * ALONE) * of_a_tile / shares + closing
     counts = (schedule.row_tiles, rows), (schedule.column_tiles, columns)
     down, across = (count if isinstance(count, int) else 1 / side for count, side in counts)
     return down * across * of_a_tile

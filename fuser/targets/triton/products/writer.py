@@ -37,9 +37,9 @@ from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.triton.products.operands import OperandScope, OperandSide
+from fuser.targets.triton.products.room import Block
 from fuser.targets.triton.products.schedule import DotSchedule
 from fuser.targets.triton.products.sums import DepthLoop, Sum
-from fuser.targets.triton.products.tiles import Block
 from fuser.targets.triton.scope import TileScope
 
 
