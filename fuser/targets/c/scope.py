@@ -36,7 +36,7 @@ class LaneScope(LoopScope):
     def _as_if_varying(self, condition: Ref) -> Expr:
         """GCC vectorises a conditional load only if the condition seems to differ between lanes."""
         mask, innermost = self.known[condition], self.kernel.axes[-1]
-        if innermost in self.kernel.varies[condition]:
+        if innermost in self.kernel.varies[condition] or not self.tile([innermost]):
             return mask
         (lanes,) = self.tile([innermost])
         return Convert(Lane(lanes), torch.int32) < Convert(mask, torch.int32) * (1 << 30)

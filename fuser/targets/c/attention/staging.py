@@ -82,12 +82,8 @@ class Staging:
                 found[ref] = slot = build.tile("random", op.dtype)
                 TileStep(kernel, {}, {slot: counter}).write(self.scope, self.tile, True)
                 scope.evaluate([seed])
-                arguments = (
-                    build.address(slot.buffer, Extent(0)),
-                    scope.known[seed],
-                    self.tile.across.length * slot.step,
-                )
-                build.add(Microkernel("philox", op.dtype, arguments))
+                counters, count = build.address(slot.buffer, Extent(0)), self.tile.across.length * slot.step
+                build.add(Microkernel("philox", op.dtype, (counters, scope.known[seed], count)))
         return found
 
     def _wanted(self, roots: Iterable[Ref], known: Collection[Ref]) -> list[Ref]:

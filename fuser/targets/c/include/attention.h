@@ -28,13 +28,15 @@ FZM_INLINE void fz_highest_of(int vectors, float *highest, const float *scores, 
             greatest[v] = fz_greater_floats(greatest[v], score);
             is_nan[v] |= score != score;
         }
+    const fz_floats nans = FZ_SPREAD(fz_floats, FZM_NAN);
     _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++) if (v < vectors)
-        FZ_STORE(fz_floats, highest + v * FZ_LANES, fz_select_floats(is_nan[v], FZ_SPREAD(fz_floats, FZM_NAN), greatest[v]));
+        FZ_STORE(fz_floats, highest + v * FZ_LANES, fz_select_floats(is_nan[v], nans, greatest[v]));
 }
 
 static inline void fz_highest_f32(float *highest, const float *scores, int64_t pitch, int64_t rows, int64_t positions) {
     int64_t row = 0;
-    for (; row + 4 * FZ_LANES <= rows; row += 4 * FZ_LANES) fz_highest_of(4, highest + row, scores + row, pitch, positions);
+    for (; row + 4 * FZ_LANES <= rows; row += 4 * FZ_LANES)
+        fz_highest_of(4, highest + row, scores + row, pitch, positions);
     for (; row < rows; row += FZ_LANES) fz_highest_of(1, highest + row, scores + row, pitch, positions);
 }
 

@@ -46,7 +46,8 @@ INLINE int64_t distance_ahead(int64_t spacing, int64_t used) {
 #define ADD_PAIRS(sums, d) \
     UNROLLED for (int i = 0; i < LANES; i += 2 * d) { \
         const vector upper = (vector)sums[i], lower = (vector)sums[i + d]; \
-        sums[i] = (vector_of_sums)SHUFFLE(upper, lower, UPPER_LANE, d) + (vector_of_sums)SHUFFLE(upper, lower, LOWER_LANE, d); \
+        sums[i] = (vector_of_sums)SHUFFLE(upper, lower, UPPER_LANE, d) + \
+                  (vector_of_sums)SHUFFLE(upper, lower, LOWER_LANE, d); \
     }
 
 /* Lane i of the result is the total of sums[i]. */
@@ -80,8 +81,10 @@ INLINE void multiply_along(int rows, const few_rows *p) {
         UNROLLED for (int j = 0; j < width; j++) { \
             const vector_of_sums right = (vector_of_sums)((vector)sums_at(line[j] + (k)) & (keep)); \
             __builtin_prefetch(line[j] + (k) + ahead); \
-            UNROLLED for (int r = 0; r < rows; r++) \
-                sums[r * width + j] = add_product(sums[r * width + j], right, (vector_of_sums)(LOAD(vector, p->left[r] + (k)) & (keep))); \
+            UNROLLED for (int r = 0; r < rows; r++) { \
+                const vector_of_sums left = (vector_of_sums)(LOAD(vector, p->left[r] + (k)) & (keep)); \
+                sums[r * width + j] = add_product(sums[r * width + j], left, right); \
+            } \
         }
         for (int64_t k = 0; k < whole; k += LANES) MULTIPLY_AT(k, ~(word)0)
         if (whole < depth) MULTIPLY_AT(depth - LANES, is_new)
@@ -114,7 +117,8 @@ INLINE void multiply_strip(int rows, int vectors, const few_rows *p, int64_t fir
         UNROLLED for (int v = 0; v < vectors; v++) {
             const vector_of_sums right = sums_at(from + v * LANES);
             if (v * LANES * sizeof(element) % CACHE_LINE == 0) __builtin_prefetch(from + v * LANES + ahead);
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = add_product(sums[r][v], right, p->left[r][k] - (vector_of_sums){0});
+            UNROLLED for (int r = 0; r < rows; r++)
+                sums[r][v] = add_product(sums[r][v], right, p->left[r][k] - (vector_of_sums){0});
         }
     UNROLLED for (int r = 0; r < rows; r++) {
         if (r == p->rows) break;
@@ -139,7 +143,8 @@ static void multiply_elements(const few_rows *p) {
     for (int64_t r = 0; r < p->rows; r++)
         for (int64_t j = 0; j < p->lines; j++) {
             sum total = 0;
-            for (int64_t k = 0; k < p->depth; k++) total += p->left[r][k] * sum_at(p->data + p->starts[j] + k * p->step);
+            for (int64_t k = 0; k < p->depth; k++)
+                total += p->left[r][k] * sum_at(p->data + p->starts[j] + k * p->step);
             p->acc[r * p->pitch + j] += total;
         }
 }
@@ -156,11 +161,15 @@ void NAMED(fz_dot_few)(sum *acc, int64_t pitch, const element *left, const int64
             for (int64_t r = 0; r < (p.rows > 1 ? MOST_ROWS : 1); r++) {
                 const element *line = left + left_starts[first + MIN(r, p.rows - 1)] + k * left_step;
                 int64_t i = 0;
-                for (; left_step == 1 && i + LANES <= p.depth; i += LANES) *(vector_of_sums *)&widened[r][i] = sums_at(line + i);
+                for (; left_step == 1 && i + LANES <= p.depth; i += LANES)
+                    *(vector_of_sums *)&widened[r][i] = sums_at(line + i);
                 for (; i < p.depth; i++) widened[r][i] = sum_at(line + i * left_step);
             }
-            if (step == 1 && p.depth >= LANES) p.rows > 1 ? multiply_along(MOST_ROWS, &p) : multiply_along(1, &p);
-            else if (lines >= LANES && are_adjacent(starts, lines)) p.rows > 1 ? multiply_across(MOST_ROWS, &p) : multiply_across(1, &p);
-            else multiply_elements(&p);
+            if (step == 1 && p.depth >= LANES)
+                p.rows > 1 ? multiply_along(MOST_ROWS, &p) : multiply_along(1, &p);
+            else if (lines >= LANES && are_adjacent(starts, lines))
+                p.rows > 1 ? multiply_across(MOST_ROWS, &p) : multiply_across(1, &p);
+            else
+                multiply_elements(&p);
         }
 }

@@ -263,3 +263,12 @@ def test_each_instruction_set_keeps_a_nan_in_its_row(instructions, rows):
     q[0, 1, 0] = k[1, 7, 0] = math.nan
     with mock.patch.object(native, "_isa_flags", lambda target: list(processors.instruction_sets()[instructions])):
         assert Compiled(with_top).check(q, k, v).labels
+
+
+def test_a_mask_may_be_joined_from_parts_and_chosen_for_each_sequence():
+    def chosen(q, k, v, is_first, first, second):
+        joined = torch.cat([first[:, :30], second[:, 30:]], 1)
+        return masked(q, k, v, torch.where(is_first, first, joined))
+
+    masks = [(torch.rand(70, 200) < 0.5) | (torch.arange(200) >= 90) for _ in range(2)]
+    assert Compiled(chosen).check(*heads(70, 200), torch.tensor([True, False]).view(2, 1, 1), *masks).labels
