@@ -129,6 +129,13 @@ def cached(q, k, v, lengths, fill=-math.inf):
     return filled(fill)(q, k, v, torch.arange(k.shape[-2], device=k.device) >= lengths[:, None, None, None])
 
 
+def over_a_grid(q, k, v):
+    """The keys are part of an image, so their two axes cannot be joined. Its columns are masked."""
+    columns = torch.arange(k.shape[-2] - 1, device=k.device).repeat(k.shape[-3])
+    k, v = (each[..., 1:, :].flatten(-3, -2) for each in (k, v))
+    return filled(-math.inf)(q, k, v, columns > torch.arange(q.shape[-2], device=q.device)[:, None] + 200)
+
+
 def numbers(*shape, dtype=bf16):
     return torch.randn(shape).to(dtype)
 
@@ -165,6 +172,11 @@ MORE_SPELLINGS = {
         numbers(30, 2),
         torch.randint(30, (70, 90)),
     ),
+    "over_a_grid": lambda: (over_a_grid, numbers(1, 40, 16), numbers(1, 3, 331, 16), numbers(1, 3, 331, 16)),
+    "over_a_narrow_grid": lambda: (
+        lambda q, k, v: plain(q, *(each[..., 1:, :].flatten(-3, -2) for each in (k, v))),
+        *(numbers(2, 40, 16), numbers(2, 11, 8, 16), numbers(2, 11, 8, 16)),
+    ),
     "no_batch": lambda: (causal, *heads(batch=())),
     "float64": lambda: (causal, *heads(dtype=f64)),
     "negative_scale": lambda: (lambda q, k, v: (q @ k.mT * -0.25).softmax(-1) @ v, *long_heads()),
@@ -192,6 +204,17 @@ def test_dropout_keeps_the_same_weights_in_forward_and_backward(target):
     assert 0.4 < kept.float().mean() < 0.6
     want = results_of(lambda q, k, v: ((q @ k.mT).softmax(-1) * kept * 2) @ v, args, gradients=True)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "reduced",
+    [
+        lambda y: y.logsumexp(1),
+        *(pytest.param(each, marks=slow) for each in (lambda y: y.relu().sum(0), lambda y: y.amin(1), torch.mean)),
+    ],
+)
+def test_a_product_that_is_only_reduced(target, reduced):
+    check(target, lambda x, w: reduced(x @ w), numbers(100, 24), numbers(24, 330), gradients=False)
 
 
 # Sizes

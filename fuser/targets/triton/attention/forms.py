@@ -59,6 +59,8 @@ class FlashForm:
         self.column_groups = _joined(kernel, [*(each.columns for each in self.outer), *walk.closing_effects])
         self.operands = {each.ref: self._walked(each.pairs[0][1], each.axes) for each in walk.inner}
         self.operands |= {each.ref: self._walked(each.value, self.columns_of(each.columns)) for each in self.outer}
+        shared = frozenset[Axis]().union(*(op.index.axes for op in self.shared_by_heads))
+        self.batch: Axes = tuple(sorted(walk.batch, key=lambda axis: axis not in shared))  # Its readers are neighbours.
 
     def _walked(self, ref: Ref, width: Axes) -> WalkedOperand:
         kernel, needed = self.kernel, self.kernel.needed_for([ref])
@@ -123,6 +125,13 @@ class FlashForm:
     def is_triangle(self) -> bool:
         """Whether the work of a row grows or shrinks steadily with its position, as under a causal mask."""
         return sum(self.varies_along(ref, self.rows) for ref in self.bounds) == 1
+
+    @functools.cached_property
+    def shared_by_heads(self) -> list[Load]:
+        """The masks and biases in memory that have an element for each score, and that several heads read."""
+        ops = (self.kernel.body[ref] for ref in self.for_each_score if self.varies_along(ref, self.rows))
+        loads = (op for op in ops if isinstance(op, Load) and op.index.is_affine)
+        return [op for op in loads if not op.index.axes.issuperset(self.walk.batch)]
 
     @property
     def is_narrow_window(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from fuser.graph.formulas import folded, to_formula
-from fuser.kernel.ir import KernelIR, Load
+from fuser.kernel.ir import KernelIR
 from fuser.loops.buckets import Questions, decision_tree
 from fuser.loops.ir import Nest
 from fuser.runtime.program.formula import Formula
@@ -62,15 +62,15 @@ class FlashGenerator(CodeGenerator[FlashSchedule]):
     def _read_again(self, schedule: FlashSchedule) -> Formula:
         """The bytes that come from memory more than once, because L2 cannot keep them until their next reader.
 
-        Each wave of programs reads its head's keys and values, and each head reads a mask that all heads share.
+        Each wave of programs reads its head's keys and values, and each section of heads reads a mask that they share.
         """
         form, l2_bytes = schedule.form, self.chip.l2_bytes
         heads, of_a_head = extent_of(form.walk.batch), sizes.mul(extent_of(form.walk.walked), schedule.walked_bytes)
         waves = sizes.ceildiv(schedule.row_tiles, self.chip.multiprocessors)
         again = [(to_formula(of_a_head), to_formula(sizes.mul(heads, sizes.sub(waves, 1))))]
-        for ref in form.for_each_score:
-            if isinstance(op := form.kernel.body[ref], Load) and not op.buffer.by_value and op.index.is_affine:
-                readers = extent_of(axis for axis in form.walk.batch if axis not in op.index.axes)
-                again.append((self.footprints[op.buffer], to_formula(sizes.sub(readers, 1))))
+        for op in form.shared_by_heads:
+            readers = extent_of(axis for axis in form.walk.batch if axis not in op.index.axes)
+            together = 1 if form.batch[-1] in op.index.axes else schedule.heads_together
+            again.append((self.footprints[op.buffer], to_formula(sizes.sub(sizes.ceildiv(readers, together), 1))))
         missed = (folded("if", folded(">", size, l2_bytes), folded("*", size, times), 0) for size, times in again)
         return folded("+", 0, *missed)

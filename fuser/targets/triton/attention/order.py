@@ -1,7 +1,8 @@
 """Which tile each program takes. Programs start in the order of their numbers.
 
 The tiles of one head are neighbours, so that they find its keys in L2. Under a causal mask, the last rows take the
-longest, and one that started late would keep the chip waiting. So there the order is:
+longest, and one that started late would keep the chip waiting. And a mask in memory that heads share should be
+read once for many of them. So in those two cases the order is:
 
     for each section of heads, whose keys fit in L2 together:
         for each tile of rows, the one with the most work first:
@@ -35,17 +36,16 @@ def place_of(program: Expr, schedule: FlashSchedule, build: NestBuilder) -> Tile
 
     form, row_tiles = schedule.form, schedule.row_tiles
     tile, column_tile = divided("tile", program, schedule.column_tiles)
-    if not form.is_triangle or row_tiles == 1:
+    if not (form.is_triangle or form.shared_by_heads) or row_tiles == 1:
         return TilePlace(*divided("head", tile, row_tiles), column_tile)
-    heads, of_a_head = extent_of(form.walk.batch), sizes.mul(extent_of(form.walk.walked), schedule.walked_bytes)
-    fitting = sizes.floordiv(schedule.room.chip.l2_bytes // 2, sizes.maximum(of_a_head, 1))
-    together = sizes.maximum(sizes.minimum(fitting, heads), 1)
+    heads, together = extent_of(form.walk.batch), schedule.heads_together
     section, within = divided("section", tile, sizes.mul(row_tiles, together))
     turn, head = divided("turn", within, together)
     if (left_over := sizes.mod(heads, together)) != 0:  # The last section has fewer heads.
         last_turn, last_head = divided("turn", within, sizes.maximum(left_over, 1))
         is_whole = build.let("is_whole", section < sizes.floordiv(heads, together))
         turn, head = where(is_whole, turn, last_turn), where(is_whole, head, last_head)
-    grows = form.varies_along(form.skipping.end, form.rows)
+    # A mask in memory is probably causal. Only the gradients of keys and values have two outer products.
+    grows = form.varies_along(form.skipping.end, form.rows) if form.is_triangle else len(form.outer) == 1
     row_tile = Extent(sizes.sub(row_tiles, 1)) - turn if grows else turn
     return TilePlace(build.let("head", section * together + head), build.let("row_tile", row_tile), column_tile)

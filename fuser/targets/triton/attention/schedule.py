@@ -35,6 +35,7 @@ from fuser.targets.triton.attention.tiles import (
     LEAST,
     LOW,
     LOWEST,
+    SHARED_ROWS,
     TALL,
     FlashTiling,
     Room,
@@ -100,6 +101,13 @@ class FlashSchedule:
         distinct = {each.identity: (ref, each.width) for ref, each in self.form.operands.items()}.values()
         return sizes.total(sizes.mul(extent_of(axes), self.form.operand_type(ref).itemsize) for ref, axes in distinct)
 
+    @property
+    def heads_together(self) -> Size:
+        """How many points of the batch axes have walked operands that fit in half of L2, as `order.py` needs."""
+        of_a_head = sizes.maximum(sizes.mul(extent_of(self.form.walk.walked), self.walked_bytes), 1)
+        fitting = sizes.floordiv(self.room.chip.l2_bytes // 2, of_a_head)
+        return sizes.maximum(sizes.minimum(fitting, extent_of(self.form.walk.batch)), 1)
+
 
 def choose_for_attention(forms: FlashForms, chip: Chip, ask: Questions) -> list[FlashSchedule]:
     """Sizes and pointers that allow no vectors, and 64-bit indices, are rare. They get one tile for all sizes."""
@@ -134,10 +142,15 @@ def _is_narrow(form: FlashForm, ask: Questions) -> bool:
 def _tiles(form: FlashForm, chip: Chip, rows: Size) -> list[ScoreTile]:
     """The best first. Under a narrow window, a taller tile would compute more scores that are hidden."""
     # The two kernels of backward share a launch only if their warps agree, so both take eight.
-    tall = TALL[1:] if chip.has_warp_groups or len(form.walk.inner) > 1 else TALL
+    tall = TALL[1:] if len(form.walk.inner) > 1 else TALL
     programs = sizes.mul(extent_of(form.walk.batch), ceildiv(rows, tall[0].rows))
     is_small = isinstance(programs, int) and programs < chip.multiprocessors
-    tiles = [*(() if is_small or form.is_narrow_window else tall), *LOW, *LOWEST]
+    tiles = [
+        *(() if is_small or form.is_narrow_window else tall),
+        *LOW,
+        *(() if chip.has_warp_groups else SHARED_ROWS),
+        *LOWEST,
+    ]
     most_rows, longest = (max(power_of_two(size, tall[0].rows), LEAST) for size in (rows, form.length))
     return [tile._replace(step=min(tile.step, longest)) for tile in tiles if tile.rows <= most_rows]
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fuser.kernel.ir import Apply, Load, Ref, Store
 from fuser.symbolic.index import extent_of
+from fuser.symbolic.sizes import exact_quotient
 from fuser.targets.triton.attention.forms import Axes, FlashForm
 from fuser.targets.triton.chips import KIB, Chip
 from fuser.targets.triton.schedule import WARP, power_of_two
@@ -26,10 +27,11 @@ class ScoreTile(NamedTuple):
     warps: int
 
 
-# The best first. With 128 rows, L2 can supply the operands as fast as they are multiplied. Before warp groups, operands
-# pass through registers, and a warp that has 32 rows reads half as much shared memory for each score as one with 16.
-TALL = ScoreTile(128, 64, 4), ScoreTile(128, 64, 8), ScoreTile(128, 32, 8)
+# The best first. With 128 rows, L2 can supply the operands as fast as they are multiplied. With four warps, two
+# programs fit on a multiprocessor whatever their registers, and one computes its weights while the other multiplies.
+TALL = ScoreTile(128, 64, 4), ScoreTile(128, 64, 8), ScoreTile(128, 32, 8), ScoreTile(128, 16, 8)
 LOW = ScoreTile(64, 64, 4), ScoreTile(64, 32, 4), ScoreTile(64, 16, 4)
+SHARED_ROWS = (ScoreTile(64, 32, 8),)  # Two warps compute the same scores, and share the columns. Not for warp groups.
 LOWEST = ScoreTile(32, 32, 4), ScoreTile(32, 16, 4), ScoreTile(16, 64, 4), ScoreTile(16, 32, 4), ScoreTile(16, 16, 4)
 
 
@@ -123,7 +125,8 @@ class Room:
             if itemsize != 2 or not isinstance(form.kernel.body[operand.ref], Load):
                 total += step * widths[ref] * itemsize
             if ref in (each.ref for each in form.outer):
-                total += rows * step * itemsize if itemsize != 2 or rows < 64 else 0
+                stays_in_registers = itemsize == 2 and rows >= 64 and not self.chip.has_warp_groups
+                total += 0 if stays_in_registers else rows * step * itemsize
             else:
                 total += rows * widths[ref] * itemsize * (tiling.stages if tiling.depth(operand.width).repeats else 1)
         accesses = self._accesses()
@@ -133,26 +136,29 @@ class Room:
 
     def registers(self, tiling: FlashTiling) -> float:
         form, (rows, step, warps), widths = self.form, tiling.tile, self._widths(tiling)
-        kernel, threads = form.kernel, WARP * warps
+        kernel, threads, is_backward = form.kernel, WARP * warps, len(form.walk.inner) > 1
         has_warp_groups = self.chip.has_warp_groups and rows >= 64
-        scores, total = rows * step / threads, 0.0
+        scores, total, in_passing = rows * step / threads, 0.0, 0.0
         for ref, width in widths.items():
             words, is_outer = kernel.body[ref].dtype.itemsize / 4, ref in (each.ref for each in form.outer)
             operand_words = form.operand_type(ref).itemsize / 4
-            total += (rows * width / threads * words + scores * operand_words) if is_outer else scores * words
+            total += (rows * width / threads if is_outer else scores) * words
+            total += scores * operand_words if is_outer and is_backward else 0  # In forward, weights replace scores.
             if not uses_tensor_cores(form, ref):  # A thread holds all the terms of its own rows and columns.
                 depth, across = (step, width) if is_outer else (width, step)
                 total += operand_words * depth * (rows * across / threads) ** 0.5 / 2
-            elif not is_outer and not has_warp_groups:  # Each warp holds whole rows.
-                total += max(rows / warps, LEAST) * width / WARP * operand_words
+            elif not has_warp_groups:  # Each warp holds whole rows of its own operand, and a part of the walked one.
+                total += 0 if is_outer else max(rows / warps, LEAST) * width / WARP * operand_words
+                in_passing = max(in_passing, step * width / WARP * operand_words / 4 if rows >= 128 else 0)
+        total += in_passing * (1 if exact_quotient(form.length, step) else 2)  # A partial step needs masks besides.
         for size, count in self._walked_loads(tiling):
             total += count / threads * (size / 8 if self.has_vectors else 2)
         for access in self._accesses():
             total += scores * (access.dtype.itemsize / 4 if access.index.is_affine and self.has_vectors else 2)
         for ref in form.for_each_score:
             op, has_rows = kernel.body[ref], form.varies_along(ref, form.rows)
-            if isinstance(op, Load) and not has_rows:  # A thread has a quarter of the positions.
-                total += step / 4 * max(op.dtype.itemsize / 4, 1)
-            elif isinstance(op, Apply) and op.name in ("tanh", "philox"):
+            if isinstance(op, Load) and not has_rows:  # A thread has a quarter of the positions, and holds half.
+                total += step / 8 * max(op.dtype.itemsize / 4, 1)
+            elif isinstance(op, Apply) and (op.name == "philox" or (op.name == "tanh" and is_backward)):
                 total += scores / 2
         return total

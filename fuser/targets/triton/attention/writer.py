@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from fuser.groups.buffer import Buffer
 from fuser.loops.builder import NestBuilder
@@ -83,7 +83,7 @@ class FlashWriter:
         with self.build.parallel("program", self.schedule.tiles) as program:
             head, row_tile, column_tile = place_of(program, self.schedule, self.build)
             self.lanes = FlashLanes(self.schedule, column_tile)
-            self.head = ScoreScope(self.form, self.build).at(self.form.walk.batch, head)
+            self.head = ScoreScope(self.form, self.build).at(self.form.batch, head)
             self.rows = self.head.tiled(self.form.rows, row_tile * self.lanes.row.width, self.lanes.row)
             yield program
 
@@ -151,8 +151,13 @@ class FlashWriter:
         lengths = [let("skipped", end - first) for first, end in span.gaps]
         for length in lengths:
             count = count - length
-        # It counts from 0. With a start that an earlier loop decides, Triton does not see that the loads are aligned.
-        with self.build.loop("taken", 0, count, stages=self.tiling.stages) as taken:
+        # Without the branch, the way around an empty loop sets the sums while a product seems to be in flight, and
+        # the assembler then makes every product wait. With a start that is not 0, Triton may lose sight of alignment.
+        count = let("steps", count)
+        with (
+            self.build.when(Extent(0) < count) if not isinstance(count, Extent) else nullcontext(),
+            self.build.loop("taken", 0, count, stages=self.tiling.stages) as taken,
+        ):
             step = let("step", span.first + taken)
             for (first, _), length in zip(span.gaps, lengths):
                 step = let("step", where(step < first, step, step + length))
