@@ -54,11 +54,11 @@ def ranges_of(ops: Sequence[Op]) -> list[Range | None]:
     """For each op, or None if it is a float."""
     found: list[Range | None] = []
     for op in ops:
-        found.append(_range(op, found))
+        found.append(range_of(op, found))
     return found
 
 
-def _range(op: Op, known: Sequence[Range | None]) -> Range | None:
+def range_of(op: Op, known: Sequence[Range | None]) -> Range | None:
     if op.dtype.is_floating_point:
         return None
     args, found = [each for ref in op.args if (each := known[ref])], None
@@ -79,6 +79,14 @@ def _of_primitive(name: str, args: Sequence[Range]) -> Range | None:
             return Range(a.low - b.high, a.high - b.low)
         case "mul", (a, b):
             return Range(min(x * y for x in a for y in b), max(x * y for x in a for y in b))
+        case "neg", (a,):
+            return Range(-a.high, -a.low)
+        case "abs", (a,):
+            return Range(max(a.low, -a.high, 0), max(a.high, -a.low))
+        case "quotient", (a, b) if b.low >= 1:
+            return Range(min(a.low, 0), max(a.high, 0))
+        case "fmod", (a, b) if b.low >= 1:
+            return Range(0 if a.low >= 0 else 1 - b.high, b.high - 1)
         case "and", (a, b) if max(a.low, b.low) >= 0:
             return Range(0, min(each.high for each in args if each.low >= 0))
         case "or" | "xor", (a, b) if min(a.low, b.low) >= 0:
@@ -118,11 +126,11 @@ class _RangedBody(Body):
 
     def ranges(self) -> list[Range | None]:
         for op in self.ops[len(self._ranges) :]:
-            self._ranges.append(_range(op, self._ranges))
+            self._ranges.append(range_of(op, self._ranges))
         return self._ranges
 
     def add(self, op: Op) -> Ref:
-        known = _range(op, self.ranges())
+        known = range_of(op, self.ranges())
         if isinstance(op, Apply) and op.dtype == torch.bool and known and known.low == known.high:
             return self.constant(bool(known.low), torch.bool)
         if isinstance(op, Cast) and (exact := self._before_idle_rounding(op)) is not None:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fuser.graph.primitives import dtypes
-from fuser.kernel.attention.ranges import IntegerRange, range_of, truth_of
 from fuser.kernel.body import Body
 from fuser.kernel.ir import Apply, Cast, Constant, KernelIR, Op, Position, Ref
+from fuser.kernel.ranges import Range, range_of
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Index
+from fuser.symbolic.facts import Facts
+from fuser.symbolic.index import Index, bounds
 
 GREATEST = 1 << 30  # of a constant that becomes part of an index
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -25,17 +26,27 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 def with_plain_masks(kernel: KernelIR) -> KernelIR:
     """Its indices may then exceed every offset, so a target with narrow indices must ask `index_numbers`."""
     body, moved = Body(kernel.facts), dict[Ref, Ref]()
-    ranges: list[IntegerRange] = []
+    ranges: list[Range | None] = []
     for ref, op in enumerate(kernel.body):
-        ranges += (range_of(each, ranges, kernel.facts) for each in body.ops[len(ranges) :])
+        ranges += (range_with_positions(each, ranges, kernel.facts) for each in body.ops[len(ranges) :])
         args = tuple(moved[arg] for arg in op.args)
-        if (truth := truth_of(replace(op, args=args), ranges)) is not None:
-            moved[ref] = body.constant(truth, torch.bool)
+        known = range_of(replace(op, args=args), ranges) if isinstance(op, Apply) and op.dtype == torch.bool else None
+        if known and known.low == known.high:  # For example, a clamped distance needs no check as a table's index.
+            moved[ref] = body.constant(bool(known.low), torch.bool)
             continue
         simpler = (rule(body, replace(op, args=args)) for rule in (_as_index, _through_a_choice))
         found = next((each for each in simpler if each is not None), None) if isinstance(op, Apply | Cast) else None
         moved[ref] = body.copy(op, moved) if found is None else found
     return body.finish(kernel)
+
+
+def range_with_positions(op: Op, known: Sequence[Range | None], facts: Facts, most: int = 1 << 61) -> Range | None:
+    """As `range_of`, for points inside the axes. The caller knows that no position exceeds `most`."""
+    if not isinstance(op, Position):
+        return range_of(op, known)
+    span = bounds(op.index, facts) if op.index.is_affine else None
+    low, high = (facts.interval(span[0])[0], facts.interval(span[1])[1]) if span else (-most, most)
+    return Range(int(max(low, -most)), int(min(high, most))) if low <= high else Range(-most, most)
 
 
 def _index_of(op: Op) -> Index | None:

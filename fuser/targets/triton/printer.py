@@ -147,6 +147,9 @@ class _TritonPrinter(NestPrinter):
     def fold(self, fold: ir.Fold) -> str:
         """The last dimension goes first, since a thread holds that one. A scalar result has no dimension left."""
         text, is_scalar = self.spread(fold.value, fold.value.tile | fold.over), not fold.local.tile
+        if is_scalar and len(fold.over) > 1 and fold.local.dtype is e.INDEX:
+            # Indices may be combined in any order. So each thread reduces all that it holds, and threads meet once.
+            return f"tl.reduce({text}, None, {self.combiner(fold.kind, fold.local.dtype)})"
         positions = range(self.nest.rank) if is_scalar else sorted(axis.position for axis in fold.over)
         keep = "" if is_scalar else ", keep_dims=True"
         for position in reversed(positions):

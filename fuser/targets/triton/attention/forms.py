@@ -12,10 +12,11 @@ import torch
 from fuser.graph.primitives import dtypes
 from fuser.kernel import tiling
 from fuser.kernel.attention.patterns import exponential_of, relative_lookup_of, scaling_of
-from fuser.kernel.attention.ranges import IntegerRange, range_of
+from fuser.kernel.attention.positions import range_with_positions
 from fuser.kernel.attention.skipping import Skipping, skipping_of
 from fuser.kernel.attention.walk import Walk, as_walk
 from fuser.kernel.ir import Below, Contract, KernelIR, Load, Op, Position, Reduce, Ref, Scatter
+from fuser.kernel.ranges import Range
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Atom, Axis, Index, extent_of, magnitude
 from fuser.symbolic.sizes import Size, typical
@@ -142,12 +143,12 @@ class FlashForm:
 
     @functools.cached_property
     def small_integers(self) -> frozenset[Ref]:
-        """The int64s that fit in an index."""
-        ranges: list[IntegerRange] = []
-        for op in self.kernel.body:
-            most = 1 << 61 if is_a_count(op) else NARROW
-            ranges.append(range_of(op, ranges, self.kernel.facts, most))
-        return frozenset(ref for ref, each in enumerate(ranges) if each.within(2**31 - 1))
+        """The int64s that fit in 32 bits, where indices do."""
+        body, ranges, int32 = self.kernel.body, list[Range | None](), Range(1 - 2**31, 2**31 - 1)
+        for op in body:
+            ranges.append(range_with_positions(op, ranges, self.kernel.facts, 1 << 61 if is_a_count(op) else NARROW))
+        fitting = (ref for ref, each in enumerate(ranges) if each and each.within(int32))
+        return frozenset(ref for ref in fitting if body[ref].dtype == torch.int64)
 
     @functools.cached_property
     def index_numbers(self) -> set[Size]:

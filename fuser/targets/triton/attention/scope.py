@@ -35,9 +35,10 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class ScoreScope(TileScope):
-    def __init__(self, form: FlashForm, build: NestBuilder) -> None:
+    def __init__(self, form: FlashForm, build: NestBuilder, wide: bool) -> None:
+        """`wide` says that indices have 64 bits."""
         super().__init__(form.kernel, build)
-        self.form = form
+        self.form, self.small = form, frozenset() if wide else form.small_integers
 
     def at(self, axes: Axes, position: Expr, mask: Expr | None = None) -> Self:
         """An inner scope, in which `position` numbers the points of `axes`."""
@@ -125,7 +126,7 @@ class ScoreScope(TileScope):
         return Primitive("exp_nonpositive", (self.build.let("exponent", exponent),))
 
     def _expression(self, ref: Ref) -> Expr:
-        op, small = self.kernel.body[ref], self.form.small_integers
+        op, small = self.kernel.body[ref], self.small
         match op:
             case Position() if is_a_count(op):
                 return self._count(op.index)

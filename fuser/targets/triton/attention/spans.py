@@ -46,7 +46,7 @@ FEW_STEPS = 4  # In a walk no longer than this, a second loop or a search costs 
 MOST_SCALE = 1e20
 STEPS_FOR_A_HOLE = 16  # Among fewer, no hole is looked for.
 # How many elements a thread tests at once: of a mask that varies along the rows, and of one that does not.
-TESTED_SCORES, TESTED_POSITIONS = 32, 8
+TESTED_SCORES, TESTED_POSITIONS = 64, 8
 
 
 class StepSpan(NamedTuple):
@@ -193,15 +193,17 @@ class SpanFinder:
         return TileAxis("tested", max(power_of_two(self.length, most), step), 1)
 
     def _shown(self, first: Expr, end: Expr, lanes: TileAxis) -> tuple[Expr, Expr]:
-        """For the positions from step `first` on: whether some row sees each before step `end`, and each one's step."""
+        """For the scores from step `first` on: whether each is shown and before step `end`, and its step."""
         hidden, walked, build = self.skipping.hidden, self.form.walked, self.build
         assert hidden is not None
         scope = self.rows.along(walked, build.let("start", first * self.step), lanes)
-        is_shown = all_of(Primitive("not", (scope.value(hidden),)), scope.mask(self.form.kernel.varies[hidden]))
-        shown = build.let("shown", _as_number(is_shown))
-        shown = build.fold("max", shown, shown.tile - {lanes})
-        step = build.let("step", first + Divide(Lane(lanes), self.step))
-        return (Literal(0, torch.int32) < shown) & (step < end), step
+        step, inside = (
+            build.let("step", first + Divide(Lane(lanes), self.step)),
+            scope.mask(self.form.kernel.varies[hidden]),
+        )
+        is_shown = all_of(step < end, inside, Primitive("not", (scope.value(hidden),)))
+        assert is_shown is not None
+        return build.let("is_shown", is_shown), step
 
     @contextmanager
     def _searching(self, first: Expr, end: Expr, nothing: Expr) -> Iterator[tuple[Expr, Expr, TileAxis]]:
@@ -218,7 +220,7 @@ class SpanFinder:
         """The first of these steps that shows a score, or `end`."""
         with self._searching(first, end, end) as (found, searched, lanes):
             is_shown, step = self._shown(self.build.let("start", first + searched), end, lanes)
-            self.build.assign(found, self.build.fold("min", where(is_shown, step, end), frozenset([lanes])))
+            self.build.assign(found, self.build.fold("min", where(is_shown, step, end), is_shown.tile))
         return found
 
     def _end_of_shown(self, first: Expr, end: Expr) -> Expr:
@@ -226,7 +228,7 @@ class SpanFinder:
         with self._searching(first, end, first) as (found, searched, lanes):
             start = self.build.let("start", greatest(end - searched - lanes.width // self.step, first))
             is_shown, step = self._shown(start, end, lanes)
-            self.build.assign(found, self.build.fold("max", where(is_shown, step + 1, first), frozenset([lanes])))
+            self.build.assign(found, self.build.fold("max", where(is_shown, step + 1, first), is_shown.tile))
         return found
 
     def _hole(self, first: Expr, end: Expr, is_regular: Expr | None) -> tuple[Expr, Expr]:

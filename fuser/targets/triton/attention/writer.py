@@ -83,7 +83,7 @@ class FlashWriter:
         with self.build.parallel("program", self.schedule.tiles) as program:
             head, row_tile, column_tile = place_of(program, self.schedule, self.build)
             self.lanes = FlashLanes(self.schedule, column_tile)
-            self.head = ScoreScope(self.form, self.build).at(self.form.batch, head)
+            self.head = ScoreScope(self.form, self.build, self.schedule.wide).at(self.form.batch, head)
             self.rows = self.head.tiled(self.form.rows, row_tile * self.lanes.row.width, self.lanes.row)
             yield program
 
