@@ -16,7 +16,7 @@ from fuser.graph.primitives.kinds import Kind
 from fuser.options import Options
 from fuser.passes.rewriting import likely
 from fuser.runtime.program.code import Code
-from fuser.runtime.program.costs import Address, Cost, launched_by, way_through
+from fuser.runtime.program.costs import AlignedAddress, Cost, launched_by, way_through
 from fuser.runtime.program.records import Kernel, Variant, variants_of
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar, Size, typical
@@ -53,7 +53,7 @@ def flops_of(node: Node) -> Size:
 
 def usual_arguments(fused: Fused, examples: Examples) -> tuple[object, ...]:
     """Stand-ins for a kernel's arguments in the example call: aligned addresses, and each scalar or None."""
-    return *[Address()] * len(fused.buffers), *map(examples.get, fused.group.symbol_sources)
+    return *[AlignedAddress()] * len(fused.buffers), *map(examples.get, fused.group.symbol_sources)
 
 
 def _as_usual(kernel: Kernel, arguments: Sequence[object]) -> Member | None:

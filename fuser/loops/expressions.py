@@ -293,7 +293,7 @@ class Prefix(Expr):
 
 
 @dataclass(eq=False)
-class Half(Expr):
+class HalfOfTile(Expr):
     """The first or the second half of a tile's lanes along `axis`. They become the lanes of `half`."""
 
     value: Expr

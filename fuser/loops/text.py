@@ -119,7 +119,7 @@ class _TextPrinter(NestPrinter):
                 return f"{type(value).__name__.lower()}({operands})"
             case e.Prefix(kind, _, over):
                 return f"running {kind} of {operands} over {_axes(over)}"
-            case e.Half(_, axis, half, is_second):
+            case e.HalfOfTile(_, axis, half, is_second):
                 return f"{'second' if is_second else 'first'} half of {operands} along {axis.name}, as {half.name}"
             case e.Expanded(_, tile):
                 return f"{operands} over {_axes(tile)}"

@@ -114,7 +114,7 @@ class _NestVerifier:
                 yield from _access_faults(buffer, offset, None, (*self.nest.reads, *self.nest.writes, *here.scratch))
             case e.Read(buffer, offset, mask):
                 yield from _access_faults(buffer, offset, mask, (*self.nest.reads, *here.scratch))
-            case e.Half(whole, axis, half):
+            case e.HalfOfTile(whole, axis, half):
                 if axis not in whole.tile or (axis.width, axis.position) != (2 * half.width, half.position):
                     yield f"{half.name} is not half of one of the value's axes"
             case e.Expanded(whole, tile):

@@ -10,7 +10,7 @@ from fuser.runtime.program.formula import Formula, evaluate, names_in
 from fuser.runtime.program.records import Choice, Kernel, Variant
 
 
-class Address(NamedTuple):
+class AlignedAddress(NamedTuple):
     """Stands in for a tensor. A kernel's conditions ask only for its address, to test its alignment."""
 
     value: int = 0

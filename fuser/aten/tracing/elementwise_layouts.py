@@ -32,7 +32,7 @@ _OPERANDS = "self", "other", "x", "n"  # A number with another name, such as `al
 _CHANNELS_LAST = (1, 3, 2, 0)
 
 
-class Layout(NamedTuple):
+class SizesAndStrides(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -44,10 +44,10 @@ class Layout(NamedTuple):
     def is_dense(self) -> bool:
         return self.is_dense_in(sorted(range(len(self.shape)), key=self.strides.__getitem__))
 
-    def copied(self) -> Layout:
+    def copied(self) -> SizesAndStrides:
         """That of `x.to(dtype)`."""
         order = _sorted_dimensions(self.shape, [self])
-        return self if self.is_dense() else Layout(self.shape, dense_strides(self.shape, order))
+        return self if self.is_dense() else SizesAndStrides(self.shape, dense_strides(self.shape, order))
 
     def broadcast_to(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The strides, with 0 for each dimension that is added or stretched."""
@@ -63,7 +63,7 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]
     return tuple(strides)
 
 
-def _sorted_dimensions(shape: tuple[int, ...], operands: Sequence[Layout]) -> list[int]:
+def _sorted_dimensions(shape: tuple[int, ...], operands: Sequence[SizesAndStrides]) -> list[int]:
     """The comparison is not transitive, so the result depends on this being an insertion sort, as eager's is."""
     all_strides = [operand.broadcast_to(shape) for operand in operands]
 
@@ -90,7 +90,7 @@ def _sorted_dimensions(shape: tuple[int, ...], operands: Sequence[Layout]) -> li
     return order
 
 
-def result_order(shape: tuple[int, ...], operands: Sequence[Layout]) -> Sequence[int] | None:
+def result_order(shape: tuple[int, ...], operands: Sequence[SizesAndStrides]) -> Sequence[int] | None:
     """The order of the result's dimensions. None if the result has the very strides that all operands have."""
     if all(operand.shape == shape for operand in operands):
         for order in [range(len(shape))[::-1], *([_CHANNELS_LAST] if len(shape) == 4 else [])]:
@@ -122,14 +122,14 @@ def operand_positions(op: Any) -> tuple[int, ...]:
     return positions[::-1] if name in _REVERSED else positions
 
 
-def _layout_of(x: Any) -> Layout | None:
+def _layout_of(x: Any) -> SizesAndStrides | None:
     """In the example. None for a tensor that has no strides, no elements, or sizes that come from data."""
     if not isinstance(x, torch.Tensor):
-        return Layout((), ())
+        return SizesAndStrides((), ())
     if x.layout != torch.strided or x.is_nested:
         return None
     shape, strides = (tuple(map(fakes.example_number, numbers)) for numbers in (x.shape, x.stride()))
-    return None if None in shape or None in strides or 0 in shape else Layout(shape, strides)
+    return None if None in shape or None in strides or 0 in shape else SizesAndStrides(shape, strides)
 
 
 def _are_converted(op: Any, operands: Sequence[Any], result: torch.Tensor) -> list[bool]:

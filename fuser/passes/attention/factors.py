@@ -17,7 +17,7 @@ from fuser.passes.attention.scores import Scores, Side
 MOST_DEPTH = 32
 
 
-class Role(enum.Enum):
+class FactorRole(enum.Enum):
     TIMES = "it multiplies"
     OVER = "it divides"
     NEGATED = "the sign changes; its value means nothing"
@@ -25,7 +25,7 @@ class Role(enum.Enum):
 
 
 class Factor(NamedTuple):
-    role: Role
+    role: FactorRole
     placed: Placed
 
 
@@ -64,24 +64,24 @@ class Factoring:
         value, at = placed = self.source(placed)
         node = value.node
         if node is None or depth > MOST_DEPTH or self.is_of_the_row(placed) or not value.dtype.is_floating_point:
-            yield Factor(Role.TIMES, placed)
+            yield Factor(FactorRole.TIMES, placed)
         elif node.op == "mul":
             yield from (factor for operand in node.inputs for factor in self.of(Placed(operand, at), depth + 1))
         elif (split := self._row_factor(node, at)) is not None:
             yield split[0]
             yield from self.of(Placed(split[1], at), depth + 1)
         else:
-            yield Factor(Role.TIMES, placed)
+            yield Factor(FactorRole.TIMES, placed)
 
     def _row_factor(self, node: Node, at: Point) -> tuple[Factor, Value] | None:
         """If the node applies one to some operand: the factor, and that operand."""
         match node.op, node.inputs:
             case "neg", (operand,):
-                return Factor(Role.NEGATED, Placed(operand, ())), operand
+                return Factor(FactorRole.NEGATED, Placed(operand, ())), operand
             case "div", (operand, divisor):
-                factor = Factor(Role.OVER, self.source(Placed(divisor, at)))
+                factor = Factor(FactorRole.OVER, self.source(Placed(divisor, at)))
             case "select", (condition, Value(node=Node(op="full", attrs={"value": 0})), operand):
-                factor = Factor(Role.ZERO_IF, self.source(Placed(condition, at)))
+                factor = Factor(FactorRole.ZERO_IF, self.source(Placed(condition, at)))
             case _:
                 return None
         return (factor, operand) if self.is_of_the_row(factor.placed) else None

@@ -24,7 +24,7 @@ from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.movement import MOVEMENT, Point
 from fuser.graph.uses import Users
-from fuser.passes.attention.factors import Factor, Factoring, Role
+from fuser.passes.attention.factors import Factor, Factoring, FactorRole
 from fuser.passes.attention.places import Placed, in_operand, in_result, keeps_elements, rearranged
 from fuser.passes.attention.scores import Exit, Scores, Side, dimensions_taken
 from fuser.passes.rewriting import Rewriter
@@ -69,15 +69,15 @@ class SoftmaxRewriter:
 
     def with_row_factors(self, total: Value, to: Point, factors: Sequence[Factor], scale: Value | None = None) -> Value:
         """The factors are multiplied together first, since some may be huge and others tiny."""
-        b, ordered = self.b, sorted(factors, key=lambda factor: factor.role is Role.ZERO_IF)
+        b, ordered = self.b, sorted(factors, key=lambda factor: factor.role is FactorRole.ZERO_IF)
         scale = scale or b.full(total.shape, 1.0, total.dtype, total.device)
-        for role, placed in (factor for factor in ordered if factor.role is not Role.ZERO_IF):
-            if role is Role.NEGATED:
+        for role, placed in (factor for factor in ordered if factor.role is not FactorRole.ZERO_IF):
+            if role is FactorRole.NEGATED:
                 scale = b.neg(scale)
             else:
-                scale = (b.mul if role is Role.TIMES else b.div)(scale, self.at(placed, to, total, total.dtype))
+                scale = (b.mul if role is FactorRole.TIMES else b.div)(scale, self.at(placed, to, total, total.dtype))
         total = b.mul(total, scale)
-        for _, placed in (factor for factor in ordered if factor.role is Role.ZERO_IF):
+        for _, placed in (factor for factor in ordered if factor.role is FactorRole.ZERO_IF):
             total = b.where(self.at(placed, to, total, torch.bool), 0, total)
         return total
 
@@ -126,7 +126,9 @@ class SoftmaxRewriter:
 
     def in_one_walk(self, exit_: Exit, factors: Sequence[Factor]) -> Value | None:
         b, node, operand = self.b, exit_.node, self.scores.placed(exit_.operand)
-        of_row = [each for each in factors if each.role is not Role.TIMES or self.factoring.is_of_the_row(each.placed)]
+        of_row = [
+            each for each in factors if each.role is not FactorRole.TIMES or self.factoring.is_of_the_row(each.placed)
+        ]
         others = [each.placed for each in factors if each not in of_row]
         exponentials = [each for each in others if each.value in self.scores]
         match exponentials:
@@ -174,7 +176,9 @@ class SoftmaxRewriter:
         for factor in factors:
             wanted[key := identity(factor)] -= 1
             rest += [factor] if wanted[key] < 0 else []
-        of_row = [each for each in rest if each.role is not Role.TIMES or self.factoring.is_of_the_row(each.placed)]
+        of_row = [
+            each for each in rest if each.role is not FactorRole.TIMES or self.factoring.is_of_the_row(each.placed)
+        ]
         match [each.placed for each in rest if each not in of_row]:
             case [Placed(Value(node=Node(op="contract") as product), at)] if not +wanted and product in scores.products:
                 *batch, row, column = scores.now(at)

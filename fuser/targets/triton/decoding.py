@@ -62,12 +62,12 @@ def shortcuts_of(kernel: KernelIR, converts_float8: bool) -> dict[Ref, Shortcut]
     """For each op that has one."""
     if not any(op.dtype.itemsize == 1 and op.dtype != torch.bool for op in kernel.body):
         return {}
-    finder = _Finder(kernel)
+    finder = _FieldFinder(kernel)
     found = {ref: shortcut for ref in range(len(kernel.body)) if (shortcut := finder.shortcut(ref))}
     return found | (_float8_conversions(kernel) if converts_float8 else {})
 
 
-class _Finder:
+class _FieldFinder:
     def __init__(self, kernel: KernelIR) -> None:
         self.body = kernel.body
         self.small_integer = functools.cache(self._small_integer)

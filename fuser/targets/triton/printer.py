@@ -202,7 +202,7 @@ class _TritonPrinter(NestPrinter):
                 return self.as_index(f"tl.arange(0, {axis.width})") + (f"[{subscripts}]" if rank > 1 else "")
             case e.Divide():
                 return self.divide(value)
-            case e.Half():
+            case e.HalfOfTile():
                 return self.half(value)
             case e.Expanded(whole, tile):
                 own, rank = len(self.shape(whole.tile)), len(self.shape(tile))
@@ -246,7 +246,7 @@ class _TritonPrinter(NestPrinter):
         self.helpers[DIVIDE.format(bits=bits)] = None
         return f"divide{bits}({numerator}, {self.parameters.reciprocal(divide.divisor)})"
 
-    def half(self, half: e.Half) -> str:
+    def half(self, half: e.HalfOfTile) -> str:
         """Triton splits only a last dimension of size 2."""
         shape, at = self.shape(half.tile), half.axis.position
         order = [*range(at), *range(at + 1, len(shape) + 1), at]

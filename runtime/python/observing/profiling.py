@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.runtime.plan.tasks import Task
-from fuser.runtime.program.costs import Address
+from fuser.runtime.program.costs import AlignedAddress
 from fuser.runtime.program.records import Allocate, Call, Kernel, Launch
 from fuser.runtime.program.values import Device
 from fuser.runtime.python.observing.watching import Values
@@ -73,7 +73,9 @@ def timed(kernels: Mapping[str, Kernel], task: Task, values: Values) -> Iterator
     yield
     end, events = time.perf_counter(), began and (began, _event(access.device))
     given = values.items() if isinstance(instruction, Launch) else ()
-    arguments = tuple((name, Address(it.data_ptr() % ALIGNMENT) if torch.is_tensor(it) else it) for name, it in given)
+    arguments = tuple(
+        (name, AlignedAddress(it.data_ptr() % ALIGNMENT) if torch.is_tensor(it) else it) for name, it in given
+    )
     touched = (*{*access.reads, *access.defines}, *access.writes) if isinstance(instruction, Call) else ()
     moved = 0 if access.base and not access.writes else sum(_bytes(values[name]) for name in touched)
     flops = _flops(instruction, values) if isinstance(instruction, Call) else 0

@@ -13,7 +13,7 @@ from fuser.loops.expressions import Divide, Expanded, Expr, Lane, Literal, Matri
 from fuser.symbolic import sizes
 from fuser.symbolic.index import extent_of
 from fuser.targets.triton.products.forms import ProductForm
-from fuser.targets.triton.products.room import Block
+from fuser.targets.triton.products.room import DotBlock
 from fuser.targets.triton.products.sums import DepthLoop, loads_of
 from fuser.targets.triton.scope import TileScope
 
@@ -37,7 +37,7 @@ class OperandSide:
     """The left or the right operands of one loop. Making it writes what does not vary along the depth."""
 
     def __init__(
-        self, form: ProductForm, loop: DepthLoop, block: Block, side: int, lines: TileAxis,
+        self, form: ProductForm, loop: DepthLoop, block: DotBlock, side: int, lines: TileAxis,
         placed: Callable[[int, TileAxis], OperandScope],
     ) -> None:  # fmt: skip
         """`placed` makes a scope in which this side's rows or columns lie along the given lanes."""

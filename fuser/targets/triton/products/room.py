@@ -28,14 +28,14 @@ class Shape(NamedTuple):
         return self.rows * self.columns / (WARP * self.warps)
 
 
-class Block(NamedTuple):
+class DotBlock(NamedTuple):
     """How one loop walks its depth."""
 
     terms: int  # at each step
     stages: int  # how many steps' loads are in flight at once
 
 
-def shared_bytes(form: ProductForm, number: int, shape: Shape, block: Block) -> int:
+def shared_bytes(form: ProductForm, number: int, shape: Shape, block: DotBlock) -> int:
     """An upper bound. Each load has a buffer for each stage.
 
     An operand passes through one more if it is computed. So may one that is not in half precision, to be transposed.
@@ -49,7 +49,7 @@ def shared_bytes(form: ProductForm, number: int, shape: Shape, block: Block) -> 
     return total
 
 
-def fits_tensor_memory(form: ProductForm, number: int, shape: Shape, block: Block, chip: Chip) -> bool:
+def fits_tensor_memory(form: ProductForm, number: int, shape: Shape, block: DotBlock, chip: Chip) -> bool:
     """Each `tl.dot` may get sums of its own there, and two buffers for a computed left operand."""
     if chip.tensor_columns is None or shape.warps < 4:  # Fewer warps do not use it.
         return True
@@ -66,7 +66,7 @@ def _registers_of_sums(form: ProductForm, shape: Shape) -> float:
 
 
 def registers_in_loop(
-    form: ProductForm, number: int, shape: Shape, block: Block, chip: Chip, is_aligned: bool
+    form: ProductForm, number: int, shape: Shape, block: DotBlock, chip: Chip, is_aligned: bool
 ) -> float:
     loop, dtype, total = form.loops[number], form.operand_type(number), _registers_of_sums(form, shape)
     if dtype in dtypes.QUARTERS or (dtype == torch.int8 and not chip.has_warp_groups):

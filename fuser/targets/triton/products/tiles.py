@@ -11,7 +11,7 @@ from fuser.symbolic.sizes import typical
 from fuser.targets.triton.chips import KIB, Chip
 from fuser.targets.triton.products.forms import ProductForm
 from fuser.targets.triton.products.room import (
-    Block,
+    DotBlock,
     Shape,
     fits_tensor_memory,
     registers_afterwards,
@@ -32,7 +32,7 @@ SPARE_BYTES = 4 * KIB  # of shared memory, for barriers and for Triton's own cha
 
 class Tiling(NamedTuple):
     shape: Shape
-    blocks: tuple[Block, ...]  # one for each loop
+    blocks: tuple[DotBlock, ...]  # one for each loop
     pieces: tuple[int, int] = (1, 1)  # The effects take the rows and the columns in parts, to need fewer registers.
 
 
@@ -67,7 +67,9 @@ def tilings(form: ProductForm, most_columns: int, chip: Chip, is_aligned: bool) 
 
 def shallower(form: ProductForm, tiling: Tiling) -> Tiling:
     """With blocks of half the depth, so that more programs fit a multiprocessor."""
-    halved = (Block(max(terms // 2, _shallowest(form, n)), stages) for n, (terms, stages) in enumerate(tiling.blocks))
+    halved = (
+        DotBlock(max(terms // 2, _shallowest(form, n)), stages) for n, (terms, stages) in enumerate(tiling.blocks)
+    )
     return tiling._replace(blocks=tuple(halved))
 
 
@@ -102,7 +104,7 @@ def _pieces(form: ProductForm, shape: Shape, is_aligned: bool) -> tuple[int, int
 
 def _last_resort(form: ProductForm) -> Tiling:
     """For a kernel that no shape fits. It may spill registers, and with no stages it needs little shared memory."""
-    return Tiling(TINY[-1], tuple(Block(_shallowest(form, number), 1) for number in range(len(form.loops))))
+    return Tiling(TINY[-1], tuple(DotBlock(_shallowest(form, number), 1) for number in range(len(form.loops))))
 
 
 def _shallowest(form: ProductForm, number: int) -> int:
@@ -110,7 +112,7 @@ def _shallowest(form: ProductForm, number: int) -> int:
     return max(32 if form.operand_type(number).itemsize == 1 else 16, form.group(form.loops[number].axes))
 
 
-def _blocks(form: ProductForm, number: int, shape: Shape) -> Iterator[Block]:
+def _blocks(form: ProductForm, number: int, shape: Shape) -> Iterator[DotBlock]:
     """The best first."""
     depth, least = extent_of(form.loops[number].axes), _shallowest(form, number)
     itemsize = form.operand_type(number).itemsize
@@ -122,4 +124,4 @@ def _blocks(form: ProductForm, number: int, shape: Shape) -> Iterator[Block]:
     for stage_counts in ((MOST_STAGES, 3), (2,)):
         for terms in choices:
             steps = -(-depth // terms) if isinstance(depth, int) else MOST_STAGES
-            yield from (Block(terms, min(stages, steps)) for stages in stage_counts)
+            yield from (DotBlock(terms, min(stages, steps)) for stages in stage_counts)

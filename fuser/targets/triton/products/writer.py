@@ -22,7 +22,7 @@ from fuser.loops.expressions import (
     Dot,
     Expr,
     Extent,
-    Half,
+    HalfOfTile,
     Lane,
     Literal,
     Tile,
@@ -37,7 +37,7 @@ from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.triton.products.operands import OperandScope, OperandSide
-from fuser.targets.triton.products.room import Block
+from fuser.targets.triton.products.room import DotBlock
 from fuser.targets.triton.products.schedule import DotSchedule
 from fuser.targets.triton.products.sums import DepthLoop, Sum
 from fuser.targets.triton.scope import TileScope
@@ -182,7 +182,7 @@ class DotWriter:
         return sums
 
     @contextmanager
-    def _each_block(self, loop: DepthLoop, block: Block, share: Expr | None) -> Iterator[Expr]:
+    def _each_block(self, loop: DepthLoop, block: DotBlock, share: Expr | None) -> Iterator[Expr]:
         """Gives the number of its first term, or of its first group if the terms come in groups."""
         depth, step = self.form.depths[loop.axes][0].extent, block.terms // self.form.group(loop.axes)
         start, end = index(0), index(depth)
@@ -203,7 +203,7 @@ class DotWriter:
                     half = TileAxis(axis.name, axis.width // 2, side)
                     for is_second in (False, True):
                         halves = {
-                            each: self.build.let("part", Half(sums[each], axis, half, is_second)) for each in sums
+                            each: self.build.let("part", HalfOfTile(sums[each], axis, half, is_second)) for each in sums
                         }
                         moved = [start + half.width * (is_second and at == side) for at, start in enumerate(corner)]
                         yield from cut([half if each is axis else each for each in lanes], moved, halves)

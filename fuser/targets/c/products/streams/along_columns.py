@@ -17,8 +17,8 @@ from fuser.targets.c.products.spans import at_position, each_run
 from fuser.targets.c.products.streams.blocks import (
     MOST_REGISTERS,
     SPARE_REGISTERS,
-    Block,
     RowBuffer,
+    StreamBlock,
     each_sum,
     prefetch,
     with_positions,
@@ -28,7 +28,7 @@ STREAMS = 4  # Eight were no faster. It is the same on all processors, since a f
 TERMS_AHEAD = 2  # A stream's pieces have gaps between them, at which the processor's own prefetching stops.
 
 
-def multiply_along_columns(block: Block, recent: RowBuffer) -> None:
+def multiply_along_columns(block: StreamBlock, recent: RowBuffer) -> None:
     """`recent` takes the block's own sums, which are added to the others last, for accuracy."""
     build, depth = block.task.build, block.depth
     streams = max(min(STREAMS, (MOST_REGISTERS - SPARE_REGISTERS) // (block.rows.most * len(block.lefts))), 1)
@@ -44,7 +44,7 @@ def multiply_along_columns(block: Block, recent: RowBuffer) -> None:
         block.sums.add(build, recent.read(build, *place), *place)
 
 
-def _add_terms(block: Block, recent: RowBuffer, terms: Sequence[Expr]) -> None:
+def _add_terms(block: StreamBlock, recent: RowBuffer, terms: Sequence[Expr]) -> None:
     """`terms` are counted from the block's start."""
     build, columns, depth, weights = block.task.build, block.columns, block.depth, block.weights
     scope, axis = VectorScope.inside(block.task, weights.kernel), columns.axes[-1]

@@ -35,8 +35,8 @@ from fuser.targets.c.products.spans import BlockScope, Span, at_position, each_p
 from fuser.targets.c.products.streams.blocks import (
     MOST_REGISTERS,
     SPARE_REGISTERS,
-    Block,
     RowBuffer,
+    StreamBlock,
     prefetch,
     with_positions,
 )
@@ -74,7 +74,7 @@ def pair_rows(task: BlockScope, rows: Span, depth: Span, lefts: Iterable[RowBuff
             left.write(build, upper, row + 1, term)
 
 
-def multiply_along_depth(block: Block, is_paired: bool) -> None:
+def multiply_along_depth(block: StreamBlock, is_paired: bool) -> None:
     build, columns, first_rows = block.task.build, block.columns, range(0, block.rows.most, 1 + is_paired)
     fit = (MOST_REGISTERS - SPARE_REGISTERS) // len(first_rows)
     most = min(PAIRED_STREAMS if is_paired else STREAMS, fit, points(columns.axes))
@@ -101,7 +101,7 @@ def _half(vector: Expr, number: int) -> Expr:
     return where(is_lower, ZERO, vector) if number else where(is_lower, vector, ZERO)
 
 
-def _sum_vectors(block: Block, lines: Sequence[VectorScope], totals: Accumulators, is_paired: bool) -> None:
+def _sum_vectors(block: StreamBlock, lines: Sequence[VectorScope], totals: Accumulators, is_paired: bool) -> None:
     build, depth, weights, axis = block.task.build, block.depth, block.weights, block.depth.axes[-1]
     tables = tabulated(weights.kernel, weights.roots, axis)
     with each_run(block.task, depth) as (run, start, length), ExitStack() as scratch:
@@ -123,14 +123,14 @@ def _sum_vectors(block: Block, lines: Sequence[VectorScope], totals: Accumulator
                             build.assign(total[row], Primitive("fma", (factor, vector, total[row])))
 
 
-def _ahead(block: Block, load: Load) -> Size:
+def _ahead(block: StreamBlock, load: Load) -> Size:
     """How many elements further on a stream prefetches. After a short block, it goes on in the next column."""
     depth, next_column = block.depth, load.index.coefficient(block.columns.axes[-1])
     is_cut = sizes.typical(extent_of(depth.axes)) > depth.most and depth.most * load.dtype.itemsize <= 2 * BYTES_AHEAD
     return next_column if is_cut else BYTES_AHEAD // load.dtype.itemsize
 
 
-def _sum_leftovers(block: Block, scope: VectorScope) -> None:
+def _sum_leftovers(block: StreamBlock, scope: VectorScope) -> None:
     """The terms at the end of each run, which fill no vector."""
     build, depth, weights = block.task.build, block.depth, block.weights
     with each_position(scope, block.columns) as (line, column):

@@ -53,7 +53,7 @@ class RowBuffer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class StreamBlock:
     """The work of one product, on a run of columns and a block of the depth."""
 
     task: BlockScope

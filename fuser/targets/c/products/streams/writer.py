@@ -24,7 +24,7 @@ from fuser.targets.c.products.effects import write_effects
 from fuser.targets.c.products.spans import BlockScope, Span, write_rectangle
 from fuser.targets.c.products.streams.along_columns import multiply_along_columns
 from fuser.targets.c.products.streams.along_depth import multiply_along_depth, pair_rows, pairs_rows
-from fuser.targets.c.products.streams.blocks import Block, RowBuffer, Weights, each_sum
+from fuser.targets.c.products.streams.blocks import RowBuffer, StreamBlock, Weights, each_sum
 from fuser.targets.c.products.streams.schedule import StreamSchedule
 from fuser.targets.c.vectors import MOST_LANES
 
@@ -112,7 +112,7 @@ class StreamWriter:
         for product in alike:
             weights = self._weights(product, checks if product is alike[0] else [])
             staged = [lefts[left] for left, _ in product.pairs]
-            block = Block(task, rows, columns, depth, weights, staged, sums[product.ref])
+            block = StreamBlock(task, rows, columns, depth, weights, staged, sums[product.ref])
             if recent:
                 multiply_along_columns(block, recent)
             else:
