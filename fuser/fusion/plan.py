@@ -16,6 +16,7 @@ from fuser.fusion.failures import fallible_steps, may_fail_after_writing, writes
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, overwritable, pattern
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.uses import overwritten_by
 from fuser.groups.group import OpLoweringGroup, covered_nodes, make_group
 from fuser.groups.space import Space
 from fuser.kernel.ir import KernelIR
@@ -86,12 +87,9 @@ class _Planner:
         # Any later op may rely on a size that this one learns or checks, and no operand shows that it does.
         is_barrier = node.op == "require" or (is_call and (node.attrs["binds"] or node.attrs["barrier"]))
         is_ordered = is_barrier or (is_call and node.attrs["ordered"])
-        overwritten = (
-            node.inputs[:1] if node.op == "assign" else node.inputs if is_call and node.attrs["barrier"] else ()
-        )
 
         before = [self.maker[value] for value in operands if value in self.maker]
-        before += [reader for value in overwritten for reader in self.readers.get(value.memory, [])]
+        before += [reader for value in overwritten_by(node) for reader in self.readers.get(value.memory, [])]
         if writes_an_input(node):
             before += self.may_have_failed
         vertex = self.dag.add([*before, *self.last_barrier, *(self.last_ordered if is_ordered else [])])

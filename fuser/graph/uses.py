@@ -16,6 +16,13 @@ def users_of(graph: Graph) -> Users:
     return users
 
 
+def overwritten_by(node: Node) -> tuple[Value, ...]:
+    """The operands whose memory it may write."""
+    if node.op == "assign":
+        return node.inputs[:1]
+    return node.inputs if node.op == "call" and node.attrs["barrier"] else ()
+
+
 def read_operands(node: Node) -> tuple[Value, ...]:
     """All its operands but the target of an assignment."""
     return node.inputs[1:] if node.op == "assign" else node.inputs

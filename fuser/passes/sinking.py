@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections import Counter
 
+from fuser.fusion.failures import conditions_of
 from fuser.fusion.fusion_op import group_of, pattern
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.kinds import KIND_OF, Kind
-from fuser.graph.uses import returned_values
+from fuser.graph.uses import overwritten_by, returned_values
 from fuser.groups.group import covered_nodes
 from fuser.kernel.ir import KernelIR
 from fuser.kernel.leaves import kernel_of
@@ -22,7 +23,7 @@ from fuser.symbolic.sizes import Size
 
 
 def sink_products(graph: Graph) -> None:
-    """`place_anchors` must have run."""
+    """`place_anchors` and `write_scatters_in_place` must have run."""
     if not any(node.op == "contract" for node in graph.nodes):
         return
     steps = [node for node in graph.nodes if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer]
@@ -36,7 +37,10 @@ def sink_products(graph: Graph) -> None:
         read = [products[value] for value in _operands(nodes) if value in products]
         is_plain = reader.op == "store" and not _has(nodes, "contract", "reduce", "scan")
         if is_plain and _has(nodes, "concat") and len(read) == 1 and readers[read[0].output] == 1:
-            sunk.update(read if _try_to_sink(graph, read[0], nodes, verdicts) else ())
+            (store,) = read
+            between = steps[steps.index(store) + 1 : steps.index(reader)]
+            if _can_wait(covered[store], between) and _try_to_sink(graph, store, nodes, verdicts):
+                sunk.add(store)
     graph.nodes = [node for node in graph.nodes if node not in sunk]
 
 
@@ -46,6 +50,14 @@ def _operands(nodes: list[Node]) -> dict[Value, None]:
 
 def _has(nodes: list[Node], *ops: str) -> bool:
     return any(node.op in ops for node in nodes)
+
+
+def _can_wait(product: list[Node], steps: list[Node]) -> bool:
+    """Whether a product's pattern may run after `steps`. It must read its operands, or fail, before they write."""
+    written = {value.memory for step in steps for value in overwritten_by(step)}
+    if written and conditions_of(product):
+        return False
+    return written.isdisjoint(value.memory for value in _operands(product))
 
 
 def _try_to_sink(graph: Graph, store: Node, nodes: list[Node], verdicts: dict[tuple[str, str], bool]) -> bool:

@@ -188,6 +188,15 @@ def test_float32_follows_pytorchs_tf32_setting_from_one_call_to_the_next(target,
         assert (".tf32" in target.gpu.launches[-1].ptx) == (precision == "tf32")
 
 
+def test_a_product_reads_an_operand_before_it_is_overwritten(target):
+    def fn(x, w, rows, values):
+        q = x @ w
+        x[rows] = values
+        return q * x + torch.cat((-q[:, 8:], q[:, :8]), -1)
+
+    check(target, fn, few_ones(20, 16), few_ones(16, 16), torch.tensor([1, 5]), whole(2, 16))
+
+
 # Sizes
 
 
