@@ -142,7 +142,7 @@ def unroll_pieces(kernel: KernelIR, axis: Axis, piece: Size) -> KernelIR:
 def unroll_concatenations(kernel: KernelIR, contracted: bool = False) -> KernelIR:
     """Where masks cut an axis into equal pieces, unroll those: the masks then fold away.
 
-    It takes either the `contracted` axes, which is for a target to ask, or else the others.
+    With `contracted` it unrolls only the axes that products sum over, which a target decides. Without, the others.
     """
     for axis in (axis for axis in kernel.axes if (axis in kernel.contracted) == contracted):
         cuts = {op.limit for op in kernel.body if isinstance(op, Below) and op.index == Index.of(axis)}
@@ -150,6 +150,8 @@ def unroll_concatenations(kernel: KernelIR, contracted: bool = False) -> KernelI
             continue
         piece = min(cuts, key=typical)
         if kernel.crossed and piece == 1:  # With the axis gone, late effects could not be told from the others.
+            continue
+        if piece == 1 and any(op.axes == {axis} for op in kernel.contracts.values()):  # It must stay a product.
             continue
         count = exact_quotient(axis.extent, piece)
         if not isinstance(count, int) or count < 2 or any(exact_quotient(cut, piece) is None for cut in cuts):

@@ -80,6 +80,7 @@ FORMS = {
     "one_row_of_int4": lambda: (int4_linear, *int4_inputs(1, 40, 3)),
     "side_by_side": lambda: (lambda a, b, c: (a @ b, a.t() @ c), whole(20, 24), whole(24, 9), whole(20, 40)),
     "several_depth_axes": lambda: (lambda a, b: a.permute(1, 0, 2).flatten(1) @ b, whole(5, 20, 7), whole(35, 18)),
+    "stacked_depth": lambda: (lambda x, *rows: x @ torch.stack(rows), whole(8, 5), *(whole(40) for _ in range(5))),
     "in_place": lambda: (lambda c, a, b: c.add_(a @ b), whole(20, 24), few_ones(20, 16), few_ones(16, 24)),
 }
 SLOW_FORMS = {
