@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import cmath
+
 import torch
 
 from fuser.aten.rules.activations import gelu, relu
@@ -35,7 +37,7 @@ def product(
 def _is_better_as_a_sum(b: Emitter, left: Value, right: Value) -> bool:
     """On a GPU that includes one vector times one matrix, for which a reduction reads memory at full speed.
 
-    A quantised matrix is the exception. Its sum would take twice the instructions that decoding it does.
+    A quantised matrix is the exception. Decoding it keeps the GPU busy, so tensor cores had better do the sum.
     """
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     is_short = isinstance(depth, int) and 0 < depth <= MOST_TERMS
@@ -62,9 +64,11 @@ def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
 
 
 def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> None:
-    """Libraries differ in what a factor of 0 does to a NaN, so one that may be 0 is left to them."""
+    """Libraries differ in what a factor of 0 does to a NaN, and in what an infinite one does to a sum of 0."""
     if alpha == 0 or sizes.is_symbolic(alpha) or sizes.is_symbolic(beta):
         raise Unfusible("one of its factors may be 0")
+    if not cmath.isfinite(alpha):
+        raise Unfusible("its alpha is not finite")
     if addend.dtype != left.dtype:
         raise Unfusible("its operands differ in type")
 
@@ -144,9 +148,10 @@ def mv(b: Emitter, matrix: Value, vector: Value) -> Value:
 @lowers("addmv")
 def addmv(b: Emitter, addend: Value, matrix: Value, vector: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     _check_scalars(matrix, addend, beta, alpha)
-    column = b.reshape(addend, (*addend.shape, 1))
-    total = with_addend(b, mm(b, matrix, b.reshape(vector, (vector.shape[0], 1))), column, beta, alpha)
-    return b.reshape(total, matrix.shape[:1])
+    if addend.rank > 1:
+        raise Unfusible("its addend is not a vector")
+    total = mm(b, matrix, b.reshape(vector, (vector.shape[0], 1)), rounds_late=True)
+    return b.reshape(with_addend(b, total, b.reshape(addend, (*addend.shape, 1)), beta, alpha), matrix.shape[:1])
 
 
 @lowers("dot", "vdot")

@@ -1,5 +1,7 @@
 """Eager's other ops that are plainly products, and the choice between a kernel and a library."""
 
+import math
+
 import pytest
 import torch
 from torch import randn
@@ -24,6 +26,15 @@ def test_a_sum_over_a_batch_and_products_with_activations():
         return torch.addbmm(bias, x, w, alpha=0.5), *activated
 
     assert not check(fn, randn(9), randn(3, 7, 6), randn(3, 6, 9), dynamic=None)
+
+
+def test_an_infinite_alpha_does_not_touch_an_empty_sum():
+    check(lambda *args: torch.addmm(*args, alpha=math.inf), randn(9), randn(7, 0), randn(0, 9))
+
+
+def test_addmv_with_a_matrix_to_add_raises_eagers_error():
+    with pytest.raises(RuntimeError, match="vector"):
+        fuser.compile(torch.addmv, products="generated")(randn(30, 1), randn(30, 20), randn(20))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
