@@ -16,7 +16,7 @@ from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
 LEAST_WORK = 1 << 16  # multiplications. A smaller product takes a library a microsecond or two.
-_MATRIX_UNITS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16", torch.int8: "amx_int8"}
+MATRIX_UNITS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16", torch.int8: "amx_int8"}
 
 
 def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
@@ -36,7 +36,7 @@ def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
 
 
 def has_matrix_units(dtype: torch.dtype) -> bool:
-    return dtype in _MATRIX_UNITS and bool(torch.cpu.get_capabilities().get(_MATRIX_UNITS[dtype]))
+    return dtype in MATRIX_UNITS and bool(torch.cpu.get_capabilities().get(MATRIX_UNITS[dtype]))
 
 
 def _on_a_cpu(few: int, weight: Value) -> str:

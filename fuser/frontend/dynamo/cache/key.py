@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import is_weight, users_name
+from fuser.aten.rules.product_choice import MATRIX_UNITS, has_matrix_units
 from fuser.aten.tracing.decompositions import REGISTERED
 from fuser.frontend.dynamo.cache.source_digest import source_digest
 from fuser.frontend.dynamo.describing.graphs import graph_parts, is_plain
@@ -37,6 +38,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> s
         replace(options, workers=1),
         described(decompositions),
         settings(),
+        [dtype for dtype in MATRIX_UNITS if has_matrix_units(dtype)],  # Machines may share a cache.
         known_of_sizes(),
         *_gpus(module, options),
         *_inputs(module, inputs),

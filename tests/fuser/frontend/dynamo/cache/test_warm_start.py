@@ -85,6 +85,7 @@ def test_each_part_of_the_key_decides():
         "a gradient": lambda: is_hit(fn, x.clone().requires_grad_(), y),
         "an option": lambda: is_hit(fn, x, y, eager_rounding=True),
     }
+    other_processor = torch.cpu.get_capabilities() | {"amx_bf16": not torch.cpu.get_capabilities().get("amx_bf16")}
     states = {
         "grad mode": torch.enable_grad,
         "inference mode": torch.inference_mode,
@@ -93,6 +94,7 @@ def test_each_part_of_the_key_decides():
         "the default type": lambda: switched(torch.set_default_dtype, torch.float64, torch.float32),
         "determinism": lambda: switched(torch.use_deterministic_algorithms, True, False),
         "attention's kernels": lambda: sdpa_kernel(SDPBackend.MATH),
+        "matrix units": lambda: mock.patch.object(torch.cpu, "get_capabilities", other_processor.copy),
         "versions": lambda: mock.patch.object(key, "_versions", lambda: "others"),
     }
 
