@@ -40,8 +40,8 @@ class FusionOp:
     - it writes an element for each row, as the norm's mean does, and so uses all but the reduced axes;
     - it writes an element for each column, as a weight's gradient does, and so uses all but the `crossed` axes.
 
-    A product's space is that of its result. The axis that it sums over is its own affair, so what it reads along that
-    is kept apart, in `operands`.
+    A product's space is that of its result. The axis that it sums over is not in that space, so what it reads along
+    that axis is listed apart, in `operands`.
     """
 
     anchors: tuple[Node, ...]

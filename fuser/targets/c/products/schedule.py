@@ -27,9 +27,9 @@ VECTOR = 16  # The microkernels take columns in multiples of this.
 ROWS_OF_A_TASK = 12  # a multiple of every microkernel's height
 # On a Zen 5, widths from 128 to 384 and depths from 192 to 384 were within 5% of each other. More rows helped most,
 # since a panel is packed once for each run of them.
-WIDEST_PANEL = 192  # unless one of the next divides the columns
+WIDEST_PANEL = 192  # unless one of `FASTEST_WIDTHS` divides the number of columns
 FASTEST_WIDTHS = 192, 256, 128  # multiples of the widest microkernel's
-DEEPEST_BLOCK = 384  # as deep as the microkernels go at once. A panel then takes at most 384 KB, which stays in L2.
+DEEPEST_BLOCK = 384  # as deep as the microkernels go at once. A float32 panel then takes at most 384 KB of L2.
 MOST_SUMS = 144 << 10  # elements of all of a tile's accumulators, which share L2 with the panel
 MOST_ROWS = 768
 LEAST_DEPTH_SWAPPED = 128  # With fewer terms, transposing a result costs more than it saves.

@@ -1,6 +1,6 @@
 """Choose how a CPU walks a kernel whose products have few rows, so that their time is that of reading the weights.
 
-Whichever side is the few is called the rows, and the other side's operands are the weights. A weight is read once, from
+The result's short side is called the rows, and the long side's operands are the weights. A weight is read once, from
 where it lies, in several distant streams. If it is computed, that happens in registers. Vectors run the way in which
 it is contiguous:
 
@@ -129,7 +129,7 @@ def is_plain_float32(kernel: KernelIR, operand: Ref) -> bool:
 
 
 def choose_streams(products: Products, ask: Questions) -> StreamSchedule | None:
-    """None unless the sums are float32, one side has few lines, and the other has runs that fill vectors."""
+    """None unless the sums are float32, one side is short, and the weight is contiguous for at least a vector."""
     if any(op.dtype != torch.float32 for op in products.kernel.contracts.values()):
         return None
     for way in sorted((products, products.transposed()), key=lambda way: points(way.rows)):
