@@ -106,7 +106,8 @@ class OpLoweringGroup:
             *(each.strides for each in self.arguments),
         ]
         for mention in dict.fromkeys([*mentions, *(tuple(op.attrs.values()) for op in self.ops)]):
-            for symbol in sorted(sizes.symbols_of(mention), key=show):
+            # s9 comes before s10, so that a canonical group lists its symbols in the order of the original's.
+            for symbol in sorted(sizes.symbols_of(mention), key=lambda each: (len(show(each)), show(each))):
                 sources.setdefault(symbol, None)
         return sources
 

@@ -154,3 +154,10 @@ def test_merging_keeps_a_valid_order_and_refuses_only_cycles(seed):
             dag.merge(first, second)
         assert all(dag.rank[dag.find(a)] <= dag.rank[dag.find(b)] for a, b in edges)
         assert len(set(dag.rank.values())) == len(dag.rank)
+
+
+def test_a_canonical_group_of_many_symbols_lists_them_in_the_order_of_its_arguments():
+    names = "abcdefghijkl"
+    signature = ", ".join(["x: f32[4]", *(f"{name}: int" for name in names)])
+    (group,) = groups(signature, f"y = mul(x, {' + '.join(names)})", "return y")
+    assert list(map(sizes.show, group.canonical().symbol_sources)) == [f"s{number}" for number in range(12)]
