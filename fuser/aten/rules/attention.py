@@ -80,6 +80,8 @@ class Attention:
 
     def _product(self, left: Value, right: Value) -> Value:
         left, right = (self.b.narrow(x, self.dtype) for x in (left, right))
+        if left.shape[-1] == 1:  # There is nothing to sum.
+            return self.b.mul(self.b.widen(left), self.b.widen(right))
         return self.b.contract(left, right, dtypes.wide(self.dtype), allows_tf32(self.dtype))
 
     def _turned(self, x: Value) -> Value:

@@ -11,9 +11,9 @@ FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 
 def only_libraries_are_left(report):
-    """Products this small stay with the library."""
-    reasons = {node.attrs["reason"] for node in report.unfused}
-    return reasons - {"a library does it best"} == {"it is too small to be worth a kernel"}
+    """Products and attention this small stay with the library. A reason may go on to say why scores are stored."""
+    reasons = {node.attrs["reason"].partition(";")[0] for node in report.unfused}
+    return reasons == {"it is too small to be worth a kernel"}
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,10 @@ def test_other_types(target, dtype):
     generated(target, fn, *operands(dtype=dtype, grad=True))
 
 
+def test_heads_of_one_feature(target):
+    checked(target, flex_attention, *(each[..., :1] for each in operands()))
+
+
 @natively
 def test_dynamic_lengths(target):
     compiled = target.compile(lambda q, k, v, mask: flex_attention(q, k, v, block_mask=mask), dynamic=True)
