@@ -5,7 +5,7 @@ import torch
 
 from fuser.groups.buffer import Buffer
 from fuser.loops.builder import NestBuilder
-from fuser.loops.expressions import Dot, Extent, Half, Lane, Literal, Matrix, Primitive, Read, TileAxis
+from fuser.loops.expressions import Dot, Extent, HalfOfTile, Lane, Literal, Matrix, Primitive, Read, TileAxis
 from fuser.loops.ir import Let, LoopKind
 from fuser.loops.verify import verify_nest
 from fuser.runtime.errors import CompilerError
@@ -94,7 +94,7 @@ def product_of_unequal_depths(build):
 
 
 def half_of_another_width(build):
-    build.let("value", Half(Lane(LANES), LANES, TileAxis("x", 2), is_second=False))
+    build.let("value", HalfOfTile(Lane(LANES), LANES, TileAxis("x", 2), is_second=False))
 
 
 def axes_of_two_ranks(build):
