@@ -79,7 +79,8 @@ def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
 def main_loop(ptx: str) -> tuple[int, int]:
     """The width of the accesses that move most of the main loop's bytes, and the bytes that a thread loads in it.
 
-    The main loop is the one whose own instructions move the most. With no loop, it is the whole kernel.
+    The main loop is the one whose own instructions move the most, among those with products if there are any.
+    With no loop, it is the whole kernel.
     """
     lines = ptx.partition("acq_rel")[0].splitlines()  # Only the last program to reach a counter runs what follows.
     labels = {found[1]: number for number, line in enumerate(lines) if (found := re.match(r"(\$\w+):", line))}
@@ -100,7 +101,8 @@ def main_loop(ptx: str) -> tuple[int, int]:
             moved[loop][width] += width
             loaded[loop] += width
     busy_loops = [loop for loop, widths in moved.items() if loop is not None and widths.total() >= VECTOR_BYTES]
-    main = max(busy_loops or moved, key=lambda loop: moved[loop].total())
+    multiplying = [loop for loop in busy_loops if any("mma" in lines[number] for number in loop)]
+    main = max(multiplying or busy_loops or moved, key=lambda loop: moved[loop].total())
     return moved[main].most_common(1)[0][0], loaded[main]
 
 

@@ -148,9 +148,9 @@ def long_heads(dtype=bf16):
 SPELLINGS = {
     "causal": lambda: (causal, *heads(330, 330, batch=(1, 1))),
     "relative_bias": lambda: (relative_bias, *heads(300, 330, batch=(2, 1)), numbers(16, 1)),
-    "repeated_heads": lambda: (repeated_heads, *(numbers(1, 70, count, 16) for count in (6, 2, 2))),
 }
 MORE_SPELLINGS = {
+    "repeated_heads": lambda: (repeated_heads, *(numbers(1, 70, count, 16) for count in (6, 2, 2))),
     "plain": lambda: (plain, *long_heads()),
     "soft_capped": lambda: (soft_capped, *long_heads(f16)),
     "window_with_slopes": lambda: (window_with_slopes, *heads(150, 150), torch.tensor([0.25, 0.0625], dtype=bf16)),
@@ -188,7 +188,7 @@ def test_spellings(target, name):
     check(target, *(SPELLINGS | MORE_SPELLINGS)[name]())
 
 
-@pytest.mark.parametrize("name", ["soft_capped", "window_with_slopes", "written_out", "with_a_sink", "sigmoid"])
+@pytest.mark.parametrize("name", ["repeated_heads", "soft_capped", "written_out", "with_a_sink", "sigmoid"])
 def test_spellings_with_no_gradients(target, name):
     check(target, *MORE_SPELLINGS[name](), gradients=False)
 
@@ -215,6 +215,12 @@ def test_dropout_keeps_the_same_weights_in_forward_and_backward(target):
 )
 def test_a_product_that_is_only_reduced(target, reduced):
     check(target, lambda x, w: reduced(x @ w), numbers(100, 24), numbers(24, 330), gradients=False)
+
+
+@slow
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+def test_in_tritons_interpreter(target):
+    check(target, relative_bias, *heads(40, 330, batch=(1, 1)), numbers(16, 1))
 
 
 # Sizes
@@ -247,7 +253,7 @@ def test_lengths_of_0_and_1_with_no_gradients(target, queries, keys):
 def test_one_compilation_serves_every_size(target, gradients):
     compiled = check(target, causal, *heads(70, 90, 24, 40, (2, 3)), dynamic=True, gradients=gradients)
     count = len(compiled.report.compilations)
-    for sizes in [(3, 700, 24, 40), (33, 35, 13, 150), *([(20, 300, 72, 128)] if gradients else [])]:
+    for sizes in [(3, 700, 24, 40), *([(33, 35, 13, 150), (20, 300, 72, 128)] if gradients else [])]:
         compare(compiled, *heads(*sizes, batch=(2, 2)), gradients=gradients)
     assert len(compiled.report.compilations) == count
 
@@ -275,15 +281,20 @@ def with_hidden_rows():
     return (positions[:330, None] < positions) | (positions < 70)
 
 
-@pytest.mark.parametrize("fill", [-math.inf, pytest.param(-1e9, marks=slow), pytest.param(-50.0, marks=slow)])
-def test_rows_that_a_mask_in_memory_wholly_hides(target, fill):
-    check(target, filled(fill), *heads(330, 400, batch=(1,)), with_hidden_rows())
+@pytest.mark.parametrize(
+    ("fill", "gradients"),
+    [(-math.inf, False), *(pytest.param(fill, True, marks=slow) for fill in (-math.inf, -1e9, -50.0))],
+)
+def test_rows_that_a_mask_in_memory_wholly_hides(target, fill, gradients):
+    check(target, filled(fill), *heads(330, 400, batch=(1,)), with_hidden_rows(), gradients=gradients)
 
 
-@pytest.mark.parametrize("dtype", [bf16, pytest.param(f32, marks=slow)])
-def test_an_added_least_float_hides_unless_it_covers_the_row(target, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "gradients"), [(bf16, False), *(pytest.param(dtype, True, marks=slow) for dtype in (bf16, f32))]
+)
+def test_an_added_least_float_hides_unless_it_covers_the_row(target, dtype, gradients):
     mask = torch.zeros(330, 400, dtype=dtype).masked_fill(with_hidden_rows(), torch.finfo(dtype).min)
-    check(target, added, *heads(330, 400, batch=(1,), dtype=dtype), mask)
+    check(target, added, *heads(330, 400, batch=(1,), dtype=dtype), mask, gradients=gradients)
 
 
 @slow

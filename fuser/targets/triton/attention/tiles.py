@@ -17,7 +17,7 @@ from fuser.targets.triton.chips import KIB, Chip
 from fuser.targets.triton.schedule import WARP, power_of_two
 
 LEAST = 16  # The least side of a matrix that `tl.dot` takes.
-MOST_REGISTERS = 200  # by the estimate below, which leaves out the scalars and the statistics of rows
+MOST_REGISTERS = 198  # by the estimate below, which leaves out the scalars and the statistics of rows
 SPARE_BYTES = 4 * KIB  # of shared memory, for barriers and for reductions across warps
 
 
@@ -159,6 +159,8 @@ class Room:
             op, has_rows = kernel.body[ref], form.varies_along(ref, form.rows)
             if isinstance(op, Load) and not has_rows:  # A thread has a quarter of the positions, and holds half.
                 total += step / 8 * max(op.dtype.itemsize / 4, 1)
-            elif isinstance(op, Apply) and (op.name == "philox" or (op.name == "tanh" and is_backward)):
+            elif isinstance(op, Apply) and op.name == "philox":
                 total += scores / 2
+            elif isinstance(op, Apply) and op.name == "tanh" and is_backward:  # Its gradient needs its result.
+                total += scores
         return total

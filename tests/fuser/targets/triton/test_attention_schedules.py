@@ -14,6 +14,7 @@ from fuser.loops import ir
 from fuser.loops.verify import verify_nest
 from fuser.options import GPUS
 from fuser.runtime.program.records import variants_of
+from fuser.runtime.python.gpu import tuning
 from fuser.targets.choice import CodeTarget, generator_for
 from fuser.targets.triton.attention import schedule as choosing
 from fuser.targets.triton.chips import CHIPS
@@ -182,6 +183,35 @@ def test_a_relative_bias_and_its_gradient_cost_little_and_take_four_launches(tar
     with_bias = launches(target, biased, *args, table)
     assert len(with_bias) == 4
     assert sum(each.warp_instructions for each in with_bias) < 2 * instructions(target, plain, *args)
+
+
+@slow
+@on_ptxsim
+def test_autotuning_times_rivals_of_forward_and_of_backwards_shared_launch(target, monkeypatch, tmp_path):
+    timed = []
+
+    class Clock(tuning.Clock):
+        def card(self):
+            return str(tmp_path)
+
+        def is_capturing(self):
+            return False
+
+        def milliseconds(self, work):
+            work()
+            timed.append(target.gpu.launches[-1].name)
+            return -len(timed)
+
+    def causal(q, k, v):
+        return masked(q, k, v, distances(q) < 0)
+
+    monkeypatch.setattr(tuning, "Clock", Clock)
+    monkeypatch.setattr(tuning, "REPEATS", 1)
+    args = heads(150, requires_grad=True)
+    ours, theirs = (fn(*args) for fn in (target.compile(causal, products="generated", autotune=True).run, causal))
+    got, want = ([each, *torch.autograd.grad(each, args, torch.ones_like(each))] for each in (ours, theirs))
+    torch.testing.assert_close(got, want, rtol=0.05, atol=0.05)
+    assert len({name for name in timed if "attention" in name}) >= 8
 
 
 # Variants that only large sizes choose
