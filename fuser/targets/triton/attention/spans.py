@@ -40,6 +40,7 @@ from fuser.loops.expressions import (
 from fuser.symbolic.sizes import Size, ceildiv, exact_quotient, floordiv
 from fuser.targets.triton.attention.schedule import FlashSchedule
 from fuser.targets.triton.attention.scope import ScoreScope
+from fuser.targets.triton.attention.tiles import LEAST
 from fuser.targets.triton.schedule import WARP, power_of_two
 
 FEW_STEPS = 4  # In a walk no longer than this, a second loop or a search costs more than it can save.
@@ -84,7 +85,9 @@ class SpanFinder:
             if form.varies_along(skipping.hidden, form.rows) and not form.lookup:
                 return None, StepSpan(first, end, (self._hole(first, end, is_regular),))
         has_masks = skipping.inside or exact_quotient(self.length, self.step) is None
-        if not (has_masks or form.scaling or form.lookup) or self.is_short or form.is_narrow_window:
+        is_bound_by_scores = self.schedule.tiling.tile.rows > LEAST  # With few rows, loads take the time.
+        saves = form.lookup or (is_bound_by_scores and (has_masks or form.scaling))
+        if not saves or self.is_short or form.is_narrow_window:
             return None, StepSpan(first, end)
         low = let("first_inner", least(greatest(self._bound(skipping.first, "max", 0, round_up=True), first), end))
         high = self._bound(skipping.end, "min", floordiv(self.length, self.step), round_up=False)

@@ -161,6 +161,6 @@ class Room:
                 total += step / 8 * max(op.dtype.itemsize / 4, 1)
             elif isinstance(op, Apply) and op.name == "philox":
                 total += scores / 2
-            elif isinstance(op, Apply) and op.name == "tanh" and is_backward:  # Its gradient needs its result.
-                total += scores
+            elif isinstance(op, Apply) and op.name == "tanh":  # Its gradient needs its result.
+                total += scores if is_backward else scores / 8
         return total
