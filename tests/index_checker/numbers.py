@@ -9,11 +9,12 @@ import torch
 GREATEST = 1 << 20  # stands for an infinity
 FOLDS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 IDENTITIES = {"sum": 0, "prod": 1, "max": np.iinfo(np.int64).min, "min": np.iinfo(np.int64).max}
-# Lowering writes some of these itself, or reorders them. Any other op may be any function of its operands.
+# Lowering writes, reorders or bounds these. Any other op may be any function of its operands.
 EXACT = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "maximum": np.maximum,
     "minimum": np.minimum, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
     "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or, "not": np.logical_not, "select": np.where,
+    "abs": np.abs,
 }  # fmt: skip
 
 

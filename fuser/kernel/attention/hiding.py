@@ -131,8 +131,20 @@ class Hiding:
     def underflows(self, exponent: Ref) -> Zero:
         match self.body.ops[exponent]:
             case Apply(name="sub", args=(scores, shift)) if low := self.low(scores):
-                return {key: frozenset([Proviso(shift, fill)]) for key, fill in low.items()}
+                shifts = [shift, *self.earlier_shifts(scores, shift)]
+                return {key: frozenset(Proviso(each, fill) for each in shifts) for key, fill in low.items()}
         return dict.fromkeys(self.low(exponent), frozenset())
+
+    def earlier_shifts(self, scores: Ref, shift: Ref) -> list[Ref]:
+        """In `exp(s - top - log_total)`, it is `top` that lifts a wholly hidden row back to 0."""
+        varies = self.walk.kernel.varies
+        match self.body.ops[scores]:
+            case Cast(args=(operand,)):
+                return self.earlier_shifts(operand, shift)
+            case Apply(name="sub", args=(operand, earlier)):
+                others = self.earlier_shifts(operand, shift)
+                return [earlier, *others] if varies[earlier] <= varies[shift] else others
+        return []
 
 
 def _in_both(a: Zero, b: Zero) -> Zero:

@@ -57,6 +57,14 @@ def test_a_row_that_an_added_mask_hides_has_eagers_gradients():
     )
 
 
+def test_a_wholly_hidden_row_counts_in_backward_when_its_maximum_is_not_the_last_shift():
+    def fn(q, k, v):
+        hidden = torch.ones(150, 150, dtype=torch.bool).triu()
+        return (q @ k.mT).masked_fill(hidden, torch.finfo(q.dtype).min).log_softmax(-1).exp() @ v
+
+    agree(fn, randn(2, 150, 8), randn(2, 150, 8), randn(2, 150, 8, requires_grad=True))
+
+
 @pytest.mark.parametrize("size", [1, 8])
 def test_two_attentions_that_share_a_product(size):
     agree(lambda q, k, v, w: ((q @ k.mT).softmax(-1) @ v).softmax(-1) @ w, *randn(4, 2, size, size))
