@@ -67,7 +67,9 @@ SCORES = {
 
 @natively
 @pytest.mark.usefixtures("gradients_on_the_cpu")
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize(
+    "name", ["distances", *(pytest.param(name, marks=pytest.mark.slow) for name in SCORES if name != "distances")]
+)
 def test_captured_tensors_get_gradients(target, name):
     (score_mod, shape), mask = SCORES[name], blocks(window)
 
@@ -84,6 +86,7 @@ def test_documents_and_a_table_that_is_indexed_step_by_step(target):
     generated(target, lambda *qkv: flex_attention(*qkv, lambda s, b, h, i, j: s + table[h][i][j], mask), *operands())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gradients_on_the_cpu")
 def test_the_log_sum_exp_has_a_gradient_and_keys_may_serve_the_whole_batch(target):
     mask = create_block_mask(lambda b, h, i, j: j <= i + b, 2, None, QUERIES, KEYS, device=target.device)
@@ -141,6 +144,15 @@ def test_a_function_that_is_not_elementwise_runs_unfused_and_the_report_says_why
     table = torch.randn(4, 3)
     report = checked(target, lambda *qkv: flex_attention(*qkv, lambda s, b, h, i, j: s + table[h].sum()), *operands())
     assert "uses sum" in report.unfused[-1].attrs["reason"]
+
+
+def test_verify_raises_no_alarm():
+    mask, slopes = blocks(window), torch.rand(4)
+
+    def fn(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + slopes[h] * (j - i), mask).tanh()
+
+    assert (verdict := fuser.verify(fn, operands(), dynamic=False)), verdict
 
 
 class Biased(torch.nn.Module):

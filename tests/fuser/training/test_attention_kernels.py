@@ -48,6 +48,7 @@ def test_a_checkpoint_walks_once_more_and_stores_no_scores(attend):
     assert not scores_in_memory(report, LENGTH, LENGTH)
 
 
+@pytest.mark.slow
 @either
 def test_repeated_blocks_share_their_kernels(attend):
     class Block(torch.nn.Module):
@@ -67,6 +68,7 @@ def test_repeated_blocks_share_their_kernels(attend):
     assert len(report.compilations[0].kernels) == 8  # Nothing is copied for backward.
 
 
+@pytest.mark.slow
 @either
 def test_gradients_of_some_results_for_some_inputs(attend):
     def fn(q, k, v):
@@ -101,6 +103,15 @@ def test_the_cache_gives_both_programs_back(attend):
 @either
 def test_verify_raises_no_alarm(attend):
     assert (verdict := fuser.verify(attend, operands(), dynamic=False)), verdict
+
+
+@pytest.mark.slow
+def test_verify_raises_no_alarm_in_half_precision_nor_over_the_kernels_that_follow():
+    def fn(q, k, v):
+        return (library(q, k, v) + written_out(k, q, v)).transpose(1, 2).flatten(2).softmax(-1)
+
+    args = [each.detach().bfloat16().requires_grad_() for each in operands()]
+    assert (verdict := fuser.verify(fn, args, dynamic=False, products="generated")), verdict
 
 
 @either
