@@ -12,7 +12,9 @@ def as_bytes(x):
 
 
 def bytes_product(x, y):
-    return torch._int_mm(as_bytes(x), as_bytes(y).T)
+    """Rows of one element get a zero, since eager's library gives meaningless numbers for them."""
+    left, right = (F.pad(as_bytes(each), (0, 1)) if each.shape[1] == 1 else as_bytes(each) for each in (x, y))
+    return torch._int_mm(left, right.T)
 
 
 def dequantised(x, y):

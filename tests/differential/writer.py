@@ -4,6 +4,7 @@ Inputs are small multiples of a quarter, so most arithmetic is exact and ties ar
 eager, and keeps track of which memory is still exact. An op that jumps, such as a comparison, is given only that.
 """
 
+import re
 from enum import Flag, auto
 
 import torch
@@ -364,7 +365,8 @@ def _rounding(expression, operands, value, doubt):
         return Doubt.NONE
     wide = {name: operands[name].detach() for name in names_in(expression)}
     wide = {name: t.double().clone() if t.is_floating_point() else t.clone() for name, t in wide.items()}
-    truth, value = eval(expression, SCOPE | wide).double(), value.detach()
+    widened = re.sub(r"\.to\(torch\.b?float\d+\)", r"\g<0>.double()", expression)  # What follows a cast rounds too.
+    truth, value = eval(widened, SCOPE | wide).double(), value.detach()
     error, size = (truth - value).nan_to_num(0, 1, 1).abs(), truth.abs().nan_to_num(0, 0, 0)
     if not (doubt & Doubt.ROUNDING or error.any() or (size * GRAIN).frac().any() or (size > GREATEST).any()):
         return Doubt.NONE
