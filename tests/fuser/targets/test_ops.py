@@ -448,6 +448,8 @@ def test_interpreted(target, name):
 
 # test_ops_corners.py applies the rules that only a GPU's graphs reach; test_optimizers.py reaches Dynamo's `fma`.
 TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma", "scaled_dot_product_attention"}
+# test_products.py and tests/fuser/aten/test_product_rules.py have the products, which are generated only if asked for.
+TESTED_ELSEWHERE |= {name for name, rule in RULES.items() if getattr(rule, "__module__", "").endswith("products")}
 
 
 class Reached(NamedTuple):
