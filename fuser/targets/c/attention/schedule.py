@@ -21,6 +21,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from fuser.kernel.attention.skipping import Skipping
 from fuser.kernel.attention.walk import Walk
 from fuser.kernel.ir import KernelIR, Load, Ref, Scatter
@@ -88,9 +90,12 @@ class WalkSchedule:
         """Whether scores may be summed in another order than `fz_dot`'s, which is faster with few rows.
 
         Backward subtracts forward's top from scores that it computes again, and for huge scores every bit matters. So
-        this is only for a kernel that has a top, and saves nothing for each row.
+        this is only for a kernel that has a top, and saves nothing for each row. Nor may it compare scores, as
+        `scores - scores.amax() == 0` does with the top of an earlier walk.
         """
-        return not self.rows_in_lanes and self.walk.top is not None and () not in self.walk.closing_effects
+        walk = self.walk
+        compares = any(self.kernel.body[ref].dtype == torch.bool for ref in from_products(walk))
+        return not (self.rows_in_lanes or compares) and walk.top is not None and () not in walk.closing_effects
 
     @property
     def colliding(self) -> frozenset[Axis]:

@@ -160,6 +160,14 @@ def test_backward_finds_the_very_scores_that_a_few_rows_had_in_forward():
     torch.testing.assert_close(of_values, with_gradients(plain, [q, k, v])[3])
 
 
+def test_a_later_walk_finds_the_very_score_that_was_the_top_of_a_few_rows():
+    def without_the_best_key(q, k, v):
+        scores = q @ k.mT / 8
+        return scores.masked_fill(scores - scores.amax(-1, keepdim=True) == 0, -math.inf).softmax(-1) @ v
+
+    Compiled(without_the_best_key).check(*heads(4, 100, width=64))
+
+
 def test_a_tables_gradient_repeats_with_any_number_of_threads():
     args = *heads(150, 140, batch=(3, 2), trained=True), torch.randn(16, 2, requires_grad=True)
     compiled, before = Compiled(with_a_table).check(*args), torch.get_num_threads()
