@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from fuser.graph.ir import Graph, Node, Phase, Value
+from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.uses import Users, live_nodes, users_of
 from fuser.kernel.axes import MOST_PRODUCTS
 from fuser.passes.attention.biases import BiasGradients
@@ -116,6 +119,8 @@ class _Deriver:
         forward = [each for each in scores.exits if not _is_late(each.node)]
         if other := next((each.node for each in forward if each.side is None), None):
             return self.note(first, _described(other))
+        if _meet_their_maximum(scores):
+            return self.note(first, "they are compared with their maximum, as for its gradient")
         if len(scores.products) > MOST_PRODUCTS or len(scores.values) > MOST_VALUES:
             return self.note(first, "the kernel would be too large")
         if not self.taken.isdisjoint(scores.products) or any(each.node in scores.products for each in scores.exits):
@@ -162,6 +167,18 @@ class _Deriver:
         if STORED not in first.origin.reason:
             self.notes[first] = f"{STORED}{reason}"
             first.origin = first.origin._replace(reason=first.origin.reason + self.notes[first])
+
+
+def _meet_their_maximum(scores: Scores) -> bool:
+    """`scores == scores.amax()` could be false everywhere, if two kernels summed the product in different orders."""
+    maxima = {each.node.output for each in scores.exits if each.side and each.node.attrs.get("kind") == "max"}
+    for truth in (value for value in scores.values if value.dtype == torch.bool):
+        for operand in truth.node.inputs if truth.node else ():
+            while operand.node and operand.op in (*MOVEMENT, "cast", "narrow"):
+                operand = operand.node.inputs[0]
+            if operand in maxima:
+                return True
+    return False
 
 
 def _described(reader: Node) -> str:

@@ -75,7 +75,10 @@ class _RowAlgebra:
         self.of = functools.cache(self._of)
 
     def is_zero(self, total: Value) -> bool:
-        return bool(sympy.cancel(self.of(total, False, 0)) == 0)
+        """Casts are looked through. So terms that cancel one by one do not count: they may be `x - x.half()`."""
+        assert total.node is not None
+        cancels = sympy.cancel(self.of(total, False, 0)) == 0
+        return bool(cancels and sympy.cancel(self.of(total.node.inputs[0], True, 1)) != 0)
 
     def symbol(self, key: object, varies: bool) -> sympy.Symbol:
         found = self.symbols.setdefault((key, varies), sympy.Dummy())

@@ -38,6 +38,7 @@ class SoftmaxRewriter:
         self.factoring = Factoring(scores, side)
         self.exits = [each for each in scores.exits if each.side is side]
         self.tops: dict[Placed, Placed] = {}  # for some scores, their maximum
+        self.maximised: set[Value] = set()  # the scores whose maximum the user's own code takes
 
     def rewrite(self, late: set[Node], position: dict[Node, int]) -> dict[Node, list[Node]]:
         """Each rewritten exit becomes a copy of a new value. Returns the nodes to put before it."""
@@ -119,6 +120,7 @@ class SoftmaxRewriter:
         scores, shifts = self.unshifted(self.scores.placed(exit_.operand))
         if not self.can_take_top(scores):
             return None
+        self.maximised.add(scores.value)
         result = self.scores.result_of(exit_, Index())
         return self.shifted(
             self.at(self.top_of(scores), result.at, result.value, result.value.dtype), result.at, shifts
@@ -136,7 +138,9 @@ class SoftmaxRewriter:
                 scores, shifts = self.unshifted(Placed(exponent, at))
             case _:
                 return None
-        if not self.can_take_top(scores):
+        # In `exp(scores) * mask`, the greatest score may be a hidden one, beside which the others would underflow.
+        may_hide_the_top = len(others) > 1 and not (shifts and scores.value in self.maximised)
+        if may_hide_the_top or not self.can_take_top(scores):
             return None
         top, wide = self.top_of(scores), dtypes.wide(scores.value.dtype)
         least = b.full(top.value.shape, torch.finfo(wide).min, wide, top.value.device)

@@ -96,12 +96,29 @@ def test_a_sink_is_a_number_for_each_row():
     assert largest(forward, backward) < LENGTH * LENGTH
 
 
-def test_the_gradient_of_a_maximum_stays_where_it_does_not_cancel():
+@pytest.mark.parametrize("queries", [1, LENGTH])
+def test_the_gradient_of_a_maximum_stays_where_it_does_not_cancel(queries):
     def unnormalised(q, k, v):
         scores = q @ k.mT
         return (scores - scores.amax(-1, keepdim=True)).exp() @ v
 
-    trained(unnormalised, *heads())
+    trained(unnormalised, *tensors((2, 3, queries, 20), *[(2, 3, LENGTH, 20)] * 2))
+
+
+def test_a_rounding_error_is_not_taken_for_a_gradient_that_cancels():
+    def weighted_by_the_error(q, k, u):
+        scores = q @ k.mT
+        return (scores - scores.amax(-1, keepdim=True)) * (u - u.bfloat16().double())
+
+    trained(weighted_by_the_error, *heads()[:2], torch.randn(2, 3, LENGTH, LENGTH, dtype=torch.float64))
+
+
+def test_exponentials_that_a_mask_multiplies_are_not_scaled_by_a_hidden_score():
+    def attention(q, k, v, shown):
+        weights = (q @ k.mT + torch.where(shown, -400, 400)).exp() * shown
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    trained(attention, *(each.detach() for each in heads()), torch.ones(LENGTH, LENGTH).tril().bool())
 
 
 @pytest.mark.parametrize("batch", [1, 2])
