@@ -27,7 +27,10 @@ class Condition(NamedTuple):
 
 
 class Proviso(NamedTuple):
-    """The weight is `exp(fill - shift)`, which is 0 only if `shift` is well above the fill."""
+    """The weight is `exp(fill - shift)`, which is 0 only if `shift` is well above the fill.
+
+    With a fill of 0, the weight is `0 / shift`, and so `shift` must be positive.
+    """
 
     shift: Ref
     fill: float
@@ -85,11 +88,16 @@ class Hiding:
                         return kept | dict.fromkeys(self.enough_for(condition, truth), fill)
             case Apply(name="add", args=(a, b)):
                 return self.as_an_addend(a) | self.as_an_addend(b)
-            case Apply(name="sub", args=(a, _)):
-                return self.as_an_addend(a)
+            case Apply(name="sub", args=(a, b)):  # A wholly hidden row's maximum cancels a finite fill.
+                is_a_bias = self.varies_along_both_sides(b)
+                return {key: level for key, level in self.as_an_addend(a).items() if is_a_bias or level == -math.inf}
             case Apply(name="mul" | "div", args=(a, b)) if 0 < (self.number(b) or 0) < math.inf:
                 return {key: level for key, level in self.low(a).items() if level == -math.inf}
         return {}
+
+    def varies_along_both_sides(self, ref: Ref) -> bool:
+        varies = self.walk.kernel.varies[ref]
+        return not varies.isdisjoint(self.walk.rows) and not varies.isdisjoint(self.walk.walked)
 
     def as_an_addend(self, ref: Ref) -> Low:
         """A mask that is added hides where it is `-inf` or the least float. One in memory is compared with that."""
@@ -114,6 +122,9 @@ class Hiding:
                 return None if self.number(ref) == 0 else {}
             case Cast(args=(operand,)) if self.body.dtype(operand) == torch.bool:
                 return dict.fromkeys(self.enough_for(operand, False), frozenset())
+            case Apply(name="div", args=(a, divisor)) if not self.number(divisor):  # A wholly hidden row has 0 / 0.
+                is_positive = frozenset([Proviso(divisor, 0.0)])
+                return {key: provisos or is_positive for key, provisos in (self.zero(a) or {}).items()}
             case Cast(args=(operand,)) | Apply(name="neg" | "div", args=(operand, *_)):
                 return self.zero(operand)
             case Apply(name="mul", args=(a, b)):
@@ -129,22 +140,18 @@ class Hiding:
         return {}
 
     def underflows(self, exponent: Ref) -> Zero:
-        match self.body.ops[exponent]:
-            case Apply(name="sub", args=(scores, shift)) if low := self.low(scores):
-                shifts = [shift, *self.earlier_shifts(scores, shift)]
-                return {key: frozenset(Proviso(each, fill) for each in shifts) for key, fill in low.items()}
-        return dict.fromkeys(self.low(exponent), frozenset())
-
-    def earlier_shifts(self, scores: Ref, shift: Ref) -> list[Ref]:
-        """In `exp(s - top - log_total)`, it is `top` that lifts a wholly hidden row back to 0."""
-        varies = self.walk.kernel.varies
-        match self.body.ops[scores]:
-            case Cast(args=(operand,)):
-                return self.earlier_shifts(operand, shift)
-            case Apply(name="sub", args=(operand, earlier)):
-                others = self.earlier_shifts(operand, shift)
-                return [earlier, *others] if varies[earlier] <= varies[shift] else others
-        return []
+        """In `exp(scores - a - b)`, each of the two shifts may cancel only its share of the fill."""
+        found, shifts = dict.fromkeys(self.low(exponent), frozenset[Proviso]()), list[Ref]()
+        while True:
+            match self.body.ops[exponent]:
+                case Cast(args=(operand,)) if self.body.dtype(operand).is_floating_point:
+                    exponent = operand
+                case Apply(name="sub", args=(scores, shift)) if not (shifts and self.varies_along_both_sides(shift)):
+                    exponent, shifts = scores, [*shifts, shift]
+                    for key, fill in self.low(scores).items():
+                        found[key] = frozenset(Proviso(each, fill / len(shifts)) for each in shifts)
+                case _:
+                    return found
 
 
 def _in_both(a: Zero, b: Zero) -> Zero:

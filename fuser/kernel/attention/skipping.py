@@ -108,14 +108,16 @@ def _limit(condition: Condition, along: Axis, kernel: KernelIR, body: Body) -> t
 
 
 def _regular(walk: Walk, body: Body, provisos: frozenset[Proviso]) -> list[Ref]:
-    """In backward, a query's NaN reaches the gradients of keys that are hidden from it too. So it is not regular."""
+    """A query whose saved maximum or sum is not finite is not regular, since its hidden scores give NaN in eager."""
     kernel, tests = walk.kernel, []
     for shift, fill in sorted(provisos):
         wide = body.widen(shift)
         if fill > -math.inf:
-            tests.append(body.compute("ge", wide, body.constant(fill / 2, body.dtype(wide))))
-        if walk.top is None and kernel.varies[shift] & kernel.walked:
-            in_walk = kernel.needed_for([each.weight for each in walk.outer], kernel.contracts.__contains__)
+            tests.append(body.compute("gt", wide, body.constant(fill / 2, body.dtype(wide))))
+        if walk.top is None:
+            in_walk = kernel.needed_for(
+                [*(each.weight for each in walk.outer), *walk.sums], kernel.contracts.__contains__
+            )
             for ref in (ref for ref in in_walk if kernel.varies[ref] == kernel.varies[shift]):
                 if isinstance(op := kernel.body[ref], Load) and op.dtype.is_floating_point and not op.args:
                     size = body.compute("abs", ref)

@@ -297,6 +297,35 @@ def test_an_added_least_float_hides_unless_it_covers_the_row(target, dtype, grad
     check(target, added, *heads(330, 400, batch=(1,), dtype=dtype), mask, gradients=gradients)
 
 
+def test_a_maximum_that_is_subtracted_before_the_softmax_cancels_a_wholly_hidden_rows_fill(target):
+    def attention(q, k, v, hidden):
+        scores = (q @ k.mT / 4).masked_fill(hidden, torch.finfo(f32).min)
+        return (scores - scores.amax(-1, keepdim=True).detach() + behind(q, k) / 64).softmax(-1) @ v
+
+    check(target, attention, *heads(330, 400, batch=(1,), dtype=f32), with_hidden_rows(), gradients=False)
+
+
+def two_softmaxes(scores, hidden):
+    return (scores := scores.masked_fill(hidden, -math.inf)).softmax(-1) - 0.5 * (scores * 2).softmax(-1)
+
+
+def multiplied_by_its_mask(scores, hidden):
+    return (weights := (scores * 0.25).exp() * ~hidden) / weights.sum(-1, keepdim=True)
+
+
+def divided_by_a_tensor(scores, hidden):
+    return scores.relu() * ~hidden / hidden.sum()
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [two_softmaxes, *(pytest.param(each, marks=slow) for each in (multiplied_by_its_mask, divided_by_a_tensor))],
+)
+def test_a_wholly_hidden_row_in_a_walk_that_has_no_maximum(target, weights):
+    args = *heads(330, 400, batch=(1,), dtype=f32), with_hidden_rows()
+    check(target, lambda q, k, v, hidden: weights(q @ k.mT, hidden) @ v, *args, gradients=False)
+
+
 @slow
 @pytest.mark.parametrize("fill", [-math.inf, -1e9])
 def test_rows_that_a_formula_wholly_hides(target, fill):
