@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -17,19 +16,7 @@ from models import MODELS, padded, step
 from speed import cpu_ms, medians
 from startup import add_ways, compiled_by
 
-LIBRARIES = re.compile(r"(aten|mkl|mkldnn)::.*(mm|linear|matmul|convolution|attention)")
 PROMPT, TOKENS = 16, 32
-
-
-def outside_libraries(run: Callable[[], Any]) -> float:
-    """The ms of a step that are not spent in products, convolutions or attention. It includes the profiler's own."""
-
-    def inside(event: Any) -> float:
-        return event.cpu_time_total if LIBRARIES.match(event.name) else sum(map(inside, event.cpu_children))
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        ms = cpu_ms(run)
-    return ms - sum(inside(each) for each in profile.events() if each.cpu_parent is None) / 1e3
 
 
 def quantise(model: torch.nn.Module, opts: argparse.Namespace) -> None:
@@ -97,7 +84,7 @@ def main() -> int:
     modes = [mode for mode in opts.modes if mode != "generation" and not (opts.frozen and mode == "training")]
     cases = {f"{name} {mode}": partial(steps, name, mode, opts) for name in opts.models for mode in modes}
     cases |= {f"llama, {TOKENS} tokens": partial(generation, opts)} if "generation" in opts.modes else {}
-    print(f"torch {torch.__version__}, {opts.device}: ms, and then those outside libraries, for {opts.backends}")
+    print(f"torch {torch.__version__}, {opts.device}: ms for {opts.backends}")
     rows = []
     for label, make in cases.items():
         torch.manual_seed(0)
@@ -107,15 +94,14 @@ def main() -> int:
             want, *others = (run() for run in runs.values())
             if not all((got - want).norm() < 1e-2 * want.norm() for got in others):
                 raise AssertionError(f"{label}: the backends' results differ")
-            row = [medians(runs, cpu_ms, opts.rounds)]
-            row += [medians(runs, outside_libraries, 3)] if opts.device == "cpu" and "tokens" not in label else []
-        print(f"{label:20}", *(f"{each[backend]:9.1f}" for each in row for backend in runs), flush=True)
-        rows += [row] * ("tokens" not in label)
-    for other in opts.backends[:-1] if rows else ():
-        means = (
-            statistics.geometric_mean(each[opts.backends[-1]] / each[other] for each in kind) for kind in zip(*rows)
-        )
-        print(f"{opts.backends[-1]} over {other}, by geometric mean:", *(f"{each:.3f}" for each in means))
+            row = medians(runs, cpu_ms, opts.rounds)
+        print(f"{label:20}", *(f"{row[backend]:9.1f}" for backend in runs), flush=True)
+        if "tokens" not in label:
+            rows.append(row)
+    *others, last = opts.backends
+    for other in others if rows else ():
+        ratios = [row[other] / row[last] for row in rows]
+        print(f"{last}'s speed over {other}'s: {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
     return 0
 
 
