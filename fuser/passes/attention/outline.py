@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from fuser.graph.checks import checks_of
 from fuser.graph.ir import Graph, Node, Value
+from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT, Point
 from fuser.graph.uses import Users, remove_dead_nodes, users_of
@@ -27,6 +28,7 @@ from fuser.symbolic.index import Index
 # The most ops that are taken in: for a mask or a bias, for an operand that a program reads once, such as rotated
 # queries, for an operand that every program reads, and after the exits.
 MOST_FOR_SCORES, MOST_READ_ONCE, MOST_READ_BY_ALL, MOST_AFTER = 200, 40, 6, 64
+LEAST_TABLE_COST = ELEMENTWISE["exp"].cost
 
 
 def outline_attention(graph: Graph) -> None:
@@ -61,6 +63,14 @@ def _closure(value: Value, most: int) -> list[Node] | None:
             found[node] = None
             pending += node.inputs if _is_light(node) else ()
     return list(found) if len(found) <= most else None
+
+
+def _is_a_costly_table(value: Value) -> bool:
+    """Storing it must not round it, since another kernel may compute the same scores without storing it."""
+    if sum(size != 1 for size in value.shape) < 2 or (value.dtype.itemsize < 4 and value.op != "cast"):
+        return False
+    nodes = _closure(value, MOST_READ_ONCE) or ()
+    return any(node.op in ELEMENTWISE and ELEMENTWISE[node.op].cost >= LEAST_TABLE_COST for node in nodes)
 
 
 class _Outliner:
@@ -196,11 +206,23 @@ class _Outliner:
         )
         nodes = _closure(source, MOST_READ_ONCE if is_own else MOST_READ_BY_ALL)
         is_cheap = nodes is not None and all(_is_light(node) and not any(checks_of(node)) for node in nodes)
-        inner = (
-            self.copy(source) if source.is_buffer or (is_cheap and source not in self.stores) else self.stored(source)
-        )
+        if source.is_buffer or (is_cheap and source not in self.stores):
+            self.store_tables(source)
+            inner = self.copy(source)
+        else:
+            inner = self.stored(source)
         moved = _moved_like(value, source, inner)
         return moved if reads_simply(moved, self.graph.facts) else self.stored(value)
+
+    def store_tables(self, value: Value) -> None:
+        """Read from memory what is costly and broadcast, as the cosines of a rotary embedding are over the heads."""
+        if (node := value.node) is None or value.is_buffer or value in self.copies:
+            return
+        if node.op == "broadcast" and _is_a_costly_table(table := unmoved(value)):
+            self.copies[table] = self.stored(table)
+            return
+        for each in node.inputs:
+            self.store_tables(each)
 
     def stored(self, value: Value) -> Value:
         assert value.node is not None
