@@ -14,7 +14,7 @@ INTERNALS = re.compile(
 # Names with an underscore that belong to Python, to SymPy's protocol for printing, or to an op such as `aten._to_copy`.
 NOT_PYTORCHS_PRIVATE = re.compile(r"\._(replace|asdict|fields|make|sympystr)$|^(sys|os)\.|^(torch\.ops|aten)\.")
 TRITONS_ADAPTER = "runtime/toolchain/triton/"  # the one place for Triton's private names
-PATCHING = re.compile(r"^unittest\b|\bper_thread\b|config\.patch$|\.(py_impl|addFilter)$")
+PATCHING = re.compile(r"^unittest\b|\btorch_private\.per_thread\b|config\.patch$|\.(py_impl|addFilter)$")
 
 
 @functools.cache

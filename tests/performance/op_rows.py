@@ -61,7 +61,11 @@ UNTIMED = {
     "fma": "a spelling of add and addcmul that only tracing makes",
     "rev": "a spelling of flip that only tracing makes",
     "convert_element_type": "a spelling of _to_copy that only tracing makes",
+    "scaled_dot_product_attention": "attention_peers.py times it",
 }
+_PRODUCTS = "mm bmm addmm.default baddbmm.default _addmm_activation addbmm mv addmv dot vdot _int_mm _scaled_mm.default"
+_PRODUCTS += " _weight_int8pack_mm _weight_int4pack_mm_for_cpu"
+UNTIMED |= dict.fromkeys(_PRODUCTS.split(), "product_shapes.py and products.py time the kernels of products")
 
 
 def row(label: str, *args: Any, fn: Callable[..., Any] | None = None, is_random: bool = False, **kwargs: Any) -> None:

@@ -28,6 +28,15 @@ def test_a_sum_over_a_batch_and_products_with_activations():
     assert not check(fn, randn(9), randn(3, 7, 6), randn(3, 6, 9), dynamic=None)
 
 
+@pytest.mark.parametrize("beta", [0, 2])
+def test_baddbmm_ignores_its_input_only_if_beta_is_zero(beta):
+    def fn(bias, x, w):
+        return torch.baddbmm(bias, x, w, beta=beta, alpha=0.5).nan_to_num(7.0), torch.vdot(x[0, 0], w[1, :, 2])
+
+    bias = randn(7, 1).index_fill(0, torch.tensor(3), math.nan)
+    assert not check(fn, bias, randn(3, 7, 6), randn(3, 6, 9))
+
+
 def test_an_infinite_alpha_does_not_touch_an_empty_sum():
     check(lambda *args: torch.addmm(*args, alpha=math.inf), randn(9), randn(7, 0), randn(0, 9))
 

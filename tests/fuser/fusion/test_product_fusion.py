@@ -26,10 +26,14 @@ def test_what_reads_one_element_of_the_result_joins(reader):
     assert planned("p = mm(x, w)", f"q = {reader}", "return q") == ([1], set())
 
 
+def test_a_reduction_joins_if_nothing_else_reads_the_result():
+    assert planned("p = mm(x, w)", "q = sum(p, axes=[1])", "return q") == ([1], set())
+
+
 @pytest.mark.parametrize(
     ("statements", "reason"),
     [
-        (["q = sum(p, axes=[1])"], "one reduces, and the other is a product"),
+        (["s = sum(p, axes=[1], keepdim=true)", "q = div(p, s)"], "one reduces, and the other is a product"),
         (["f = flip(p, [1])", "q = add(p, f)"], "one reads elements other than those that the other writes"),
         (["q = index_add(y, 0, i, p)"], "one scatters and the other reduces"),
     ],

@@ -6,13 +6,16 @@ import pytest
 import torch
 from graph_text import graph_of, nodes
 
+from fuser.assembly.dumps import Dump
 from fuser.graph.ir import OperandRef
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.kinds import KIND_OF
 from fuser.graph.verify import verify
+from fuser.options import Options
 from fuser.passes.anchors import place_anchors
 from fuser.passes.in_place import write_scatters_in_place
 from fuser.passes.prices import CPU_PRICES
+from fuser.pipeline import run_passes
 from fuser.runtime.errors import CompilerError
 from fuser.symbolic.shape_or_data import ShapeOrData
 
@@ -56,8 +59,15 @@ def with_a_product():
     return graph_of(signature, "y = mm(x, w)", "return y", products="generated")
 
 
+def with_attention():
+    statements = "s = mm(q, k)", "e = exp(s)", "y = mm(e, v)", "return y"
+    graph = graph_of("q: f32[40, 16], k: f32[16, 40], v: f32[40, 16]", *statements, products="generated")
+    run_passes(graph, Options(), {}, Dump(""))
+    return graph
+
+
 def test_these_graphs_pass_and_have_every_op_that_is_not_elementwise():
-    graphs = every_op(), with_an_assignment(), with_a_product()
+    graphs = every_op(), with_an_assignment(), with_a_product(), with_attention()
     for graph in graphs:
         verify(graph)
     assert KIND_OF.keys() - {node.op for graph in graphs for node in graph.nodes} <= ELEMENTWISE.keys()
@@ -163,6 +173,7 @@ FAULTS = [
     ("aten.mm.default", operand(0, "pure"), "an operand is a pure value"),
     ("aten.mm.default", attribute(args=(OperandRef(0), OperandRef(2))), "operand that it does not have"),
     ("aten.mm.default", attribute(paths=()), "one path for each result"),
+    ("attention", field("outputs", lambda node: (replace(node.outputs[0]),)), "not those that its body writes"),
     ("require", field("attrs", {}), "lacks the attribute 'condition'"),
     ("assign", operand(0, "pure"), "overwrites a pure value"),
     ("assign", result(base=None), "not the memory that it overwrites"),
@@ -173,9 +184,9 @@ FAULTS = [
 
 @pytest.mark.parametrize(("op", "change", "problem"), FAULTS, ids=[f"{op}: {problem}" for op, _, problem in FAULTS])
 def test_a_fault_is_shown_on_the_op_that_has_it(op, change, problem):
-    graph = {"assign": with_an_assignment, "contract": with_a_product}.get(op, every_op)()
+    graph = {"assign": with_an_assignment, "contract": with_a_product, "attention": with_attention}.get(op, every_op)()
     given = {each.label: each.value for each in graph.inputs}
-    given["pure"] = next(node.output for node in graph.nodes if node.outputs and not node.output.is_buffer)
+    given["pure"] = next((node.output for node in graph.nodes if node.outputs and not node.output.is_buffer), None)
     node = nodes(graph, op)[0]
     node.origin = node.origin._replace(line="the faulty line")
     change(node, given)

@@ -121,7 +121,7 @@ def test_a_split_is_one_launch_whose_counters_end_at_zero(target):
 
 @pytest.mark.parametrize("target", ["ptxsim"], indirect=True)
 def test_a_program_walks_many_rows_once_the_chip_is_full(target, monkeypatch):
-    monkeypatch.setitem(CHIPS, "sm_90", CHIPS["sm_90"].__class__(2, 1 << 20, 64))
+    monkeypatch.setitem(CHIPS, "sm_90", CHIPS["sm_90"].__class__(2, 1 << 20, 64, 227 << 10))
     compiled = target.compile(layer_norm_gradients, None, target="sm_90")
     compiled.check(torch.randn(301, 1024) / 4, torch.randn(301, 1024), torch.randn(1024))
     assert target.gpu.launches[0].grid[0] <= 16

@@ -37,7 +37,7 @@ def test_collectives_start_early_in_their_order_and_are_waited_for_late(group):
         return unrelated, total, collectives.all_gather_tensor(w.cos(), 0, group) + 1
 
     x, w = torch.randn(4, 4), torch.randn(4, 4)
-    (compilation,) = fuser.explain(fn, (x, w), dynamic=False).compilations
+    (compilation,) = fuser.explain(fn, (x, w), dynamic=False, products="library").compilations
     executor = Executor(compilation.program)
     assert_close(executor(x, w), [x @ w @ w, x.sin() * 2, w.cos() + 1])
     calls = [task.instruction for task in executor.plan.tasks if isinstance(task.instruction, Call)]

@@ -20,6 +20,7 @@ from fuser.aten.rules import registry
 from fuser.frontend.dynamo.aot import stages
 from fuser.frontend.dynamo.regions import Region
 from fuser.graph.primitives.elementwise import ELEMENTWISE
+from fuser.targets.c import vectors
 from fuser.tools.verifying import checking, primitives
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -33,7 +34,7 @@ class Layer(nn.Module):
     def forward(self, x):
         attended = F.scaled_dot_product_attention(*self.qkv(self.norm(x))[:, None].chunk(3, -1), is_causal=True)
         if self.is_odd:
-            return x + self.out(attended[:, 0].tanh())
+            return x + self.out(attended[:, 0]).tanh()
         return x + self.out(F.gelu(attended[:, 0]))
 
 
@@ -43,6 +44,7 @@ def model_of(layers, odd=None):
 
 def plant(monkeypatch, primitive, code):
     monkeypatch.setitem(ELEMENTWISE, primitive, dataclasses.replace(ELEMENTWISE[primitive], c=code))
+    monkeypatch.delitem(vectors._PRIMITIVES[torch.float32], primitive, raising=False)
 
 
 def status_of(script):
@@ -57,8 +59,8 @@ def test_a_fault_in_one_kernel_of_twelve_layers_is_found_and_its_script_shows_it
         plant(planted, "tanh", "fz_tanh_f32({0}) * 1.001f")
         result = fuser.verify(model_of(12, odd=7), (torch.randn(2, 5, 16),))
         assert not result.ok
-        assert str(result).startswith("Wrong: the kernel fn_tanh_")
-        assert "attended[:, 0].tanh()" in str(result).splitlines()[1]
+        assert re.match(r"Wrong: the kernel fn_\w*tanh_", str(result))
+        assert "attended[:, 0]).tanh()" in str(result).splitlines()[1]
         assert "aten.tanh(" in result.script.read_text()
         assert status_of(result.script) == 1
     assert status_of(result.script) == 0
