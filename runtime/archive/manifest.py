@@ -130,12 +130,24 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Obstacle:
+    """Something in a target's programs that only PyTorch can run."""
+
+    op: str  # "aten.sort.default", or words such as "a library's matrix product"
+    line: str = ""  # in the user's code
+
+
+@dataclass(frozen=True)
 class Target:
     kernels: Mapping[str, Mapping[str, int]]  # each function, with Triton's launch and scratch fields
     operators: Mapping[str, str]  # each unfused op, with its schema
     platform: str = ""  # of C kernels: "Linux x86_64"
     instruction_sets: tuple[str, ...] = ()  # of C kernels, from the baseline up
-    libraries: tuple[tuple[str, ...], ...] = ()  # the names of the C kernels in each shared library
+    libraries: tuple[tuple[str, ...], ...] = ()  # only without `interface`: the names of the C kernels in each library
+    interface: int = 0  # the version of the C interface of the target's one library, or 0 if it has none
+    obstacles: tuple[
+        Obstacle, ...
+    ] = ()  # If there are any, that library holds the kernels but cannot run the programs.
 
 
 @dataclass(frozen=True)
@@ -171,6 +183,10 @@ def library_member(number: int, instruction_set: str) -> str:
     return f"kernels/cpu/library{number}.{instruction_set}.so"
 
 
+def native_member(target: str) -> str:
+    return f"native/{target}.so"
+
+
 def source_member(target: str, kernel: str) -> str:
     return kernel_member(target, kernel, "c" if target == "cpu" else "py")
 
@@ -185,6 +201,15 @@ def members_of(manifest: Manifest) -> set[str]:
     for name, target in manifest.targets.items():
         names |= {source_member(name, kernel) for kernel in target.kernels}
         names |= {library_member(n, each) for n in range(len(target.libraries)) for each in target.instruction_sets}
+        if target.interface:
+            names.add(native_member(name))
         if name != "cpu":
             names |= {kernel_member(name, kernel, each) for kernel in target.kernels for each in ("ptx", "cubin")}
     return names
+
+
+def obstacles_of(target: Target) -> tuple[Obstacle, ...]:
+    """What keeps a target from running without PyTorch. If there is nothing, the target is *standalone*."""
+    if target.interface or target.obstacles:
+        return target.obstacles
+    return tuple(map(Obstacle, target.operators)) or (Obstacle("a program that was exported with no executor in C"),)

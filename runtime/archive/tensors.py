@@ -5,6 +5,7 @@ The safetensors library is not used here. It reads and writes only whole files, 
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -30,21 +31,28 @@ def _header_entry(weight: Weight, start: int) -> dict[str, Any]:
     return {"dtype": name, "shape": stored, "data_offsets": [start, start + weight.nbytes]}
 
 
-def pieces(contents: Mapping[str, memoryview], weights: Iterable[Weight]) -> list[bytes | memoryview]:
-    """The member, as its header followed by each weight's own memory.
+def offsets(weights: Iterable[Weight]) -> dict[str, int]:
+    """Where each key's bytes start, after the header, in the order in which they are stored.
 
     Safetensors allows no padding between tensors. So the weights whose sizes are multiples of `ALIGNMENT` come first,
-    which keeps those aligned.
+    which keeps those aligned. Small weights lie together, so that reading one does not map a large one's pages too.
     """
-    by_key = {weight.key: weight for weight in weights}
-    keys = sorted(contents, key=lambda key: (-math.gcd(by_key[key].nbytes, ALIGNMENT), key))
-    header, end = {}, 0
-    for key in keys:
-        header[key] = _header_entry(by_key[key], end)
-        end += by_key[key].nbytes
+    sizes = {weight.key: weight.nbytes for weight in weights}
+    keys = sorted(sizes, key=lambda key: (-math.gcd(sizes[key], ALIGNMENT), sizes[key], key))
+    return dict(zip(keys, itertools.accumulate(map(sizes.__getitem__, keys), initial=0)))
+
+
+def pieces(
+    contents: Mapping[str, memoryview], weights: Iterable[Weight], metadata: Mapping[str, str] | None = None
+) -> list[bytes | memoryview]:
+    """The member, as its header followed by each weight's own memory."""
+    by_key = {weight.key: weight for weight in weights if weight.key in contents}
+    starts = offsets(by_key.values())
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    header |= {key: _header_entry(by_key[key], start) for key, start in starts.items()}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return [len(text).to_bytes(8, "little") + text, *(contents[key] for key in keys)]
+    return [len(text).to_bytes(8, "little") + text, *(contents[key] for key in starts)]
 
 
 def most_bytes(weights: Iterable[Weight]) -> int:
