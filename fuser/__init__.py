@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 try:
-    from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError
+    from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError, naming_missing_packages
     from fuser.runtime.interrupts import interrupted_safely
 except ModuleNotFoundError as error:
     if error.name != "fuser.runtime":
@@ -70,7 +70,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fuser' has no attribute {name!r}")
-    with interrupted_safely():
+    with interrupted_safely(), naming_missing_packages(f"fuser.{name}"):
         found = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return found
 

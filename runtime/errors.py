@@ -1,5 +1,8 @@
 """The three kinds of failure: the user's mistake, something we do not support, and our own bug."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FuserError(Exception):
     """The base of every error that fuser raises on its own account."""
@@ -32,3 +35,16 @@ class CompilerError(FuserError):
 def unknown_here(what: str) -> UnsupportedError:
     """The error for a record, a field or an operator in a file that a later fuser must have written."""
     return UnsupportedError(f"{what}, which this version does not know; upgrade fuser")
+
+
+@contextmanager
+def naming_missing_packages(subject: str) -> Iterator[None]:
+    """Around an import of fuser's own modules. `pip install --no-deps` leaves out the packages that they need."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) == "fuser":
+            raise
+        raise UnsupportedError(
+            f"{subject} needs {package}, which is not installed; install it, or install fuser without --no-deps"
+        ) from error

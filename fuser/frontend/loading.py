@@ -1,4 +1,4 @@
-"""`fuser.load`. It imports nothing of the compiler."""
+"""`fuser.load`. It imports nothing of the compiler, and PyTorch only for a file that needs it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,17 @@ import dataclasses
 import os
 from typing import Any
 
-import torch
-
 from fuser.options import Options, target_named
 from fuser.runtime.archive import container
 from fuser.runtime.archive.files import FileName
-from fuser.runtime.python.loading.instance import Instance, loaded
-from fuser.runtime.python.loading.weights import Weights, as_tensors, replaced
+from fuser.runtime.loading.instance import Instance, loaded
+from fuser.runtime.loading.weights import Weights, replaced
 
 
 def load(
     path: FileName,
     target: str | None = None,
-    device: torch.device | str | int | None = None,
+    device: Any = None,
     weights: Weights | None = None,
 ) -> Instance:
     """A program that `fuser.export` built. The file holds native code: trust it as you would a shared library.
@@ -27,7 +25,7 @@ def load(
     file, whose tensors replace those of the same names.
     """
     name = "auto" if target is None else target_named(target)
-    archive = as_tensors(container.read(path))
+    archive = container.read(path)
     if weights is not None:
         archive = replaced(archive, weights)
     return loaded(archive, None if name == "auto" else name, device, _settings_from_variables())

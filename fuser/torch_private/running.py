@@ -30,6 +30,7 @@ def allocator(device: torch.device) -> Allocator:
 # `as_strided` without the dispatcher or autograd's record of a view. Its offset is from the tensor's first element.
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
+from_capsule = torch._C._from_dlpack  # `torch.from_dlpack` without its Python, for a capsule
 is_profiled = torch._C._autograd._profiler_enabled  # by PyTorch's own profiler
 profiler_span = torch._C._profiler._RecordFunctionFast
 

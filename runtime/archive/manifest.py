@@ -37,8 +37,9 @@ class Branch:
     kind: Literal["tuple", "list", "dict", "namedtuple"]
     children: tuple[Slot | Fixed | Branch, ...]
     keys: tuple[Any, ...] = ()  # one for each child of a dict or a named tuple
-    name: str = ""  # of a named tuple
+    name: str = ""  # of a named tuple. A result's dict that was an object has its class's, as "module:Class".
     takes_any_length: bool = False  # a list argument that the model only appends to
+    absent: tuple[str, ...] = ()  # that object's other fields, which were None
 
 
 Tree: TypeAlias = Slot | Fixed | Branch
@@ -86,6 +87,15 @@ class Edit:
 
 
 @dataclass(frozen=True)
+class ModelFacts:
+    """What a pipeline asks of a model besides its results. Only `program.module()` reads it."""
+
+    defaults: Mapping[str, Any]  # of the model's parameters
+    config: Mapping[str, Any] | None = None
+    config_class: str = ""  # as "module:Class"
+
+
+@dataclass(frozen=True)
 class Entry:
     """An entry point. Its program takes the operands, and then the weights."""
 
@@ -102,6 +112,7 @@ class Entry:
     requires: tuple[Require, ...] = ()  # If no case serves them, the first of these that is broken says why.
     views: tuple[ArgumentView, ...] = ()
     edits: tuple[Edit, ...] = ()
+    model: ModelFacts | None = None
 
     @property
     def cases(self) -> tuple[Entry, ...]:

@@ -16,7 +16,7 @@ from fuser.runtime.errors import UsageError
 
 ALIGNMENT = 64  # a cache line, which is what matrix libraries want
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
-_TYPES = {
+TYPES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "complex64": "C64", "bool": "BOOL",
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8",
@@ -27,7 +27,7 @@ _TYPES = {
 def _header_entry(weight: Weight, start: int) -> dict[str, Any]:
     """A type that safetensors lacks is stored as bytes, with one more dimension for the bytes of an element."""
     dtype, shape = weight.dtype, weight.stored_shape
-    name, stored = (_TYPES[dtype.name], [*shape]) if dtype.name in _TYPES else ("U8", [*shape, dtype.itemsize])
+    name, stored = (TYPES[dtype.name], [*shape]) if dtype.name in TYPES else ("U8", [*shape, dtype.itemsize])
     return {"dtype": name, "shape": stored, "data_offsets": [start, start + weight.nbytes]}
 
 

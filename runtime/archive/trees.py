@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fuser.runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
+from fuser.runtime.program.traversal import parts_of
 
 
 def operand_name(position: int) -> str:
@@ -37,3 +38,26 @@ def labelled_results(entry: Entry) -> dict[str, Slot | Fixed]:
         label = f"stored.{number}.{edit.parameter}"
         found.update(leaves_of(edit.value, label if edit.key is None else label_of(label, edit.key)))
     return found
+
+
+def with_numbers(value: Any, outputs: Sequence[Any]) -> Any:
+    """The arguments of a `ViewStep`, with the program's outputs in place of the slots among them."""
+    if isinstance(value, tuple | list):
+        return [with_numbers(item, outputs) for item in value]
+    return outputs[value.position] if isinstance(value, Slot) else value
+
+
+def fits(case: Entry, operands: int, outputs: int) -> bool:
+    """Whether a case's trees make sense for a program with so many operands and outputs. A damaged file's may not."""
+    slots = [each.position for each in parts_of(case.parameters) if isinstance(each, Slot)]
+    results = [each.position for each in parts_of((case.result, case.edits, case.views)) if isinstance(each, Slot)]
+    branches = [each for each in parts_of((case.parameters, case.result)) if isinstance(each, Branch)]
+    return (
+        sorted(slots) == [*range(len(case.operands))] == [*range(operands)]
+        and all(0 <= each < outputs for each in (*results, *(view.output for view in case.views)))
+        and all(0 <= view.operand < operands for view in case.views)
+        and all(edit.parameter in case.parameters for edit in case.edits)
+        and all(
+            len(each.keys) == (len(each.children) if each.kind in ("dict", "namedtuple") else 0) for each in branches
+        )
+    )

@@ -40,8 +40,12 @@ class DType(PlainValue):
         return self.name
 
     @property
+    def is_known(self) -> bool:
+        return self.name in _ITEM_SIZES
+
+    @property
     def itemsize(self) -> int:
-        if self.name not in _ITEM_SIZES:
+        if not self.is_known:
             raise unknown_here(f"it holds the element type {self.name!r:.60}")
         return _ITEM_SIZES[self.name]
 

@@ -16,7 +16,8 @@ from fuser.options import Options, export_targets
 from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
 from fuser.runtime.errors import UsageError
 from fuser.runtime.interrupts import interrupted_safely
-from fuser.runtime.python.loading.instance import Instance, instance_of
+from fuser.runtime.loading.instance import Instance, instance_of
+from fuser.runtime.python.loading.weights import as_bytes
 from fuser.runtime.toolchain import active_gpu
 
 
@@ -47,7 +48,7 @@ def export(
     built, members = build_targets(sources, [replace(settings, target=name, autotune=False) for name in names])
     entries = {name: source.entry for name, source in sources.items()}
     manifest = Manifest(FORMAT, VERSION, _versions(names), entries, built, records, weights.unused)
-    return instance_of(Archive(manifest, members, tensors, "the exported program"))
+    return instance_of(as_bytes(Archive(manifest, members, tensors, "the exported program")))
 
 
 def _entry_points(model: Any, *examples: Any) -> dict[str, tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.export.graph_signature import ConstantArgument, InputKind
 
+from fuser.frontend.export.model_facts import class_name
 from fuser.frontend.export.tracing.capture import Captured
 from fuser.runtime.archive.manifest import Branch, Edit, Fixed, Slot, Tree
 from fuser.runtime.archive.trees import label_of
@@ -80,7 +82,10 @@ def _tree(spec: Any, label: str, leaf: Any) -> Tree:
     specs = exported_programs.children_of(spec)
     kind, keys, name = _kind(spec.type, spec.context, len(specs))
     children = (_tree(each, label_of(label, key), leaf) for key, each in zip(keys or itertools.count(), specs))
-    return Branch(kind, tuple(children), tuple(keys), name)
+    if not (kind == "dict" and isinstance(spec.type, type) and dataclasses.is_dataclass(spec.type)):
+        return Branch(kind, tuple(children), tuple(keys), name)
+    absent = tuple(each.name for each in dataclasses.fields(spec.type) if each.name not in keys)
+    return Branch(kind, tuple(children), tuple(keys), class_name(spec.type), absent=absent)
 
 
 def _kind(type_: Any, context: Any, count: int) -> tuple[Any, Sequence[Any], str]:

@@ -23,6 +23,7 @@ from fuser.frontend.export import signatures
 from fuser.frontend.export.arguments.space import SizeSpace, renamed
 from fuser.frontend.export.dispatch import Dispatch
 from fuser.frontend.export.layouts import choose_layouts
+from fuser.frontend.export.model_facts import facts_of
 from fuser.frontend.export.state.keeping import AttributesAreState, State
 from fuser.frontend.export.tracing.capture import Exported, Model
 from fuser.frontend.export.tracing.cases import Case, Tracer
@@ -94,6 +95,8 @@ def _origin(
 def _traced(dispatch: Dispatch) -> EntrySource:
     space, cases = dispatch.space, dispatch.cases
     entry = dispatch.joined([_entry(space, each) for each in cases])
+    if isinstance(origin := dispatch.tracer.origin, Model):
+        entry = replace(entry, model=facts_of(origin.owner, origin.signature))
     return EntrySource(entry, [functools.partial(_graph, space, each) for each in cases], space.names)
 
 

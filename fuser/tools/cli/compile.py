@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> None:
         entries = _with_dynamic(entries, arguments.dynamic)
     if sys.stderr.isatty():
         print(f"fuserc: compiling {source}", file=sys.stderr)
-    options = {"workers": arguments.jobs, "products": arguments.products}
+    options = {"workers": arguments.jobs, "products": arguments.products, "standalone": arguments.standalone}
     program = export(entries, targets=arguments.target, **{name: value for name, value in options.items() if value})
     program.save(output, weights=not arguments.no_weights)
     size, seconds = files.path_of(output).stat().st_size, time.perf_counter() - start

@@ -5,11 +5,11 @@ from __future__ import annotations
 import difflib
 import json
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fuser.runtime.archive import container, files
-from fuser.runtime.archive.manifest import Archive, Entry, Fixed, Target, source_member
+from fuser.runtime.archive.manifest import Archive, Entry, Fixed, Target, obstacles_of, source_member
 from fuser.runtime.archive.trees import labelled_results, leaves_of
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program.values import PlainValue
@@ -45,6 +45,7 @@ def _summary(archive: Archive[memoryview], targets: Mapping[str, Target]) -> dic
     return {
         "version": manifest.version,
         "built_with": manifest.built_with,
+        "standalone": not any(map(obstacles_of, targets.values())),
         "entries": {name: _entry(each) for name, each in manifest.entries.items()},
         "targets": {
             name: {
@@ -52,6 +53,8 @@ def _summary(archive: Archive[memoryview], targets: Mapping[str, Target]) -> dic
                 "instruction_sets": each.instruction_sets,
                 "kernels": list(each.kernels),
                 "operators": list(each.operators),
+                "standalone": not obstacles_of(each),
+                "obstacles": [{"op": obstacle.op, "line": obstacle.line} for obstacle in obstacles_of(each)],
             }
             for name, each in targets.items()
         },
@@ -88,6 +91,15 @@ def _entry(entry: Entry) -> dict[str, Any]:
     }
 
 
+def _places(obstacles: Iterable[Mapping[str, str]]) -> Iterator[str]:
+    """Each op once, with the first of the user's lines that has it."""
+    lines: dict[str, dict[str, None]] = {}
+    for each in obstacles:
+        lines.setdefault(each["op"], {})[each["line"]] = None
+    for op, (first, *others) in lines.items():
+        yield op + (f", at {first}" if first else "") + (f" and {len(others)} more" if others else "")
+
+
 def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
     versions = ", ".join(map(" ".join, found["built_with"].items()))
     yield f"{origin}: {found['bytes']:,} bytes, format version {found['version']}, built with {versions}"
@@ -104,9 +116,10 @@ def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
         yield f"  results {', '.join(entry['results'])}"
     for name, target in found["targets"].items():
         platform = f" ({target['platform']}: {', '.join(target['instruction_sets'])})" if name == "cpu" else ""
-        yield f"\ntarget {name}{platform}"
+        verdict = "standalone: it runs with no PyTorch" if target["standalone"] else "not standalone: it needs PyTorch"
+        yield f"\ntarget {name}{platform}, {verdict}"
         yield from (f"  kernel  {each}" for each in target["kernels"])
-        yield from (f"  op      {each}" for each in target["operators"])
+        yield from (f"  op      {each}" for each in _places(target["obstacles"]))
     weights = found["weights"]
     yield (
         f"\n{len(weights)} weights of {sum(each['bytes'] for each in weights):,} bytes: "

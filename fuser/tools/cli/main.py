@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from fuser.options import CHOICES, GPUS, choice_named, export_targets, target_named
-from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError
+from fuser.runtime.errors import CompilerError, FuserError, UnsupportedError, UsageError, naming_missing_packages
 from fuser.tools.cli.dynamic import parse_dynamic
 
 _STATUSES = {UsageError: 2, UnsupportedError: 3, CompilerError: 4}
@@ -29,10 +29,12 @@ _EXAMPLES = {
   fuserc compile model.pt2 -o model.fuser --target sm_90 --target cpu
   fuserc compile graph.txt -o graph.fuser
   fuserc compile my_models.py:build --dynamic 'input_ids:0=1..64,1=1..2048' -o model.fuser
+  fuserc compile my_models.py:build --standalone
 """,
     "inspect": "  fuserc inspect model.fuser --json\n  fuserc inspect model.fuser --source fn_add_mean --target cpu\n",
     "run": "  fuserc run model.fuser --inputs in.safetensors -o out.safetensors\n",
     "bench": "  fuserc bench model.fuser\n",
+    "library": "  fuserc library model.fuser -o model && make -C model && model/example\n",
     "explain": "  fuserc explain my_models.py:build --target sm_90 --html report.html\n",
     "doctor": "  fuserc doctor\n",
     "cache": "  fuserc cache\n  fuserc cache prune --megabytes 500\n",
@@ -76,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     def verb(name: str, summary: str) -> Callable[..., Any]:
         epilog = f"examples:\n{_EXAMPLES[name]}\n{_ENDINGS}"
         add = verbs.add_parser(name, help=summary, description=summary, epilog=epilog).add_argument
-        if name in ("inspect", "run", "bench"):
+        if name in ("inspect", "run", "bench", "library"):
             add("file", help="a file that `fuserc compile` or `program.save` wrote")
         if name in ("compile", "explain"):
             add("source", help="a .pt2 file, graph text, or FILE.py:FUNCTION, which returns (model, args[, kwargs])")
@@ -84,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
             add("--products", type=_typed(functools.partial(choice_named, "products")), help=products)
         if name in ("compile", "explain", "run", "bench"):
             add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="defines custom ops")
+        if name in ("run", "bench", "library"):
+            add("--weights", metavar="FILE", help="a safetensors file whose tensors replace those of the same names")
         return add
 
     add = verb("compile", "build every kernel variant for each target; no GPU is needed")
@@ -94,6 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dynamic", action="extend", default=[], type=_typed(parse_dynamic), metavar="NAME:DIM=A..B,...", help=ranges)
     add("-j", "--jobs", type=_count, metavar="N", help="how many kernels compile at once (default: the processors)")
     add("--no-weights", action="store_true", help="leave the state dict out, to be given when loading")
+    add("--standalone", action="store_true", help="generate every op, so that it runs with no PyTorch, or refuse")
 
     add = verb("inspect", "check a file, and show what it holds; none of its code is run")
     add("--json", action="store_true", help="print it as JSON")
@@ -116,7 +121,10 @@ def _parser() -> argparse.ArgumentParser:
         add("--entry", metavar="NAME", help="the entry point, if there are several")
         add("-t", "--target", type=_typed(target_named), help="default: the best that runs here")
         add("--device", help="such as cuda:1")
-        add("--weights", metavar="FILE", help="a safetensors file whose tensors replace those of the same names")
+
+    add = verb("library", "write a standalone file's shared library, C header and weights, with an example")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder to write them in; it is made if need be")
+    add("-t", "--target", type=_typed(target_named), help="default: cpu, or else the file's only target")
 
     add = verb("explain", "show what fuses, what does not, and why; no GPU is needed")
     add("-t", "--target", type=_typed(target_named), help="such as sm_90 (default: where the example's tensors are)")
@@ -152,7 +160,9 @@ def main(words: Sequence[str] | None = None) -> int:
 def execute(words: Sequence[str] | None) -> int:
     arguments = _parser().parse_args(words)
     try:
-        importlib.import_module(f"fuser.tools.cli.{arguments.verb}").run(arguments)
+        with naming_missing_packages(f"`fuserc {arguments.verb}`"):
+            verb = importlib.import_module(f"fuser.tools.cli.{arguments.verb}")
+        verb.run(arguments)
     except FuserError as error:
         print(f"fuserc: error: {error}", file=sys.stderr)
         return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 1)

@@ -1,37 +1,20 @@
-"""From a caller's arguments to a program's inputs, and from its outputs to the caller's result."""
+"""What a call does with the caller's tensors: it chooses a case, notes writes, and takes views."""
 
 from __future__ import annotations
 
-import collections
 import functools
-import itertools
-import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fuser.runtime.archive.manifest import Branch, Entry, Fixed, Slot, Tree
-from fuser.runtime.archive.trees import keys_of, label_of, operand_name
+from fuser.runtime.archive.manifest import Entry, ViewStep
+from fuser.runtime.archive.trees import operand_name, with_numbers
 from fuser.runtime.errors import UsageError
 from fuser.runtime.program import formula
 from fuser.runtime.python.support import checks
 from fuser.runtime.python.support.conversions import elements_spanned, to_torch
-from fuser.torch_private.running import children_of
-
-
-def operands_of(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    names = list(entry.parameters)
-    if len(args) > entry.by_position or kwargs.keys() != set(names[len(args) :]):
-        shown = list(names)
-        if entry.by_position < len(names):
-            shown.insert(entry.by_position, "*")
-        given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
-        raise UsageError(f"the program takes the arguments ({', '.join(shown)}), but was given {given}")
-    operands: list[Any] = [None] * len(entry.operands)
-    for name, value in itertools.chain(zip(names, args), kwargs.items()):
-        _flatten(entry.parameters[name], value, name, operands)
-    return operands
+from fuser.runtime.python.support.operators import find_operator
 
 
 def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
@@ -57,68 +40,6 @@ def case_chooser(entry: Entry) -> Callable[[Sequence[Any]], int]:
         checks.refuse(broken, (), found)
 
     return choose
-
-
-def _flatten(tree: Tree, value: Any, label: str, operands: list[Any]) -> None:
-    match tree:
-        case Slot(position):
-            operands[position] = value
-        case Fixed(saved):
-            if not _is_the_constant(value, constant := to_torch(saved)):
-                raise UsageError(f"argument {label!r} is {_shown(value)}, but was fixed at {constant!r} when exported")
-        case Branch(children=children):
-            for key, child, item in zip(keys_of(tree), children, items_of(tree, value, label)):
-                _flatten(child, item, label_of(label, key), operands)
-
-
-def _is_the_constant(value: Any, constant: Any) -> bool:
-    """Equal is not enough: 2 and 2.0, 1 and True, or 0.0 and -0.0 give different results."""
-    for kind in (bool, numbers.Integral):
-        if isinstance(value, kind) != isinstance(constant, kind):
-            return False
-    if isinstance(constant, float):
-        return isinstance(value, numbers.Real) and repr(float(value)) == repr(float(constant))
-    return not isinstance(value, torch.Tensor) and bool(value == constant)
-
-
-def items_of(branch: Branch, value: Any, label: str) -> Sequence[Any]:
-    """The children of an argument. A dict may stand for an object, whose class may not exist in this process."""
-    is_named = branch.kind in ("dict", "namedtuple")
-    items: Sequence[Any] | None
-    if branch.takes_any_length and isinstance(value, list):
-        return ()
-    if isinstance(value, Mapping):
-        items = [value[key] for key in branch.keys] if is_named and value.keys() == set(branch.keys) else None
-    elif is_named and not isinstance(value, torch.Tensor) and all(hasattr(value, str(key)) for key in branch.keys):
-        items = [getattr(value, key) for key in branch.keys]
-    else:
-        items = value if isinstance(value, tuple | list) else children_of(value)
-    if items is not None and len(items) == len(branch.children):
-        return items
-    expected = f"the keys {list(branch.keys)}" if is_named else f"a {branch.kind} of {len(branch.children)}"
-    raise UsageError(f"argument {label!r} is {_shown(value)}; expected {expected}")
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"a dict with the keys {list(value)}"
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of {len(value)}"
-    return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
-
-
-def result_of(tree: Tree, outputs: Sequence[Any]) -> Any:
-    if not isinstance(tree, Branch):
-        return outputs[tree.position] if isinstance(tree, Slot) else to_torch(tree.value)
-    items = [result_of(child, outputs) for child in tree.children]
-    if tree.kind == "namedtuple":
-        return _named_tuple(tree.name, tree.keys)(*items)
-    return dict(zip(tree.keys, items)) if tree.kind == "dict" else tuple(items) if tree.kind == "tuple" else items
-
-
-@functools.cache
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple(name, fields, rename=True)
 
 
 def check_apart(entry: Entry, operands: Sequence[Any]) -> None:
@@ -155,3 +76,29 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _span(tensor: torch.Tensor) -> range:
     start = int(tensor.storage_offset())
     return range(start * tensor.itemsize, (start + elements_spanned(tensor)) * tensor.itemsize)
+
+
+def take_views(entry: Entry, operands: Sequence[Any], outputs: list[Any]) -> None:
+    """Replaces the outputs that are to share memory with arguments. The others have the right values already."""
+    for view in entry.views:
+        given = operands[view.operand]
+        if given.device == outputs[view.output].device:
+            found = _view(given.detach() if given.requires_grad else given, view.steps, outputs)
+            if found is not None:
+                outputs[view.output] = found
+
+
+def _view(tensor: torch.Tensor, steps: Sequence[ViewStep], outputs: Sequence[Any]) -> torch.Tensor | None:
+    """None if the tensor's strides allow no such view, so that eager makes a copy too."""
+    for step in steps:
+        kwargs = {name: to_torch(value) for name, value in step.kwargs.items()}
+        if step.op == "aten.contiguous.default":
+            if not tensor.is_contiguous(**kwargs):
+                return None
+            continue
+        try:
+            made = find_operator(step.op)(tensor, *map(to_torch, with_numbers(step.args, outputs)), **kwargs)
+        except RuntimeError:
+            return None
+        tensor = made if step.item is None else made[step.item]
+    return tensor

@@ -32,7 +32,7 @@ def test_weights_are_the_files_own_pages(saved):
     program = fuser.load(saved)
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(saved))]
     spans = [range(*(int(each, 16) for each in line.split()[0].split("-"))) for line in lines]
-    (executor,) = program._executors()["forward"].executors
+    (executor,) = program._dispatcher.placed().bound()["forward"].executors
     addresses = [each.data_ptr() for each in executor.program.constants.values()]
     assert len(set(addresses)) == 5
     assert all(address % 64 == 0 and any(address in span for span in spans) for address in addresses)

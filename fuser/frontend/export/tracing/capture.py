@@ -21,8 +21,8 @@ from fuser.frontend.export.state.edits import Path, TracedEdit
 from fuser.frontend.export.state.keeping import State
 from fuser.frontend.export.state.observer import Observer
 from fuser.frontend.export.tracing.errors import explaining_export_errors
+from fuser.runtime.archive.trees import label_of
 from fuser.runtime.errors import UnsupportedError, UsageError
-from fuser.runtime.python.loading.calling import label_of
 from fuser.torch_private import exported_programs
 from fuser.torch_private.dynamo import uncompiled
 from fuser.torch_private.export_guards import picks_a_layout

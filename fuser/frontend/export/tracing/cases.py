@@ -21,10 +21,10 @@ from fuser.frontend.export.tracing.capture import Captured, Exported, Model
 from fuser.frontend.export.tracing.retrace import Retraced, retrace
 from fuser.frontend.export.tracing.weight_table import Held, WeightTable
 from fuser.graph.formulas import folded
+from fuser.runtime.archive.trees import operand_name
 from fuser.runtime.errors import CompilerError, UnsupportedError
 from fuser.runtime.program import formula
 from fuser.runtime.program.formula import Formula
-from fuser.runtime.python.loading.calling import operand_name
 from fuser.torch_private.export_tracing import Tracing
 from fuser.torch_private.patches import failing_quietly
 

@@ -86,7 +86,7 @@ class WeightTable:
             layout = to_plain(tensor.dtype), tuple(tensor.shape), order
             records[held] = Weight(tuple(held.names), *layout, key, held.in_state_dict, held.is_written)
             if key not in tensors and tensor.untyped_storage().device.type != "meta":
-                tensors[key] = as_stored(tensor, order, copy=True)
+                tensors[key] = as_stored(tensor, order)
         return tuple(records[each] for each in used), tensors
 
 

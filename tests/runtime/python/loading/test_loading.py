@@ -43,7 +43,7 @@ def test_a_wrong_weight_is_refused(saved, weights, message):
 def test_the_widest_instruction_set_that_runs_here_is_chosen(saved, tied, monkeypatch, widest):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: widest.upper().replace("BASELINE", "DEFAULT"))
     program = fuser.load(saved)
-    assert program._placement().instruction_set == widest
+    assert program._dispatcher.placed().placement.instruction_set == widest
     assert_close(program(IDS), tied(IDS))
 
 
@@ -60,7 +60,10 @@ def test_large_linear_layers_are_generated_and_load_with_their_microkernels(prod
         program = fuser.load(tmp_path / "m.fuser")
         for x in (torch.randn(2, 512), torch.randn(512, 70).T):
             assert_close(program(x), model(x))
-    calls = [getattr(each, "op", "") for each in program._executors()["forward"].executors[0].program.instructions]
+    calls = [
+        getattr(each, "op", "")
+        for each in program._dispatcher.placed().bound()["forward"].executors[0].program.instructions
+    ]
     assert sum("mm" in each for each in calls) == (1 if products == "auto" else 5)
 
 

@@ -1,0 +1,20 @@
+"""What every call of an entry point needs to know of it, found once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from fuser.runtime.archive.manifest import Manifest
+
+# Runs a program on its operands. It gives the number of the case that ran, and that case's outputs.
+Execute: TypeAlias = Callable[[Sequence[Any]], tuple[int, list[Any]]]
+
+
+class Callee:
+    def __init__(self, manifest: Manifest, name: str) -> None:
+        entry, state = manifest.entries[name], {each.names[0] for each in manifest.weights if each.is_state}
+        self.name, self.entry, self.cases, self.operands = name, entry, entry.cases, entry.operands
+        self.written = sorted({i for case in entry.cases for i, each in enumerate(case.operands) if each.is_written})
+        self.has_state = any(not state.isdisjoint(case.weights) for case in entry.cases)
+        self.choose: Callable[[Sequence[Any]], int] | None = None  # the case for some tensors, once a call has asked
