@@ -96,6 +96,7 @@ class Options:
     log: bool = False
     check_values: str = "off"
     dump: str = ""  # a folder for the IR after each pass
+    standalone: bool = False  # generate even the ops that PyTorch runs faster. Only `export` sets it.
 
     @property
     def settings(self) -> Settings:
@@ -110,7 +111,7 @@ class Options:
     def read(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         if mode is not None and mode not in MODES:
             raise unknown("mode", mode, MODES)
-        names = [field.name for field in fields(Options)]
+        names = [field.name for field in fields(Options) if field.name != "standalone"]
         for name in given or ():
             if name in ("options", "backend", "disable"):
                 raise UsageError(f"{name!r} is a keyword of torch.compile; fuser takes these: {', '.join(names)}")

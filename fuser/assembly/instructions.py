@@ -8,6 +8,7 @@ from typing import Any
 from fuser.graph.calls import is_contained
 from fuser.graph.ir import Node, Value
 from fuser.runtime.program.records import (
+    Barrier,
     Call,
     Collective,
     Copy,
@@ -39,6 +40,8 @@ def instruction_for(
     match op:
         case "print":
             return Print(args[0], args[1:], kwargs, line, device)
+        case "barrier":
+            return Barrier(args[0].formula)
         case "new_stack":
             return NewStack(results[0].name)
         case "push":

@@ -13,6 +13,7 @@ from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, OperandRef, Value, leaves, map_leaves
 from fuser.graph.primitives.dtypes import SPELLINGS
 from fuser.graph.views import dense_strides
+from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.torch_private.operators import is_composite, schema_of
@@ -162,6 +163,17 @@ def add_copy(b: Emitter, x: Value) -> Value:
     copy = Value(x.dtype, ShapeOrData(x.shape), x.device, strides)
     add_call(b, torch.ops.aten.clone.default, [x], {}, [((), copy)], "kernels cannot copy such a tensor")
     return copy
+
+
+def add_barrier(b: Emitter, passed: Value) -> None:
+    """Compute `passed`, which checks data and so can fail, before anything that follows. Its value is not read."""
+    append_call(b, "barrier", [b.store(passed)], {}, [], barrier=True)
+
+
+def add_assertion(b: Emitter, holds: Value, message: str) -> None:
+    """`torch._assert_async`, as a kernel. `holds` has one element."""
+    holds = b.cast(holds, torch.bool)
+    add_barrier(b, b.checked(b.cast(holds, torch.int32), holds, Failure("RuntimeError", message)))
 
 
 def add_empty(b: Emitter, like: Value) -> Value:

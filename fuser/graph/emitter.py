@@ -37,7 +37,7 @@ class Emitter:
         self.rough = False  # Inside a composite op whose result is rounded to 16 bits.
         self.eager_random = self.eager_rounding = False  # as the options
         self.products, self.autotune = "library", False  # as the options, but "library" under `eager_rounding`
-        self.target = "auto"  # as the option
+        self.target, self.standalone = "auto", False  # as the options
         self.keeps_attention = False  # The user has chosen among the library's kernels, with `sdpa_kernel`.
         self.for_c = False  # The op is known to become C. A rule may then pick a form that suits a CPU.
         self.must_repeat = False  # No result may depend on the order in which a GPU's threads run.
@@ -53,7 +53,7 @@ class Emitter:
 
     def follow(self, options: Options) -> None:
         self.eager_random, self.eager_rounding = options.eager_random, options.eager_rounding
-        self.target = options.target
+        self.target, self.standalone = options.target, options.standalone
         self.products, self.autotune = "library" if options.eager_rounding else options.products, options.autotune
 
     def append(self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], /, **attrs: Any) -> Node:
@@ -86,6 +86,11 @@ class Emitter:
         if condition not in self._required:
             self._required.add(condition)
             self.append("require", [], [], condition=condition, message=message, shown=shown)
+
+    def require_as_said(self, condition: Scalar, message: str) -> None:
+        """`require`, with a message that is plain text."""
+        shown = sorted(sizes.symbols_of(condition), key=str)
+        self.require(condition, message.replace("{", "{{").replace("}", "}}"), *shown)
 
     def require_equal(self, a: Size, b: Size, message: str) -> None:
         """`message` has a `{}` for each size."""

@@ -9,6 +9,7 @@ from fuser.runtime.plan.tasks import Enter, Leave, Mode, Plan, Task
 from fuser.runtime.program.formula import to_python
 from fuser.runtime.program.records import (
     Allocate,
+    Barrier,
     Call,
     Collective,
     Compute,
@@ -70,6 +71,8 @@ def describe(instruction: Instruction | Enter | Leave) -> str:
             return f"{_spell(result)} = allocate"
         case View(result, base, offset):
             return f"{_spell(result)} = view {base} from {to_python(offset)}"
+        case Barrier(after):
+            return f"barrier after {after}"
         case Conform(tensor):
             return f"{type(instruction).__name__.lower()} {_spell(tensor)}"
         case Call(op, results=results, out=out):

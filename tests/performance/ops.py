@@ -26,10 +26,10 @@ GOAL = 0.8  # of eager's speed
 
 def forgotten() -> list[str]:
     """The ops with a rule or a decomposition that have neither a row nor a reason to go without one."""
-    from fuser.aten.rules.registry import RULES
+    from fuser.aten.rules.registry import LAST_RESORTS, RULES
     from fuser.aten.tracing.decompositions import DECOMPOSED
 
-    named = {label.split()[0] for label in ROWS}.union(VIEWS, UNTIMED)
+    named = {label.split()[0] for label in ROWS}.union(VIEWS, UNTIMED, LAST_RESORTS)
     return [name for name in (*RULES, *DECOMPOSED) if name not in named]
 
 

@@ -36,7 +36,7 @@ def export_tied(tied):
 
 @pytest.fixture(scope="session")
 def saved(export_tied, tmp_path_factory):
-    export_tied().save(path := tmp_path_factory.mktemp("saved") / "tied.fuser")
+    export_tied(products="library").save(path := tmp_path_factory.mktemp("saved") / "tied.fuser")
     return path
 
 

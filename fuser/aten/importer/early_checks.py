@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from fuser.aten.rules import rule_for
-from fuser.graph.calls import add_call
+from fuser.graph.calls import add_barrier
 from fuser.graph.checks import ValueCheck, checks_of
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Node, Value
@@ -94,7 +94,7 @@ class EarlyChecks:
         all_passed = b.cast(b.reduce("min", passed, range(passed.rank)), torch.bool)
         if all_passed not in self.emitted:
             self.emitted.add(all_passed)
-            add_call(b, torch.ops.aten._assert_async.default, [b.store(all_passed)], {}, [], "")
+            add_barrier(b, all_passed)
 
     @functools.cached_property
     def partial_writes(self) -> dict[fx.Node, None]:

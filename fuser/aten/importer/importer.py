@@ -5,6 +5,7 @@ An op goes through its rule if it has one that covers its arguments, and otherwi
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.aten.importer import control_flow, extensions, flex, mutations
+from fuser.aten.importer import control_flow, extensions, flex, mutations, standalone
 from fuser.aten.importer.attention import LibraryAttention
 from fuser.aten.importer.buffers import Traced, is_dense
 from fuser.aten.importer.fused import fused
@@ -131,8 +132,10 @@ class Importer(ImportState):
         if name in _ONLY_FOR_TRACING:
             return None
         if name == "_assert_scalar" and sizes.is_symbolic(args[0]) and (message := assumptions.explained(args[1])):
-            shown = tuple(sorted(sizes.symbols_of(args[0]), key=str))
-            return self.b.require(args[0], message.replace("{", "{{").replace("}", "}}"), *shown)
+            return self.b.require_as_said(args[0], message)
+        if self.b.standalone and op in standalone.STEPS:
+            with contextlib.suppress(Unfusible):
+                return standalone.STEPS[op](self, node, *args, **kwargs)
         if op is torch.ops.aten._local_scalar_dense.default:  # Dynamo passes a changing float as a CPU tensor.
             is_argument = args[0].pure.op == "input" and args[0].pure.device.type == "cpu"
             return unfused(self, node, op, args, kwargs, "" if is_argument else "it reads a number back")

@@ -3,6 +3,7 @@
 from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     activation_gradients,
     activations,
+    antialiasing,
     attention,
     creation,
     diagonals,
@@ -11,6 +12,7 @@ from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     losses,
     norm_gradients,
     norms,
+    ordering,
     packed_products,
     padding,
     pointwise,
@@ -18,6 +20,7 @@ from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     products,
     random,
     reductions,
+    sampling,
     scans,
     scatters,
     shapes,

@@ -69,10 +69,12 @@ def reason_to_generate(b: Emitter, call: AttentionCall, library: Library) -> str
     """Raises `Unfusible` with the reason not to, if that is the choice."""
     check_operands(b, call)
     q, k, v, _ = call
-    if b.keeps_attention:
-        raise Unfusible("sdpa_kernel chooses the library's kernel")
     if any(0 in x.shape for x in (q, k, v)):
         raise Unfusible("it has no elements")
+    if b.standalone:  # Heads that no attention kernel takes stay two products and a softmax.
+        return "the program is to run with no PyTorch"
+    if b.keeps_attention:
+        raise Unfusible("sdpa_kernel chooses the library's kernel")
     if not all(1 < b.likely(x.shape[-1]) <= WIDEST for x in (q, v)):
         raise Unfusible(f"kernels take heads of 2 to {WIDEST} features")
     if b.products == "generated":

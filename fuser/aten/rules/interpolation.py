@@ -62,7 +62,7 @@ def _is_ambiguous(b: Emitter, mode: str, size: Size, factor: float) -> bool:
     return not (factor % 1 and b.facts.at_most(math.ceil(1 / (factor % 1)), size))
 
 
-def _stretches(
+def stretches_of(
     b: Emitter, mode: str, shape: Sequence[Size], counts: Sequence[Size], settings: Sequence[float | None]
 ) -> list[Stretch]:
     """One for each interpolated axis, starting from the last. `settings` are the op's arguments after its sizes."""
@@ -78,7 +78,7 @@ def _stretches(
     return stretches[::-1]
 
 
-def _scale(b: Emitter, stretch: Stretch, dtype: torch.dtype) -> Value:
+def scale_of(b: Emitter, stretch: Stretch, dtype: torch.dtype) -> Value:
     """The distance in the input between two places of the result."""
     if stretch.factor:
         return b.full((), 1 / stretch.factor, dtype)
@@ -86,7 +86,7 @@ def _scale(b: Emitter, stretch: Stretch, dtype: torch.dtype) -> Value:
     return b.div(b.full((), size, dtype), b.full((), b.facts.maximum(count, 1), dtype))
 
 
-def _cubic_weights(b: Emitter, t: Value) -> list[Value]:
+def cubic_weights(b: Emitter, t: Value) -> list[Value]:
     def near(d: Value) -> Value:
         return b.add(b.mul(b.mul(b.sub(b.mul(d, CUBIC_SLOPE + 2), CUBIC_SLOPE + 3), d), d), 1)
 
@@ -101,7 +101,7 @@ def _taps(b: Emitter, stretch: Stretch, places: Value, dtype: torch.dtype) -> tu
     """For `places` of the result: each tap's place in the input, and unless there is only one tap, their weights."""
     last, is_nearest = sizes.sub(stretch.size, 1), TAPS[stretch.mode] == 1
     dtype = torch.float32 if is_nearest else dtype
-    places, scale = b.cast(places, dtype), _scale(b, stretch, dtype)
+    places, scale = b.cast(places, dtype), scale_of(b, stretch, dtype)
     centred = stretch.is_centred
 
     def clamped(place: Value) -> Value:
@@ -115,7 +115,7 @@ def _taps(b: Emitter, stretch: Stretch, places: Value, dtype: torch.dtype) -> tu
     first, t = b.cast(whole, torch.int64), b.minimum(b.sub(source, whole), 1)
     if stretch.mode == "linear":
         return [clamped(first), clamped(b.add(first, 1))], [b.sub(1, t), t]
-    return [clamped(b.add(first, offset)) for offset in (-1, 0, 1, 2)], _cubic_weights(b, t)
+    return [clamped(b.add(first, offset)) for offset in (-1, 0, 1, 2)], cubic_weights(b, t)
 
 
 def _repeated(b: Emitter, x: Value, axis: int, copies: int) -> Value:
@@ -131,7 +131,7 @@ def interpolate(mode: str, b: Emitter, x: Value, counts: Sequence[Size], *settin
     if not x.dtype.is_floating_point and TAPS[mode] > 1:
         raise Unfusible("it averages integers")
     y = b.widen(x) if TAPS[mode] > 1 else x
-    for stretch in _stretches(b, mode, x.shape, counts, settings):
+    for stretch in stretches_of(b, mode, x.shape, counts, settings):
         axis = stretch.axis
         if stretch.copies:
             y = _repeated(b, y, axis, stretch.copies)
@@ -151,7 +151,7 @@ def _candidates(b: Emitter, stretch: Stretch) -> tuple[Value, Size]:
     The run's length comes second. It has room at both ends, since a tap's position is rounded.
     """
     taps, centred = TAPS[stretch.mode], stretch.is_centred
-    own, scale = b.cast(b.iota(stretch.size), torch.float64), b.cast(_scale(b, stretch, torch.float32), torch.float64)
+    own, scale = b.cast(b.iota(stretch.size), torch.float64), b.cast(scale_of(b, stretch, torch.float32), torch.float64)
     lowest_source = b.add(own, 0 if taps == 1 else 0.5 * centred - taps / 2)
     first = b.sub(b.div(lowest_source, b.maximum(scale, 1e-30)), 0.5 * centred)
     size, count = (sizes.sub(length, int(stretch.align_corners)) for length in (stretch.size, stretch.length))
@@ -194,7 +194,7 @@ def _gradient_along(b: Emitter, grad: Value, stretch: Stretch) -> Value:
 def interpolate_backward(
     mode: str, b: Emitter, grad: Value, counts: Sequence[Size], shape: Sequence[Size], *settings: float | None
 ) -> Value:
-    stretches = _stretches(b, mode, shape, counts, settings)[::-1]
+    stretches = stretches_of(b, mode, shape, counts, settings)[::-1]
     if all(stretch.copies for stretch in stretches):
         split = [size for stretch in stretches for size in (stretch.size, stretch.copies)]
         return b.reduce("sum", b.reshape(grad, (*shape[:2], *split)), range(3, 2 + len(split), 2))

@@ -24,14 +24,18 @@ def product(
     b: Emitter, left: Value, right: Value, dtype: torch.dtype | None = None, rounds_late: bool = False
 ) -> Value:
     """[..., m, k] times [..., k, n]. Raises `Unfusible` if a library is to do it."""
-    for ours, theirs in zip(left.shape[:-2], right.shape):
-        b.require_equal(ours, theirs, "cannot multiply {} matrices by {}")
-    b.require_equal(left.shape[-1], right.shape[-2], "cannot multiply rows of {} by columns of {}")
+    _require_factors(b, left, right)
     b.origin = b.origin._replace(reason=reason_to_generate(b, left, right))
     dtype = dtype or left.dtype
     if _is_better_as_a_sum(b, left, right):
         return b.narrow(_as_a_sum(b, left, right), dtype)
     return b.contract(left, right, dtype, allows_tf32(left.dtype), rounds_late)
+
+
+def _require_factors(b: Emitter, left: Value, right: Value) -> None:
+    for ours, theirs in zip(left.shape[:-2], right.shape):
+        b.require_equal(ours, theirs, "cannot multiply {} matrices by {}")
+    b.require_equal(left.shape[-1], right.shape[-2], "cannot multiply rows of {} by columns of {}")
 
 
 def _is_better_as_a_sum(b: Emitter, left: Value, right: Value) -> bool:
@@ -75,6 +79,9 @@ def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> N
 
 @lowers("mm", "bmm")
 def mm(b: Emitter, left: Value, right: Value, out_dtype: torch.dtype | None = None, rounds_late: bool = False) -> Value:
+    if not left.dtype.is_floating_point and b.standalone and left.dtype == right.dtype != torch.bool:
+        _require_factors(b, left, right)
+        return b.narrow(_as_a_sum(b, left, right), left.dtype)
     if not left.dtype.is_floating_point:
         raise Unfusible("only products of floats are generated, and `_int_mm`")
     if out_dtype is not None and left.device.type == "cpu":

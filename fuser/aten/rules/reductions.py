@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.aten.rules.pointwise import absolute, isinf, isnan, power
-from fuser.aten.rules.registry import RULES, Unfusible, axes_of, count_of, lowers
+from fuser.aten.rules.registry import RULES, Unfusible, axes_of, count_of, last_resort, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -72,7 +72,7 @@ for _kind, _logical in (("max", "any"), ("min", "all")):
 
 @lowers("isin.Tensor_Tensor")
 def isin(b: Emitter, x: Value, members: Value, *, assume_unique: bool = False, invert: bool = False) -> Value:
-    if not b.facts.at_most(members.numel, MOST_MEMBERS):
+    if not (b.standalone or b.facts.at_most(members.numel, MOST_MEMBERS)):
         raise Unfusible("there may be so many members that a library's sort does it best")
     dtype, pairs = b.common_type(x, members), (b.reshape(x, (*x.shape, 1)), b.reshape(members, [members.numel]))
     found = _truth("max", b, b.eq(*(b.cast(each, dtype) for each in pairs)), -1)
@@ -170,6 +170,14 @@ def vector_norm(
         terms = power(b, x if ord == 2 else absolute(b, x), ord)
         norm = power(b, b.reduce("sum", terms, axes, keepdim), 1 / ord)
     return b.narrow(norm, dtype)
+
+
+@last_resort("_cdist_forward")
+def cdist(b: Emitter, x: Value, y: Value, p: float, compute_mode: int | None) -> Value:
+    """The distance of each row of `x` from each row of `y`."""
+    b.require_equal(x.shape[-1], y.shape[-1], "cannot measure between rows of {} and of {}")
+    rows, columns = b.reshape(x, (*x.shape[:-1], 1, x.shape[-1])), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    return vector_norm(b, b.sub(rows, columns), p, -1)
 
 
 @lowers("norm")

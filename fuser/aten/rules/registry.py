@@ -23,6 +23,7 @@ from fuser.symbolic.sizes import Size
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+LAST_RESORTS: set[str] = set()  # the names among those whose rules serve only programs that are to run with no PyTorch
 MOST_WRITTEN_OUT = 16  # On a CPU, a sum of up to this many terms is faster as separate additions than as a reduction.
 
 
@@ -39,6 +40,23 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def last_resort(*names: str) -> Callable[[Rule], Rule]:
+    """`lowers`, for an op that PyTorch's own code does well enough. It is generated only under `b.standalone`."""
+
+    def register(rule: Rule) -> Rule:
+        @lowers(*names)
+        @functools.wraps(rule)
+        def if_standalone(b: Emitter, *args: Any, **kwargs: Any) -> Any:
+            if not b.standalone:
+                raise Unfusible("a library does it best")
+            return rule(b, *args, **kwargs)
+
+        LAST_RESORTS.update(names)
         return rule
 
     return register

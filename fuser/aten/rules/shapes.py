@@ -164,9 +164,14 @@ def cat(b: Emitter, tensors: Sequence[Value], dim: int = 0) -> Value:
         pieces = [each for each in pieces if each.rank != 1 or not sizes.is_symbolic(each.numel)]
     if len({each.rank for each in pieces}) > 1 or not pieces[0].rank:
         raise UsageError(f"cannot join tensors of {[each.rank for each in pieces]} dimensions")
-    if len(pieces) > (MOST_PIECES if len({each.shape for each in pieces}) == 1 else MOST_UNEQUAL_PIECES):
+    most = MOST_PIECES if len({each.shape for each in pieces}) == 1 else MOST_UNEQUAL_PIECES
+    if len(pieces) > most and not b.standalone:
         raise Unfusible("it has too many pieces for one kernel to choose among")
-    return b.concat([b.cast(each, dtype) for each in pieces], axis_of(dim, pieces[0].rank))
+    pieces, axis = [b.cast(each, dtype) for each in pieces], axis_of(dim, pieces[0].rank)
+    while len(pieces) > most:  # Runs of them are joined in memory, each by a kernel of its own.
+        groups = [pieces[first : first + most] for first in range(0, len(pieces), most)]
+        pieces = [b.store(b.concat(group, axis)) if len(group) > 1 else group[0] for group in groups]
+    return b.concat(pieces, axis)
 
 
 @lowers("stack")

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fuser.frontend.export.sources import sources_of
+from fuser.frontend.export.standalone import options_for
 from fuser.frontend.export.target_build import build_targets
 from fuser.frontend.process import subnormals_kept
 from fuser.options import Options, export_targets
 from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
-from fuser.runtime.errors import UsageError
+from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.interrupts import interrupted_safely
 from fuser.runtime.loading.instance import Instance, instance_of
 from fuser.runtime.python.loading.weights import as_bytes
 from fuser.runtime.toolchain import active_gpu
+
+_IN_C = {"aten._local_scalar_dense.default", "aten.randint.low", "aten.clone.default"}
 
 
 @interrupted_safely()
@@ -29,6 +31,8 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     targets: Iterable[str] | str | None = None,
+    *,
+    standalone: bool = False,
     **options: Any,
 ) -> Instance:
     """Compile every variant that the declared sizes allow, for each target. No GPU is needed.
@@ -36,6 +40,8 @@ def export(
     `model` is a module, a method or a function, with example arguments and `dynamic_shapes` as `torch.export` takes
     them; or an `ExportedProgram`; or a built graph. For several entry points it is a dict from their names to any of
     those, each in a tuple with its own arguments. `targets` defaults to the CPU, and this machine's GPU if it has one.
+
+    `standalone` generates every op for every target, so that the file needs no PyTorch, or else refuses the model.
     """
     if "target" in options:
         raise UsageError("export takes a list, as in targets=['sm_90', 'cpu'], and not the option 'target'")
@@ -45,7 +51,9 @@ def export(
     names = export_targets(targets)
     sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
     records, tensors = weights.finish()
-    built, members = build_targets(sources, [replace(settings, target=name, autotune=False) for name in names])
+    built, members = build_targets(sources, [options_for(name, settings, standalone) for name in names])
+    if standalone and (left := {op for each in built.values() for op in each.operators} - _IN_C):
+        raise UnsupportedError(f"the model cannot run without PyTorch, which has to run {', '.join(sorted(left))}")
     entries = {name: source.entry for name, source in sources.items()}
     manifest = Manifest(FORMAT, VERSION, _versions(names), entries, built, records, weights.unused)
     return instance_of(as_bytes(Archive(manifest, members, tensors, "the exported program")))

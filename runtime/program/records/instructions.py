@@ -77,6 +77,13 @@ class View:
 
 
 @dataclass(frozen=True)
+class Barrier:
+    """Does nothing, but no later instruction may run before the kernel that makes `after`, which checks indices."""
+
+    after: str
+
+
+@dataclass(frozen=True)
 class Conform:
     """Copy a tensor if it lacks the strides that later instructions rely on.
 
@@ -226,8 +233,9 @@ class While:
 
 
 Instruction: TypeAlias = (
-    Compute | Require | Launch | Allocate | View | Conform | Call | Print | NewStack | Push | Pop | Depth | If | While
-)
+    Compute | Require | Launch | Allocate | View | Barrier | Conform | Call | Print
+    | NewStack | Push | Pop | Depth | If | While
+)  # fmt: skip
 
 
 def walk(instructions: Iterable[Instruction]) -> Iterator[Instruction]:

@@ -10,6 +10,7 @@ import torch
 from fuser.runtime.program.formula import checked_name, to_python
 from fuser.runtime.program.records import (
     Allocate,
+    Barrier,
     Block,
     Call,
     Compute,
@@ -52,7 +53,7 @@ class InstructionPrinter:
                 line(f"if not {to_python(condition)}: checks.refuse({hold(instruction)}, {values})")
             case Launch(kernel, arguments):
                 self.kernels.launch(kernel, arguments, known)
-            case Allocate():
+            case Allocate() | Barrier():
                 pass
             case View(result, base, offset):
                 start = "" if offset == 0 else f", {to_python(('+', ('offset', base), offset))}"

@@ -17,7 +17,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser.aten.importer import importer
-from fuser.aten.rules.registry import RULES
+from fuser.aten.rules.registry import LAST_RESORTS, RULES
 from fuser.aten.tracing.decompositions import DECOMPOSED, GRADIENTS
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.movement import MOVEMENT
@@ -450,6 +450,7 @@ def test_interpreted(target, name):
 TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma", "scaled_dot_product_attention"}
 # test_products.py and tests/fuser/aten/test_product_rules.py have the products, which are generated only if asked for.
 TESTED_ELSEWHERE |= {name for name, rule in RULES.items() if getattr(rule, "__module__", "").endswith("products")}
+TESTED_ELSEWHERE |= LAST_RESORTS  # in tests/fuser/frontend/export/test_standalone.py
 
 
 class Reached(NamedTuple):

@@ -42,7 +42,7 @@ def test_the_same_input_gives_the_same_bytes_whatever_the_cache_and_the_workers(
     saved, export_tied, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path / "another cache"))
-    export_tied(workers=3).save(tmp_path / "again")
+    export_tied(workers=3, products="library").save(tmp_path / "again")
     fuser.load(saved).save(tmp_path / "loaded")
     assert (tmp_path / "again").read_bytes() == (tmp_path / "loaded").read_bytes() == saved.read_bytes()
 

@@ -12,7 +12,7 @@ from fuser.frontend.builder.operations.emitter import BuiltEmitter
 from fuser.frontend.builder.operations.ops import op
 from fuser.frontend.builder.statements.conditions import as_condition
 from fuser.frontend.builder.statements.source import Type
-from fuser.graph.calls import Path, add_call, append_call
+from fuser.graph.calls import Path, add_assertion, add_call, append_call
 from fuser.graph.ir import Stack, Value, leaves, map_leaves
 from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
@@ -88,6 +88,11 @@ def check(b: BuiltEmitter, condition: Any, message: str) -> list[Any]:
     if not isinstance(message, str):
         raise UsageError("the message must be a string")
     holds, aten = as_condition(b, condition), torch.ops.aten
-    asserts = aten._assert_async.msg if isinstance(holds, Value) else aten._assert_scalar.default
-    add_call(b, asserts, (holds, message), {}, [], "")
+    if not b.standalone:
+        asserts = aten._assert_async.msg if isinstance(holds, Value) else aten._assert_scalar.default
+        add_call(b, asserts, (holds, message), {}, [], "")
+    elif isinstance(holds, Value):
+        add_assertion(b, holds, message)
+    else:
+        b.require_as_said(holds, message)
     return []

@@ -234,7 +234,7 @@ def test_a_model_traced_on_the_cpu_names_no_op_or_device_of_the_cpu(shipped):
     x = torch.randn(1, 2, 5, 8)
     decomposed = torch.export.export(type("M", (nn.Module,), {"forward": lambda self, x: model(x)})(), (x,))
     for source in ((model, (x,)), (decomposed.run_decompositions({}),)):
-        program = shipped(*source)
+        program = shipped(*source, products="library")
         assert_close(program(x), model(x))
         assert "aten.scaled_dot_product_attention.default" in program._archive.manifest.targets["cpu"].operators
 

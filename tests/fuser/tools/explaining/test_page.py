@@ -66,7 +66,7 @@ def test_a_click_on_a_kernel_shows_its_source(report, tmp_path, in_a_notebook):
             frame.locator("svg [data-kernel]", has_text=f"{name}\n").first.click()
             playwright.expect(frame.locator("pre.source:visible")).to_contain_text(f"fn_{name}_")
         frame.get_by_text("Kernels and reasons").click()
-        playwright.expect(frame.get_by_text("fuser has no rule for it").last).to_be_visible()
+        playwright.expect(frame.get_by_text("a library does it best").last).to_be_visible()
         frame.locator("tr[data-kernel]", has_text="softmax").click()
         playwright.expect(frame.locator("pre.source:visible")).to_contain_text("fn_softmax_")
     assert not surprises

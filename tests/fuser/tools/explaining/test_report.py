@@ -25,7 +25,7 @@ def test_the_report_says_what_fused_and_why_the_rest_did_not(wrap):
     assert text.startswith("graphs: 1, groups: 1, kernels: 1, launches: 1, unfused ops: 2\n")
     assert "1 x fn_relu_add_" in text
     assert "aten.mm.default: it is too small to be worth a kernel" in text
-    assert "fuser has no rule for it" in text
+    assert "a library does it best" in text
     assert "return y.sort().values" in text
 
 

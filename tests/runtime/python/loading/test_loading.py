@@ -64,7 +64,7 @@ def test_large_linear_layers_are_generated_and_load_with_their_microkernels(prod
         getattr(each, "op", "")
         for each in program._dispatcher.placed().bound()["forward"].executors[0].program.instructions
     ]
-    assert sum("mm" in each for each in calls) == (1 if products == "auto" else 5)
+    assert sum("mm" in each for each in calls) == (0 if products == "auto" else 5)
 
 
 def test_the_executors_options_can_be_set_when_loading(saved, monkeypatch, logged):
