@@ -77,7 +77,7 @@ def compiling(
         [step for part in plans.values() for step in part.steps],
         [refusal for part in plans.values() for refusal in part.refusals],
     )
-    kernels = lower_groups(plan, options, is_traced=examples is not None and not ahead_of_time)
+    kernels = lower_groups(plan, options, examples is not None and not ahead_of_time, ahead_of_time)
     steps = {}
     for block, block_graph in graphs.items():
         its_kernels = {step: kernels[step] for step in plans[block].steps if isinstance(step, Fused)}

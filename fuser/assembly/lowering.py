@@ -34,12 +34,12 @@ def targets_of(groups: Sequence[OpLoweringGroup], options: Options) -> list[Code
     return [replace(each, autotune=options.autotune, uses_library=options.products == "auto") for each in targets]
 
 
-def lower_groups(plan: FusionPlan, options: Options, is_traced: bool) -> dict[Fused, Kernel]:
+def lower_groups(plan: FusionPlan, options: Options, is_traced: bool, ahead_of_time: bool) -> dict[Fused, Kernel]:
     launches = [step for step in plan.steps if isinstance(step, Fused)]
     canonical = {text: group.canonical() for text, group in {each.group.text: each.group for each in launches}.items()}
     distinct = {canonical[each.group.text].text: each for each in reversed(launches)}
     groups = [canonical[each.group.text] for each in distinct.values()]
-    targets = targets_of(groups, options)
+    targets = [replace(each, ahead_of_time=ahead_of_time) for each in targets_of(groups, options)]
     jobs = [
         partial(
             _lower, group, target, reuse.candidates(group, target) if is_traced else [], described(fused, group.name)

@@ -21,6 +21,7 @@ from fuser.targets.triton.attention.generator import FlashGenerator
 from fuser.targets.triton.chips import CHIPS, Chip
 from fuser.targets.triton.generator import TritonGenerator
 from fuser.targets.triton.library.generator import ChoosingGenerator, suits_a_library
+from fuser.targets.triton.printer import Dialect
 from fuser.targets.triton.products.generator import DotGenerator
 
 
@@ -31,6 +32,7 @@ class CodeTarget:
     chip: Chip = CHIPS["sm_90"]
     autotune: bool = False
     uses_library: bool = False  # A GPU's library does the products, at the sizes where it is the faster.
+    ahead_of_time: bool = False  # Its kernels may be launched by the executor in C.
 
 
 def target_for(option: str, device: torch.device, graph_has_gpu: bool) -> CodeTarget:
@@ -62,7 +64,9 @@ def generator_for(target: CodeTarget, kernel: ir.KernelIR, comment: str) -> Code
         return CGenerator(kernel, target.device, comment)
     generator = FlashGenerator if kernel.walked else DotGenerator if kernel.contracts else TritonGenerator
     generator = ChoosingGenerator if target.uses_library and suits_a_library(kernel) else generator
-    return generator(kernel, target.device, comment, target.name, target.chip, target.autotune)
+    return generator(
+        kernel, target.device, comment, Dialect(target.name, target.ahead_of_time), target.chip, target.autotune
+    )
 
 
 def parameters_of(group: OpLoweringGroup) -> tuple[str, ...]:

@@ -35,6 +35,7 @@ _TEMPLATES = {
     # For 0 <= n < 2**(w - 1): n // d == (umulhi(n, multiplier(d, w)) + n) >> shift(d), by Granlund and Montgomery.
     "shift": "({0} - 1).bit_length()",
     "multiplier": "multiplier({0}, {1})",
+    "report": "0",  # See `Failure.report`.
     "size": "{0}.shape[{1}]",
     "stride": "{0}.stride({1})",
     "offset": "{0}.storage_offset()",

@@ -20,7 +20,7 @@ from fuser.runtime.program.records import Step
 from fuser.targets.generator import CodeGenerator
 from fuser.targets.triton.chain import chain, pays
 from fuser.targets.triton.chips import Chip
-from fuser.targets.triton.printer import print_triton
+from fuser.targets.triton.printer import Dialect, print_triton
 from fuser.targets.triton.schedule import TileSchedule
 from fuser.targets.triton.schedules.choose import choose, choose_crossing
 from fuser.targets.triton.schedules.rivals import rivals_of
@@ -32,10 +32,10 @@ from fuser.targets.triton.writer import TileWriter
 
 class TritonGenerator(CodeGenerator[TileSchedule]):
     def __init__(
-        self, kernel: KernelIR, device: torch.device, comment: str, target: str, chip: Chip, autotune: bool
+        self, kernel: KernelIR, device: torch.device, comment: str, dialect: Dialect, chip: Chip, autotune: bool
     ) -> None:
         super().__init__(kernel, device, comment)
-        self.target, self.autotune = target, autotune
+        self.dialect, self.autotune = dialect, autotune
         self.work = CrossingKernel(kernel, chip) if kernel.crossed else Tileable(kernel, chip)
 
     def choose(self, ask: Questions) -> Sequence[TileSchedule]:
@@ -65,7 +65,7 @@ class TritonGenerator(CodeGenerator[TileSchedule]):
         return [chain(first, second)] if not second.counters and ask.holds(pays(first, second)) else [first, second]
 
     def _step(self, schedule: TileSchedule, nest: Nest) -> Step:
-        code, arguments = print_triton(nest, self.kernel.name, self.comment, self.target, schedule.warps)
+        code, arguments = print_triton(nest, self.kernel.name, self.comment, self.dialect, schedule.warps)
         grid, chip = tuple(map(to_formula, [*nest.grid, 1][:2])), schedule.chip
         again = traffic.total(_read_again(schedule), self.footprints_in(nest))
         resident = chip.resident_programs(schedule.warps, schedule.registers)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import textwrap
+from typing import NamedTuple
 
 import torch
 
@@ -35,26 +36,39 @@ def divide{bits}(n, multiplier, shift):
     n = n.to(tl.uint{bits})
     return ((tl.umulhi(n, multiplier.to(tl.uint{bits})) + n) >> shift.to(tl.uint{bits})).to(tl.int{bits})
 """
+# A device assert ends the process's use of the GPU. So where there is a place for it, a failure only leaves a mark.
+# `tl.store` would want a layout of its own for that, and get it through shared memory.
+REPORT = """@triton.jit
+def reported(holds, place):
+    mark: tl.constexpr = "{ .reg .pred p; setp.ne.u64 p, $1, 0; mov.u32 $0, 1; @p st.global.u32 [$1], $0; }"
+    tl.inline_asm_elementwise(mark, "=r,l", [tl.where(holds, 0, place)], tl.int32, is_pure=False, pack=1)
+    return holds | (place != 0)
+"""
+
+
+class Dialect(NamedTuple):
+    target: str  # "interpreter", or a GPU such as "sm_90"
+    reports: bool = False  # A failure is reported in memory, if the host gives it a place: see `Failure.report`.
 
 
 def print_triton(
-    nest: ir.Nest, kernel_name: str, comment: str, target: str, warps: int
+    nest: ir.Nest, kernel_name: str, comment: str, dialect: Dialect, warps: int
 ) -> tuple[Code, tuple[Formula, ...]]:
     """The function, and the formulas that supply its arguments."""
-    printer = _TritonPrinter(nest, has_ptx=target != "interpreter")
+    printer = _TritonPrinter(nest, dialect)
     printer.block(nest.body)
     parameters, arguments = printer.parameters.signature()
     head = f"@triton.jit\ndef {NAME}({', '.join(parameter.name for parameter in parameters)}):"
     source = "\n\n".join([IMPORTS, *printer.helpers, "\n".join([head, *(printer.lines or ["    pass"]), ""])])
     name = unique_name(f"{kernel_name}_{nest.label}", source, parameters, warps)
     source = f"{textwrap.indent(comment, '# ')}\n{source.replace(NAME, name)}"
-    return Code(name, target, source, parameters, warps, asserts=bool(nest.failures)), arguments
+    return Code(name, dialect.target, source, parameters, warps, asserts=bool(nest.failures)), arguments
 
 
 class _TritonPrinter(NestPrinter):
-    def __init__(self, nest: ir.Nest, has_ptx: bool) -> None:
+    def __init__(self, nest: ir.Nest, dialect: Dialect) -> None:
         super().__init__(depth=1)
-        self.has_ptx = has_ptx
+        self.has_ptx, self.reports = dialect.target != "interpreter", dialect.reports
         self.nest, self.parameters = nest, Parameters(nest.index_bits)
         self.index_type = torch.int64 if nest.index_bits == 64 else torch.int32
         self.helpers: dict[str, None] = {}
@@ -104,6 +118,10 @@ class _TritonPrinter(NestPrinter):
                 self.line(
                     f'tl.atomic_{ATOMICS[kind]}({arguments}, sem="relaxed")' if kind else f"tl.store({arguments})"
                 )
+            case ir.Ensure(condition, failure) if self.reports:
+                self.helpers[REPORT] = None
+                place = self.parameters.host_value(e.HostValue(failure.report, torch.int64))
+                self.line(f"tl.device_assert(reported({self.tensor(condition)}, {place}), {failure.message!r})")
             case ir.Ensure(condition, failure):
                 self.line(f"tl.device_assert({self.expression(condition)}, {failure.message!r})")
             case ir.Barrier():

@@ -5,6 +5,7 @@ The formulas in a kernel refer to its own parameters, and not to the names of th
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,14 @@ class Failure:
 
     exception: str  # "IndexError" or "RuntimeError", whichever eager raises
     message: str
+
+    @property
+    def report(self) -> Formula:
+        """The argument of an exported GPU kernel that says where to mark this failure: an int32's address.
+
+        Only the executor in C gives one. In Python it is 0, and the kernel fails with a device assert.
+        """
+        return "report", zlib.crc32(f"{self.exception}: {self.message}".encode(errors="replace"))
 
 
 @dataclass(frozen=True)

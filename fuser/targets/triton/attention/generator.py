@@ -20,15 +20,15 @@ from fuser.targets.triton.attention.schedule import FlashSchedule, choose_for_at
 from fuser.targets.triton.attention.writer import nests_of
 from fuser.targets.triton.chain import chain
 from fuser.targets.triton.chips import Chip
-from fuser.targets.triton.printer import print_triton
+from fuser.targets.triton.printer import Dialect, print_triton
 
 
 class FlashGenerator(CodeGenerator[FlashSchedule]):
     def __init__(
-        self, kernel: KernelIR, device: torch.device, comment: str, target: str, chip: Chip, autotune: bool
+        self, kernel: KernelIR, device: torch.device, comment: str, dialect: Dialect, chip: Chip, autotune: bool
     ) -> None:
         super().__init__(kernel, device, comment)
-        self.target, self.chip, self.autotune = target, chip, autotune
+        self.dialect, self.chip, self.autotune = dialect, chip, autotune
         self.forms = FlashForms(kernel)
 
     def buckets(self) -> Choice | Variant:
@@ -56,7 +56,7 @@ class FlashGenerator(CodeGenerator[FlashSchedule]):
         return [chain(first, self._step(schedule, closing, moved), counters)]
 
     def _step(self, schedule: FlashSchedule, nest: Nest, moved: Formula) -> Step:
-        code, arguments = print_triton(nest, self.kernel.name, self.comment, self.target, schedule.tiling.tile.warps)
+        code, arguments = print_triton(nest, self.kernel.name, self.comment, self.dialect, schedule.tiling.tile.warps)
         return Step(code, tuple(map(to_formula, [*nest.grid, 1][:2])), arguments, tuple(nest.failures), moved)
 
     def _read_again(self, schedule: FlashSchedule) -> Formula:

@@ -20,6 +20,7 @@ from fuser.symbolic.index import extent_of
 from fuser.targets.triton.chips import Chip
 from fuser.targets.triton.generator import TritonGenerator
 from fuser.targets.triton.library.parts import KernelParts, LibraryCall, StridedTensor, take_apart
+from fuser.targets.triton.printer import Dialect
 from fuser.targets.triton.products.generator import DotGenerator
 
 
@@ -31,11 +32,11 @@ def suits_a_library(kernel: KernelIR) -> bool:
 
 class ChoosingGenerator(DotGenerator):
     def __init__(
-        self, kernel: KernelIR, device: torch.device, comment: str, target: str, chip: Chip, autotune: bool
+        self, kernel: KernelIR, device: torch.device, comment: str, dialect: Dialect, chip: Chip, autotune: bool
     ) -> None:
-        super().__init__(kernel, device, comment, target, chip, autotune)
+        super().__init__(kernel, device, comment, dialect, chip, autotune)
         self.products = as_products(kernel)
-        self.generator_of = functools.cache(lambda part: TritonGenerator(part, device, comment, target, chip, False))
+        self.generator_of = functools.cache(lambda part: TritonGenerator(part, device, comment, dialect, chip, False))
 
     def variant(self, ask: Questions) -> Variant:
         """Under `autotune`, the library keeps a large product unless a generated one is timed as faster."""

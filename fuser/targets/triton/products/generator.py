@@ -18,7 +18,7 @@ from fuser.symbolic.sizes import Size
 from fuser.targets.generator import CodeGenerator
 from fuser.targets.triton.chain import chain
 from fuser.targets.triton.chips import Chip
-from fuser.targets.triton.printer import print_triton
+from fuser.targets.triton.printer import Dialect, print_triton
 from fuser.targets.triton.products.forms import ProductForms
 from fuser.targets.triton.products.schedule import DotSchedule, choose_for_products, rivals_of
 from fuser.targets.triton.products.writer import nests_of
@@ -27,10 +27,10 @@ from fuser.targets.triton.schedules.tileable import Tileable
 
 class DotGenerator(CodeGenerator[DotSchedule]):
     def __init__(
-        self, kernel: KernelIR, device: torch.device, comment: str, target: str, chip: Chip, autotune: bool
+        self, kernel: KernelIR, device: torch.device, comment: str, dialect: Dialect, chip: Chip, autotune: bool
     ) -> None:
         super().__init__(kernel, device, comment)
-        self.target, self.autotune = target, autotune
+        self.dialect, self.autotune = dialect, autotune
         self.forms = ProductForms(kernel, chip)
         self.indices = Tileable(self.forms.kernel, chip)
 
@@ -49,7 +49,7 @@ class DotGenerator(CodeGenerator[DotSchedule]):
         return [chain(first, closing[0], most_tiles) if closing else first]
 
     def _step(self, schedule: DotSchedule, nest: Nest) -> Step:
-        code, arguments = print_triton(nest, self.kernel.name, self.comment, self.target, schedule.tiling.shape.warps)
+        code, arguments = print_triton(nest, self.kernel.name, self.comment, self.dialect, schedule.tiling.shape.warps)
         grid = tuple(map(to_formula, [*nest.grid, 1][:2]))
         again = _read_again(schedule) if schedule.shares == 1 else 0  # A split's programs all run at once.
         return Step(code, grid, arguments, tuple(nest.failures), folded("+", self.bytes_moved(nest), again))
