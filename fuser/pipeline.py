@@ -14,6 +14,7 @@ from fuser.assembly.dumps import Dump
 from fuser.assembly.launches import Examples, PlannedLaunch, codes_to_build, plan_launches
 from fuser.assembly.lowering import lower_groups
 from fuser.assembly.statistics import count_graph
+from fuser.aten.convolutions import generate_convolutions
 from fuser.fusion.plan import Fused, FusionPlan, plan_fusion
 from fuser.graph.blocks import Subgraph, with_blocks
 from fuser.graph.ir import Graph
@@ -112,6 +113,7 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
     prices = prices_for(graph, options.target)
     after_stage("given", graph, dump)
     run(derive_attention, examples)
+    run(generate_convolutions, options, examples)
     if not options.eager_rounding:
         run(fold_batch_norms)
         run(run_channels_last, ahead_of_time)

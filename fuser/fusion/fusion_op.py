@@ -119,7 +119,9 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionO
     unit = FusionOp((anchor,), space, reads, (written,), len(kernel.body))
     if kernel.contracts:
         # Several are the parts of one product, which `sink_products` has put here. They leave no room for more.
-        products, found = 1 if len(kernel.contracts) == 1 else MOST_PRODUCTS, as_products(kernel)
+        # Nor does Winograd's way, which has loops of its own.
+        first, *others = kernel.contracts.values()
+        products, found = MOST_PRODUCTS if others or first.transformed else 1, as_products(kernel)
         sides = frozenset(map(frozenset, (found.rows, found.columns)))
         unit = replace(unit, products=products, operands=operands, sides=sides)
     return unit.along(_without_divisions(space.axes, tuple(each.offset for each in reads), facts))

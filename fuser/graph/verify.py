@@ -205,7 +205,8 @@ def _reduction(node: Node, facts: Facts) -> None:
 
 
 def _contract(node: Node, facts: Facts) -> None:
-    (left, right), result = node.inputs, node.output
+    (left, right, *transformed), result = node.inputs, node.output
+    _expect(len(transformed) <= ("strip" in node.attrs), "only strips of transformed weights may follow its operands")
     _same_type(right, left.dtype, "its second operand")
     _expect(result.dtype in (left.dtype, dtypes.working(left.dtype)), "its type does not follow from its operands'")
     _expect(left.rank == right.rank == result.rank >= 2, "it does not multiply matrices")
@@ -303,7 +304,7 @@ _SIGNATURES = {
     "gather": _Signature(_gather, 1, ("axes", "failure"), takes_more=True),
     "reduce": _Signature(_reduction, 1, ("kind", "axes")),
     "scan": _Signature(_reduction, 1, ("kind", "axes")),
-    "contract": _Signature(_contract, 2, ("tf32",)),
+    "contract": _Signature(_contract, 2, ("tf32",), takes_more=True),
     "scatter": _Signature(_scatter, 2, ("route", "combine"), takes_more=True),
     "store": _Signature(_store, 1),
     "assign": _Signature(_assign, 2, takes_more=True),

@@ -119,7 +119,10 @@ def unroll(kernel: KernelIR, axes: Sequence[Axis]) -> KernelIR:
         if isinstance(op, Contract):
             for point, row in row_of.items():
                 terms = [moved[other][arg] for other in points if row_of[other] == row for arg in op.args]
-                moved[point][ref] = body.contract(terms, rest, op.tf32, op.rounding)
+                if rest == op.axes and not op.transformed:  # Its strips still serve, as they would not for Winograd.
+                    moved[point][ref] = body.add(replace(op, args=tuple(terms)))
+                else:
+                    moved[point][ref] = body.contract(terms, rest, op.tf32, op.rounding)
             continue
         for point, row in row_of.items():
             term = moved[point][op.args[0]]

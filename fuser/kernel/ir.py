@@ -110,6 +110,8 @@ class Contract(Op):
     axes: frozenset[Axis]
     tf32: bool = False
     rounding: Rounding = Rounding.NEVER
+    strip: int = 0  # If not 0, its weight lies in strips of so many columns: see `fuser.passes.strips`.
+    transformed: Buffer | None = None  # Winograd's weights, which a schedule may use. It is those that lie in strips.
 
     @property
     def pairs(self) -> list[tuple[Ref, Ref]]:
@@ -295,7 +297,8 @@ def _describe(op: Op) -> str:
             return f"{op.kind}({', '.join(args)}) over {_listed(op.axes)}"
         case Contract():
             terms = " + ".join(f"v{left} * v{right}" for left, right in op.pairs)
-            return f"contract({terms}{', tf32' if op.tf32 else ''}) over {_listed(op.axes)}"
+            terms += ", tf32" * op.tf32 + f", strips of {op.strip}" * bool(op.strip)
+            return f"contract({terms}{f' in {op.transformed.name}' if op.transformed else ''}) over {_listed(op.axes)}"
         case Apply():
             name, args = op.name, [*args, "rough"] if op.rough else args
         case Scatter() | Partial():

@@ -7,6 +7,7 @@ float32 until it is stored, cast, or meets a discontinuous op.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.movement import MOVEMENT, Point
 from fuser.groups.group import GroupOp, OpLoweringGroup
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Assert, KernelIR, Load, Position, Reduce, Ref, Rounding, Scan, Scatter, Store
+from fuser.kernel.ir import Assert, Contract, KernelIR, Load, Position, Reduce, Ref, Rounding, Scan, Scatter, Store
 from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, Indirect, dot
@@ -154,7 +155,7 @@ class _Lowering:
         return body.compute(op.op, *(fetch(each, at, guard) for each in op.inputs), rough="rough" in op.attrs)
 
     def contract(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
-        (left, right), (*batch, row, column) = op.inputs, at
+        (left, right, *transformed), (*batch, row, column) = op.inputs, at
         depth, k = self.group.shape(left)[-1], Index()
         if depth == 0:
             return self.body.constant(0, self.group.dtypes[op.result])
@@ -166,7 +167,11 @@ class _Lowering:
         operands = self.rounded(left, (*batch, row, k), guard), self.rounded(right, (*batch, k, column), guard)
         rounding = Rounding.LATE if "rounds_late" in op.attrs else Rounding.AT_ONCE
         rounding = rounding if self.group.dtypes[op.result] == self.group.dtypes[left] else Rounding.NEVER
-        return self.body.contract(operands, k.axes, op.attrs["tf32"], rounding)
+        product = self.body.contract(operands, k.axes, op.attrs["tf32"], rounding)
+        if "strip" not in op.attrs or not isinstance(plain := self.body.ops[product], Contract):
+            return product
+        buffer = self.arguments[transformed[0]].buffer if transformed else None
+        return self.body.add(replace(plain, strip=op.attrs["strip"], transformed=buffer))
 
     def check(self, ok: Ref, guard: Ref, failure: Failure) -> None:
         ok = self.body.compute("or", ok, self.body.compute("not", guard))

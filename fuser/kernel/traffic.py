@@ -25,7 +25,10 @@ def footprints(kernel: KernelIR) -> dict[Buffer, Formula]:
         whole = kernel.elements[buffer]
         return to_formula(whole) if formed == whole else folded("min", to_formula(formed), to_formula(whole))
 
-    return {buffer: folded("*", elements(buffer), buffer.dtype.itemsize) for buffer in indices}
+    counts = {buffer: elements(buffer) for buffer in indices}
+    transformed = (op.transformed for op in kernel.contracts.values() if op.transformed)
+    counts |= {buffer: to_formula(kernel.elements[buffer]) for buffer in transformed}
+    return {buffer: folded("*", count, buffer.dtype.itemsize) for buffer, count in counts.items()}
 
 
 def total(buffers: Iterable[Buffer], known: Footprints) -> Formula:

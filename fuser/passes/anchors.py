@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.kinds import KIND_OF, Kind
@@ -94,18 +95,37 @@ def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Price
     return reads_more_than_its_size and (is_shared or (is_repeated and pays_for_a_launch))
 
 
-def _times_multiplied(graph: Graph, examples: Examples) -> dict[Value, list[int]]:
-    """For each value that products take as an operand: how many rows or columns each multiplies it with."""
+def _is_a_frozen_table(graph: Graph, value: Value, users: Sequence[Node]) -> bool:
+    """Such as a batch norm's scale. It is repeated, and storing it costs nothing, since that is done once."""
+    return any(_repeats(user, value) for user in users) and is_frozen(graph, value)
+
+
+def _times_multiplied(graph: Graph, examples: Examples, prices: Prices) -> dict[Value, list[int]]:
+    """For each value that products take as an operand: how many tiles of the other operand each multiplies it with."""
     found: dict[Value, list[int]] = {}
     for node in (node for node in graph.nodes if node.op == "contract"):
+        side = node.attrs.get("strip", prices.tile_side)
         for operand, others in zip(node.inputs, node.output.shape[::-1]):
             source = unmoved(operand)
+            if _is_padded_for_windows(operand):
+                continue
             repeats = max(likely(operand.numel, examples) // max(likely(source.numel, examples), 1), 1)
-            found.setdefault(source, []).append(likely(others, examples) * repeats)
+            found.setdefault(source, []).append(-(-likely(others, examples) * repeats // side))
     return found
 
 
-def _operand_worth_storing(value: Value, work: _Work, others: Sequence[int], prices: Prices) -> bool:
+def _is_padded_for_windows(operand: Value) -> bool:
+    """Whether it is windows over a padded buffer. A product reads those where they lie."""
+    has_windows = False
+    while (node := operand.node) and not operand.is_buffer:
+        sources = [each for each in node.inputs if each.op != "full"]
+        if len(sources) != 1 or node.op not in (*MOVEMENT, "concat"):
+            return False
+        operand, has_windows = sources[0], has_windows or node.op == "window"
+    return has_windows
+
+
+def _operand_worth_storing(value: Value, work: _Work, tiles: Sequence[int]) -> bool:
     """An operand that is not stored is computed in the product, once for each tile of the other operand.
 
     That pays if there is only one such tile. It also pays for a compressed weight, since it saves bytes in every tile.
@@ -114,7 +134,7 @@ def _operand_worth_storing(value: Value, work: _Work, others: Sequence[int], pri
     """
     if any(_is_a_products_result(buffer) and buffer.numel == value.numel for buffer in work.bytes_from):
         return True
-    read, tiles = sum(work.bytes_from.values()), [-(-count // prices.tile_side) for count in others]
+    read = sum(work.bytes_from.values())
     is_compressed = read < value.dtype.itemsize and work.instructions <= MOST_DECODING
     is_scaled = read <= value.dtype.itemsize and work.instructions <= MOST_SCALING
     return not is_compressed and (max(tiles) if is_scaled else sum(tiles)) > 1
@@ -180,7 +200,7 @@ def read_before_writing(graph: Graph) -> None:
 
 def place_anchors(graph: Graph, prices: Prices, examples: Examples | None = None) -> None:
     """Afterwards every reduction, scan and scatter has one user, a store. A product may have its bias added first."""
-    users, multiplied = users_of(graph), _times_multiplied(graph, examples or {})
+    users, multiplied = users_of(graph), _times_multiplied(graph, examples or {}, prices)
     known: dict[Value, _Work] = {}
     buffer_of: dict[Value, Value] = {}
     placed: dict[Node, None] = {}
@@ -199,9 +219,14 @@ def place_anchors(graph: Graph, prices: Prices, examples: Examples | None = None
         is_costly_operand = (
             value in multiplied
             and not _costs_no_more_than_a_load(node, work)
-            and _operand_worth_storing(value, work, multiplied[value], prices)
+            and _operand_worth_storing(value, work, multiplied[value])
         )
-        if store is None and (is_costly_operand or _worth_storing(node, work, _readers(value, work, users), prices)):
+        readers = _readers(value, work, users)
+        if store is None and (
+            is_costly_operand
+            or _worth_storing(node, work, readers, prices)
+            or (node.op in ELEMENTWISE and work.bytes_from and _is_a_frozen_table(graph, value, readers))
+        ):
             store = new_store(value, node)
         if store is not None:
             placed[store] = None

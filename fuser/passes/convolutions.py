@@ -6,6 +6,7 @@ between two convolutions simply read and write the new one. Whatever needs eager
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +59,7 @@ def run_channels_last(graph: Graph, ahead_of_time: bool = False, has_gradients: 
             layouts.add_other(node)
     graph.outputs = map_leaves(layouts.with_eager_strides, graph.outputs)
     graph.nodes = layouts.graph.nodes
-    _prefer_channels_last(graph)
+    prefer_channels_last(graph)
     return layouts.copies
 
 
@@ -148,20 +149,24 @@ class _Layouts(Rewriter):
         return self.copies[value]
 
 
-def _prefer_channels_last(graph: Graph) -> None:
+def prefer_channels_last(graph: Graph, generated: Iterable[Value] = ()) -> None:
     """Should a pure value that is computed from channels-last images be stored, let it be channels-last too.
 
-    That includes their pooling windows, which have further dimensions.
+    That includes their pooling windows, which have further dimensions. `generated` are convolutions' pure results.
     """
-    images: set[Value] = set()
+    images = {value for value in generated if value.rank >= 3}
     for node in graph.nodes:
         for value in node.outputs:
             if value.is_buffer:
                 if value.rank == 4 and value.strides == channels_last(value.shape):
                     images.add(value)
-            elif value.rank >= 4 and any(x in images and x.shape[:2] == value.shape[:2] for x in node.inputs):
+            elif value in images or any(x in images and _is_like(value, x) for x in node.inputs):
                 images.add(value)
                 value.eager_strides = channels_last(value.shape)
+
+
+def _is_like(value: Value, image: Value) -> bool:
+    return value.rank >= min(image.rank, 4) and value.shape[:2] == image.shape[:2]
 
 
 def fold_batch_norms(graph: Graph) -> None:

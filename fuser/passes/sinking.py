@@ -30,7 +30,7 @@ def sink_products(graph: Graph) -> None:
     covered = {node: [node] if KIND_OF[node.op] is Kind.NON_FUSIBLE else covered_nodes([node]) for node in steps}
     readers = Counter(value for nodes in covered.values() for value in _operands(nodes))
     readers.update(returned_values(graph))
-    products = {node.output: node for node in steps if node.op == "store" and _has(covered[node], "contract")}
+    products = {node.output: node for node in steps if node.op == "store" and _can_be_cut(covered[node])}
     verdicts: dict[tuple[str, str], bool] = {}
     sunk: set[Node] = set()
     for reader, nodes in covered.items():
@@ -50,6 +50,11 @@ def _operands(nodes: list[Node]) -> dict[Value, None]:
 
 def _has(nodes: list[Node], *ops: str) -> bool:
     return any(node.op in ops for node in nodes)
+
+
+def _can_be_cut(nodes: list[Node]) -> bool:
+    """Whether they have a product, and not one whose third operand, Winograd's weights, serves only the whole."""
+    return any(node.op == "contract" and len(node.inputs) == 2 for node in nodes)
 
 
 def _can_wait(product: list[Node], steps: list[Node]) -> bool:

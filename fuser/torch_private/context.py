@@ -35,6 +35,10 @@ def is_plain_context() -> bool:
     )
 
 
+def convolves_in_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
 def settings() -> list[object]:
     """The settings of PyTorch that decide what ops a function is traced to."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
@@ -49,7 +53,7 @@ def settings() -> list[object]:
         (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, torch.backends.mkldnn.enabled),
         # With the line above, these choose a convolution's library, and so its result's strides.
         (torch.get_num_threads() > 1, torch._C._get_nnpack_enabled(), torch.backends.cpu.get_cpu_capability()),
-        cuda.matmul.fp32_precision,  # A generated product has this built in.
+        (cuda.matmul.fp32_precision, convolves_in_tf32()),  # A generated product has these built in.
         (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         (functorch_config.get_hash(), sizes_config.get_hash()),  # type: ignore[attr-defined]
     ]

@@ -15,8 +15,6 @@ from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 Operator = torch._ops.OpOverload
-# It takes (x, weight, bias, geometry, activation, its scalars, its algorithm).
-ONEDNN_CONVOLUTION = "mkldnn._convolution_pointwise.default"
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
@@ -70,10 +68,6 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(loan, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def packed_for_onednn(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
-    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry)
 
 
 def has_static_address(tensor: torch.Tensor) -> bool:

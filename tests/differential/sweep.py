@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import index_checker
 import torch._dynamo  # noqa: F401 (once, and not in each worker)
 from comparison import on_target
-from differential import attention
+from differential import attention, convolutions
 from differential.verdict import Verdict, check, shrink
 from differential.writer import generate
 from isolation import Crashed, Worker
@@ -35,6 +35,13 @@ def attention_trial(seed, simulated, *_):
         return attention.check(program, "triton" if simulated else "cpu"), str(program)
 
 
+def convolution_trial(seed, simulated, *_):
+    """Nor is such a program."""
+    program = convolutions.generate(random.Random(seed))
+    with on_target(simulated), index_checker.watching():
+        return check(program, "triton" if simulated else "cpu"), str(program)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -42,17 +49,17 @@ def main():
     parser.add_argument("--sim", action="store_true", help="run Triton kernels under ptxsim")
     parser.add_argument("--products", action="store_true", help="write programs that are mostly matrix products")
     parser.add_argument("--attention", action="store_true", help="write programs that are one attention each")
+    parser.add_argument("--convolutions", action="store_true", help="write programs that are a few convolutions")
     parser.add_argument(
         "--shrink", nargs="*", choices=["wrong", "raised", "tracer", "refused"], default=["wrong", "raised"]
     )
     args, worker, outcomes = parser.parse_args(), Worker(), Counter()
     use_checkout()
+    chosen = attention_trial if args.attention else convolution_trial if args.convolutions else trial
     while outcomes.total() - outcomes["tracer"] - outcomes["refused"] < args.count:
         seed = args.first + outcomes.total()
         try:
-            verdict, program = worker.run(
-                attention_trial if args.attention else trial, seed, args.sim, args.shrink, args.products
-            )
+            verdict, program = worker.run(chosen, seed, args.sim, args.shrink, args.products)
         except Crashed as error:
             verdict, program = Verdict("crashed", str(error)), ""
         outcomes[verdict.outcome] += 1

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from comparison import fresh_memory_is_nan, on_target
-from differential import attention
+from differential import attention, convolutions
 from differential.verdict import check, shrink
 from differential.writer import generate
 from hypothesis import HealthCheck, Phase, given, settings
@@ -44,6 +44,12 @@ def test_compiled_ptx_matches_eager(program):
 def test_attention_matches_eager(seed):
     program = attention.generate(random.Random(seed))
     assert attention.check(program, "cpu").outcome in ("ok", "tracer"), program
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+def test_convolutions_match_eager(seed):
+    program = convolutions.generate(random.Random(seed))
+    assert check(program, "cpu").outcome in ("ok", "tracer"), program
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc's allocator")

@@ -110,7 +110,7 @@ class Reference:
         return result
 
     def contracted(self, op, place):
-        (left, right), depth = op.inputs, self.shape(op.inputs[0])[-1]
+        (left, right), depth = op.inputs[:2], self.shape(op.inputs[0])[-1]
         count = np.broadcast(*place).size
         *batch, row, column = (np.broadcast_to(each, count).repeat(depth) for each in place)
         k = np.tile(np.arange(depth), count)

@@ -68,6 +68,11 @@ def _total(b: Emitter, terms: Value, rank: int) -> Value:
     return b.reduce("sum", terms, range(rank, terms.rank))
 
 
+def overlapped(b: Emitter, windows: Value, sweeps: Sequence[Sweep], shape: Sizes) -> Value:
+    """Lay windows over a tensor of `shape`, and add them up. They have a last dimension for each sweep."""
+    return _total(b, _covering(b, windows, sweeps, shape), len(shape))
+
+
 def _where_chosen(b: Emitter, x: Value, spatial: int, grads: Value, chosen: Value) -> Value:
     """For each element, the sum of `grads` over the covering windows whose maximum it was."""
     plane = x.shape[-spatial:]
@@ -154,7 +159,7 @@ def unfold_backward(b: Emitter, grad: Value, shape: Sizes, dim: int, size: Size,
         return b.reshape(grad, ())
     axis = axis_of(dim, len(shape))
     sweep = Sweep(axis, grad.shape[axis], grad.shape[-1], step, 0, 1)
-    return _total(b, _covering(b, grad, [sweep], shape), len(shape))
+    return overlapped(b, grad, [sweep], shape)
 
 
 @lowers("col2im")
@@ -166,4 +171,4 @@ def fold(
     sweeps = sweeps_of(b, image, 2, size, stride, padding, dilation, False)
     windows = b.reshape(columns, (*shape[:first], *size, *(each.windows for each in sweeps)))
     windows = b.permute(windows, [*range(first), first + 2, first + 3, first, first + 1])
-    return _total(b, _covering(b, windows, sweeps, shape), len(shape))
+    return overlapped(b, windows, sweeps, shape)

@@ -19,12 +19,15 @@ from fuser.targets.c.products.depths import as_reduction, for_vectors
 from fuser.targets.c.products.schedule import PanelSchedule, choose_panels
 from fuser.targets.c.products.streams.schedule import StreamSchedule, choose_streams
 from fuser.targets.c.products.streams.writer import StreamWriter
+from fuser.targets.c.products.strips.schedule import StripSchedule, choose_strips
+from fuser.targets.c.products.strips.writer import StripWriter
+from fuser.targets.c.products.winograd import WinogradSchedule, WinogradWriter, choose_winograd
 from fuser.targets.c.products.writer import PanelWriter
 from fuser.targets.c.schedule import TaskSchedule, TaskScheduler
 from fuser.targets.c.writer import TaskWriter
 from fuser.targets.generator import CodeGenerator
 
-CSchedule = TaskSchedule | WalkSchedule | PanelSchedule | StreamSchedule
+CSchedule = TaskSchedule | WalkSchedule | PanelSchedule | StreamSchedule | StripSchedule | WinogradSchedule
 
 
 class CGenerator(CodeGenerator[CSchedule]):
@@ -47,6 +50,8 @@ class CGenerator(CodeGenerator[CSchedule]):
 
     def _choose_for_products(self, ask: Questions) -> Sequence[CSchedule]:
         products = self.products
+        if laid_out := choose_winograd(products) or choose_strips(products):
+            return [laid_out]
         if streams := choose_streams(products, ask):
             return [streams, *(TaskScheduler(streams.closing_kernel()).choose(ask) if streams.share else ())]
         if len(products.by_depth) == 1 and not (products.rows and products.columns):  # A panel would be mostly padding.
@@ -58,6 +63,10 @@ class CGenerator(CodeGenerator[CSchedule]):
             return nests_of_walk(schedule)
         if isinstance(schedule, PanelSchedule):
             return [PanelWriter(schedule).nest()]
+        if isinstance(schedule, StripSchedule):
+            return [StripWriter(schedule).nest()]
+        if isinstance(schedule, WinogradSchedule):
+            return [WinogradWriter(schedule).nest()]
         if isinstance(schedule, StreamSchedule):
             return [StreamWriter(schedule).nest()]
         return nests_of_sweeps(schedule.kernel, schedule.label, schedule.shares, lambda phase: TaskWriter(schedule))

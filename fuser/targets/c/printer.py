@@ -26,7 +26,7 @@ from fuser.loops.printer import FUNCTIONS, NestPrinter
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
-from fuser.targets.c.microkernels import INLINE, microkernels
+from fuser.targets.c.microkernels import INLINE, headers_of, microkernels
 from fuser.targets.c.vectors import IN_REGISTER, VectorSpeller, lane_of
 from fuser.targets.parameters import NAME, Parameters, unique_name
 
@@ -148,7 +148,7 @@ class _CPrinter(NestPrinter):
                 tile = text(e.Address(target, statement.start))
                 self.line(f"fz_transpose_{8 * target.dtype.itemsize}({tile}, {pitch}, {block});")
             case ir.Microkernel(name, dtype, arguments):
-                self.headers |= dict.fromkeys(INLINE.get(name, ["dot.h"]))
+                self.headers |= dict.fromkeys(headers_of(name))
                 self.links |= {} if name in INLINE else {microkernels(dtype, name): None}
                 self.line(f"fz_{name}_{dtypes.short_name(dtype)}({', '.join(map(text, arguments))});")
             case ir.Scratch():

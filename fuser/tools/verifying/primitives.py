@@ -118,7 +118,7 @@ def _result(
             rows = inputs[0].movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
             return getattr(rows, _REDUCTIONS[attrs["kind"]])(-1)
         case "contract":
-            return _product(*inputs)
+            return _product(*inputs[:2])
         case "scan":
             scanned = getattr(inputs[0], f"cum{attrs['kind']}")(attrs["axes"][0])
             return scanned if isinstance(scanned, Tensor) else scanned.values

@@ -26,7 +26,6 @@ from fuser.runtime.program.traversal import parts_of
 from fuser.runtime.python import saving
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.freezing import folding
-from fuser.runtime.python.freezing.convolutions import with_packed_convolutions
 from fuser.runtime.python.loading import weights
 from fuser.runtime.python.loading.calling import case_chooser
 from fuser.runtime.python.loading.placement import Placement
@@ -90,7 +89,6 @@ def bind(archive: Archive[torch.Tensor], placement: Placement, settings: Mapping
             program = replace(program, settings=replace(program.settings, **settings))
             held = enumerate(entry.weights, len(entry.operands))
             program = folding.bound(program, {i: constants[each] for i, each in held if each in constants}, toolchain)
-            program = with_packed_convolutions(program) if placement.target == "cpu" else program
             bound[name].executors.append(Executor(program, toolchain))
         except UnsupportedError as error:
             raise UnsupportedError(f"{archive.origin}: {error}") from None

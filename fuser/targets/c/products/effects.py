@@ -7,17 +7,57 @@ from collections.abc import Callable, Mapping
 from fuser.groups.buffer import Buffer
 from fuser.kernel.body import Body
 from fuser.kernel.extraction import Extraction
-from fuser.kernel.ir import Derivation, KernelIR, Load, Ref
+from fuser.kernel.ir import Derivation, KernelIR, Load, Ref, Store
 from fuser.kernel.products import outer_effects
+from fuser.kernel.tiling import runs_along
+from fuser.loops.expressions import Extent, Operand
+from fuser.loops.ir import Prefetch, Stage
 from fuser.symbolic.index import Index, flatten
-from fuser.targets.c.products.spans import BlockScope, Span, write_rectangle
+from fuser.targets.c.products.schedule import VECTOR
+from fuser.targets.c.products.spans import BlockScope, Span, at_position, each_position, write_rectangle
+
+CACHE_LINE = 64
 
 
-def write_effects(task: BlockScope, outer: Span, inner: Span, sums: Mapping[Ref, Buffer], pitch: int) -> None:
-    """Each buffer holds a product's sums for the rectangle, in lines that are `pitch` apart."""
+def write_effects(
+    task: BlockScope, outer: Span, inner: Span, sums: Mapping[Ref, Buffer], pitch: int, skipped: Operand = 0
+) -> None:
+    """Each buffer holds a product's sums for the rectangle, in lines that are `pitch` apart, after `skipped` others."""
     kernel = _after_products(task.kernel, sums, flatten(outer.axes) * pitch + flatten(inner.axes))
-    origin = task.build.let("origin", outer.start * pitch + inner.start)
+    origin = task.build.let("origin", (outer.start - skipped) * pitch + inner.start)
     write_rectangle(task, kernel, outer, inner, dict.fromkeys(sums.values(), origin))
+
+
+def turned_pitch(most_rows: int) -> int:
+    return -(-most_rows // VECTOR) * VECTOR + VECTOR
+
+
+def write_turned_effects(
+    task: BlockScope, rows: Span, columns: Span, sums: Mapping[Ref, Buffer], pitch: int, turned: Mapping[Ref, Buffer]
+) -> None:
+    """With vectors along the rows. Each of `turned` has room for `VECTOR` lines of `turned_pitch`."""
+    build, across = task.build, turned_pitch(rows.most)
+    with build.loop("done", 0, columns.length, VECTOR) as done:
+        for ref, tile in turned.items():
+            build.stage(Stage(tile, across, sums[ref], done, Extent(pitch), Extent(VECTOR), rows.length))
+        write_effects(task, columns.part(build, done, VECTOR), rows, turned, across)
+
+
+def prefetch_for_effects(task: BlockScope, rows: Span, columns: Span) -> None:
+    """Ask for the cache lines of the results, and of any residual. It guesses that a row's columns are adjacent."""
+    kernel, build = task.kernel, task.build
+    ops = (kernel.body[ref] for ref in kernel.needed_for(outer_effects(kernel), kernel.contracts.__contains__))
+    whole = [
+        op
+        for op in ops
+        if isinstance(op, Load | Store) and op.index.is_affine and runs_along(op, columns.axes[-1])
+        if not op.index.axes.isdisjoint(rows.axes)
+    ]
+    with each_position(at_position(task, columns.axes, columns.start), rows) as (line, _):
+        for op in whole:
+            start = build.let("start", line.index(op.index))
+            for column in range(0, columns.most, CACHE_LINE // op.dtype.itemsize):
+                build.add(Prefetch(op.buffer, start + column))
 
 
 def _after_products(kernel: KernelIR, sums: Mapping[Ref, Buffer], place: Index) -> KernelIR:

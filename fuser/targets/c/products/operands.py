@@ -67,12 +67,12 @@ class StagedOperand:
 
     def __init__(
         self, build: NestBuilder, scratch: ExitStack, kernel: KernelIR, ref: Ref, checks: Sequence[Ref],
-        lines: tuple[Axis, ...], depth: tuple[Axis, ...], most_lines: int, most_depth: int,
+        lines: tuple[Axis, ...], depth: tuple[Axis, ...], most_lines: int, most_depth: int, may_cross: bool = True,
     ) -> None:  # fmt: skip
         extraction, dtype = Extraction(kernel), kernel.body[ref].dtype
         value, *_ = extraction.take([ref, *checks])
         source = largest_source(kernel, ref)
-        self.across = source is not None and any(runs_along(source, axis) for axis in lines[-1:])
+        self.across = may_cross and source is not None and any(runs_along(source, axis) for axis in lines[-1:])
         self.line_pitch, self.step = (1, most_lines) if self.across else (most_depth, 1)
         self.buffer = scratch.enter_context(build.scratch("staged", dtype, most_lines * most_depth, on_stack=False))
         self.starts = scratch.enter_context(build.scratch("starts", torch.int64, most_lines, on_stack=False))

@@ -86,6 +86,14 @@ class PanelSchedule:
         return first if fills_vectors and is_plain and start.is_affine else None
 
 
+def work_of(products: Products) -> Size:
+    """In the time of one pointwise element, a core does about 16 multiplications, or reads 4 terms."""
+    batch, rows, columns = map(extent_of, (products.batch, products.rows, products.columns))
+    depth = sizes.total(extent_of(product.axes) for product in products.products)
+    for_each_term = sizes.add(sizes.mul(rows, columns), sizes.mul(sizes.add(rows, columns), 4))
+    return sizes.floordiv(sizes.product([batch, depth, for_each_term]), 16)
+
+
 def _rounded_up(size: Size, multiple: int) -> Size:
     return sizes.mul(ceildiv(size, multiple), multiple)
 

@@ -13,14 +13,13 @@ from fuser.kernel.ir import Ref, Store
 from fuser.kernel.products import Product
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Expr, Extent, Literal, least
-from fuser.loops.ir import Microkernel, Nest, Stage
-from fuser.symbolic import sizes
+from fuser.loops.ir import Microkernel, Nest
 from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.lane_loops import with_lane_loops
-from fuser.targets.c.products.effects import write_effects
+from fuser.targets.c.products.effects import turned_pitch, write_effects, write_turned_effects
 from fuser.targets.c.products.operands import OperandInMemory, StagedOperand, step_in_memory
-from fuser.targets.c.products.schedule import ROWS_OF_A_TASK, VECTOR, PanelSchedule, block_of
+from fuser.targets.c.products.schedule import ROWS_OF_A_TASK, VECTOR, PanelSchedule, block_of, work_of
 from fuser.targets.c.products.spans import BlockScope, Span
 
 STAGED_ROWS = 48  # of a left operand at a time, so that they are still in the cache when they are multiplied
@@ -44,7 +43,6 @@ class PanelWriter:
         self.build, self.scratch = NestBuilder({}), ExitStack()
         # Rows that are a power of two apart would fall into few of the cache's sets.
         self.pitch = schedule.widest + (VECTOR if schedule.widest % 128 == 0 else 0)
-        self.turned_pitch = -(-schedule.most_rows // VECTOR) * VECTOR + VECTOR
 
     def nest(self) -> Nest:
         schedule, products = self.schedule, self.products
@@ -52,9 +50,8 @@ class PanelWriter:
             refs = [product.ref for product in products.products]
             store = schedule.plain_store
             tiles = {ref: self._memory("sums", ref, schedule.most_rows * self.pitch) for ref in refs if not store}
-            turned = {
-                ref: self._memory("turned", ref, VECTOR * self.turned_pitch) for ref in refs if schedule.is_swapped
-            }
+            room = VECTOR * turned_pitch(schedule.most_rows)
+            turned = {ref: self._memory("turned", ref, room) for ref in refs if schedule.is_swapped}
             panels = {
                 depth: self._memory("panel", alike[0].ref, schedule.widest * block_of(depth) + PANEL_SLACK)
                 for depth, alike in products.by_depth.items()
@@ -66,19 +63,12 @@ class PanelWriter:
                 for depth, alike in products.by_depth.items():
                     self._multiply(task, rows, columns, depth, alike, *operands[depth], panels[depth], sums)
                 if tiles and schedule.is_swapped:
-                    self._finish_turned(task, rows, columns, tiles, turned)
+                    write_turned_effects(task, rows, columns, tiles, self.pitch, turned)
                 elif tiles:
                     write_effects(task, rows, columns, tiles, self.pitch)
-        nest = self.build.finish(schedule.label, work=self._work())
+        nest = self.build.finish(schedule.label, work=work_of(products))
         nest.body = with_lane_loops(nest.body)
         return nest
-
-    def _work(self) -> Size:
-        """In the time of one pointwise element, a core does about 16 multiplications, or reads 4 terms."""
-        batch, rows, columns = map(extent_of, (self.products.batch, self.products.rows, self.products.columns))
-        depth = sizes.total(extent_of(product.axes) for product in self.products.products)
-        for_each_term = sizes.add(sizes.mul(rows, columns), sizes.mul(sizes.add(rows, columns), 4))
-        return sizes.floordiv(sizes.product([batch, depth, for_each_term]), 16)
 
     def _memory(self, name: str, product: Ref, length: int) -> Buffer:
         return self.scratch.enter_context(self.build.scratch(name, self.kernel.body[product].dtype, length, False))
@@ -163,12 +153,3 @@ class PanelWriter:
             return
         with self.build.loop("skipped", 0, rows.length, STAGED_ROWS) as skipped:
             yield rows.part(self.build, skipped, STAGED_ROWS), skipped
-
-    def _finish_turned(
-        self, task: BlockScope, rows: Span, columns: Span, sums: Mapping[Ref, Buffer], turned: Mapping[Ref, Buffer]
-    ) -> None:
-        with self.build.loop("done", 0, columns.length, VECTOR) as done:
-            for ref, tile in turned.items():
-                stage = Stage(tile, self.turned_pitch, sums[ref], done, Extent(self.pitch), Extent(VECTOR), rows.length)
-                self.build.stage(stage)
-            write_effects(task, columns.part(self.build, done, VECTOR), rows, turned, self.turned_pitch)

@@ -106,23 +106,26 @@ def test_a_sum_of_gradients_that_pooling_reads_by_windows_stays_channels_last():
     assert [each.strides[1] for each in stored if len(each.shape) > 4] == [1]
 
 
-def test_frozen_batch_norms_are_folded_and_the_work_on_weights_is_done_once():
+@pytest.mark.parametrize(("products", "launches"), [("library", 4), ("auto", 6)])
+def test_frozen_batch_norms_are_folded_and_the_work_on_weights_is_done_once(products, launches):
     model, x = convolutions(2), torch.randn(2, 4, 6, 6)
-    assert calls(model, x, freeze=True)[0]["_convolution_pointwise"] == 3
-    (made,) = fuser.explain(model, (x,), dynamic=False, freeze=True).compilations
+    assert calls(model, x, freeze=True, products=products)[0]["convolution"] == (3 if products == "library" else 0)
+    (made,) = fuser.explain(model, (x,), dynamic=False, freeze=True, products=products).compilations
     weights = {
         i: model.state_dict()[".".join(each.label.split(".")[-2:])]
         for i, each in enumerate(made.program.inputs)
         if each.is_frozen
     }
     left = [each.kernel for each in bound(made.program, weights, Toolchain()).instructions if isinstance(each, Launch)]
-    assert len(left) == 4 < len(made.launches)
+    assert len(left) == launches < len(made.launches)
 
 
 def test_a_batch_norm_is_folded_into_a_weight_whose_channels_share_memory():
     norm, blur = convolutions(1)[1], nn.Parameter(torch.randn(3, 3), requires_grad=False)
     model = nn.ParameterList([blur])
-    calls(lambda x: norm(F.conv2d(x, model[0].expand(4, 1, 3, 3), groups=4)), torch.randn(2, 4, 6, 6), freeze=True)
+    for products in ("library", "auto"):
+        x = torch.randn(2, 4, 6, 6)
+        calls(lambda x: norm(F.conv2d(x, model[0].expand(4, 1, 3, 3), groups=4)), x, freeze=True, products=products)
 
 
 def test_a_fused_optimizers_step_and_a_write_to_a_permuted_weight_are_not_ignored():

@@ -1,0 +1,1 @@
+"""Products whose weights `fuser.passes.strips` has laid out for the microkernel."""

@@ -1,0 +1,107 @@
+"""Choose how a CPU walks a kernel whose right operands lie in strips, and so need no packing.
+
+    parallel for each point of the batch axes, each block of rows, each strip, and each run of the block's rows:
+        for each block of the depth:
+            note where the left operand's runs start, or else stage it
+            for each few rows:
+                add them times the strip's block to the sums, and prefetch some of the strip's next block
+                if that was the last block: do the effects, on those sums
+
+A thread's strips follow each other in memory, so it reads the weights as one stream. How a sum is divided depends on
+its depth alone, so results repeat with any number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from fuser.kernel.ir import KernelIR, Load
+from fuser.kernel.products import Product, Products
+from fuser.symbolic import sizes
+from fuser.symbolic.index import Axis, Index, divide, extent_of, flatten
+from fuser.symbolic.sizes import ceildiv
+from fuser.targets.c.products.schedule import VECTOR
+
+# On a Zen 5, ResNet-50's layers were within 3% of each other from 128 to 420 rows, and from 128 to 384 terms.
+MOST_ROWS, DEEPEST_BLOCK = 384, 256
+ROWS_OF_A_TASK = 6  # the microkernel's height
+SHORTEST_BLOCK = 32  # If no longer one divides a run, the operand is staged.
+
+
+@dataclass(frozen=True)
+class StripSchedule:
+    products: Products
+    width: int  # the columns of a task
+    is_swapped: bool  # The results are contiguous along the rows of `products`.
+
+    @property
+    def label(self) -> str:
+        return "product_of_strips"
+
+    @property
+    def kernel(self) -> KernelIR:
+        return self.products.kernel
+
+    @property
+    def most_rows(self) -> int:
+        rows = extent_of(self.products.rows)
+        return min(ceildiv(rows, ROWS_OF_A_TASK) * ROWS_OF_A_TASK, MOST_ROWS) if isinstance(rows, int) else MOST_ROWS
+
+
+def block_of(depth: Sequence[Axis]) -> int:
+    """How many terms are summed at a time. If it can, it holds whole runs of the innermost axis, or divides one."""
+    runs, run = int(extent_of(depth[:-1])), int(depth[-1].extent)
+    if run <= DEEPEST_BLOCK:
+        return ceildiv(runs, ceildiv(runs, DEEPEST_BLOCK // run)) * run
+    even = ceildiv(ceildiv(run, ceildiv(run, DEEPEST_BLOCK)), VECTOR) * VECTOR
+    dividing = (terms for terms in range(DEEPEST_BLOCK, SHORTEST_BLOCK - 1, -1) if run % terms == 0)
+    return even if runs == 1 else next(dividing, even)
+
+
+def by_stride(axes: Iterable[Axis], index: Index) -> tuple[Axis, ...]:
+    """The outermost first."""
+    return tuple(sorted(axes, key=lambda axis: -sizes.typical(index.coefficient(axis))))
+
+
+def choose_strips(products: Products) -> StripSchedule | None:
+    """None unless each product's weight is in strips, and the kernel reads neighbouring columns of each together."""
+    kernel = products.kernel
+    if not all(op.strip and not op.transformed for op in kernel.contracts.values()):
+        return None
+    weight = kernel.contracts[products.products[0].ref].args[1]
+    is_swapped = products.products[0].pairs[0][1] != weight
+    way = products.transposed() if is_swapped else products
+    weights = [kernel.body[each.pairs[0][1]] for each in way.products]
+    if not way.columns or not all(isinstance(each, Load) and not each.args for each in weights):
+        return None
+    ordered = (each._replace(axes=by_stride(each.axes, load.index)) for each, load in zip(way.products, weights))
+    way = replace(way, columns=by_stride(way.columns, weights[0].index), products=tuple(ordered))
+    widths = {_adjacent_columns(way, each) for each in way.products}
+    if len(widths) > 1 or not (width := widths.pop()) or any(way.checks(depth, False) for depth in way.by_depth):
+        return None
+    return StripSchedule(way, width, is_swapped and bool(way.rows))
+
+
+def _adjacent_columns(products: Products, product: Product) -> int | None:
+    """How many columns at a time lie in one strip, counted from the first on. The microkernel reads whole vectors."""
+    kernel, columns, ((_, weight),) = products.kernel, products.columns, product.pairs
+    strip = kernel.contracts[product.ref].strip
+    top = kernel.body[weight].index - flatten(product.axes) * strip
+    if weight != kernel.contracts[product.ref].args[1] or not kernel.along(top).isdisjoint(product.axes):
+        return None
+    number = divide(flatten(columns), strip, kernel.facts)
+    start = top - flatten(columns) + number * strip - number * sizes.mul(extent_of(product.axes), strip)
+    if kernel.along(start).isdisjoint(columns) and _is_a_multiple(start, strip):
+        return strip
+    for inner in (columns[first:] for first in range(len(columns))):  # such as half of a head, in a rotary embedding
+        if kernel.along(top - flatten(inner)).isdisjoint(inner) and extent_of(inner) in range(
+            VECTOR, strip + 1, VECTOR
+        ):
+            return int(extent_of(inner))
+    return None
+
+
+def _is_a_multiple(index: Index, divisor: int) -> bool:
+    numbers = index.constant, *(weight for _, weight in index.terms)
+    return all(sizes.exact_quotient(number, divisor) is not None for number in numbers)
