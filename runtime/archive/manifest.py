@@ -136,8 +136,19 @@ class Weight:
         return tuple(self.shape[dim] for dim in self.order)
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        return strides_of(self.shape, self.order)
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def strides_of(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * shape[dim]
+    return tuple(strides)
 
 
 @dataclass(frozen=True)
@@ -156,9 +167,7 @@ class Target:
     instruction_sets: tuple[str, ...] = ()  # of C kernels, from the baseline up
     libraries: tuple[tuple[str, ...], ...] = ()  # only without `interface`: the names of the C kernels in each library
     interface: int = 0  # the version of the C interface of the target's one library, or 0 if it has none
-    obstacles: tuple[
-        Obstacle, ...
-    ] = ()  # If there are any, that library holds the kernels but cannot run the programs.
+    obstacles: tuple[Obstacle, ...] = ()  # If there are any, that library holds only the kernels.
 
 
 @dataclass(frozen=True)

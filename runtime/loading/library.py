@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from fuser.runtime.archive.manifest import Archive, native_member
-from fuser.runtime.errors import EmptyStackError, SizeError, UnsupportedError, UsageError
+from fuser.runtime.errors import SizeError, UnsupportedError, UsageError
 from fuser.runtime.loading import dlpack
 from fuser.runtime.loading.dlpack import DLManagedTensor, DLTensor
 
 INTERFACE = 1  # the FUSER_VERSION that the structures below are of
 _EXCEPTIONS = (  # by `fuser_status`, from 1
-    UsageError, SizeError, IndexError, RuntimeError, MemoryError, UnsupportedError, ZeroDivisionError, EmptyStackError,
+    UsageError, SizeError, IndexError, RuntimeError, MemoryError, UnsupportedError, ZeroDivisionError,
 )  # fmt: skip
 
 

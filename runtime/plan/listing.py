@@ -122,3 +122,14 @@ def listing(plan: Plan, indent: str = "") -> Iterator[str]:
             for title, block, inner in zip(titles, task.instruction.blocks, task.blocks):
                 yield f"{indent}     {title}, with {_spell(block.captured)}:"
                 yield from listing(inner, indent + "     ")
+
+
+def origin_of(task: Task) -> str:
+    """The note that is added to an error from this task."""
+    instruction = task.instruction
+    if not hasattr(instruction, "line") or task.access.device is None:
+        return ""
+    is_named = isinstance(instruction, Launch | Call)
+    name = getattr(instruction, "kernel", None) or getattr(instruction, "op", type(instruction).__name__.lower())
+    what = name if is_named else f"a {name!r}"
+    return f"while fuser ran {what}, from {instruction.line}" if instruction.line else f"while fuser ran {what}"

@@ -119,8 +119,8 @@ class Toolchain:
         """Where to read the source, or to set a breakpoint in it."""
         return self._cache.file(code.name, _compiler_for(code).EXTENSION, code.source.encode())
 
-    def _kernel(self, code: Code) -> _Kernel:
-        key = hashlib.sha256(repr((_FORMAT, code, _compiler_for(code).fingerprint(code))).encode()).hexdigest()
+    def _kernel(self, code: Code, *how: str) -> _Kernel:
+        key = hashlib.sha256(repr((_FORMAT, code, _compiler_for(code).fingerprint(code), *how)).encode()).hexdigest()
         return _kernels.setdefault((self._cache.folder, key), _Kernel(key))
 
     def _build(self, code: Code, kernel: _Kernel) -> Binary:
@@ -138,17 +138,20 @@ class Toolchain:
         return kernel.binary
 
     def _objects(self, code: Code) -> list[Binary]:
-        """The object files of its `links`. They are cached as kernels are, but not counted."""
-        objects = []
-        for link in native.links_of(code):
-            entry = self._kernel(link)
-            with entry.lock:
-                entry.binary = entry.binary or self._cache.get(entry.key)
-                if entry.binary is None:
-                    entry.binary = native.build_object(link, self.source_path(link))
-                    self._cache.put(entry.key, entry.binary)
-                objects.append(entry.binary)
-        return objects
+        return [self.build_object(link) for link in native.links_of(code)]
+
+    def build_object(self, code: Code, flags: Sequence[str] = (), is_counted: bool = False) -> Binary:
+        """An object file of C, which is cached as a kernel is."""
+        entry = self._kernel(code, "object", *flags)
+        with entry.lock, needing_room():
+            entry.binary = entry.binary or self._cache.get(entry.key)
+            count = counters.count_hit if entry.binary else counters.count_compilation
+            if entry.binary is None:
+                entry.binary = native.build_object(code, self.source_path(code), flags)
+                self._cache.put(entry.key, entry.binary)
+            if is_counted:
+                count()
+            return entry.binary
 
 
 def batches(codes: Iterable[Code], workers: int) -> list[list[Code]]:

@@ -51,7 +51,7 @@ def export(
     names = export_targets(targets)
     sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
     records, tensors = weights.finish()
-    built, members = build_targets(sources, [options_for(name, settings, standalone) for name in names])
+    built, members = build_targets(sources, records, [options_for(name, settings, standalone) for name in names])
     if standalone and (left := {op for each in built.values() for op in each.operators} - _IN_C):
         raise UnsupportedError(f"the model cannot run without PyTorch, which has to run {', '.join(sorted(left))}")
     entries = {name: source.entry for name, source in sources.items()}

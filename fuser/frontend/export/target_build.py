@@ -9,30 +9,33 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.frontend.export.arguments.space import renamed
+from fuser.frontend.export.libraries import Library, library_for_cpu
 from fuser.frontend.export.sources import EntrySource
 from fuser.options import Options
 from fuser.pipeline import compile_graph
-from fuser.runtime.archive.manifest import Target, kernel_member, library_member, program_member, source_member
+from fuser.runtime.archive.manifest import Target, Weight, kernel_member, native_member, program_member, source_member
 from fuser.runtime.errors import UnsupportedError
+from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
-from fuser.runtime.program.records import Call, Require
+from fuser.runtime.program.records import Call, Program, Require
 from fuser.runtime.program.traversal import parts_of, rewritten
 from fuser.runtime.program.values import OperatorName
 from fuser.runtime.python import saving
 from fuser.runtime.python.support.operators import find_operator, schema_text
 from fuser.runtime.python.support.users_kernel import UsersLaunch
 from fuser.runtime.toolchain import Toolchain, run_parallel
-from fuser.runtime.toolchain.c import native, processors
 from fuser.torch_private import exported_programs
 
 
 def build_targets(
-    sources: Mapping[str, EntrySource], each_target: Sequence[Options]
+    sources: Mapping[str, EntrySource], weights: Sequence[Weight], each_target: Sequence[Options]
 ) -> tuple[dict[str, Target], dict[str, bytes]]:
     """The manifest's records of the targets, and the archive's members."""
     members: dict[str, bytes] = {}
     codes: list[Code] = []
-    schemas: dict[str, dict[str, str]] = {}
+    targets: dict[str, Target] = {}
+    libraries: dict[str, Library] = {}
+    entries = {name: source.entry for name, source in sources.items()}
     for options in each_target:
         target = options.target
         programs = {
@@ -41,37 +44,30 @@ def build_targets(
             for case, (graph, examples) in enumerate(make(options) for make in source.graphs)
         }
         parts = list(parts_of(programs))
-        codes += {each.name: each for each in parts if isinstance(each, Code)}.values()
-        schemas[target] = _schemas(parts, target)
+        its_codes = list({each.name: each for each in parts if isinstance(each, Code)}.values())
+        codes += its_codes
+        targets[target] = Target({each.name: {} for each in its_codes}, _schemas(parts, target))
+        as_read: dict[str, list[Program]] = {name: [] for name in sources}
         for (name, case), program in programs.items():
-            saved = rewritten(program, functools.partial(_as_saved, sources[name].names))
-            members[program_member(target, name, case)] = saving.to_json(saved).encode()
+            text = saving.to_json(rewritten(program, functools.partial(_as_saved, sources[name].names)))
+            members[program_member(target, name, case)] = text.encode()
+            as_read[name].append(serial.from_json(text, Program))
+        if target == "cpu":
+            libraries[target] = library_for_cpu(its_codes, entries, as_read, weights)
 
     members |= {source_member(each.target, each.name): each.source.encode() for each in codes}
-    in_c, sets = [each for each in codes if each.target == "cpu"], tuple(processors.instruction_sets())
-    count = -(-len(in_c) // native.MOST_JOINED)  # The bytes must not depend on the number of workers.
-    libraries = [in_c[first::count] for first in range(count)]
-    wanted: dict[str | Code, Code] = {
-        library_member(number, each): replace(native.joined(library), target=f"cpu-{each}")
-        for number, library in enumerate(libraries)
-        for each in sets
-    }
-    wanted |= {each: each for each in codes if each.target != "cpu"}
-    jobs = [functools.partial(Toolchain().build, code) for code in wanted.values()]
-    kernels: dict[str, dict[str, Mapping[str, int]]] = {target: {} for target in schemas}
-    for key, binary in zip(wanted, run_parallel(jobs, each_target[0].workers, "fuser: building kernels")):
-        if isinstance(key, str):
-            members[key] = binary.image
-        else:
-            kernels[key.target][key.name] = binary.metadata
-            members[kernel_member(key.target, key.name, "cubin")] = binary.image
-            members[kernel_member(key.target, key.name, "ptx")] = binary.ptx.encode()
-    targets = {name: Target(kernels[name], schemas[name]) for name in schemas}
-    if "cpu" in targets:
-        held = tuple(tuple(each.name for each in library) for library in libraries)
-        targets["cpu"] = Target(
-            {each.name: {} for each in in_c}, schemas["cpu"], processors.platform_name(), sets, held
-        )
+    for_gpus = [each for each in codes if each.target != "cpu"]
+    jobs = [functools.partial(Toolchain().build, code) for code in for_gpus]
+    objects = [job for library in libraries.values() for job in library.objects]
+    binaries = run_parallel([*jobs, *objects], each_target[0].workers, "fuser: building kernels")
+    for code, binary in zip(for_gpus, binaries):
+        launched = {**targets[code.target].kernels, code.name: binary.metadata}
+        targets[code.target] = replace(targets[code.target], kernels=launched)
+        members[kernel_member(code.target, code.name, "cubin")] = binary.image
+        members[kernel_member(code.target, code.name, "ptx")] = binary.ptx.encode()
+    for target, library in libraries.items():
+        members[native_member(target)] = library.linked()
+        targets[target] = library.described(targets[target])
     return targets, members
 
 

@@ -35,18 +35,18 @@ C_TYPES = {spelling.signature: spelling.c_memory for spelling in SPELLINGS.value
 FUNCTION = """\
 typedef struct {{ {fields} }} {name}_arguments;
 
-static inline int {name}_run(int64_t begin, int64_t end{declared}) {{
+static inline int {name}_run(fz_scratch *scratch, int64_t begin, int64_t end{declared}) {{
     int status = 0;
 {body}
     return status;
 }}
 
-static int {name}_tasks(const void *shared, int64_t begin, int64_t end) {{
+static int {name}_tasks(fz_scratch *scratch, const void *shared, int64_t begin, int64_t end) {{
     const {name}_arguments *a = shared;
-    return {name}_run(begin, end{unpacked});
+    return {name}_run(scratch, begin, end{unpacked});
 }}
 
-int {name}(int threads{declared}) {{
+int {name}(fz_threads threads{declared}) {{
     const {name}_arguments a = {{{names}}};
     return fz_parallel(threads, {tasks}, {work}, {name}_tasks, &a);
 }}
@@ -167,7 +167,7 @@ class _CPrinter(NestPrinter):
                 raise NotImplementedError(f"C has no {type(statement).__name__}")
 
     def with_scratch(self, scratch: ir.Scratch) -> None:
-        """Nested blocks on the heap are one allocation, which the C library then keeps for the next call."""
+        """Nested blocks on the heap are one allocation, which is then kept for the next call."""
         if scratch.on_stack:
             name, element = scratch.buffer.name, SPELLINGS[scratch.buffer.dtype].c_memory
             self.scratch.add(scratch.buffer)
@@ -179,14 +179,14 @@ class _CPrinter(NestPrinter):
             nested.append(body[0])
         lines = (sizes.ceildiv(sizes.mul(each.length, each.buffer.dtype.itemsize), CACHE_LINE) for each in nested)
         starts = [self.parameters.size(each) for each in itertools.accumulate(lines, sizes.add, initial=0)]
-        self.line(f"char *{heap} = __builtin_malloc(({starts[-1]} + 1) * {CACHE_LINE});")
+        self.line(f"char *{heap} = fz_borrow(scratch, ({starts[-1]} + 1) * {CACHE_LINE});")
         with self.indented(f"if ({heap}) {{", "} else status = -1;"):
             for each, start in zip(nested, starts):
                 self.scratch.add(each.buffer)
                 element = SPELLINGS[each.buffer.dtype].c_memory
                 self.line(f"{element} *restrict {each.buffer.name} = fz_cache_line({heap}, {start});")
             self.block(body)
-            self.line(f"__builtin_free({heap});")
+            self.line(f"fz_give_back(scratch, {heap});")
 
     def loop_in_runs(self, loop: ir.For, taken: e.Local, most: int) -> None:
         counter = rest = self.expression(loop.counter)

@@ -30,8 +30,7 @@ typedef enum {
     FUSER_RUNTIME_ERROR = 4,     /* RuntimeError: another value is wrong, such as an integer divisor of zero */
     FUSER_MEMORY_ERROR = 5,      /* MemoryError */
     FUSER_UNSUPPORTED_ERROR = 6, /* fuser.UnsupportedError: it cannot run on this machine, or without PyTorch */
-    FUSER_DIVISION_ERROR = 7,    /* ZeroDivisionError: in arithmetic on sizes and numbers */
-    FUSER_EMPTY_STACK_ERROR = 8  /* EmptyStackError */
+    FUSER_DIVISION_ERROR = 7     /* ZeroDivisionError: in arithmetic on sizes and numbers */
 } fuser_status;
 
 typedef struct {
@@ -147,6 +146,9 @@ fuser_status fuser_new_instance(fuser_model *model, const fuser_instance *origin
                                 fuser_error *error);
 void fuser_free_instance(fuser_instance *instance);
 
+/* The instance's own copy of a weight, for as long as the instance lives. NULL unless that weight is state. */
+void *fuser_state(fuser_instance *instance, int32_t weight);
+
 /* ---- Running ---- */
 
 typedef struct {
@@ -164,8 +166,10 @@ typedef struct {
 /* The operands are checked before anything is written. */
 fuser_status fuser_run(fuser_instance *instance, fuser_call *call, fuser_error *error);
 
-/* For fuser's executor in Python, which runs the files that also need PyTorch: the address of a kernel, or NULL. */
-void (*fuser_kernel(int32_t number))(void);
+/* ---- Only for fuser's executor in Python, which runs the files that also need PyTorch ---- */
+
+void (*fuser_kernel(const char *instruction_set, int32_t number))(void);
+void fuser_use_openmp(void *parallel, void *thread_num, void *num_threads);
 
 #ifdef __cplusplus
 }

@@ -17,9 +17,11 @@ from fuser.runtime.archive.manifest import (
     Target,
     kernel_member,
     library_member,
+    native_member,
     program_member,
 )
-from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError
+from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError, unknown_here
+from fuser.runtime.native import distribution
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.records import Program, variants_of
 from fuser.runtime.program.traversal import parts_of
@@ -49,19 +51,35 @@ class _Prebuilt(Toolchain):
     def __init__(self, archive: Archive[torch.Tensor], placement: Placement) -> None:
         super().__init__()
         self.archive, self.placement = archive, placement
-        self.libraries: dict[str, ctypes.CDLL] = {}
-        for number, kernels in enumerate(archive.manifest.targets[placement.target].libraries):
-            image = archive.members[library_member(number, placement.instruction_set)]
-            try:
-                library = native.open_library(Binary("library", "cpu", image), self._cache)
-            except OSError as error:
-                raise UnsupportedError(f"{archive.origin}: this system cannot load its C kernels: {error}") from None
-            self.libraries |= dict.fromkeys(kernels, library)
+        self.addresses = self._c_kernels(archive.manifest.targets["cpu"]) if placement.target == "cpu" else {}
+
+    def _c_kernels(self, target: Target) -> dict[str, int | None]:
+        """A file with no executor in C has several libraries for each instruction set, which export their kernels."""
+        instruction_set = self.placement.instruction_set
+        if target.interface > distribution.INTERFACE:
+            raise unknown_here(f"{self.archive.origin}: its library has version {target.interface} of the C interface")
+        if target.interface:
+            find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int32)
+            kernel = find(("fuser_kernel", self._library(native_member("cpu"))))
+            return {name: kernel(instruction_set.encode(), number) for number, name in enumerate(target.kernels)}
+        libraries = (self._library(library_member(number, instruction_set)) for number in range(len(target.libraries)))
+        functions = (
+            (name, getattr(each, name, None)) for each, names in zip(libraries, target.libraries) for name in names
+        )
+        return {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions}
+
+    def _library(self, member: str) -> ctypes.CDLL:
+        try:
+            return native.open_library(Binary("library", "cpu", self.archive.members[member]), self._cache)
+        except OSError as error:
+            raise UnsupportedError(f"{self.archive.origin}: this system cannot load its C kernels: {error}") from None
 
     def load(self, code: Code) -> Callable[..., Any]:
         archive, placement, target = self.archive, self.placement, self.placement.target
         if target == "cpu":
-            return native.function_of(code, self.libraries[code.name])
+            if not (address := self.addresses[code.name]):
+                raise UsageError(f"{archive.origin}: the file is damaged: its library lacks the kernel {code.name}")
+            return native.prototype_of(code)(address)
         cubin, ptx = (archive.members[kernel_member(target, code.name, each)] for each in ("cubin", "ptx"))
         metadata = dict(archive.manifest.targets[target].kernels[code.name])
         binary = Binary(code.name, target, cubin, ptx.decode(), metadata=metadata)
@@ -130,7 +148,7 @@ def _check_agreement(program: Program, entry: Entry, target: Target) -> None:
         or not all(map(_has_its_keys, branches))
     ):
         raise ValueError("the inputs and outputs are not those of the manifest")
-    held = {name for each in target.libraries for name in each} if target.platform else target.kernels
+    held = {name for each in target.libraries for name in each} if target.libraries else target.kernels
     steps = (
         step for each in program.kernels.values() for variant in variants_of(each.buckets) for step in variant.steps
     )

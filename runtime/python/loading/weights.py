@@ -31,7 +31,7 @@ def over(memory: memoryview, weight: Weight) -> torch.Tensor:
 
 
 def in_models_order(stored: torch.Tensor, weight: Weight) -> torch.Tensor:
-    return stored.as_strided(weight.shape, strides_of(weight.shape, weight.order))
+    return stored.as_strided(weight.shape, weight.strides)
 
 
 def as_bytes(archive: Archive[torch.Tensor]) -> Archive[memoryview]:
@@ -52,10 +52,3 @@ def placed(archive: Archive[torch.Tensor], device: torch.device, state: bool) ->
     with torch.inference_mode(False):  # State that was made in that mode could not be written outside it.
         moved = {key: archive.tensors[key].to(device, copy=state) for key in {each.key for each in weights}}
     return {each.names[0]: in_models_order(moved[each.key], each) for each in weights}
-
-
-def strides_of(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim], step = step, step * shape[dim]
-    return tuple(strides)

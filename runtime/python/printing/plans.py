@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 
 from fuser.runtime.plan.accesses import written
+from fuser.runtime.plan.listing import origin_of
 from fuser.runtime.plan.tasks import COMPUTE, POOL, Enter, Leave, Mode, Plan, Task
 from fuser.runtime.program.formula import checked_name, to_python
-from fuser.runtime.program.records import Call, Collective, Feed, Launch, Program, View, Wait
+from fuser.runtime.program.records import Collective, Feed, Launch, Program, View, Wait
 from fuser.runtime.program.values import Device
 from fuser.runtime.python.gpu.devices import Cuda
 from fuser.runtime.python.gpu.lanes import Lanes
@@ -36,17 +37,6 @@ def print_program(
     printer = _Printer(program, device, loader, accelerator, watchers, names_kernels)
     printer.print_program(plan, trust_inputs)
     return printer.source
-
-
-def _origin(task: Task) -> str:
-    """The note that is added to an error from this task."""
-    instruction = task.instruction
-    if not hasattr(instruction, "line") or task.access.device is None:
-        return ""
-    is_named = isinstance(instruction, Launch | Call)
-    name = getattr(instruction, "kernel", None) or getattr(instruction, "op", type(instruction).__name__.lower())
-    what = name if is_named else f"a {name!r}"
-    return f"while fuser ran {what}, from {instruction.line}" if instruction.line else f"while fuser ran {what}"
 
 
 class _Printer:
@@ -135,7 +125,7 @@ class _BlockPrinter:
         lanes = f"with {hold(Lanes)}({hold(self.printer.accelerator)}, {hold(streams)}) as lanes"
         with source.under(lanes) if needs_lanes else nullcontext():
             for task in self.tasks:
-                source.origin = _origin(task)
+                source.origin = origin_of(task)
                 self.task(task)
             for name in fed_and_written:
                 line(f"if fed_{name} is not given_{name}: checks.copy_back(given_{name}, fed_{name})")

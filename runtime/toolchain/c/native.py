@@ -1,7 +1,7 @@
 """The "cpu" target: C, built as a shared library for this machine's processor and called as a built-in function.
 
 A target such as "cpu-avx2" is built for any processor with that instruction set, for saving in a file. Such a library
-does not refer to Python, and is called through ctypes.
+does not refer to Python, and is called through ctypes. The compiler may then be one for another kind of processor.
 
 A library links no OpenMP runtime. It is handed PyTorch's, since two thread pools would fight over the cores.
 """
@@ -22,6 +22,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.program.code import Code, c_type_of
@@ -92,12 +93,17 @@ def build(code: Code, path: Path, members: Sequence[Code] = (), objects: Sequenc
 
 def links_of(code: Code) -> list[Code]:
     """Each of its `links` as code of its own, which is the same for all kernels of a target that link it."""
-    return [Code(_named("linked", source), code.target, source, ()) for source in code.links]
+    return [unit("linked", code.target, source) for source in code.links]
 
 
-def build_object(link: Code, path: Path) -> Binary:
+def build_object(code: Code, path: Path, flags: Sequence[str] = ()) -> Binary:
     """An object file. A library that it is linked into keeps its functions to itself."""
-    return _compile(link, path, link.source, _OBJECT_FLAGS)
+    return _compile(code, path, code.source, (*_OBJECT_FLAGS, *flags))
+
+
+def unit(kind: str, target: str, source: str) -> Code:
+    """Source that is no single kernel."""
+    return Code(_named(kind, source), target, source, ())
 
 
 def _compile(code: Code, path: Path, source: str, flags: Sequence[str], objects: Sequence[Binary] = ()) -> Binary:
@@ -108,12 +114,27 @@ def _compile(code: Code, path: Path, source: str, flags: Sequence[str], objects:
             file.write_bytes(binary.image)
         command = [*c_compiler(), *c_flags(code.target), *flags, *map(str, inputs), "-x", "c", "-", "-o", str(output)]
         command += [] if "-c" in flags else ["-lm"]
-        source = f"#line 1 {json.dumps(path.name)}\n{source}"
-        in_english = os.environ | {"LC_ALL": "C"}  # so that a full disk can be told from a bug
-        result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", env=in_english)
-        if result.returncode:
-            raise BuildError(code.name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
+        _run(command, f"#line 1 {json.dumps(path.name)}\n{source}", code.name, path)
         return Binary(code.name, code.target, output.read_bytes())
+
+
+def _run(command: Sequence[str], source: str, name: str, path: Path) -> None:
+    in_english = os.environ | {"LC_ALL": "C"}  # so that a full disk can be told from a bug
+    result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", env=in_english)
+    if result.returncode:
+        raise BuildError(name, path, f"{command[0]} exited with {result.returncode}:\n{result.stderr}")
+
+
+def link(objects: Sequence[Binary]) -> bytes:
+    """A shared library that may start threads, and that names no library which it does not use."""
+    with tempfile.TemporaryDirectory(prefix="fuser-") as folder:
+        inputs = [Path(folder, f"{number}.o") for number in range(len(objects))]
+        for file, binary in zip(inputs, objects):
+            file.write_bytes(binary.image)
+        as_needed = ["-Wl,--as-needed"] if sys.platform == "linux" else []
+        command = [*c_compiler(), "-shared", "-pthread", *as_needed, *map(str, inputs), "-lm"]
+        _run([*command, "-o", str(output := Path(folder, "model.so"))], "", "library", Path(folder))
+        return output.read_bytes()
 
 
 def joined(codes: Sequence[Code]) -> Code:
@@ -146,21 +167,33 @@ def open_library(binary: Binary, cache: DiskCache) -> ctypes.CDLL:
 
 
 def function_of(code: Code, library: ctypes.CDLL) -> Callable[..., int]:
-    types = [c_type_of(each.type) for each in code.parameters]
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *types)((code.name, library))
+    return prototype_of(code)((code.name, library))
+
+
+def prototype_of(code: Code) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *(c_type_of(each.type) for each in code.parameters))
+
+
+def compilers_platform() -> tuple[str, str]:
+    """The operating system and the kind of processor that `c_compiler()` builds for, as `platform` spells them."""
+    triple = _answer(c_compiler(), "-dumpmachine")
+    return "Linux" if "linux" in triple else platform.system(), triple.partition("-")[0] or platform.machine()
 
 
 @functools.cache
+def _answer(compiler: tuple[str, ...], question: str) -> str:
+    # In a session of its own, so that Ctrl-C cannot kill it and leave a wrong answer cached.
+    return subprocess.run([*compiler, question], capture_output=True, start_new_session=True).stdout.decode("latin-1")
+
+
 def _is_clang(compiler: tuple[str, ...]) -> bool:
     """The name does not tell: on macOS, gcc is clang."""
-    # In a session of its own, so that Ctrl-C cannot kill it and leave a wrong answer cached.
-    asked = subprocess.run([*compiler, "--version"], capture_output=True, start_new_session=True)
-    return b"clang" in asked.stdout
+    return "clang" in _answer(compiler, "--version")
 
 
 def _isa_flags(target: str) -> list[str]:
     if target != "cpu":
-        return list(processors.instruction_sets()[target.removeprefix("cpu-")])
+        return list(processors.instruction_sets(compilers_platform()[1])[target.removeprefix("cpu-")])
     machine = platform.machine()
     if machine == "x86_64":
         # For Intel's processors, compilers default to half of AVX-512's width. PyTorch's own kernels use all of it.

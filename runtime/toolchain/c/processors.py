@@ -7,6 +7,7 @@ import platform
 import torch
 
 # By processor, from the baseline up. The wider sets are PyTorch's own, so that its test of the processor serves.
+# A model's library makes the same test in runtime/native/include/cpu.c.
 _FLAGS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "baseline": ("-march=x86-64",),
@@ -21,9 +22,9 @@ def platform_name() -> str:
     return f"{platform.system()} {platform.machine()}"
 
 
-def instruction_sets() -> dict[str, tuple[str, ...]]:
-    """Those of this kind of processor, with their compiler flags."""
-    return _FLAGS.get(platform.machine(), {"baseline": ()})
+def instruction_sets(machine: str = "") -> dict[str, tuple[str, ...]]:
+    """Those of a kind of processor, or else of this one's, with their compiler flags."""
+    return _FLAGS.get(machine or platform.machine(), {"baseline": ()})
 
 
 def supported() -> list[str]:

@@ -29,9 +29,8 @@ from fuser.frontend.export.state.observer import ask_what_is_squeezed
 from fuser.frontend.export.tracing.argument_views import ArgumentViews
 from fuser.frontend.export.tracing.capture import Captured
 from fuser.frontend.export.tracing.weight_table import Held
-from fuser.runtime.archive.manifest import ArgumentView
+from fuser.runtime.archive.manifest import ArgumentView, strides_of
 from fuser.runtime.errors import UnsupportedError
-from fuser.runtime.python.loading.weights import strides_of
 from fuser.torch_private import exported_programs, operators
 from fuser.torch_private.export_tracing import RECURRENT, LayoutChanged, Tracing
 from fuser.torch_private.exported_programs import example_of, pytree

@@ -28,16 +28,20 @@
 
 #define FZ_DECLARE_DOT(name, element, sum) \
     __attribute__((visibility("hidden"))) void fz_pack_##name( \
-        sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth); \
+        sum *panel, const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth) \
+        FZ_LINKED(fz_pack_##name); \
     __attribute__((visibility("hidden"))) void fz_dot_##name( \
         sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step, int64_t lines, \
-        const sum *panel, int64_t panel_lines, int64_t depth, int accumulate); \
+        const sum *panel, int64_t panel_lines, int64_t depth, int accumulate) \
+        FZ_LINKED(fz_dot_##name); \
     __attribute__((visibility("hidden"))) void fz_dot_plain_##name( \
         sum *acc, int64_t pitch, const element *data, const int64_t *starts, int64_t step, int64_t lines, \
-        const element *plain, int64_t plain_pitch, sum *panel, int64_t panel_lines, int64_t depth, int accumulate); \
+        const element *plain, int64_t plain_pitch, sum *panel, int64_t panel_lines, int64_t depth, int accumulate) \
+        FZ_LINKED(fz_dot_plain_##name); \
     __attribute__((visibility("hidden"))) void fz_dot_few_##name( \
         sum *acc, int64_t pitch, const element *left, const int64_t *left_starts, int64_t left_step, int64_t rows, \
-        const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth, int accumulate);
+        const element *data, const int64_t *starts, int64_t step, int64_t lines, int64_t depth, int accumulate) \
+        FZ_LINKED(fz_dot_few_##name);
 
 FZ_DECLARE_DOT(f32, float, float)
 FZ_DECLARE_DOT(f64, double, double)

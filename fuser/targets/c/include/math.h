@@ -18,6 +18,14 @@
 
 #define FZM_INLINE static inline __attribute__((always_inline))
 
+/* It ends the declaration of each function that is linked to kernels. An exported model's library holds a build of
+   that function for each instruction set, so each needs a symbol of its own. */
+#ifdef FZ_BUILD
+#define FZ_LINKED(function) __asm__(#function FZ_BUILD)
+#else
+#define FZ_LINKED(function)
+#endif
+
 #if defined(__FMA__) || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
 #define FZM_HAS_FMA
 FZM_INLINE float fz_fma_f32(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

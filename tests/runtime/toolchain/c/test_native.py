@@ -162,7 +162,7 @@ def linking(name, *links):
 @pytest.fixture
 def objects_built(monkeypatch):
     built, build = [], native.build_object
-    monkeypatch.setattr(native, "build_object", lambda link, path: built.append(link.target) or build(link, path))
+    monkeypatch.setattr(native, "build_object", lambda link, *rest: built.append(link.target) or build(link, *rest))
     return built
 
 

@@ -1,0 +1,1 @@
+"""Print a target's programs as C."""
