@@ -126,7 +126,8 @@ def _packed(tensors: Sequence[Tensor], lives: Mapping[str, range]) -> tuple[Plac
             if starts[other] < start + sizes[name]:
                 start = max(start, starts[other] + sizes[other])
         starts[name] = start
-    places, bits, beneath = [], dict[str, int](), dict[str, int]()  # `beneath` has sets of those bits
+    places: list[Place] = []
+    bits, beneath = dict[str, int](), dict[str, int]()  # `beneath` has sets of those bits
     for tensor in sorted(tensors, key=lambda each: starts[each.name]):
         above, implied = [], 0
         for other in sorted((each for each in beside[tensor.name] if each in bits), key=lambda each: -bits[each]):

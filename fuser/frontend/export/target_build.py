@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from fuser.runtime.program.values import OperatorName
 from fuser.runtime.python import saving
 from fuser.runtime.python.support.operators import find_operator, schema_text
 from fuser.runtime.python.support.users_kernel import UsersLaunch
-from fuser.runtime.toolchain import Toolchain, run_parallel
+from fuser.runtime.toolchain import Binary, Toolchain, run_parallel
 from fuser.torch_private import exported_programs
 
 
@@ -57,7 +57,7 @@ def build_targets(
 
     members |= {source_member(each.target, each.name): each.source.encode() for each in codes}
     for_gpus = [each for each in codes if each.target != "cpu"]
-    jobs = [functools.partial(Toolchain().build, code) for code in for_gpus]
+    jobs: list[Callable[[], Binary]] = [functools.partial(Toolchain().build, code) for code in for_gpus]
     objects = [job for library in libraries.values() for job in library.objects]
     binaries = run_parallel([*jobs, *objects], each_target[0].workers, "fuser: building kernels")
     for code, binary in zip(for_gpus, binaries):

@@ -64,7 +64,7 @@ class _Prebuilt(Toolchain):
             return {name: kernel(instruction_set.encode(), number) for number, name in enumerate(target.kernels)}
         libraries = (self._library(library_member(number, instruction_set)) for number in range(len(target.libraries)))
         functions = (
-            (name, getattr(each, name, None)) for each, names in zip(libraries, target.libraries) for name in names
+            (name, getattr(each, name, 0)) for each, names in zip(libraries, target.libraries) for name in names
         )
         return {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions}
 
