@@ -79,7 +79,7 @@ def inductors_bytes(row: dict[str, Any], chip: Any) -> int:
 def main_loop(ptx: str) -> tuple[int, int]:
     """The width of the accesses that move most of the main loop's bytes, and the bytes that a thread loads in it.
 
-    The main loop is the one whose own instructions move the most, among those with products if there are any.
+    The main loop is the one that is densest in products, and failing that the one whose own instructions move the most.
     With no loop, it is the whole kernel.
     """
     lines = ptx.partition("acq_rel")[0].splitlines()  # Only the last program to reach a counter runs what follows.
@@ -101,8 +101,8 @@ def main_loop(ptx: str) -> tuple[int, int]:
             moved[loop][width] += width
             loaded[loop] += width
     busy_loops = [loop for loop, widths in moved.items() if loop is not None and widths.total() >= VECTOR_BYTES]
-    multiplying = [loop for loop in busy_loops if any("mma" in lines[number] for number in loop)]
-    main = max(multiplying or busy_loops or moved, key=lambda loop: moved[loop].total())
+    density = {loop: sum("mma" in lines[number] for number in loop) / len(loop) for loop in busy_loops}
+    main = max(busy_loops or moved, key=lambda loop: (density.get(loop, 0), moved[loop].total()))
     return moved[main].most_common(1)[0][0], loaded[main]
 
 

@@ -154,7 +154,8 @@ class Room:
         for size, count in self._walked_loads(tiling):
             total += count / threads * (size / 8 if self.has_vectors else 2)
         for access in self._accesses():
-            total += scores * (access.dtype.itemsize / 4 if access.index.is_affine and self.has_vectors else 2)
+            address = 1.25 if form.lookup and isinstance(access, Load) else 2  # Scores on a diagonal share theirs.
+            total += scores * (access.dtype.itemsize / 4 if access.index.is_affine and self.has_vectors else address)
         for ref in form.for_each_score:
             op, has_rows = kernel.body[ref], form.varies_along(ref, form.rows)
             if isinstance(op, Load) and not has_rows:  # A thread has a quarter of the positions, and holds half.
