@@ -5,6 +5,8 @@ WORKERS ?= 2
 FIGURES ?= build/gpu.json
 
 AWKWARD := --workloads tests/performance/awkward.py
+PRODUCTS := --workloads tests/performance/products.py
+ATTENTION := --workloads tests/performance/attention.py
 BIN := $(VENV)/bin
 READY := $(if $(filter .venv,$(VENV)),.venv/installed)
 # The checkout comes first, whatever the environment holds.
@@ -46,6 +48,16 @@ bench: $(READY)
 	$(BIN)/python tests/performance/full_size.py $(AWKWARD) --dynamic
 	$(BIN)/python tests/performance/speed.py $(AWKWARD) $(ARGS)
 	$(BIN)/python tests/performance/speed.py --dynamic --backends eager,inductor,fuser,static $(ARGS)
+	FUSER_PRODUCTS=generated $(BIN)/python tests/performance/traffic.py $(PRODUCTS) $(ARGS)
+	$(BIN)/python tests/performance/speed.py $(PRODUCTS) $(ARGS)
+	$(BIN)/python tests/performance/speed.py $(PRODUCTS) --dynamic $(ARGS)
+	$(BIN)/python tests/performance/product_shapes.py
+	$(BIN)/python tests/performance/product_shapes.py --avx2 -k f32
+	$(BIN)/python tests/performance/traffic.py $(ATTENTION) $(ARGS)
+	$(BIN)/python tests/performance/traffic.py $(ATTENTION) --dynamic $(ARGS)
+	$(BIN)/python tests/performance/full_size.py $(ATTENTION)
+	$(BIN)/python tests/performance/speed.py $(ATTENTION) $(ARGS)
+	$(BIN)/python tests/performance/attention_peers.py
 	$(BIN)/python tests/performance/ops.py
 	$(BIN)/python tests/performance/calls.py
 
