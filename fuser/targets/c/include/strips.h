@@ -19,18 +19,22 @@
 
 void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t lines, int64_t runs,
                       int64_t length, const float *strip, int64_t width, int64_t columns, int accumulate,
-                      const float *ahead, int64_t wanted);
+                      const float *ahead, int64_t wanted)
+    FZ_LINKED(fz_dot_strip_f32);
 
 /* `pixels` is aligned to 64 bytes, and has room for tiles * (16 * channels + 16) elements. */
-void fz_winograd_pixels_f32(float *pixels, const float *data, const int64_t *starts, int64_t tiles, int64_t channels);
+void fz_winograd_pixels_f32(float *pixels, const float *data, const int64_t *starts, int64_t tiles, int64_t channels)
+    FZ_LINKED(fz_winograd_pixels_f32);
 
 /* `strip` has 16 * channels rows. `products` is aligned to 64 bytes, and has room for tiles * (16 * 64 + 16) elements. */
 void fz_winograd_sums_f32(float *sums, float *products, const float *pixels, int64_t tiles, int64_t channels,
-                          const float *strip, int64_t width, int64_t columns);
+                          const float *strip, int64_t width, int64_t columns)
+    FZ_LINKED(fz_winograd_sums_f32);
 
 /* Sums again, term by term, each result that is not finite. `weight` is [column][3][3][channel], with these steps. */
 void fz_winograd_mend_f32(float *sums, const float *data, const int64_t *starts, int64_t tiles, int64_t channels,
                           const float *weight, int64_t columns, int64_t column_step, int64_t row_step,
-                          int64_t tap_step, int64_t channel_step);
+                          int64_t tap_step, int64_t channel_step)
+    FZ_LINKED(fz_winograd_mend_f32);
 
 #pragma GCC visibility pop
