@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fuser.runtime.plan.accesses import access_of, written
@@ -49,6 +49,41 @@ def split(program: Program, constants: Mapping[str, Known], can_run: Callable[[I
             late.append((instruction, access))
     needed = {*(name for _, access in late for name in access.uses), *uses_in(program.outputs)}
     return Split(tuple(early), tuple(each for each, _ in late), tuple(name for name in known if name in needed))
+
+
+def needed_for(names: Iterable[str], instructions: Sequence[Instruction], program: Program) -> tuple[Instruction, ...]:
+    """Those of the instructions, which must be pure, without which the names could not be computed."""
+    needed, found = set(names), []
+    for instruction in reversed(instructions):
+        if not needed.isdisjoint((access := access_of(instruction, program.kernels)).defines):
+            found.append(instruction)
+            needed.update(access.uses)
+    return tuple(reversed(found))
+
+
+class Identities:
+    """Numbers the values of several programs by how they are made, so that the programs can share the equal ones."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def of(self, how_it_is_made: Hashable) -> int:
+        return self._numbers.setdefault(how_it_is_made, len(self._numbers))
+
+    def within(self, once: Sequence[Instruction], given: Mapping[str, Hashable], program: Program) -> dict[str, int]:
+        """`given` has what tells each constant from all others."""
+        found = {name: self.of(each) for name, each in given.items()}
+        for each in once:
+            if isinstance(each, View):
+                layout = each.result.dtype, each.result.shape, each.result.strides, each.offset
+                found[each.result.name] = self.of((found[each.base], layout))
+            elif isinstance(each, Launch):
+                made = [result.name for result in each.results]
+                operands = tuple(found.get(str(a), repr(a)) for a in each.arguments if a not in made)
+                found |= {name: self.of((each.kernel, operands, each.arguments.index(name))) for name in made}
+            else:
+                found |= {name: self.of(object()) for name in access_of(each, program.kernels).defines}
+        return found
 
 
 def _is_worth_keeping(results: set[Tensor | Result], operands: Sequence[Known]) -> bool:

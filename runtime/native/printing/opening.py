@@ -5,19 +5,18 @@ All programs share those values. A value is known by how it is made, so one that
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fuser.runtime.native.printing.blocks import ProgramPrinter
 from fuser.runtime.native.printing.kernels import KernelPrinter
 from fuser.runtime.native.printing.memory import array_of
 from fuser.runtime.native.printing.source import Array, Function, Value, string
-from fuser.runtime.plan.accesses import access_of
 from fuser.runtime.plan.arenas import aligned, static_bytes
-from fuser.runtime.plan.folding import Known, split
+from fuser.runtime.plan.folding import Identities, Known, needed_for, split
 from fuser.runtime.plan.planner import plan_program
 from fuser.runtime.plan.tasks import Task
-from fuser.runtime.program.records import Instruction, Launch, Program, Use, View
+from fuser.runtime.program.records import Launch, Program, Use, View
 from fuser.runtime.program.values import TensorBytes
 
 
@@ -26,7 +25,7 @@ class Opening:
         self.printer, self.function = printer, Function()
         self.nbytes = 0  # of all the values
         self._addresses: dict[int, str] = {}  # by identity
-        self._identities: dict[Hashable, int] = {}
+        self._identities = Identities()
 
     def folded(
         self, program: Program, weights: Mapping[str, tuple[int, Known]], scope: Mapping[str, Value]
@@ -42,9 +41,9 @@ class Opening:
         found = {**scope, **{name: self._constant(each) for name, each in constants.items()}}
 
         # A view costs nothing, so each call takes its own, and only the results of kernels are kept.
-        views = _needed_for(kept, [each for each in once if isinstance(each, View)], program)
+        views = needed_for(kept, [each for each in once if isinstance(each, View)], program)
         wanted = {*kept, *(each.base for each in views if isinstance(each, View))}
-        identities = self._identities_in(once, found)
+        identities = self._identities.within(once, found, program)
         results = [each for launch in once if isinstance(launch, Launch) for each in launch.results]
         new = {}
         for tensor in (each for each in results if each.name in wanted):
@@ -52,7 +51,7 @@ class Opening:
                 new[tensor.name] = self._reserve(identity, static_bytes(tensor) or 0)
             found[tensor.name] = array_of(tensor, self._addresses[identity], {})
         if new:
-            work = _needed_for(new, once, program)
+            work = needed_for(new, once, program)
             opening = Program((), (), (), dict.fromkeys(known), program.kernels, work, tuple(map(Use, new)))
             self._print(opening, {name: found[name] for name in known}, new, weights)
         others = {*program.constants, *found}.difference(each.name for each in program.inputs)
@@ -79,38 +78,14 @@ class Opening:
         with self.function.under(""):
             program.block(plan_program(opening, None), scope, addresses)
 
-    def _identity(self, how_it_is_made: Hashable) -> int:
-        return self._identities.setdefault(how_it_is_made, len(self._identities))
-
-    def _identities_in(self, instructions: Sequence[Instruction], scope: Mapping[str, Value]) -> dict[str, int]:
-        found = {name: self._identity(value) for name, value in scope.items()}
-        for each in instructions:
-            if isinstance(each, View):
-                layout = each.result.dtype, each.result.shape, each.result.strides, each.offset
-                found[each.result.name] = self._identity((found[each.base], layout))
-            elif isinstance(each, Launch):
-                made = [result.name for result in each.results]
-                operands = tuple(found.get(str(a), repr(a)) for a in each.arguments if a not in made)
-                found |= {name: self._identity((each.kernel, operands, each.arguments.index(name))) for name in made}
-        return found
-
     def _reserve(self, identity: int, nbytes: int) -> str:
         self._addresses[identity] = f"(run->folded + {self.nbytes})"
         self.nbytes += aligned(nbytes)
         return self._addresses[identity]
 
     def _constant(self, constant: TensorBytes) -> Array:
-        if (identity := self._identity(constant.memory)) not in self._addresses:
+        if (identity := self._identities.of(constant.memory)) not in self._addresses:
             address = self._reserve(identity, len(constant.memory))
             self.function.line(f"fz_upload(run, {address}, {string(constant.memory)}, {len(constant.memory)});")
         shape, strides = (tuple(map(str, each)) for each in (constant.shape, constant.strides))
         return Array(self._addresses[identity], constant.dtype, shape, strides)
-
-
-def _needed_for(names: Iterable[str], instructions: Sequence[Instruction], program: Program) -> tuple[Instruction, ...]:
-    needed, found = set(names), []
-    for instruction in reversed(instructions):
-        if not needed.isdisjoint((access := access_of(instruction, program.kernels)).defines):
-            found.append(instruction)
-            needed.update(access.uses)
-    return tuple(reversed(found))

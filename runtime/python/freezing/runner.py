@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fuser.runtime.program.records import Program
 from fuser.runtime.python.executor import Executor
-from fuser.runtime.python.freezing import folding
+from fuser.runtime.python.freezing.folding import Folder
 from fuser.runtime.toolchain import Toolchain
 from fuser.torch_private.running import borrowed, version_of
 
@@ -71,4 +71,4 @@ class FrozenRunner:
     def bind(self, weights: list[torch.Tensor]) -> Executor:
         """The executor does not keep the weights alive. It is dropped as soon as the memory of one is freed."""
         given = {position: borrowed(each) for position, each in zip(self.frozen, weights)}
-        return Executor(folding.bound(self.program, given, Toolchain()), trust_inputs=True)
+        return Executor(Folder(Toolchain()).bound(self.program, given), trust_inputs=True)

@@ -27,7 +27,7 @@ from fuser.runtime.program.records import Program, variants_of
 from fuser.runtime.program.traversal import parts_of
 from fuser.runtime.python import saving
 from fuser.runtime.python.executor import Executor
-from fuser.runtime.python.freezing import folding
+from fuser.runtime.python.freezing.folding import Folder
 from fuser.runtime.python.loading import weights
 from fuser.runtime.python.loading.calling import case_chooser
 from fuser.runtime.python.loading.placement import Placement
@@ -95,7 +95,7 @@ def bind(archive: Archive[torch.Tensor], placement: Placement, settings: Mapping
     """
     _check_operators(archive, placement.target)
     constants, toolchain = weights.placed(archive, placement.device, state=False), _Prebuilt(archive, placement)
-    bound: dict[str, Bound] = {}
+    bound, folder = dict[str, Bound](), Folder(toolchain)
     cases = ((name, *each) for name, whole in archive.manifest.entries.items() for each in enumerate(whole.cases))
     for name, case, entry in cases:
         member = program_member(placement.target, name, case)
@@ -106,7 +106,7 @@ def bind(archive: Archive[torch.Tensor], placement: Placement, settings: Mapping
             _check_agreement(program, entry, archive.manifest.targets[placement.target])
             program = replace(program, settings=replace(program.settings, **settings))
             held = enumerate(entry.weights, len(entry.operands))
-            program = folding.bound(program, {i: constants[each] for i, each in held if each in constants}, toolchain)
+            program = folder.bound(program, {i: constants[each] for i, each in held if each in constants})
             bound[name].executors.append(Executor(program, toolchain))
         except UnsupportedError as error:
             raise UnsupportedError(f"{archive.origin}: {error}") from None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,12 +26,18 @@ class PlacedProgram:
     ) -> None:
         self.archive, self.settings = weights.as_tensors(archive), settings
         self.placement = place(self.archive, target, device)
+        self._files = {each.obj for each in archive.tensors.values() if isinstance(each.obj, mmap.mmap)}
         self._bound: Mapping[str, Bound] = {}
         self._binding = threading.Lock()
 
     def bound(self) -> Mapping[str, Bound]:
+        """A weight that has been folded, or copied to a GPU, is not read again. So the mapped pages are given back."""
         with self._binding:
-            self._bound = self._bound or bind(self.archive, self.placement, self.settings)
+            if not self._bound:
+                self._bound = bind(self.archive, self.placement, self.settings)
+                for pages in self._files:
+                    with contextlib.suppress(OSError):  # They may be locked in memory.
+                        pages.madvise(mmap.MADV_DONTNEED)
         return self._bound
 
     def new_state(self, original: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:

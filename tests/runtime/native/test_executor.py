@@ -131,7 +131,7 @@ def resident_megabytes(path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
-def test_a_folded_weight_is_held_once_for_all_entry_points(tmp_path):
+def test_a_folded_weight_is_held_once_for_all_entry_points(tmp_path, monkeypatch):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -151,6 +151,13 @@ def test_a_folded_weight_is_held_once_for_all_entry_points(tmp_path):
     assert_close((program(x), program.twice(x)), (model(x), model.twice(x)))
     assert resident_megabytes(path) < 5  # of 16
     assert f".folded_bytes = {model.weight.nbytes}," in compiled.call_args.args[0]
+
+    monkeypatch.setenv("FUSER_CHECK_VALUES", "nan")
+    in_python = fuser.load(path)
+    assert_close(in_python.twice(x), model.twice(x))
+    executors = [each.executors[0] for each in in_python._dispatcher.placed().bound().values()]
+    large = {t.data_ptr() for each in executors for t in each.program.constants.values() if t.nbytes > 1 << 20}
+    assert len(large) == 2 and resident_megabytes(path) < 5  # the mapped weight, and its folded form
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import fuser
 from fuser.aten.importer import losses
 from fuser.runtime.program.records import Launch
-from fuser.runtime.python.freezing.folding import bound
+from fuser.runtime.python.freezing.folding import Folder
 from fuser.runtime.toolchain import Toolchain
 
 
@@ -116,7 +116,11 @@ def test_frozen_batch_norms_are_folded_and_the_work_on_weights_is_done_once(prod
         for i, each in enumerate(made.program.inputs)
         if each.is_frozen
     }
-    left = [each.kernel for each in bound(made.program, weights, Toolchain()).instructions if isinstance(each, Launch)]
+    left = [
+        each.kernel
+        for each in Folder(Toolchain()).bound(made.program, weights).instructions
+        if isinstance(each, Launch)
+    ]
     assert len(left) == launches < len(made.launches)
 
 
