@@ -158,7 +158,11 @@ class Tracing:
     def export(self, module: torch.nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
         """`torch.export` uses the symbols of the context that it finds, and takes tensors made of them as they are."""
         args, kwargs = pytree.tree_map_only(torch.SymInt, _as_dynamic, (args, kwargs))
-        with tracing(TracingContext(self.mode)), patches.composites_kept_whole(RECURRENT):
+        with (
+            tracing(TracingContext(self.mode)),
+            patches.composites_kept_whole(RECURRENT),
+            patches.innermost_line_kept(),
+        ):
             return torch.export.export(module, args, kwargs)
 
     def trace(

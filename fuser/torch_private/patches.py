@@ -6,12 +6,16 @@ in the last section, "Seen by other threads".
 
 from __future__ import annotations
 
+import itertools
 import logging
 import operator
+import os
+import sysconfig
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from traceback import StackSummary
 from typing import Any, TypeAlias
 
 import torch
@@ -235,6 +239,24 @@ def sizes_may_be_one(may: bool = True) -> Patch:
 def data_pointers_refused() -> Patch:
     """A fake tensor's `data_ptr` must fail, as it does in the fake mode that `torch.export` makes for itself."""
     return configured(functorch_config, fake_tensor_allow_unsafe_data_ptr_access=False)
+
+
+def innermost_line_kept() -> Patch:
+    """Tracing keeps only the frames of functions called `forward`, so it loses the user's line in any other."""
+    ours = os.path.dirname(os.path.dirname(__file__)), *torch.__path__, sysconfig.get_path("stdlib")
+    folders, packages = tuple(each + os.sep for each in ours), sysconfig.get_path("purelib")
+
+    def is_the_users(file: str) -> bool:
+        """Without a virtual environment, packages lie inside the standard library's folder."""
+        return not file.startswith(("<", *folders[: -1 if file.startswith(packages) else None]))
+
+    def filtered(original: Any, tracer: Any, frames: StackSummary) -> StackSummary:
+        kept = original(tracer, frames)
+        inner = itertools.takewhile(lambda frame: not kept or frame is not kept[-1], reversed(frames))
+        theirs = next((frame for frame in inner if is_the_users(frame.filename)), None)
+        return StackSummary.from_list([*kept, theirs]) if kept and theirs else kept
+
+    return wrapped(fx.proxy.TracerBase, "_filter_traceback_frames", filtered)
 
 
 def effects_without_tokens() -> Patch:
