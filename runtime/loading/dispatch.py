@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from fuser.runtime.archive.manifest import Archive, Entry, obstacles_of
 from fuser.runtime.archive.trees import fits
 from fuser.runtime.errors import FuserError, UnsupportedError, UsageError, unknown_here
-from fuser.runtime.loading import array_calls, effects, optional_torch, weights
+from fuser.runtime.loading import array_calls, effects, gpus, optional_torch, weights
 from fuser.runtime.loading.callees import Callee, Execute
 from fuser.runtime.loading.library import INTERFACE, NativeModel, NativeState
 from fuser.runtime.program.values import HOST
@@ -45,14 +45,19 @@ class Dispatcher:
         # These close over no `self`, so that the weights are freed as soon as the last instance goes.
         self.placed = placed = Once(partial(optional_torch.placed, archive, target, device, settings))
         self.is_in_c = is_in_c = Once(partial(_runs_in_c, archive, target, device, settings, placed))
-        self.native = Once(lambda: _opened(archive) if is_in_c() else None)
+        self.on_gpu = on_gpu = Once(partial(gpus.without_pytorch, archive, target, device, partial(_opened, archive)))
+        self.native = Once(lambda: on_gpu() or (_opened(archive, "cpu") if is_in_c() else None))
 
     @property
     def target(self) -> str:
+        if model := self.on_gpu():
+            return model.target
         return "cpu" if self.is_in_c() else self.placed().placement.target
 
     @property
     def device(self) -> Any:
+        if model := self.on_gpu():
+            return f"cuda:{model.gpu}"
         return optional_torch.constant(HOST) if self.is_in_c() else self.placed().placement.device
 
     def prepare(self) -> None:
@@ -135,11 +140,11 @@ def _is_for_this_machine(archive: Archive[memoryview]) -> bool:
     return archive.manifest.targets["cpu"].platform == _platform()
 
 
-def _opened(archive: Archive[memoryview]) -> NativeModel:
-    if (interface := archive.manifest.targets["cpu"].interface) != INTERFACE:
+def _opened(archive: Archive[memoryview], target: str, gpu: int = 0) -> NativeModel:
+    if (interface := archive.manifest.targets[target].interface) != INTERFACE:
         raise unknown_here(f"{archive.origin}: its library has version {interface} of the C interface")
     weights.check_complete(archive)
-    model = NativeModel(archive, "cpu")
+    model = NativeModel(archive, target, gpu)
     for name, entry in archive.manifest.entries.items():
         if not all(fits(case, len(entry.operands), model.entries[name].result_count) for case in entry.cases):
             raise UsageError(f"{archive.origin}: the file is damaged: its library is not that of its manifest")

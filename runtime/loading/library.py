@@ -94,7 +94,8 @@ class _CCall(ctypes.Structure):
 class NativeModel:
     """A `fuser_model`. It holds the weights that the library reads."""
 
-    def __init__(self, archive: Archive[memoryview], target: str) -> None:
+    def __init__(self, archive: Archive[memoryview], target: str, gpu: int = 0) -> None:
+        self.target, self.gpu = target, gpu
         try:
             self.library = library = _opened(archive.members[native_member(target)])
         except OSError as cause:
@@ -110,7 +111,7 @@ class NativeModel:
         self.memory = [archive.tensors[each.key] for each in manifest.weights]
         weights = (_CWeight * len(self.memory))(*map(_weight, self.memory))
         self.handle, error = c_void_p(), _CError()
-        options = _COptions(version=INTERFACE, weights=weights)
+        options = _COptions(version=INTERFACE, weights=weights, device=gpu)
         if status := library.fuser_open(byref(options), byref(self.handle), byref(error)):
             raise _EXCEPTIONS[status - 1](f"{archive.origin}: {error.exception(status)}")
         _when_collected(self, library.fuser_close, self.handle, self.memory)

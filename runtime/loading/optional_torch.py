@@ -30,9 +30,21 @@ def imported() -> Any:
 
 def may_reach_a_gpu() -> bool:
     """If the caller has not imported PyTorch, it is imported only on a machine that has the CUDA driver."""
+    return bool(imported()) or (has_cuda_driver() and is_there())
+
+
+def has_cuda_driver() -> bool:
     try:
-        return bool(imported() or (ctypes.CDLL("libcuda.so.1") and require("a GPU")))
-    except (OSError, UnsupportedError):
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
+
+
+def is_there() -> bool:
+    """If it is, it has now been imported."""
+    try:
+        return bool(require("it"))
+    except UnsupportedError:
         return False
 
 

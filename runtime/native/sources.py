@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from fuser.runtime.native.distribution import SOURCES
 from fuser.runtime.native.printing.launches import symbol_of
 
-_COMMON = "errors.c", "arithmetic.c", "operands.c", "memory.c", "weights.c", "model.c"
+_COMMON = "errors.c", "arithmetic.c", "operands.c", "copies.c", "memory.c", "weights.c", "model.c"
 CPU = "cpu.c", "team.c"
+GPU = "driver.c", "gpu.c", "gpu_calls.c"
 
 
 def _read(names: Iterable[str]) -> str:

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-COUNTERS = ("driver_launches", "large_copies", "synchronisations", "replays", "lost_workspaces")
+COUNTERS = (
+    *("driver_launches", "large_copies", "synchronisations", "replays", "lost_workspaces"),
+    *("blocks", "allocations", "modules", "modules_from_ptx", "early_frees"),
+)
 RUN = sys.executable, str(Path(__file__).resolve().with_name("run.py"))  # followed by a command
 
 
@@ -39,6 +42,19 @@ def forget_values() -> None:
 def mock(name: str) -> ctypes.c_long:
     """One of the variables at the top of mock.c."""
     return ctypes.c_long.in_dll(ctypes.CDLL(None), f"mock_{name}")
+
+
+@contextmanager
+def setting(**values: int) -> Iterator[None]:
+    """Have the driver answer as for another machine."""
+    before = {name: mock(name).value for name in values}
+    try:
+        for name, value in values.items():
+            mock(name).value = value
+        yield
+    finally:
+        for name, value in before.items():
+            mock(name).value = value
 
 
 @contextmanager

@@ -5,8 +5,16 @@ from models.popular import POPULAR
 from torch.testing import assert_close
 
 import fuser
+from fuser.runtime.toolchain.c import processors
 
-QUICK = "distilbert"
+QUICK = "vit"
+
+
+@pytest.fixture(autouse=True)
+def one_instruction_set(monkeypatch):
+    """The widest that runs here. Building the others too would take three times as long."""
+    flags = processors.instruction_sets()[processors.supported()[-1]]
+    monkeypatch.setattr(processors, "instruction_sets", lambda *machine: {"baseline": flags})
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ LEAST_S = 30  # in which a stage might finish something
 MOST_BUILDERS, MOST_SLOW_WORKERS = 8, 4  # Each holds gigabytes on the device.
 EXIT_STATUS = {"FAILED": 1, "unfinished": 3, "ok": 0}  # the first that any stage has
 MODEL_ROWS = "minilm", "distilgpt2", "minilm on graphs", "distilgpt2 on graphs"
+LIBRARY_ROWS = "minilm as a library", "distilgpt2 as a library"
 PRODUCTS = HERE / "gpu_products.py"
 ATTENTION = HERE / "attention.py"
 PEERS, PEER_MASKS = ("sdpa", "flex"), ("plain", "causal", "window")  # as in attention_peers.py
@@ -103,6 +104,9 @@ def benchmark(table: str, opts: argparse.Namespace) -> tuple[list[str | Path], l
     backends = opts.backends
     if table == "models":
         command, rows = [HERE / "whole_models.py"], [each for each in MODEL_ROWS if opts.k in each]
+    elif table == "library":
+        command, rows = [HERE / "whole_models.py"], [each for each in LIBRARY_ROWS if opts.k in each]
+        backends = "eager,fuser"
     elif table == "products":
         command = [HERE / "speed.py", "--device", "cuda", "--workloads", PRODUCTS]
         forward_first = sorted(cases(spec.load(PRODUCTS, opts.k), False, opts.forward), key=lambda case: case[2])
@@ -145,10 +149,10 @@ def record(stage: Stage, name: str, row: dict[str, Any]) -> None:
 def build_benchmarks(run: Run, name: str, stage: Stage) -> None:
     """Compiling takes most of a benchmark's time. So the caches are filled on all cores, before anything is timed."""
     jobs = {}
-    for table in ("models", "products", "static", "dynamic"):
+    for table in ("models", "library", "products", "static", "dynamic"):
         command, rows = benchmark(table, run.opts)
         # A process takes about as long to start as a row of kernels to compile, but far less than tuning a product.
-        size = 1 if table in ("models", "products") else 4
+        size = 1 if table in ("models", "library", "products") else 4
         left = [label for label in rows if f"{table}: {label}" not in stage["passed"]]
         jobs |= {f"{table}-{i}": (table, command, left[i : i + size]) for i in range(0, len(left), size)}
         stage["planned"] = [*dict.fromkeys([*(stage["planned"] or ()), *(f"{table}: {label}" for label in rows)])]
@@ -182,6 +186,7 @@ STAGES: dict[str, tuple[int, Callable[[Run, str, Stage], None]]] = {  # each wit
     "tests": (8, partial(run_tests, "cuda and not slow", sys.maxsize)),
     "build": (6, build_benchmarks),
     "models": (3, time_benchmark),
+    "library": (2, time_benchmark),
     "products": (3, time_benchmark),
     "peers": (2, time_benchmark),  # "build" leaves these two out: in parallel, scores would fill the device.
     "attention": (2, time_benchmark),
@@ -237,7 +242,7 @@ def setup_of(opts: argparse.Namespace) -> dict[str, Any]:
     import torch  # Imported late, so that the seconds it takes count against the budget.
 
     folders = (ROOT / name for name in ("fuser", "runtime", "symbolic", "tests"))
-    sources = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".h"))
+    sources = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
     return {
         "card": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "versions": {

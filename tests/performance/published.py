@@ -34,14 +34,14 @@ class Published:
         """`model` may be compiled or exported."""
         return model(**tokens, **self.keywords)[self.result]
 
-    def exported(self, model, most_batch, most_length, target, path):
+    def exported(self, model, most_batch, most_length, target, path, **options):
         """Saved at `path`, and loaded again."""
         import fuser  # here, once a script has put the checkout on the path
 
         dims = {0: Dim("batch", min=1, max=most_batch), 1: Dim("length", min=1, max=most_length)}
         tokens = self.tokens(model, 2, 8)
         shapes = dict.fromkeys(tokens, dims) | dict.fromkeys(self.keywords)
-        fuser.export(model, (), tokens | self.keywords, shapes, [target]).save(path)
+        fuser.export(model, (), tokens | self.keywords, shapes, [target], **options).save(path)
         return fuser.load(path, target)
 
 

@@ -1,4 +1,4 @@
-"""Check two published models on a GPU, compiled and exported, at three shapes, and time them beside Inductor.
+"""Check two published models on a GPU, compiled, exported and as a C library, at three shapes, and time them.
 
 The published weights are used if they are in Hugging Face's cache, and seeded ones if not. Nothing is downloaded.
 """
@@ -22,7 +22,7 @@ from speed import Row, add_row_options, medians, save
 from trial import describe
 
 SHAPES = (2, 16), (8, 128), (32, 77)
-ROWS = [f"{name}{way}" for way in ("", " on graphs") for name in PUBLISHED]
+ROWS = [f"{name}{way}" for way in ("", " on graphs", " as a library") for name in PUBLISHED]
 
 
 def wall_ms(run: Callable[[], Any]) -> float:
@@ -34,20 +34,24 @@ def wall_ms(run: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def built(backend: str, published: Published, model: Any, on_graphs: bool, folder: str) -> Callable[..., Any]:
+def built(backend: str, published: Published, model: Any, way: str, folder: str) -> Callable[..., Any]:
+    from gpu_library import GpuLibrary, this_target  # once the checkout is on the path
+
+    export = partial(published.exported, model, *map(max, zip(*SHAPES)), this_target(), Path(folder, "model.fuser"))
     if backend == "eager":
         return model
     if backend == "exported":
-        target = "sm_{}{}".format(*torch.cuda.get_device_capability())
-        return published.exported(model, *map(max, zip(*SHAPES)), target, Path(folder, "model.fuser"))
-    return torch.compile(model, backend=backend, mode="reduce-overhead" if on_graphs else None)
+        return export()
+    if (backend, way) == ("fuser", "as a library"):
+        return GpuLibrary(export(standalone=True))
+    return torch.compile(model, backend=backend, mode="reduce-overhead" if way == "on graphs" else None)
 
 
 @torch.no_grad()
 def measure(label: str, opts: argparse.Namespace, folder: str) -> Row:
     """A row's time is the sum over the shapes."""
     torch.compiler.reset()
-    name, _, on_graphs = label.partition(" ")
+    name, _, way = label.partition(" ")
     published = PUBLISHED[name]
     try:
         model, weights = published.pretrained(local_files_only=True).cuda(), "published"
@@ -60,9 +64,9 @@ def measure(label: str, opts: argparse.Namespace, folder: str) -> Row:
         torch._dynamo.maybe_mark_dynamic(tensor, (0, 1))
 
     fns, failed = {}, {}
-    for backend in [*opts.backends, *["exported"] * ("fuser" in opts.backends and not on_graphs)]:
+    for backend in [*opts.backends, *["exported"] * ("fuser" in opts.backends and not way)]:
         try:
-            fn = built(backend, published, model, bool(on_graphs), folder)
+            fn = built(backend, published, model, way, folder)
             for tokens, (truth, want) in zip(batches, references):
                 for _ in range(3):  # A graph is captured at the second call, and replayed at the third.
                     check(published.call(fn, tokens), want, truth)

@@ -14,13 +14,11 @@ from fuser.frontend.export.target_build import build_targets
 from fuser.frontend.process import subnormals_kept
 from fuser.options import Options, export_targets
 from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
-from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.errors import UsageError
 from fuser.runtime.interrupts import interrupted_safely
 from fuser.runtime.loading.instance import Instance, instance_of
 from fuser.runtime.python.loading.weights import as_bytes
 from fuser.runtime.toolchain import active_gpu
-
-_IN_C = {"aten._local_scalar_dense.default", "aten.randint.low", "aten.clone.default"}
 
 
 @interrupted_safely()
@@ -45,15 +43,16 @@ def export(
     """
     if "target" in options:
         raise UsageError("export takes a list, as in targets=['sm_90', 'cpu'], and not the option 'target'")
+    if not isinstance(standalone, bool):
+        raise UsageError(f"'standalone' is {standalone!r}; expected True or False")
     settings = Options.read(options)
     if targets is None:
         targets = ["cpu", *(gpu.target for gpu in [torch.cuda.is_available() and active_gpu()] if gpu)]
     names = export_targets(targets)
     sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
     records, tensors = weights.finish()
-    built, members = build_targets(sources, records, [options_for(name, settings, standalone) for name in names])
-    if standalone and (left := {op for each in built.values() for op in each.operators} - _IN_C):
-        raise UnsupportedError(f"the model cannot run without PyTorch, which has to run {', '.join(sorted(left))}")
+    each_target = [options_for(name, settings, standalone) for name in names]
+    built, members = build_targets(sources, records, each_target, standalone)
     entries = {name: source.entry for name, source in sources.items()}
     manifest = Manifest(FORMAT, VERSION, _versions(names), entries, built, records, weights.unused)
     return instance_of(as_bytes(Archive(manifest, members, tensors, "the exported program")))

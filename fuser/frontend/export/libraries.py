@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from fuser.runtime.archive.manifest import Entry, Obstacle, Target, Weight
+from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.native import distribution, sources
 from fuser.runtime.native.obstacles import obstacles_in
+from fuser.runtime.native.printing.gpu_launches import GpuLauncher, print_cubins
 from fuser.runtime.native.printing.launches import CpuLauncher, Launcher
 from fuser.runtime.native.printing.library import Programs, print_executor, print_refusal
 from fuser.runtime.native.printing.source import Unprintable
@@ -29,10 +31,15 @@ class Library:
     obstacles: tuple[Obstacle, ...]
     platform: str
     instruction_sets: tuple[str, ...] = ()
+    cubins: Sequence[Callable[[], Binary]] = ()  # jobs too
 
     def linked(self) -> bytes:
+        objects = list(self.objects)
+        if self.cubins:
+            source = sources.with_headers(print_cubins([job() for job in self.cubins]))
+            objects.append(_job(native.unit("cubins", _BASELINE, source)))
         with needing_room():
-            return native.link([job() for job in self.objects])
+            return native.link([job() for job in objects])
 
     def described(self, target: Target) -> Target:
         found = replace(target, platform=self.platform, instruction_sets=self.instruction_sets)
@@ -47,6 +54,30 @@ def library_for_cpu(
     executor, obstacles = executor_of(entries, programs, weights, CpuLauncher(codes, sets))
     objects = [job for each in reversed(sets) for job in _kernels(codes, each)]
     return Library([*_host_code(executor, sources.CPU), *objects], obstacles, f"{system} {machine}", sets)
+
+
+def library_for_gpu(
+    target: str,
+    cubins: Mapping[Code, Callable[[], Binary]],
+    entries: Mapping[str, Entry],
+    programs: Programs,
+    weights: Sequence[Weight],
+) -> Library | tuple[Obstacle, ...]:
+    """With obstacles there is none, since the executor in Python launches the cubins by itself."""
+    launcher = GpuLauncher(target, list(cubins))
+    executor, obstacles = executor_of(entries, programs, weights, launcher)
+    if obstacles:
+        return obstacles
+    try:
+        platform = " ".join(native.compilers_platform())
+    except UnsupportedError:
+        return (Obstacle("a program that was exported with no C compiler"),)
+    jobs = [cubins.get(each) or cubin_job(each) for each in launcher.codes]
+    return Library(_host_code(executor, sources.GPU), (), platform, cubins=jobs)
+
+
+def cubin_job(code: Code) -> Callable[[], Binary]:
+    return cache(partial(Toolchain().build, code))
 
 
 def executor_of(

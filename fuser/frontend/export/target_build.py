@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.frontend.export.arguments.space import renamed
-from fuser.frontend.export.libraries import Library, library_for_cpu
+from fuser.frontend.export.libraries import Library, cubin_job, library_for_cpu, library_for_gpu
 from fuser.frontend.export.sources import EntrySource
+from fuser.frontend.export.standalone import refusal
 from fuser.options import Options
 from fuser.pipeline import compile_graph
 from fuser.runtime.archive.manifest import Target, Weight, kernel_member, native_member, program_member, source_member
@@ -23,16 +24,16 @@ from fuser.runtime.program.values import OperatorName
 from fuser.runtime.python import saving
 from fuser.runtime.python.support.operators import find_operator, schema_text
 from fuser.runtime.python.support.users_kernel import UsersLaunch
-from fuser.runtime.toolchain import Binary, Toolchain, run_parallel
+from fuser.runtime.toolchain import Binary, run_parallel
 from fuser.torch_private import exported_programs
 
 
 def build_targets(
-    sources: Mapping[str, EntrySource], weights: Sequence[Weight], each_target: Sequence[Options]
+    sources: Mapping[str, EntrySource], weights: Sequence[Weight], each_target: Sequence[Options], standalone: bool
 ) -> tuple[dict[str, Target], dict[str, bytes]]:
-    """The manifest's records of the targets, and the archive's members."""
+    """The manifest's records of the targets, and the archive's members. `standalone` refuses any obstacle."""
     members: dict[str, bytes] = {}
-    codes: list[Code] = []
+    cubins: dict[Code, Callable[[], Binary]] = {}
     targets: dict[str, Target] = {}
     libraries: dict[str, Library] = {}
     entries = {name: source.entry for name, source in sources.items()}
@@ -45,29 +46,35 @@ def build_targets(
         }
         parts = list(parts_of(programs))
         its_codes = list({each.name: each for each in parts if isinstance(each, Code)}.values())
-        codes += its_codes
+        members |= {source_member(target, each.name): each.source.encode() for each in its_codes}
         targets[target] = Target({each.name: {} for each in its_codes}, _schemas(parts, target))
         as_read: dict[str, list[Program]] = {name: [] for name in sources}
         for (name, case), program in programs.items():
             text = saving.to_json(rewritten(program, functools.partial(_as_saved, sources[name].names)))
             members[program_member(target, name, case)] = text.encode()
             as_read[name].append(serial.from_json(text, Program))
-        if target == "cpu":
-            libraries[target] = library_for_cpu(its_codes, entries, as_read, weights)
+        its_cubins = {each: cubin_job(each) for each in its_codes if target != "cpu"}
+        cubins |= its_cubins
+        library = (
+            library_for_cpu(its_codes, entries, as_read, weights)
+            if target == "cpu"
+            else library_for_gpu(target, its_cubins, entries, as_read, weights)
+        )
+        if isinstance(library, Library):
+            libraries[target], targets[target] = library, library.described(targets[target])
+        else:
+            targets[target] = replace(targets[target], obstacles=library)
+        if standalone and targets[target].obstacles:
+            raise refusal(targets[target].obstacles, options)
 
-    members |= {source_member(each.target, each.name): each.source.encode() for each in codes}
-    for_gpus = [each for each in codes if each.target != "cpu"]
-    jobs: list[Callable[[], Binary]] = [functools.partial(Toolchain().build, code) for code in for_gpus]
     objects = [job for library in libraries.values() for job in library.objects]
-    binaries = run_parallel([*jobs, *objects], each_target[0].workers, "fuser: building kernels")
-    for code, binary in zip(for_gpus, binaries):
+    binaries = run_parallel([*cubins.values(), *objects], each_target[0].workers, "fuser: building kernels")
+    for code, binary in zip(cubins, binaries):
         launched = {**targets[code.target].kernels, code.name: binary.metadata}
         targets[code.target] = replace(targets[code.target], kernels=launched)
         members[kernel_member(code.target, code.name, "cubin")] = binary.image
         members[kernel_member(code.target, code.name, "ptx")] = binary.ptx.encode()
-    for target, library in libraries.items():
-        members[native_member(target)] = library.linked()
-        targets[target] = library.described(targets[target])
+    members |= {native_member(target): library.linked() for target, library in libraries.items()}
     return targets, members
 
 

@@ -66,6 +66,18 @@ void fz_begin(fz_run *run) {
 
 void fz_end(fz_run *run) { fz_dismiss(&run->crew); }
 
+/* These have work to do only on a GPU. */
+void fz_wait(fz_run *run) { (void)run; }
+
+void fz_check_memory(fz_run *run, const fuser_tensor *given, const char *start, int64_t bytes, const char *quoted) {
+    (void)run, (void)given, (void)start, (void)bytes, (void)quoted;
+}
+
+int fz_download_result(fz_run *run, fuser_result *result, const char *data, int64_t bytes) {
+    (void)run, (void)result, (void)data, (void)bytes;
+    return 0;
+}
+
 /* ---- Memory ---- */
 
 /* Faulting large memory in 4 KB at a time takes several times as long as filling it, so it asks for huge pages. */
@@ -117,33 +129,7 @@ void fz_copy_bytes(fz_run *run, char *to, const char *from, int64_t bytes) {
 void fz_upload(fz_run *run, char *to, const void *from, int64_t bytes) { fz_copy_bytes(run, to, from, bytes); }
 void fz_download(fz_run *run, void *to, const char *from, int64_t bytes) { fz_copy_bytes(run, to, from, bytes); }
 
-typedef struct { int64_t count, to, from; } copy_loop; /* with its steps in bytes */
-
-static void copy_nest(char *to, const char *from, const copy_loop *loop, int depth, int64_t itemsize) {
-    const int64_t count = loop->count, to_step = loop->to, from_step = loop->from;
-#define EACH(statement) for (int64_t i = 0; i < count; i++) statement
-#define ELEMENTS_OF(bytes) EACH(memcpy(to + i * to_step, from + i * from_step, bytes))
-    if (depth > 1) EACH(copy_nest(to + i * to_step, from + i * from_step, loop + 1, depth - 1, itemsize));
-    else if (to_step == itemsize && from_step == itemsize) memcpy(to, from, count * itemsize);
-    else if (itemsize == 1) ELEMENTS_OF(1);
-    else if (itemsize == 2) ELEMENTS_OF(2);
-    else if (itemsize == 4) ELEMENTS_OF(4);
-    else if (itemsize == 8) ELEMENTS_OF(8);
-    else ELEMENTS_OF(itemsize);
-}
-
-/* The loops follow the target's order in memory. */
 void fz_copy(fz_run *run, const fuser_tensor *to, const fuser_tensor *from) {
     (void)run;
-    const int64_t itemsize = fz_itemsize(to->dtype);
-    copy_loop loops[FZ_MOST_DIMENSIONS] = {{1, itemsize, itemsize}};
-    int depth = 0;
-    for (int dim = 0; dim < to->ndim; dim++) {
-        if (to->shape[dim] == 1 || fz_stride(to, dim) == 0) continue;
-        const copy_loop loop = {to->shape[dim], fz_stride(to, dim) * itemsize, fz_stride(from, dim) * itemsize};
-        int place = depth++;
-        for (; place && llabs(loops[place - 1].to) < llabs(loop.to); place--) loops[place] = loops[place - 1];
-        loops[place] = loop;
-    }
-    copy_nest(fz_data(to), fz_data(from), loops, depth, itemsize);
+    fz_copy_on_host(to, from);
 }

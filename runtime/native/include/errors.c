@@ -27,11 +27,15 @@ void fz_raise(fz_run *run, fuser_status status, const char *format, ...) {
     _longjmp(run->escape, 1);
 }
 
+fuser_status fz_report_failure(fuser_error *error, const fz_failure *failure, const char *origin) {
+    fz_report(error, failure->status, "%s", failure->message);
+    if (error) snprintf(error->origin, sizeof error->origin, "%s", origin);
+    return failure->status;
+}
+
 void fz_raise_for_kernel(fz_run *run, int status, const fz_failure *failures, const char *origin) {
     static const fz_failure no_memory = {FUSER_MEMORY_ERROR, "a kernel could not allocate its scratch memory"};
-    const fz_failure *failure = status < 0 ? &no_memory : &failures[__builtin_ctz(status)];
-    run->status = fz_report(run->error, failure->status, "%s", failure->message);
-    if (run->error) snprintf(run->error->origin, sizeof run->error->origin, "%s", origin);
+    run->status = fz_report_failure(run->error, status < 0 ? &no_memory : &failures[__builtin_ctz(status)], origin);
     _longjmp(run->escape, 1);
 }
 

@@ -159,11 +159,16 @@ typedef struct {
     int32_t result_count;   /* at least the entry point's */
     int32_t threads;        /* for this call, in place of the model's number */
     const int64_t *seed;    /* of the call's random numbers. NULL: a new one for each call. */
-    void *stream;           /* on a GPU, the CUDA stream to work on */
+    void *stream;           /* on a GPU, the CUDA stream to work on. NULL is the default one. */
     int32_t case_taken;     /* filled in: which of the entry point's cases ran, or -1 if the operands were refused */
 } fuser_call;
 
-/* The operands are checked before anything is written. */
+/* The operands are checked before anything is written.
+
+   On a GPU, each tensor may be there or on the host, from where it is copied. The results are on the GPU if any operand
+   is, and otherwise on the host. The call works on `stream`, and waits for it before it returns. Release a result on the
+   GPU only when your own work on it has ended, or is on the default stream. A call that a bad index fails still runs
+   its later kernels, which may write state, and operands that are on the GPU. */
 fuser_status fuser_run(fuser_instance *instance, fuser_call *call, fuser_error *error);
 
 /* ---- Only for fuser's executor in Python, which runs the files that also need PyTorch ---- */

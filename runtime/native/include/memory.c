@@ -16,6 +16,7 @@ void fz_drop(fz_storage *storage) {
 static char *reserve(fz_run *run, fz_storage **place, int64_t bytes) {
     if (*place && (*place)->bytes >= bytes) return (*place)->data;
     const int64_t before = *place ? (*place)->bytes : 0;
+    if (*place) fz_wait(run);
     fz_drop(*place);
     *place = NULL;
     *place = fz_new_storage(run, fz_greatest(bytes, before + before / 4));
@@ -95,13 +96,14 @@ void fz_return_tensor(fz_run *run, int position, const fuser_tensor *tensor, int
     for (int dim = 0; dim < tensor->ndim; dim++)
         result->tensor.shape[dim] = tensor->shape[dim], result->tensor.strides[dim] = tensor->strides[dim];
     result->tensor.device = fz_device_of(run->model);
+    const int64_t bytes = bytes_of(run, tensor);
+    if (fz_download_result(run, result, tensor->data, bytes)) return;
     fz_storage **cell = cell_holding(run, tensor->data, first, last);
     if (cell) {
         (*cell)->holders++;
         result->owner = *cell, result->tensor.data = tensor->data;
         return;
     }
-    const int64_t bytes = bytes_of(run, tensor);
     fz_storage *copy = result->owner = fz_new_storage(run, bytes);
     fz_copy_bytes(run, result->tensor.data = copy->data, tensor->data, bytes);
 }

@@ -77,7 +77,7 @@ static void check_tensor(fz_run *run, const fuser_tensor *given, const fuser_ope
     if (given->ndim != wanted->ndim)
         fz_raise(run, FUSER_USAGE_ERROR, "argument %s has shape %s; expected %d dimensions", quoted,
                  fz_show_shape(given->ndim, given->shape).text, wanted->ndim);
-    check_device(run, given, fz_device_of(run->model), quoted);
+    if (!fz_is_on_host(given)) check_device(run, given, fz_device_of(run->model), quoted);
 }
 
 static void check_written(fz_run *run, const fuser_entry *entry, const char *const *quoted, int position) {
@@ -100,7 +100,8 @@ void fz_check_operands(fz_run *run, const fuser_entry *entry, const fz_entry *pr
     for (int i = 0; i < entry->operand_count; i++) {
         const fuser_operand *wanted = &entry->operands[i];
         (wanted->kind == FUSER_NUMBER ? check_number : check_tensor)(run, &call->operands[i], wanted, printed->quoted[i]);
-        range_of(run, &call->operands[i], printed->quoted[i]);
+        const byte_range range = range_of(run, &call->operands[i], printed->quoted[i]);
+        fz_check_memory(run, &call->operands[i], (const char *)range.start, range.end - range.start, printed->quoted[i]);
     }
     for (int i = 0; i < entry->operand_count; i++)
         if (entry->operands[i].is_written) check_written(run, entry, printed->quoted, i);
@@ -112,7 +113,8 @@ char *fz_conform(fz_run *run, int cell, const fuser_tensor *given, const char *l
         fz_raise(run, FUSER_USAGE_ERROR, "%s has dtype %s; expected %s", label, fz_show_dtype(given->dtype).text,
                  fz_show_dtype(dtype).text);
     const int64_t itemsize = fz_itemsize(dtype);
-    int fits = ((uintptr_t)fz_data(given) & (itemsize - 1)) == 0;
+    const int is_here = !fz_is_on_host(given) || fz_this_library.description.device_type == FUSER_CPU;
+    int fits = is_here && ((uintptr_t)fz_data(given) & (itemsize - 1)) == 0;
     for (int dim = 0; dim < given->ndim; dim++) {
         if (given->shape[dim] != shape[dim])
             fz_raise(run, FUSER_SIZE_ERROR, "%s has shape %s; expected %s", label,
@@ -121,7 +123,7 @@ char *fz_conform(fz_run *run, int cell, const fuser_tensor *given, const char *l
     }
     if (fits || is_empty(given)) return fz_data(given);
     char *data = fz_cell(run, cell, fz_bytes(run, itemsize, given->ndim, shape, strides));
-    fz_copy(run, &(fuser_tensor){data, given->device, given->ndim, dtype, given->shape, (int64_t *)strides, 0}, given);
+    fz_copy(run, &(fuser_tensor){data, {FZ_HERE, 0}, given->ndim, dtype, given->shape, (int64_t *)strides, 0}, given);
     return data;
 }
 
@@ -132,6 +134,6 @@ void fz_check_writable(fz_run *run, const fuser_tensor *given, const char *label
 }
 
 void fz_copy_back(fz_run *run, const fuser_tensor *given, const char *data, const int64_t *strides) {
-    const fuser_tensor copy = {(char *)data, given->device, given->ndim, given->dtype, given->shape, (int64_t *)strides, 0};
+    const fuser_tensor copy = {(char *)data, {FZ_HERE, 0}, given->ndim, given->dtype, given->shape, (int64_t *)strides, 0};
     if (data != fz_data(given)) fz_copy(run, given, &copy);
 }

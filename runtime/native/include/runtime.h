@@ -11,12 +11,14 @@
 #define FZ_MOST_DIMENSIONS 64 /* as in NumPy */
 #define FZ_MOST_THREADS 256
 #define FZ_ALIGNMENT 64
+#define FZ_HERE (-1) /* as a type of device: the model's own, whichever that is */
 #define FZ_SIZES(...) ((int64_t[]){__VA_ARGS__})
 #define FZ_PRINTF(format_at) __attribute__((format(printf, format_at, format_at + 1)))
 
 typedef struct fz_run fz_run;
 typedef struct fz_team fz_team;
 typedef struct fz_device fz_device;
+typedef struct fz_stream fz_stream;
 typedef void (*fz_kernel)(void);
 
 /* ---- What is printed for each library ---- */
@@ -93,7 +95,8 @@ struct fz_run {
     fuser_call *call;     /* NULL outside `fuser_run` */
     fz_storage **arenas;  /* for temporaries */
     fz_storage **cells;   /* each for one value that may outlive its block */
-    fz_crew crew;
+    fz_crew crew;         /* on the CPU */
+    fz_stream *stream;    /* on a GPU */
     uint64_t seed, draws;
     fuser_error *error;
     fuser_status status;
@@ -111,6 +114,7 @@ typedef struct { fuser_status status; const char *message; } fz_failure;
 
 FZ_PRINTF(3) fuser_status fz_report(fuser_error *error, fuser_status status, const char *format, ...);
 FZ_PRINTF(3) _Noreturn void fz_raise(fz_run *run, fuser_status status, const char *format, ...);
+fuser_status fz_report_failure(fuser_error *error, const fz_failure *failure, const char *origin);
 _Noreturn void fz_raise_for_kernel(fz_run *run, int status, const fz_failure *failures, const char *origin);
 _Noreturn void fz_raise_for_memory(fz_run *run, int64_t bytes);
 
@@ -151,6 +155,7 @@ double fz_float_item(fz_run *run, const char *data, fuser_dtype dtype);
 
 static inline char *fz_data(const fuser_tensor *tensor) { return (char *)((uintptr_t)tensor->data + tensor->byte_offset); }
 static inline int64_t fz_itemsize(fuser_dtype dtype) { return (dtype.bits * dtype.lanes + 7) / 8; }
+static inline int fz_is_on_host(const fuser_tensor *tensor) { return !tensor->device.type || tensor->device.type == FUSER_CPU; }
 int64_t fz_stride(const fuser_tensor *tensor, int dim);
 
 /* All that does not depend on the case: after it, each operand's sizes and strides can be read and describe memory. */
@@ -163,6 +168,14 @@ char *fz_conform(fz_run *run, int cell, const fuser_tensor *given, const char *l
 /* For an operand that is written: a check before the first write, and after the last, a copy if they went to a copy. */
 void fz_check_writable(fz_run *run, const fuser_tensor *given, const char *label, const int64_t *strides);
 void fz_copy_back(fz_run *run, const fuser_tensor *given, const char *data, const int64_t *strides);
+
+/* ---- copies.c. The tensors are as for `fz_copy`. ---- */
+
+typedef struct { int64_t count, to, from; } fz_copy_loop; /* with its steps in bytes */
+
+/* Fills in at least one loop, and returns how many. They follow the target's order in memory, from the outermost. */
+int fz_copy_loops(const fuser_tensor *to, const fuser_tensor *from, fz_copy_loop *loops);
+void fz_copy_on_host(const fuser_tensor *to, const fuser_tensor *from);
 
 /* ---- memory.c ---- */
 
@@ -200,8 +213,9 @@ fuser_status fz_find_weights(fuser_model *model, const fuser_options *options, f
 
 /* Gives a mapped weight's pages back to the system. They return from the file if they are read again. */
 void fz_forget_weight(fz_run *run, int weight);
+void fz_forget_given(const fuser_weight *given);
 
-/* ---- The device. cpu.c has these for the CPU, and no other file touches a tensor's contents. ---- */
+/* ---- The device. cpu.c has these, and gpu.c with gpu_calls.c. No other file touches a tensor's contents. ---- */
 
 /* Sets the model's `device`, and its `weights` from those `given`. It is closed even if it failed to open. */
 fuser_status fz_open_device(fuser_model *model, const fuser_options *options, fuser_error *error);
@@ -212,6 +226,15 @@ fuser_device fz_device_of(const fuser_model *model);
 void fz_begin(fz_run *run);
 void fz_end(fz_run *run);
 void fz_free_scratch(fz_scratch *scratch);
+
+/* Returns once all that the run has launched has ended. */
+void fz_wait(fz_run *run);
+
+/* Raises unless an operand's memory is where its `device` says, as far as that can be known. */
+void fz_check_memory(fz_run *run, const fuser_tensor *given, const char *start, int64_t bytes, const char *quoted);
+
+/* If the call's results are to leave a GPU, gives this one a copy of `data` on the host, and returns 1. */
+int fz_download_result(fz_run *run, fuser_result *result, const char *data, int64_t bytes);
 
 fz_storage *fz_new_storage(fz_run *run, int64_t bytes); /* with one holder */
 void fz_free_storage(fz_storage *storage);              /* perhaps after the model has gone */
@@ -238,5 +261,24 @@ int fz_usual_threads(void);
 fz_team *fz_new_team(void);
 void fz_free_team(fz_team *team);
 void fz_dismiss(fz_crew *crew);
+
+/* ---- For a GPU alone: gpu_calls.c, and what is printed ---- */
+
+typedef struct {
+    const char *name;
+    int32_t threads, shared_bytes;
+    const char *cubin, *ptx; /* There is PTX only if it could run on a later GPU. */
+} fz_gpu_kernel;
+
+typedef struct { int32_t capability, counter_count, kernel_count; } fz_gpu;
+
+extern const fz_gpu fz_this_gpu;
+extern const fz_gpu_kernel fz_gpu_kernels[]; /* The first is `strided_copy`. */
+
+void fz_launch(fz_run *run, int kernel, int64_t grid_x, int64_t grid_y, void **arguments);
+char *fz_counters(fz_run *run);
+
+/* A place on the device for each of the next launch's failures. The kernel makes it nonzero to report that one. */
+int32_t *fz_marks(fz_run *run, int count, const fz_failure *failures, const char *origin);
 
 #pragma GCC visibility pop

@@ -16,10 +16,11 @@ static void forget_pages(const void *data, int64_t bytes) {
     if (start < end) madvise((void *)start, end - start, MADV_DONTNEED);
 }
 
-void fz_forget_weight(fz_run *run, int weight) {
-    const fuser_weight *given = &run->model->given[weight];
+void fz_forget_given(const fuser_weight *given) {
     if (given->place == FUSER_MAPPED) forget_pages(given->data, given->bytes);
 }
+
+void fz_forget_weight(fz_run *run, int weight) { fz_forget_given(&run->model->given[weight]); }
 
 /* zlib's CRC-32, sixteen bytes at a time. Table k has the effect of a byte that k more bytes follow. */
 static uint32_t checksum(const uint8_t *data, int64_t bytes) {

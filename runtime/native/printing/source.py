@@ -54,7 +54,8 @@ class Array(NamedTuple):
     @property
     def record(self) -> str:
         """A pointer to a `fuser_tensor`."""
-        return f"&(fuser_tensor){{{self.data}, {{0}}, {len(self.shape)}, {dtype_fields(self.dtype)}, {self.layout}, 0}}"
+        fields = f"{self.data}, {{FZ_HERE}}, {len(self.shape)}, {dtype_fields(self.dtype)}, {self.layout}, 0"
+        return f"&(fuser_tensor){{{fields}}}"
 
 
 Value = Number | Array

@@ -26,7 +26,8 @@ class Placement:
 def place(archive: Archive[torch.Tensor], target: str | None, device: torch.device | str | int | None) -> Placement:
     """The best placement that agrees with the request: a GPU before the CPU, and the newest GPU target first."""
     targets, wanted = archive.manifest.targets, _device(device)
-    held = ", ".join(f"{name} ({each.platform})" if each.platform else name for name, each in targets.items())
+    platforms = {"cpu": f" ({' '.join(targets['cpu'].platform.split())})"} if "cpu" in targets else {}
+    held = ", ".join(name + platforms.get(name, "") for name in targets)
     if target is not None and target not in targets:
         raise UsageError(f"{archive.origin}: it has no target {target}; it has {held}")
     gpu = None if target == "cpu" else _gpu(wanted)

@@ -1,11 +1,15 @@
 """Ops that are generated only so that a file can run with no PyTorch, and the refusal where one cannot be."""
 
+import ctypes.util
 import itertools
 import math
+import re
 
+import cudahost
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_library import GpuLibrary
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -91,7 +95,8 @@ CASES = {
         lambda n: (torch.randn(n, 2, 5, 600),),
     ),
 }
-QUICK = ("topk", "strides")
+QUICK = ("strides", "many_pieces")
+HAS_A_DRIVER = bool(ctypes.util.find_library("cuda")) or cudahost.is_loaded()
 
 
 def cases(quick=QUICK):
@@ -122,6 +127,40 @@ def test_an_op_of_last_resort_matches_eager_on_a_gpu(name, tmp_path):
 
 def test_compile_leaves_such_an_op_to_the_library():
     assert "a library does it best" in str(fuser.explain(lambda x: x.topk(2), (torch.randn(3, 9),)))
+
+
+def test_a_refusal_names_each_op_with_its_line_before_anything_is_built():
+    def model(x):
+        y = torch.linalg.inv(x @ x)
+        return y.flatten().repeat(300).sort().values
+
+    before = fuser.stats().kernels_compiled
+    for target in ("cpu", "sm_90"):
+        with pytest.raises(fuser.UnsupportedError, match=f"cannot be made standalone for {target}") as caught:
+            fuser.export(model, (torch.eye(3),), targets=target, standalone=True)
+        assert re.search(r"aten.linalg_inv_ex.default, at test_standalone.py:\d+: y = torch.linalg", str(caught.value))
+        assert "aten.sort" in str(caught.value) and "aten.mm" not in str(caught.value)
+    with pytest.raises(fuser.UnsupportedError, match=r'(?s)aten\.mm.*With products="library"'):
+        fuser.export(lambda x: x @ x, (torch.eye(3),), targets="cpu", standalone=True, products="library")
+    assert fuser.stats().kernels_compiled == before
+
+
+def test_a_gpu_keeps_its_libraries_unless_told_and_needs_no_c_compiler(monkeypatch):
+    def needs(model):
+        target = fuser.export(model, (torch.eye(64),), targets="sm_90")._archive.manifest.targets["sm_90"]
+        return [each.op for each in target.obstacles]
+
+    pytest.importorskip("triton")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert needs(lambda x: x @ x) == ["aten.mm.out"]
+    assert needs(torch.neg) == ["a program that was exported with no C compiler"]
+
+
+@pytest.mark.skipif(HAS_A_DRIVER, reason="needs a machine with no driver")
+def test_a_gpus_library_reports_a_missing_driver():
+    pytest.importorskip("triton")
+    with pytest.raises(fuser.UnsupportedError, match=r"for an sm_90 GPU, and NVIDIA's driver cannot be .*libcuda.so.1"):
+        GpuLibrary(fuser.export(torch.neg, (torch.eye(64),), targets="sm_90"), "sm_90")
 
 
 def test_assertions_need_no_pytorch():
