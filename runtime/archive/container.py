@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import mmap
 import re
@@ -128,12 +129,24 @@ def _read(file: BinaryIO, origin: str) -> Archive[memoryview]:
     if odd := names ^ (infos.keys() - {MANIFEST, CHECKSUMS, WEIGHTS}):
         name = min(odd)
         raise _damaged(f"{name!r:.200} is {'missing' if name in names else 'not in its manifest'}")
-    memory = _weights(container, file, infos[WEIGHTS], manifest)
+    memory, offset = _weights(container, file, infos[WEIGHTS], manifest)
     with ThreadPoolExecutor() as pool:
-        blocks = pool.map(zlib.crc32, (memory[start : start + BLOCK] for start in range(0, len(memory), BLOCK)))
+        blocks = pool.map(functools.partial(_checksum_of_block, memory, offset), range(0, len(memory), BLOCK))
         members = {name: checked(name, container.read(name)) for name in sorted(names)}
         checked(WEIGHTS, memory, list(blocks))
     return Archive(manifest, members, tensors.split(memory, manifest.weights), origin)
+
+
+def _checksum_of_block(memory: memoryview, offset: int, block: int) -> int:
+    """Checked pages are given back, so that a process holds only the weights that it goes on to read."""
+    found, end = 0, min(block + BLOCK, len(memory))
+    for start in range(block, end, _HUGE_PAGE):
+        found = zlib.crc32(part := memory[start : min(start + _HUGE_PAGE, end)], found)
+        if isinstance(pages := memory.obj, mmap.mmap):
+            first = (offset + start) // _HUGE_PAGE * _HUGE_PAGE
+            with contextlib.suppress(OSError):  # The process may have locked its memory.
+                pages.madvise(mmap.MADV_DONTNEED, first, len(part))
+    return found
 
 
 def _check_limits(infos: Mapping[str, zipfile.ZipInfo]) -> None:
@@ -183,8 +196,10 @@ def _manifest(text: bytes) -> Manifest:
     return manifest
 
 
-def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, manifest: Manifest) -> memoryview:
-    """The member's bytes. They are mapped from the file, unless another tool has misaligned or compressed them."""
+def _weights(
+    container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, manifest: Manifest
+) -> tuple[memoryview, int]:
+    """The member's bytes, and their place in the file. They are mapped, unless misaligned or compressed."""
     if not 8 < info.file_size <= tensors.most_bytes(manifest.weights):
         raise _damaged(f"{WEIGHTS} has {info.file_size:,} bytes, which its manifest does not explain")
     file.seek(info.header_offset)
@@ -196,5 +211,5 @@ def _weights(container: zipfile.ZipFile, file: BinaryIO, info: zipfile.ZipInfo, 
                 pages.madvise(mmap.MADV_HUGEPAGE)
         if start + info.file_size > len(pages):
             raise _damaged(f"{WEIGHTS} runs past the end of the file")
-        return memoryview(pages)[start : start + info.file_size]
-    return memoryview(bytearray(container.read(info)))
+        return memoryview(pages)[start : start + info.file_size], start
+    return memoryview(bytearray(container.read(info))), start

@@ -21,9 +21,8 @@ from fuser.runtime.loading import dlpack
 from fuser.runtime.loading.dlpack import DLManagedTensor, DLTensor
 
 INTERFACE = 1  # the FUSER_VERSION that the structures below are of
-_EXCEPTIONS = (  # by `fuser_status`, from 1
-    UsageError, SizeError, IndexError, RuntimeError, MemoryError, UnsupportedError, ZeroDivisionError,
-)  # fmt: skip
+# By `fuser_status`, from 1.
+_EXCEPTIONS = UsageError, SizeError, IndexError, RuntimeError, MemoryError, UnsupportedError, ZeroDivisionError
 
 
 class _CError(ctypes.Structure):
@@ -187,7 +186,13 @@ def _output(result: int, adopt: Callable[[int], Any]) -> Any:
 
 
 def _weight(memory: memoryview) -> _CWeight:
-    return _CWeight(np.frombuffer(memory, np.uint8).ctypes.data, memory.nbytes, isinstance(memory.obj, mmap.mmap))
+    return _CWeight(np.frombuffer(memory, np.uint8).ctypes.data, memory.nbytes, _is_mapped(memory))
+
+
+def _is_mapped(memory: object) -> bool:
+    while isinstance(memory, memoryview | np.ndarray):
+        memory = memory.obj if isinstance(memory, memoryview) else memory.base
+    return isinstance(memory, mmap.mmap)
 
 
 def _when_collected(owner: object, free: Callable[[c_void_p], None], handle: c_void_p, needed: object) -> None:
