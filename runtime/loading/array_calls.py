@@ -72,7 +72,7 @@ def number_for(operand: Operand, value: Any) -> np.ndarray:
 def described(operand: Operand, array: np.ndarray) -> tuple[dlpack.DLTensor, int]:
     if (layout := _layout(array.dtype, array.shape, array.strides)) is None:
         raise wrong_dtype(operand, array.dtype)
-    return layout, array.ctypes.data
+    return layout, arrays.address_of(array)
 
 
 def wrong_dtype(operand: Operand, found: object) -> UsageError:

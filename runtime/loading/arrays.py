@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 from collections.abc import Sequence
@@ -63,7 +64,10 @@ def bytes_of(array: np.ndarray) -> memoryview:
 
 
 def address_of(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # This takes a quarter of the time.
+    except (TypeError, ValueError):  # It is read-only, strided or empty.
+        return array.ctypes.data
 
 
 class _Foreign:

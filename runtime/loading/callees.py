@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from fuser.runtime.archive.manifest import Manifest
+from fuser.runtime.archive.manifest import Manifest, Slot
 
 # Runs a program on its operands. It gives the number of the case that ran, and that case's outputs.
 Execute: TypeAlias = Callable[[Sequence[Any]], tuple[int, list[Any]]]
@@ -17,4 +17,7 @@ class Callee:
         self.name, self.entry, self.cases, self.operands = name, entry, entry.cases, entry.operands
         self.written = sorted({i for case in entry.cases for i, each in enumerate(case.operands) if each.is_written})
         self.has_state = any(not state.isdisjoint(case.weights) for case in entry.cases)
+        # Whether its operands are just its arguments, in their order.
+        slots = [*map(Slot, range(len(entry.operands)))]
+        self.is_flat = [*entry.parameters.values()] == slots and entry.by_position == len(slots)
         self.choose: Callable[[Sequence[Any]], int] | None = None  # the case for some tensors, once a call has asked

@@ -91,8 +91,11 @@ class Instance:
     def _run(
         self, name: str | None, args: Sequence[Any], kwargs: Mapping[str, Any], make: arguments.MakeObject | None = None
     ) -> Any:
+        if (torch := optional_torch.imported()) and torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._run)(name, args, kwargs, make)  # There is nothing here to trace.
         callee = self._callee(name)
-        case, outputs = self._run_flat(callee, arguments.operands_of(callee.entry, args, kwargs))
+        is_flat = callee.is_flat and not kwargs and len(args) == len(callee.operands)
+        case, outputs = self._run_flat(callee, args if is_flat else arguments.operands_of(callee.entry, args, kwargs))
         if case.edits:
             effects.edit_arguments(case, {**dict(zip(case.parameters, args)), **kwargs}, outputs)
         return arguments.result_of(case.result, outputs, make)

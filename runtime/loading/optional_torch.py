@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def imported() -> Any:
     """The module `torch`, or None if this process has not imported it."""
     torch = sys.modules.get("torch")
-    return torch if hasattr(torch, "Tensor") else None  # Another thread may be halfway through the import.
+    return torch if torch and hasattr(torch, "compiler") else None  # Another thread may be halfway through the import.
 
 
 def may_reach_a_gpu() -> bool:

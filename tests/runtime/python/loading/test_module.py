@@ -55,6 +55,14 @@ def test_it_shares_the_instances_state_and_a_copy_has_its_own(program):
     assert [each(x).sample[0] for each in (copy.deepcopy(module), module, module)] == [2, 2, 3]
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_compiled_code_calls_it_without_tracing_it(program, fresh_dynamo):
+    module, graphs = program.instance().module(), []
+    compiled = torch.compile(lambda x: module(x * 2).sample + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert [compiled(torch.ones(3))[0] for _ in range(2)] == [0, 1]
+    assert len(graphs) == 2
+
+
 def test_a_move_that_the_program_cannot_follow_is_refused(program):
     module = program.instance().module().to("cpu").half()
     with pytest.raises(fuser.UsageError, match=r"moved to cpu and torch\.float16"):
