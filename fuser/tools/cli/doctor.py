@@ -119,7 +119,7 @@ def _gpu_kernel() -> str:
 
 _REPORT = "If the checks above passed, report this as a bug, with this output."
 CHECKS = (
-    Diagnosis("torch", _versions, "Run `pip install 'torch>=2.11,<2.15'`."),
+    Diagnosis("torch", _versions, "Run `pip install 'torch>=2.11,<2.15'`. Only a standalone file runs without it."),
     Diagnosis("Triton", _triton, "Install the version that your torch asks for: `pip check` names it."),
     Diagnosis("backend", _backend, "Run `pip install .` in fuser's folder. `fuser.compile` works without that."),
     Diagnosis("variables", _options, "Correct or unset that FUSER_ variable."),
@@ -146,7 +146,10 @@ def run(arguments: Namespace) -> None:
             status, found = "none", str(reason)
         except Exception as error:
             status, found = "FAILED", f"{' '.join(str(error).split())[:400] or repr(error)}\n{'':20}{advice}"
-            failed.append(name)
+            if "torch" in failed and isinstance(error, ModuleNotFoundError) and error.name == "torch":
+                status, found = "none", "it needs torch"
+            else:
+                failed.append(name)
         print(f"{status:8}{name:12}{found}", flush=True)
     if failed:
         raise UnsupportedError(f"these checks failed: {', '.join(failed)}")
