@@ -1,7 +1,7 @@
 """A convolution in primitives. Its image is read channels-last, and its result comes out so.
 
     dense, or in groups     [pixel, tap and channel] of windows, times [tap and channel, result's channel]
-    depthwise               a sum over each window, with vectors along the channels
+    depthwise               a product with no columns for each channel; on a GPU, a sum over each window
     transposed              [pixel, channel] times [channel, tap and result's channel]; then overlapping windows add up
 
 Padding is zeros, which are multiplied like any other element.
@@ -9,15 +9,14 @@ Padding is zeros, which are multiplied like any other element.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from fuser.aten.convolutions import winograd
 from fuser.aten.convolutions.arguments import Convolution
+from fuser.aten.importer.rounding import as_in_memory
 from fuser.aten.rules.pooling import Sweep
-from fuser.aten.rules.shapes import select
 from fuser.aten.rules.window_gradients import overlapped
 from fuser.graph.emitter import Emitter
 from fuser.graph.freezing import is_frozen
@@ -34,8 +33,6 @@ from fuser.torch_private import context
 
 FEW_CHANNELS = 16  # With fewer, a run of channels is short, and is better joined to its neighbours in a padded copy.
 MOST_DEPTHWISE_OUTPUTS = 3  # for one group. A product would fill under a quarter of its vectors.
-MOST_MASKED_TAPS = 9  # A depthwise window with more would need too many copies of its loop to be rid of its masks.
-MOST_WRITTEN_TAPS = 49
 
 
 class Convolver:
@@ -75,12 +72,16 @@ class Convolver:
             self.stored[value, wanted] = self.b.store(value, wanted)
         return self.stored[value, wanted]
 
-    def _image(self, convolution: Convolution, stores_padding: bool = False) -> Value:
-        """[batch, ..., channel], with its padding unless the convolution is transposed."""
+    def _unpadded(self, convolution: Convolution) -> Value:
+        """[batch, channel, ...]"""
         b, x, rank = self.b, contents_of(self.graph, convolution.image), len(convolution.dimensions)
         channels, plane = sizes.mul(convolution.groups, convolution.inputs), x.shape[-rank:]
         x = b.reshape(x, (convolution.batch, x.shape[-rank - 1], *plane))
-        x, order = b.relabel(x, (convolution.batch, channels, *plane)), (0, *range(2, rank + 2), 1)
+        return b.relabel(x, (convolution.batch, channels, *plane))
+
+    def _padded(self, convolution: Convolution, x: Value, stores_padding: bool = False) -> Value:
+        """[batch, ..., channel], in memory. A transposed convolution has no padding here."""
+        b, order = self.b, (0, *range(2, x.rank), 1)
         if not (stores_padding and convolution.is_padded):
             x = self._in_order(x, order)  # before it is permuted, so that its other readers share the buffer
         x = b.permute(x, order)
@@ -117,12 +118,12 @@ class Convolver:
         tf32 = allows_tf32(left.dtype) and context.convolves_in_tf32()
         return b.contract(left, right, dtype, tf32, rounds_late=is_late)
 
-    # Each of these returns [group, pixel, a group's channel], in which all groups may also count as one.
+    # Each of these returns [group, pixel, a group's channel], though it may cut the channels into other groups.
 
     def _dense(self, convolution: Convolution) -> Value:
         b, rank, groups, inputs = self.b, len(convolution.dimensions), convolution.groups, convolution.inputs
         has_short_runs = b.for_c and groups == 1 and bool(b.facts.less(inputs, FEW_CHANNELS))
-        windows = self._windows(convolution, self._image(convolution, stores_padding=has_short_runs))
+        windows = self._windows(convolution, self._padded(convolution, self._unpadded(convolution), has_short_runs))
         pixels, depth = sizes.product(_result_pixels(convolution)), sizes.mul(convolution.taps, inputs)
         windows = b.reshape(windows, (*windows.shape[: rank + 1], groups, inputs, *windows.shape[-rank:]))
         left = b.permute(windows, (rank + 1, *range(rank + 1), *range(rank + 3, windows.rank), rank + 2))
@@ -130,21 +131,33 @@ class Convolver:
         return self._product(convolution, b.reshape(left, (groups, pixels, depth)), turned, convolution.dtype)
 
     def _depthwise(self, convolution: Convolution) -> Value:
+        """A CPU's microkernel for it takes float32, and an image that has a channel for each of the result's."""
         b, rank, taps = self.b, len(convolution.dimensions), convolution.taps
-        x = self._image(convolution, stores_padding=b.for_c and not b.facts.at_most(taps, MOST_MASKED_TAPS))
-        windows = b.widen(self._windows(convolution, x))
-        windows = b.reshape(windows, (*windows.shape[: rank + 2], 1, *windows.shape[-rank:]))
-        weight = b.permute(self._in_order(self._weight(convolution, (3, 0, 1, 2))), (1, 2, 3, 0))
-        weight = b.widen(b.reshape(weight, (*weight.shape[:2], *windows.shape[-rank:])))
-        if b.for_c and isinstance(taps, int) and taps <= MOST_WRITTEN_TAPS:
-            total = _written_out(b, windows, weight, rank)
-        else:
-            total = b.reduce("sum", b.mul(windows, weight), range(rank + 3, windows.rank))
-        return b.reshape(total, (1, sizes.product(total.shape[:-2]), sizes.product(total.shape[-2:])))
+        pixels, channels = (
+            sizes.product(_result_pixels(convolution)),
+            sizes.mul(convolution.groups, convolution.outputs),
+        )
+        weight = b.reshape(self._weight(convolution, (3, 0, 1, 2)), (taps, channels))
+        weight = self._in_order(_widened(b, weight))
+        x = self._unpadded(convolution)
+        if convolution.outputs != 1:
+            repeated = b.broadcast(
+                b.reshape(x, (*x.shape[:2], 1, *x.shape[2:])), (*x.shape[:2], convolution.outputs, *x.shape[2:])
+            )
+            x = b.reshape(repeated, (x.shape[0], channels, *x.shape[2:]))
+        windows = self._windows(convolution, self._padded(convolution, _widened(b, x) if b.for_c else x))
+        if b.for_c:
+            left = b.permute(b.reshape(windows, (pixels, channels, taps)), (1, 0, 2))
+            total = b.contract(left, b.reshape(b.permute(weight, (1, 0)), (channels, taps, 1)), left.dtype)
+            total.eager_strides = 1, channels, 1
+            return total
+        weight = b.reshape(b.permute(weight, (1, 0)), (channels, *windows.shape[-rank:]))
+        total = b.reduce("sum", b.mul(b.widen(windows), weight), range(rank + 2, windows.rank))
+        return b.reshape(total, (1, pixels, channels))
 
     def _transposed(self, convolution: Convolution) -> Value:
         b, rank, groups, outputs = self.b, len(convolution.dimensions), convolution.groups, convolution.outputs
-        x, taps = self._image(convolution), convolution.weight.shape[2:]
+        x, taps = self._padded(convolution, self._unpadded(convolution)), convolution.weight.shape[2:]
         left = b.permute(b.reshape(x, (sizes.product(x.shape[:-1]), groups, convolution.inputs)), (1, 0, 2))
         turned = self._weight(convolution, (0, 3, 2, 1))
         turned = b.reshape(turned, (groups, sizes.mul(convolution.taps, outputs), convolution.inputs))
@@ -163,9 +176,6 @@ def _result_pixels(convolution: Convolution) -> tuple[Size, ...]:
     return convolution.batch, *(each.made for each in convolution.dimensions)
 
 
-def _written_out(b: Emitter, windows: Value, weight: Value, rank: int) -> Value:
-    """The sum of their products over the last `rank` dimensions. Each line of a window is a chain of its own."""
-    pairs = [(select(b, windows, -rank, tap), select(b, weight, -rank, tap)) for tap in range(weight.shape[-rank])]
-    if rank > 1:
-        return functools.reduce(b.add, (_written_out(b, *pair, rank - 1) for pair in pairs))
-    return functools.reduce(lambda total, pair: b.fma(*pair, total), pairs, b.full((), 0, weight.dtype, weight.device))
+def _widened(b: Emitter, x: Value) -> Value:
+    """From the very numbers that eager would be given."""
+    return b.widen(as_in_memory(b, x))

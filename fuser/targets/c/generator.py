@@ -16,6 +16,7 @@ from fuser.targets.c.attention.schedule import WalkSchedule, choose_for_attentio
 from fuser.targets.c.attention.writer import nests_of_walk
 from fuser.targets.c.printer import print_c
 from fuser.targets.c.products.depths import as_reduction, for_vectors
+from fuser.targets.c.products.depthwise import DepthwiseSchedule, choose_depthwise, nest_of_depthwise
 from fuser.targets.c.products.schedule import PanelSchedule, choose_panels
 from fuser.targets.c.products.streams.schedule import StreamSchedule, choose_streams
 from fuser.targets.c.products.streams.writer import StreamWriter
@@ -27,7 +28,9 @@ from fuser.targets.c.schedule import TaskSchedule, TaskScheduler
 from fuser.targets.c.writer import TaskWriter
 from fuser.targets.generator import CodeGenerator
 
-CSchedule = TaskSchedule | WalkSchedule | PanelSchedule | StreamSchedule | StripSchedule | WinogradSchedule
+CSchedule = (
+    TaskSchedule | WalkSchedule | PanelSchedule | StreamSchedule | StripSchedule | WinogradSchedule | DepthwiseSchedule
+)
 
 
 class CGenerator(CodeGenerator[CSchedule]):
@@ -50,7 +53,7 @@ class CGenerator(CodeGenerator[CSchedule]):
 
     def _choose_for_products(self, ask: Questions) -> Sequence[CSchedule]:
         products = self.products
-        if laid_out := choose_winograd(products) or choose_strips(products):
+        if laid_out := choose_winograd(products) or choose_strips(products, ask) or choose_depthwise(products):
             return [laid_out]
         if streams := choose_streams(products, ask):
             return [streams, *(TaskScheduler(streams.closing_kernel()).choose(ask) if streams.share else ())]
@@ -67,6 +70,8 @@ class CGenerator(CodeGenerator[CSchedule]):
             return [StripWriter(schedule).nest()]
         if isinstance(schedule, WinogradSchedule):
             return [WinogradWriter(schedule).nest()]
+        if isinstance(schedule, DepthwiseSchedule):
+            return [nest_of_depthwise(schedule)]
         if isinstance(schedule, StreamSchedule):
             return [StreamWriter(schedule).nest()]
         return nests_of_sweeps(schedule.kernel, schedule.label, schedule.shares, lambda phase: TaskWriter(schedule))

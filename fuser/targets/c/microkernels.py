@@ -11,7 +11,7 @@ import torch
 SUFFIXES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8"}
 # Microkernels that are not linked, with the headers that define them.
 INLINE = dict.fromkeys(["highest", "philox", "flush_subnormals", "stop_flushing"], ("vectors.h", "attention.h"))
-_OF_STRIPS = ("dot_strip", "winograd_pixels", "winograd_sums", "winograd_mend")
+_OF_STRIPS = ("dot_strip", "dot_depthwise", "winograd_pixels", "winograd_sums", "winograd_mend")
 
 
 def headers_of(name: str) -> tuple[str, ...]:
@@ -24,7 +24,7 @@ def microkernels(dtype: torch.dtype, name: str = "dot") -> str:
     """Each type has a source of its own, and so has each schedule, so that a model builds only those that it uses."""
     folder = resources.files(__package__).joinpath("include")
     own = (
-        ("strips.c", "winograd.c")
+        ("strips_shared.h", "strips_sparse.c", "strips.c", "depthwise.c", "winograd.c")
         if name in _OF_STRIPS
         else ("dot_pack.c", "dot_few.c" if name == "dot_few" else "dot.c")
     )

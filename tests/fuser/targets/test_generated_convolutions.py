@@ -152,6 +152,24 @@ def test_an_infinite_weight_meets_padding_as_in_pytorchs_own_kernels(target, for
 
 @native
 @pytest.mark.parametrize(
+    ("channels", "taps"), [(104, 2), *(pytest.param(*each, marks=slow) for each in [(32, 1), (520, 1), (128, 3)])]
+)
+def test_skipping_zeros_changes_no_bit(target, channels, taps):
+    """A kernel decides by a few pixels whether to skip, so the pixels that stay get one way and then the other."""
+    x, w = channels_last(torch.randn(1, channels, 23, 21).relu()), torch.randn(128, channels, taps, taps)
+    run = compiled(target, lambda x, w: F.conv2d(x, w, stride=taps))
+    dense = channels_last(torch.rand_like(x))
+    dense[:, :, -2 * taps :, -2 * taps :] = x[:, :, -2 * taps :, -2 * taps :]
+    assert torch.equal(run(x, w)[..., -1, -1], run(dense, w)[..., -1, -1])
+    x, w = x.round(), w.round()
+    x[0, 3, 5, 4], x[0, 9, 12, 2] = math.nan, math.inf
+    run.check(x, w)
+    w[70, -1, -1, -1] = math.inf  # Times a zero it is NaN.
+    run.check(x, w)
+
+
+@native
+@pytest.mark.parametrize(
     "fn",
     [
         lambda x, w: F.conv2d(x, w, w[:3, 0, 0, 0]),

@@ -7,22 +7,6 @@
  * at each step, so that a weight which is in no cache takes no time of its own. */
 
 #define STEP 4 /* elements between two bursts of prefetches */
-#define CACHE_LINE 64
-#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
-
-typedef float floats __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
-
-static const float zeros[384];
-
-typedef struct {
-    float *acc;
-    const float *data, *strip;
-    const int64_t *starts;
-    int64_t pitch, runs, length, width;
-    int accumulate;
-    uintptr_t ahead, ahead_end;
-    int64_t burst; /* in bytes */
-} block;
 
 INLINE void multiply_element(int rows, int vectors, vector sums[ROWS][VECTORS], const float *const lines[ROWS],
                              int64_t k, const float *strip) {
@@ -45,7 +29,7 @@ INLINE void multiply_block(int rows, int vectors, block *b) {
     for (int64_t run = 0; run < b->runs; run++) {
         const float *lines[ROWS];
         UNROLLED for (int r = 0; r < rows; r++) {
-            const int64_t start = b->starts[r * b->runs + run];
+            const int64_t start = b->starts[run * b->run_pitch + r];
             lines[r] = start < 0 ? zeros : b->data + start;
         }
         int64_t k = 0;
@@ -81,18 +65,20 @@ INLINE void multiply_block(int rows, int vectors, block *b) {
 EACH_SHAPE(DEFINE_MICROKERNEL)
 static void (*const microkernels[ROWS * VECTORS])(block *) = {EACH_SHAPE(LIST_MICROKERNEL)};
 
-void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t lines, int64_t runs,
-                      int64_t length, const float *strip, int64_t width, int64_t columns, int accumulate,
-                      const float *ahead, int64_t wanted) {
+void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,
+                      int64_t lines, int64_t runs, int64_t length, const float *strip, int64_t width, int64_t columns,
+                      int accumulate, const float *ahead, int64_t wanted) {
     const int64_t all_vectors = (columns + LANES - 1) / LANES, bytes = wanted * (int64_t)sizeof(float);
     const int64_t blocks = (lines + ROWS - 1) / ROWS * ((all_vectors + VECTORS - 1) / VECTORS);
     const int64_t steps = blocks * runs * (length / STEP) + (length < STEP);
-    block b = {.data = data, .pitch = pitch, .runs = runs, .length = length, .width = width, .accumulate = accumulate};
+    block b = {.acc = acc, .pitch = pitch, .data = data, .starts = starts, .run_pitch = run_pitch, .runs = runs,
+               .length = length, .strip = strip, .width = width, .accumulate = accumulate};
     b.ahead = (uintptr_t)ahead, b.ahead_end = b.ahead + bytes, b.burst = (bytes + steps - 1) / steps;
+    if (skip_zeros(b, lines, columns)) return;
     for (int64_t first = 0, rows; first < lines; first += rows) {
         const int64_t left = lines - first; /* 7 are cut into 4 + 3, since one row has too few sums to hide latency. */
         rows = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
-        b.starts = starts + first * runs;
+        b.starts = starts + first;
         for (int64_t done = 0; done < all_vectors; done += VECTORS) {
             b.acc = acc + first * pitch + done * LANES, b.strip = strip + done * LANES;
             microkernels[(rows - 1) * VECTORS + MIN(all_vectors - done, VECTORS) - 1](&b);

@@ -6,9 +6,14 @@
  *     acc[i * pitch + j] = (accumulate ? acc[i * pitch + j] : 0) + sum over k of (line i)[k] * strip[k * width + j]
  *
  * A line is `runs` runs of `length` adjacent elements, as a window of an image is. Run r of line i begins at
- * data[starts[i * runs + r]], or is zeros if that start is negative. `length` is at most 384. The columns up to the next
+ * data[starts[r * run_pitch + i]], or is zeros if that start is negative. `length` is at most 384. The columns up to the next
  * multiple of 16 may be overwritten. Meanwhile `wanted` elements from `ahead` on are prefetched, which need not exist.
  * An element's bits depend on its line and its column alone.
+ *
+ * fz_dot_depthwise takes each channel by itself. Its runs are the taps. It works in whole vectors, so with fewer than 16
+ * channels it also reads, and writes in `acc`, those before the first:
+ *
+ *     acc[i * pitch + j] = sum over r of (run r of line i)[j] * weights[r * step + j]
  *
  * The others compute a 3 x 3 convolution in tiles of 2 x 2 results, by Winograd's F(2, 3): see winograd.c. The 4 x 4
  * pixels of tile t begin at data[starts[16 * t + 4 * row + column]], likewise, and their channels are adjacent.
@@ -17,10 +22,13 @@
 
 #pragma GCC visibility push(hidden)
 
-void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t lines, int64_t runs,
-                      int64_t length, const float *strip, int64_t width, int64_t columns, int accumulate,
-                      const float *ahead, int64_t wanted)
-    FZ_LINKED(fz_dot_strip_f32);
+void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,
+                      int64_t lines, int64_t runs, int64_t length, const float *strip, int64_t width, int64_t columns,
+                      int accumulate, const float *ahead, int64_t wanted) FZ_LINKED(fz_dot_strip_f32);
+
+void fz_dot_depthwise_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,
+                          int64_t lines, int64_t taps, const float *weights, int64_t step, int64_t channels)
+    FZ_LINKED(fz_dot_depthwise_f32);
 
 /* `pixels` is aligned to 64 bytes, and has room for tiles * (16 * channels + 16) elements. */
 void fz_winograd_pixels_f32(float *pixels, const float *data, const int64_t *starts, int64_t tiles, int64_t channels)

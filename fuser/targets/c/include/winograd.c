@@ -8,7 +8,6 @@
  * added and taken away again, an infinity would give NaN, which is what fz_winograd_mend puts right. */
 
 #define POINTS 16
-#define WIDEST 64
 #define SKEW 16 /* Tiles that are a power of two apart would fall into few of the cache's sets. */
 #define DEEPEST 128 /* Sums that start again this often are about as accurate as those of PyTorch's own kernels. */
 #define MOST_TILES 96
@@ -43,8 +42,8 @@ void fz_winograd_sums_f32(float *sums, float *products, const float *pixels, int
     for (int p = 0; p < POINTS; p++)
         for (int64_t first = 0, depth; first < channels; first += depth, strip += depth * width) {
             depth = MIN(DEEPEST, channels - first);
-            fz_dot_strip_f32(products + p * WIDEST, pitch, pixels + p * channels + first, starts, tiles, 1, depth, strip,
-                             width, columns, first > 0, strip + MIN(DEEPEST, channels) * width, depth * width);
+            fz_dot_strip_f32(products + p * WIDEST, pitch, pixels + p * channels + first, starts, 0, tiles, 1, depth,
+                             strip, width, columns, first > 0, strip + MIN(DEEPEST, channels) * width, depth * width);
         }
     for (int64_t t = 0; t < tiles; t++, products += pitch, sums += 4 * WIDEST)
         for (int64_t c = 0; c < columns; c += LANES) {
@@ -59,15 +58,6 @@ void fz_winograd_sums_f32(float *sums, float *products, const float *pixels, int
                 *(floats *)(sums + (2 + j) * WIDEST + c) = y[1][j] - y[2][j] - y[3][j];
             }
         }
-}
-
-static int are_finite(const float *sums, int64_t rows, int64_t columns) {
-    vector faults = {0};
-    for (int64_t row = 0; row < rows; row++, sums += WIDEST)
-        for (int64_t c = 0; c < columns; c += LANES) faults |= (vector)(*(const floats *)(sums + c) * 0);
-    word any = 0;
-    for (int lane = 0; lane < LANES; lane++) any |= faults[lane];
-    return !(any << 1);
 }
 
 void fz_winograd_mend_f32(float *sums, const float *data, const int64_t *starts, int64_t tiles, int64_t channels,

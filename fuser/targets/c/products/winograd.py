@@ -73,7 +73,7 @@ def choose_winograd(products: Products) -> WinogradSchedule | None:
     if others or not product.transformed or len(outer_effects(kernel)) < len(kernel.effects):
         return None
     windows, weight = product.args[0], kernel.body[product.args[1]]
-    loads = [(axis, load) for axis in product.axes if (load := load_of(kernel, windows, axis))]
+    loads = [(axis, load) for axis in product.axes if (load := load_of(kernel, windows, [axis]))]
     if len(loads) != 1 or not isinstance(weight, Load) or weight.args:
         return None
     ((channel, image),) = loads
@@ -111,7 +111,7 @@ class WinogradWriter:
     def nest(self) -> Nest:
         schedule, build, most, channels = self.schedule, self.build, self.most_tiles, self.channels
         windows, weight = schedule.product.args[0], self.kernel.body[schedule.product.args[1]]
-        image, transformed = load_of(self.kernel, windows, schedule.channel), schedule.product.transformed
+        image, transformed = load_of(self.kernel, windows, [schedule.channel]), schedule.product.transformed
         assert image and transformed and isinstance(weight, Load)
         with ExitStack() as scratch:
             starts = scratch.enter_context(build.scratch("starts", torch.int64, most * POINTS, on_stack=False))
@@ -183,7 +183,7 @@ class WinogradWriter:
         for (result, tap), offset in zip(self.schedule.slides, offsets):
             scope.bind(tap, build.let(str(tap), least(offset, 2)))
             scope.bind(result, build.let(str(result), corner.known[result] + offset - scope.known[tap]))
-        start = start_of_run(scope, self.schedule.product.args[0], self.schedule.channel)
+        start = start_of_run(scope, self.schedule.product.args[0], [self.schedule.channel])
         return where(self._exists(scope), start, Extent(PADDING))
 
     def _exists(self, scope: BlockScope) -> Expr:

@@ -8,7 +8,7 @@
                 if that was the last block: do the effects, on those sums
 
 A thread's strips follow each other in memory, so it reads the weights as one stream. How a sum is divided depends on
-its depth alone, so results repeat with any number of threads.
+sizes alone, so results repeat with any number of threads.
 """
 
 from __future__ import annotations
@@ -18,13 +18,16 @@ from dataclasses import dataclass, replace
 
 from fuser.kernel.ir import KernelIR, Load
 from fuser.kernel.products import Product, Products
+from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, Index, divide, extent_of, flatten
 from fuser.symbolic.sizes import ceildiv
 from fuser.targets.c.products.schedule import VECTOR
 
-# On a Zen 5, ResNet-50's layers were within 3% of each other from 128 to 420 rows, and from 128 to 384 terms.
-MOST_ROWS, DEEPEST_BLOCK = 384, 256
+# On a Zen 5, times were within 3% of each other from 128 to 420 rows, and from 128 to 384 terms.
+MOST_ROWS, DEEPEST_BLOCK = 384, 384
+# With few rows a product waits for memory, and a block that stays in L1 was 10% faster.
+FEW_ROWS, DEEPEST_FOR_FEW_ROWS = 24, 128
 ROWS_OF_A_TASK = 6  # the microkernel's height
 SHORTEST_BLOCK = 32  # If no longer one divides a run, the operand is staged.
 
@@ -34,6 +37,7 @@ class StripSchedule:
     products: Products
     width: int  # the columns of a task
     is_swapped: bool  # The results are contiguous along the rows of `products`.
+    deepest: int  # the most terms of a block
 
     @property
     def label(self) -> str:
@@ -48,15 +52,14 @@ class StripSchedule:
         rows = extent_of(self.products.rows)
         return min(ceildiv(rows, ROWS_OF_A_TASK) * ROWS_OF_A_TASK, MOST_ROWS) if isinstance(rows, int) else MOST_ROWS
 
-
-def block_of(depth: Sequence[Axis]) -> int:
-    """How many terms are summed at a time. If it can, it holds whole runs of the innermost axis, or divides one."""
-    runs, run = int(extent_of(depth[:-1])), int(depth[-1].extent)
-    if run <= DEEPEST_BLOCK:
-        return ceildiv(runs, ceildiv(runs, DEEPEST_BLOCK // run)) * run
-    even = ceildiv(ceildiv(run, ceildiv(run, DEEPEST_BLOCK)), VECTOR) * VECTOR
-    dividing = (terms for terms in range(DEEPEST_BLOCK, SHORTEST_BLOCK - 1, -1) if run % terms == 0)
-    return even if runs == 1 else next(dividing, even)
+    def block_of(self, depth: Sequence[Axis]) -> int:
+        """How many terms are summed at a time. If it can, it holds whole runs of the innermost axis, or divides one."""
+        runs, run = int(extent_of(depth[:-1])), int(depth[-1].extent)
+        if run <= self.deepest:
+            return ceildiv(runs, ceildiv(runs, self.deepest // run)) * run
+        even = ceildiv(ceildiv(run, ceildiv(run, self.deepest)), VECTOR) * VECTOR
+        dividing = (terms for terms in range(self.deepest, SHORTEST_BLOCK - 1, -1) if run % terms == 0)
+        return even if runs == 1 else next(dividing, even)
 
 
 def by_stride(axes: Iterable[Axis], index: Index) -> tuple[Axis, ...]:
@@ -64,7 +67,7 @@ def by_stride(axes: Iterable[Axis], index: Index) -> tuple[Axis, ...]:
     return tuple(sorted(axes, key=lambda axis: -sizes.typical(index.coefficient(axis))))
 
 
-def choose_strips(products: Products) -> StripSchedule | None:
+def choose_strips(products: Products, ask: Questions) -> StripSchedule | None:
     """None unless each product's weight is in strips, and the kernel reads neighbouring columns of each together."""
     kernel = products.kernel
     if not all(op.strip and not op.transformed for op in kernel.contracts.values()):
@@ -80,7 +83,9 @@ def choose_strips(products: Products) -> StripSchedule | None:
     widths = {_adjacent_columns(way, each) for each in way.products}
     if len(widths) > 1 or not (width := widths.pop()) or any(way.checks(depth, False) for depth in way.by_depth):
         return None
-    return StripSchedule(way, width, is_swapped and bool(way.rows))
+    is_deep = any(extent_of(depth) > DEEPEST_FOR_FEW_ROWS for depth in way.by_depth)
+    deepest = DEEPEST_FOR_FEW_ROWS if is_deep and ask.at_most(extent_of(way.rows), FEW_ROWS) else DEEPEST_BLOCK
+    return StripSchedule(way, width, is_swapped and bool(way.rows), deepest)
 
 
 def _adjacent_columns(products: Products, product: Product) -> int | None:

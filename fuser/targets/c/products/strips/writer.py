@@ -12,7 +12,7 @@ from fuser.groups.buffer import Buffer
 from fuser.kernel.ir import Load, Ref
 from fuser.kernel.products import Product
 from fuser.loops.builder import NestBuilder
-from fuser.loops.expressions import Address, Divide, Expr, Extent, converted, least
+from fuser.loops.expressions import Address, Divide, Expr, Extent, least
 from fuser.loops.ir import Microkernel, Nest
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of, flatten
@@ -21,11 +21,11 @@ from fuser.targets.c.lane_loops import with_lane_loops
 from fuser.targets.c.products.effects import prefetch_for_effects, turned_pitch, write_effects, write_turned_effects
 from fuser.targets.c.products.operands import StagedOperand
 from fuser.targets.c.products.schedule import VECTOR, work_of
-from fuser.targets.c.products.spans import BlockScope, Span, at_position, each_position
-from fuser.targets.c.products.strips.schedule import MOST_ROWS, ROWS_OF_A_TASK, StripSchedule, block_of
-from fuser.targets.c.products.windows import load_of, start_of_run
+from fuser.targets.c.products.spans import BlockScope, Span, at_position
+from fuser.targets.c.products.strips.schedule import MOST_ROWS, ROWS_OF_A_TASK, StripSchedule
+from fuser.targets.c.products.windows import load_of, note_starts
 
-PART = 12  # rows. Their sums stay in L1 for the effects, whose waits for memory overlap with the next part's products.
+PART = 54  # rows. Their sums stay in L1 for the effects. With 18, skipping zeros was 7% slower on a Zen 3.
 
 Depth = tuple[Axis, ...]
 
@@ -40,21 +40,18 @@ class Runs(NamedTuple):
 
 
 class RunsInMemory:
-    def __init__(self, build: NestBuilder, scratch: ExitStack, ref: Ref, load: Load, depth: Depth, most: int) -> None:
-        self.ref, self.buffer, self.run = ref, load.buffer, int(depth[-1].extent)
-        self.most_runs = ceildiv(block_of(depth), self.run)
+    def __init__(
+        self, build: NestBuilder, scratch: ExitStack, ref: Ref, load: Load, run: int, most: int, block: int
+    ) -> None:
+        self.ref, self.buffer, self.run = ref, load.buffer, run
+        self.most_runs = ceildiv(block, run)
         self.starts = scratch.enter_context(build.scratch("starts", torch.int64, most * self.most_runs, False))
 
     def runs(self, task: BlockScope, rows: Span, depth: Span) -> Runs:
         build, (*outer, along), is_whole = task.build, depth.axes, depth.most >= self.run
         first = build.let("first_run", Divide(depth.start, self.run)) if outer else Extent(0)
         count = build.let("runs", Divide(depth.length, self.run)) if self.most_runs > 1 else Extent(1)
-        with (
-            each_position(task, Span(tuple(outer), first, count, self.most_runs)) as (run, number),
-            each_position(run, rows) as (line, row),
-        ):
-            start = start_of_run(line, self.ref, along)
-            build.write(self.starts, row * count + number, converted(start, torch.int64))
+        note_starts(task, self.ref, [along], Span(tuple(outer), first, count, self.most_runs), rows, self.starts)
         data = build.address(self.buffer, Extent(0) if is_whole else depth.start - first * self.run)
         return Runs(data, self.starts, count, Extent(self.run) if is_whole else depth.length)
 
@@ -71,8 +68,9 @@ class StripWriter:
         self.schedule, self.products, self.kernel = schedule, schedule.products, schedule.kernel
         self.build, self.scratch = NestBuilder({}), ExitStack()
         self.pitch, (*earlier, self.last_depth) = schedule.width, self.products.by_depth
+        has_blocks = schedule.block_of(self.last_depth) < extent_of(self.last_depth)
         # Otherwise one part's sums are used up before the next part's are made.
-        self.keeps_sums = bool(earlier) or schedule.is_swapped or block_of(self.last_depth) < extent_of(self.last_depth)
+        self.keeps_sums = bool(earlier) or schedule.is_swapped or has_blocks
 
     def nest(self) -> Nest:
         schedule, products = self.schedule, self.products
@@ -97,12 +95,12 @@ class StripWriter:
     def _lefts(self, depth: Depth, alike: Sequence[Product]) -> dict[Ref, RunsInMemory | StagedRuns]:
         """The distinct left operands. The first makes the checks."""
         found: dict[Ref, RunsInMemory | StagedRuns] = {}
-        most, block, run = self.schedule.most_rows, block_of(depth), depth[-1].extent
+        most, block, run = self.schedule.most_rows, self.schedule.block_of(depth), int(depth[-1].extent)
         keeps_to_runs = len(depth) == 1 or block % run == 0 or run % block == 0
         for ref in dict.fromkeys(product.pairs[0][0] for product in alike):
             checks = [] if found else self.products.checks(depth, of_left=True)
-            if keeps_to_runs and not checks and (load := load_of(self.kernel, ref, depth[-1])):
-                found[ref] = RunsInMemory(self.build, self.scratch, ref, load, depth, most)
+            if keeps_to_runs and not checks and (load := load_of(self.kernel, ref, depth[-1:])):
+                found[ref] = RunsInMemory(self.build, self.scratch, ref, load, run, most, block)
             else:
                 shape = self.products.rows, depth, most, block
                 found[ref] = StagedRuns(self.build, self.scratch, self.kernel, ref, checks, *shape, may_cross=False)
@@ -136,7 +134,7 @@ class StripWriter:
         lefts: Mapping[Ref, RunsInMemory | StagedRuns], sums: Mapping[Ref, Buffer],
     ) -> None:  # fmt: skip
         build, axes = self.build, alike[0].axes
-        total, block = extent_of(axes), block_of(axes)
+        total, block = extent_of(axes), self.schedule.block_of(axes)
         tops = {product.ref: self._top_of_strip(task, columns, product) for product in alike}
         for left in (each for each in lefts.values() if isinstance(each, StagedRuns)):
             left.prepare(task, rows, axes)
@@ -156,7 +154,7 @@ class StripWriter:
                     (data, starts, runs, length), (weights, top) = blocks[product.pairs[0][0]], tops[product.ref]
                     strip = self.kernel.contracts[product.ref].strip
                     target = build.address(sums[product.ref], kept * self.pitch, is_written=True), Extent(self.pitch)
-                    lines = data, build.address(starts, skipped * runs), part.length, runs, length
+                    lines = data, build.address(starts, skipped), Extent(rows.most), part.length, runs, length
                     block_ = build.address(weights, top + first * strip), Extent(strip), columns.length
                     next_ = top + (first + depth.length) * strip + skipped * share * (strip // VECTOR)
                     ahead = build.address(weights, next_), part.length * share * (strip // VECTOR)

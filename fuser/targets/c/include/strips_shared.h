@@ -1,0 +1,41 @@
+/* What the microkernels that strips.h declares have in common. */
+
+#define WIDEST 64 /* of a strip */
+#define CACHE_LINE 64
+#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
+
+typedef float floats __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
+
+static const float zeros[384];
+
+typedef struct {
+    float *acc;
+    const float *data, *strip;
+    const int64_t *starts;
+    int64_t pitch, run_pitch, runs, length, width;
+    int accumulate;
+    uintptr_t ahead, ahead_end;
+    int64_t burst; /* in bytes */
+} block;
+
+/* Adds to each lane of `sums` the product of that lane of `left` and of `right`. */
+INLINE vector multiply_lanes(vector sums, const floats *left, vector right) {
+#if VECTOR_BYTES > 16
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(right), "m"(*left));
+#elif defined(NEON)
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(sums) : "w"(*left), "w"(right));
+#else
+    sums = (vector)((floats)sums + *left * (floats)right);
+#endif
+    return sums;
+}
+
+/* The rows are WIDEST apart. */
+static int are_finite(const float *sums, int64_t rows, int64_t columns) {
+    vector faults = {0};
+    for (int64_t row = 0; row < rows; row++, sums += WIDEST)
+        for (int64_t c = 0; c < columns; c += LANES) faults |= (vector)(*(const floats *)(sums + c) * 0);
+    word any = 0;
+    for (int lane = 0; lane < LANES; lane++) any |= faults[lane];
+    return !(any << 1);
+}
