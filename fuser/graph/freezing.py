@@ -13,7 +13,7 @@ def is_frozen(graph: Graph, value: Value) -> bool:
         return False
     while pending:
         node = pending[-1].node
-        if pending[-1] in known or node is None or node.op in ("call", "assign") or _has_symbols(node):
+        if pending[-1] in known or node is None or node.op in ("call", "assign") or _has_symbols(graph, node):
             known.setdefault(pending.pop(), False)
         elif missing := [each for each in node.inputs if each not in known]:
             pending += missing
@@ -22,5 +22,7 @@ def is_frozen(graph: Graph, value: Value) -> bool:
     return known.get(value, False)
 
 
-def _has_symbols(node: Node) -> bool:
-    return any(map(sizes.is_symbolic, (*node.output.shape, *node.attrs.values())))
+def _has_symbols(graph: Graph, node: Node) -> bool:
+    """Other than those that stand for constants."""
+    numbers = filter(sizes.is_symbolic, (*node.output.shape, *node.attrs.values()))
+    return any(number not in graph.floats for number in numbers)

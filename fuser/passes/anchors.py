@@ -95,9 +95,15 @@ def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Price
     return reads_more_than_its_size and (is_shared or (is_repeated and pays_for_a_launch))
 
 
-def _is_a_frozen_table(graph: Graph, value: Value, users: Sequence[Node]) -> bool:
+def _is_a_frozen_table(graph: Graph, value: Value, readers: Sequence[Node], users: Users) -> bool:
     """Such as a batch norm's scale. It is repeated, and storing it costs nothing, since that is done once."""
-    return any(_repeats(user, value) for user in users) and is_frozen(graph, value)
+    return is_frozen(graph, value) and any(_is_repeated_by(reader, value, users) for reader in readers)
+
+
+def _is_repeated_by(node: Node, value: Value, users: Users) -> bool:
+    if node.op == "reshape":
+        return any(_is_repeated_by(user, node.output, users) for user in users.get(node.output, []))
+    return _repeats(node, value)
 
 
 def _times_multiplied(graph: Graph, examples: Examples, prices: Prices) -> dict[Value, list[int]]:
@@ -132,12 +138,25 @@ def _operand_worth_storing(value: Value, work: _Work, tiles: Sequence[int]) -> b
     A buffer that is merely scaled costs a tile little more than loading it, so each of its products may have one.
     An operand that comes from an earlier product is stored, so that the earlier one's kernel computes it.
     """
-    if any(_is_a_products_result(buffer) and buffer.numel == value.numel for buffer in work.bytes_from):
+    if _follows_a_product(value, work):
         return True
     read = sum(work.bytes_from.values())
     is_compressed = read < value.dtype.itemsize and work.instructions <= MOST_DECODING
     is_scaled = read <= value.dtype.itemsize and work.instructions <= MOST_SCALING
     return not is_compressed and (max(tiles) if is_scaled else sum(tiles)) > 1
+
+
+def _is_windowed(value: Value, users: Users) -> bool:
+    """Whether overlapping windows read it, as pooling's do, perhaps after padding."""
+    return any(
+        _repeats(user, value) if user.op == "window" else user.op == "concat" and _is_windowed(user.output, users)
+        for user in users.get(value, [])
+    )
+
+
+def _follows_a_product(value: Value, work: _Work) -> bool:
+    """Whether the product's kernel could store it, in place of its own result."""
+    return any(buffer.numel == value.numel and _is_a_products_result(buffer) for buffer in work.bytes_from)
 
 
 def _is_a_products_result(buffer: Value) -> bool:
@@ -225,7 +244,8 @@ def place_anchors(graph: Graph, prices: Prices, examples: Examples | None = None
         if store is None and (
             is_costly_operand
             or _worth_storing(node, work, readers, prices)
-            or (node.op in ELEMENTWISE and work.bytes_from and _is_a_frozen_table(graph, value, readers))
+            or (node.op in ELEMENTWISE and work.bytes_from and _is_a_frozen_table(graph, value, readers, users))
+            or (node.op in ELEMENTWISE and _is_windowed(value, users) and _follows_a_product(value, work))
         ):
             store = new_store(value, node)
         if store is not None:
