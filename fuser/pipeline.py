@@ -35,6 +35,7 @@ from fuser.passes.partition.joint import Joint
 from fuser.passes.prices import prices_for
 from fuser.passes.scatter_sums import add_into_scatters, widen_touched_rows
 from fuser.passes.sinking import sink_products
+from fuser.passes.strips import lay_out_weights
 from fuser.runtime.program.records import Kernel, Program
 
 _log = logging.getLogger("fuser.compiler")
@@ -121,6 +122,8 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
     run(unify_sizes)
     run(pass_floats_as_arguments)
     run(outline_attention)
+    if ahead_of_time and options.target == "cpu":  # A frozen model, unlike a file, would keep the originals too.
+        run(lay_out_weights)
     run(nest_sums)
     run(add_into_scatters)
     run(remove_dead_nodes)
