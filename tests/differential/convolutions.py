@@ -4,7 +4,7 @@ All numbers are small and whole, and most weights are 0. So every sum is exact i
 """
 
 import math
-from dataclasses import dataclass, field
+import random
 
 import torch
 from differential.programs import SCOPE, Line, Program, copied
@@ -21,25 +21,21 @@ AFTERWARDS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class ConvolutionProgram(Program):
-    weights: dict[str, torch.nn.Parameter] = field(default_factory=dict)  # constants, which an export freezes
-
-    def function(self):
-        exec(self.source, scope := SCOPE | self.weights)
-        return scope["program"]
-
-    def __str__(self):
-        return (
-            "".join(f"# {name}: {list(w.shape)}{w.stride()}\n" for name, w in self.weights.items()) + super().__str__()
-        )
-
-
 def _numbers(rng, shape, dtype, share=1.0):
     generator = torch.Generator().manual_seed(rng.randrange(1000))
     is_kept = torch.rand(shape, generator=generator) < share
     x = (torch.randint(-1, 2, shape, generator=generator) * is_kept).to(dtype)
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if len(shape) > 2 and rng.random() < 0.3 else x
+
+
+def _image(rng, shape, dtype, has_faults):
+    """It may be part of a larger tensor. Its faults are a few infinities and NaN."""
+    step, margin = rng.choice(((1, 0), (1, 0), (1, 0), (1, 1), (2, 0)))
+    x = _numbers(rng, [shape[0], shape[1] + margin, *shape[2:-1], shape[-1] * step + margin], dtype)
+    x = x[:, margin:, ..., margin::step]
+    for _ in range(2 * (has_faults and x.numel() > 0)):
+        x[tuple(map(rng.randrange, x.shape))] = rng.choice((math.inf, -math.inf, math.nan))
+    return x
 
 
 def _convolution(rng, name, x, weights):
@@ -68,15 +64,14 @@ def _convolution(rng, name, x, weights):
 def generate(rng):
     rank, dtype, trains = rng.choice((1, 2, 2, 2, 2, 3)), rng.choice(DTYPES), rng.random() < 0.15
     way = rng.choice(("static", "static", "default", "dynamic", "export"))
-    batch, channels, plane = (
-        rng.choice((1, 1, 2, 3)),
-        rng.choice(CHANNELS),
-        [rng.choice(SIDES[rank]) for _ in range(rank)],
-    )
+    batch, channels = rng.choice((1, 1, 2, 3) * 5 + (0,)), rng.choice(CHANNELS)
+    plane = [rng.choice(SIDES[rank]) for _ in range(rank)]
     trains, calls = trains and way != "export" and dtype.itemsize > 2, []
+    has_faults, seed = not trains and rng.random() < 0.25, rng.random()  # An export keeps to its example's layout.
     for more in (0,) if way == "static" else (0, rng.choice((1, 4))):
         shape = [size + more * (size > 1) for size in (batch, *plane)]
-        calls.append({"x0": _numbers(rng, [shape[0], channels, *shape[1:]], dtype).requires_grad_(trains)})
+        image = _image(random.Random(seed), [shape[0], channels, *shape[1:]], dtype, has_faults)
+        calls.append({"x0": image.requires_grad_(trains)})
     weights, lines, values = {}, [], [copied(call) for call in calls]
 
     def add(expression):
@@ -85,7 +80,9 @@ def generate(rng):
             results = [eval(expression, SCOPE | weights | each) for each in values]
         except (RuntimeError, IndexError):
             return None
-        if not all(0 < each.numel() < 200_000 for each in results):
+        if batch == 0 and "pixel_" in expression:  # Eager's pixel_unshuffle then returns its operand's shape.
+            return None
+        if not all(0 < math.prod(each.shape[1:]) and each.numel() < 200_000 for each in results):
             return None
         lines.append(Line(name := f"v{len(lines)}", expression))
         for each, result in zip(values, results):
@@ -103,4 +100,4 @@ def generate(rng):
     names = [line.name for line in lines]
     options = {"products": "generated", **({"freeze": True} if not trains and rng.random() < 0.5 else {})}
     outputs = tuple(dict.fromkeys([x, rng.choice([x, x, *names])]))
-    return ConvolutionProgram(calls, tuple(lines), outputs, way, options, unsigned=frozenset(names), weights=weights)
+    return Program(calls, tuple(lines), outputs, way, options, unsigned=frozenset(names), weights=weights)

@@ -41,6 +41,7 @@ class Program:
     options: dict = field(default_factory=dict)
     rounded: frozenset[str] = frozenset()  # These may differ from eager's by rounding,
     unsigned: frozenset[str] = frozenset()  # and these in the sign of a zero. The others may not differ at all.
+    weights: dict[str, torch.nn.Parameter] = field(default_factory=dict)  # constants, which an export freezes
 
     @property
     def source(self):
@@ -48,7 +49,7 @@ class Program:
         return "\n    ".join([head, *body, f"return {', '.join(self.outputs)},"])
 
     def function(self):
-        exec(self.source, scope := dict(SCOPE))
+        exec(self.source, scope := SCOPE | self.weights)
         return scope["program"]
 
     def arguments(self):
@@ -57,6 +58,7 @@ class Program:
 
     def __str__(self):
         shown = [f"# {self.way}, options={self.options}"]
+        shown += [f"# {name}: {describe(weight)}" for name, weight in self.weights.items()]
         for call in self.calls:
             owners = {}
             for name, t in call.items():

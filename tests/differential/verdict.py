@@ -42,7 +42,8 @@ def _identical(got, want, signed):
 
 def _wrong_gradient(program, call, got, want, position):
     """Its terms are rounded to the coarsest type on their way, and may cancel."""
-    dtypes = {t.dtype for t in run_lines(program.lines, copied(call)).values() if t.requires_grad}
+    values = run_lines(program.lines, program.weights | copied(call))
+    dtypes = {t.dtype for t in values.values() if t.requires_grad}
     relative, absolute = next((TOLERANCES[each] for each in TOLERANCES if each in dtypes), TOLERANCES[torch.float32])
     greatest = want.abs().nan_to_num(0, 0, 0).max().item() if want.numel() else 0
     tolerance, wide = (relative, absolute + relative * max(greatest, 1) / 4), None
