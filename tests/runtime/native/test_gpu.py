@@ -1,6 +1,7 @@
 """A GPU's library. Under cudahost, ptxsim runs its launches, so the values are checked there too."""
 
 import contextlib
+import gc
 import os
 import re
 import subprocess
@@ -74,6 +75,12 @@ def library(program):
         yield library
 
 
+@pytest.fixture
+def no_garbage():
+    """A caught error keeps an earlier test's library in a cycle. Freeing that later would spoil the counts."""
+    gc.collect()
+
+
 def ids():
     return torch.randint(20, (2, 6))
 
@@ -128,7 +135,7 @@ def test_an_operand_must_be_where_it_is_said_to_be(program):
 
 @on_the_mock
 @pytest.mark.parametrize("has_pools", [0, 1])
-def test_it_works_on_the_callers_stream_and_keeps_no_memory(program, has_pools):
+def test_it_works_on_the_callers_stream_and_keeps_no_memory(program, has_pools, no_garbage):
     with cudahost.setting(has_pools=has_pools), cudahost.counting() as in_all:
         library, tokens = GpuLibrary(program), ids().cuda()
         library.run("forward", tokens, stream=(stream := torch.cuda.Stream()))
@@ -144,7 +151,7 @@ def test_it_works_on_the_callers_stream_and_keeps_no_memory(program, has_pools):
 
 
 @on_the_mock
-def test_a_machine_that_cannot_run_it_is_named(program):
+def test_a_machine_that_cannot_run_it_is_named(program, no_garbage):
     for machine, error, message in [
         ({"devices": 0}, fuser.UnsupportedError, "for an sm_90 GPU, but there is no NVIDIA GPU here"),
         ({"capability": 89}, fuser.UnsupportedError, r"for an sm_90 GPU, but cuda:0 is sm_89 \(mock H100\)"),
