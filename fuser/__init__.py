@@ -5,7 +5,7 @@ Names are imported when first used, so that `import fuser` loads neither the com
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -76,4 +76,6 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    """`help` asks for each of these, and with no PyTorch only `load` can be imported."""
+    has_torch = importlib.util.find_spec("torch") is not None
+    return [name for name in __all__ if has_torch or name == "load" or name not in _HOMES]

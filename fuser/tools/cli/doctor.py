@@ -146,8 +146,8 @@ def run(arguments: Namespace) -> None:
             status, found = "none", str(reason)
         except Exception as error:
             status, found = "FAILED", f"{' '.join(str(error).split())[:400] or repr(error)}\n{'':20}{advice}"
-            if "torch" in failed and isinstance(error, ModuleNotFoundError) and error.name == "torch":
-                status, found = "none", "it needs torch"
+            if "torch" in failed and isinstance(error, ModuleNotFoundError):
+                status, found = "none", f"it needs {error.name}"
             else:
                 failed.append(name)
         print(f"{status:8}{name:12}{found}", flush=True)

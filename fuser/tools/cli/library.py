@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
         **{name: [(EXAMPLE / name).read_bytes()] for name in ("example.c", "Makefile")},
     }
     _write(contents, arguments.output)
-    print(f"{arguments.output}: {', '.join(contents)}, for {archive.manifest.targets[target].platform or target}")
+    print(f"{arguments.output}: {', '.join(contents)}, for {target} on {archive.manifest.targets[target].platform}")
     print(f"Build the example with: make -C {shlex.quote(arguments.output)}")
 
 

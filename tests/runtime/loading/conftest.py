@@ -63,9 +63,11 @@ def numpy_alone(tmp_path, checkout):
     nowhere = str(tmp_path / "nowhere")
     variables = {"PYTHONPATH": str(packages), "PATH": "", "HOME": nowhere, "FUSER_CACHE_DIR": nowhere}
 
-    def run(*words):
+    def run(*words, **more):
         command = [sys.executable, "-S", *map(str, words)]
-        result = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+        result = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | variables | more, capture_output=True, text=True
+        )
         assert not os.path.exists(nowhere)
         return result.returncode, result.stdout + result.stderr
 

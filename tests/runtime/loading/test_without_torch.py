@@ -7,12 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 SCRIPT = """
-import copy, sys
+import copy, pydoc, sys
 import fuser
 
 assert "numpy" not in sys.modules
 import numpy as np
 
+assert "load(path" in pydoc.plain(pydoc.render_doc(fuser))
 program = fuser.load(sys.argv[1], weights={"table": np.full((6, 4), 3, np.float32)})
 batch, x = {"ids": np.array([5, 0]), "scale": np.array([1, 2], np.float32)}, np.ones(4, np.float32)
 print(program.target, program.device, program.lookup(batch, twice=True)["rows"][:, 0])
@@ -64,3 +65,8 @@ def test_fuserc_runs_times_and_inspects(numpy_alone, service, saved, tmp_path):
 def test_what_fuserc_cannot_do_is_one_line_and_status_3(numpy_alone, saved, line):
     status, shown = numpy_alone("-m", "fuser", *line.format(saved=saved).split())
     assert (status, shown.count("\n")) == (3, 1), shown
+
+
+def test_the_doctor_does_not_blame_the_cache_for_a_missing_package(numpy_alone):
+    status, shown = numpy_alone("-m", "fuser", "doctor", FUSER_CACHE_DIR="")
+    assert (status, "none    cache       it needs platformdirs" in shown) == (3, True), shown
