@@ -120,7 +120,7 @@ def test_the_sanitizers_find_nothing(tmp_path, sanitizer):
             ASAN_OPTIONS="allocator_may_return_null=1:log_path=asan",
             TSAN_OPTIONS="allocator_may_return_null=1",
         )
-    assert not [each for log in tmp_path.glob("asan*") for each in log.read_text().splitlines() if "ERROR" in each]
+    assert not re.findall("(?i).*error.*", "".join(log.read_text() for log in tmp_path.glob("asan*")))
 
 
 @pytest.mark.slow
