@@ -64,8 +64,9 @@ def bytes_of(array: np.ndarray) -> memoryview:
 
 
 def address_of(array: np.ndarray) -> int:
+    buffer: Any = array  # NumPy's types say that it is one only from Python 3.12.
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # This takes a quarter of the time.
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # This takes a quarter of the time.
     except (TypeError, ValueError):  # It is read-only, strided or empty.
         return array.ctypes.data
 
