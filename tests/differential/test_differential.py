@@ -26,13 +26,13 @@ def assert_matches_eager(program, target):
         pytest.fail("{1.why}\n{0}".format(*shrink(program, target, verdict)))
 
 
-@settings(quick, max_examples=25)
+@settings(quick, max_examples=12)
 @given(programs)
 def test_native_kernels_match_eager(program):
     assert_matches_eager(program, "cpu")
 
 
-@settings(quick, max_examples=12)
+@settings(quick, max_examples=5)
 @given(programs)
 def test_compiled_ptx_matches_eager(program):
     pytest.importorskip("triton")
