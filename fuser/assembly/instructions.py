@@ -8,7 +8,7 @@ from typing import Any
 from fuser.graph.calls import is_contained
 from fuser.graph.ir import Node, Value
 from fuser.runtime.program.records import (
-    Barrier,
+    AfterCheck,
     Call,
     Collective,
     Copy,
@@ -41,7 +41,7 @@ def instruction_for(
         case "print":
             return Print(args[0], args[1:], kwargs, line, device)
         case "barrier":
-            return Barrier(args[0].formula)
+            return AfterCheck(args[0].formula)
         case "new_stack":
             return NewStack(results[0].name)
         case "push":

@@ -8,8 +8,8 @@ from typing import Any
 from fuser.runtime.plan.tasks import Access, Enter, Leave
 from fuser.runtime.program.formula import Formula, names_in
 from fuser.runtime.program.records import (
+    AfterCheck,
     Allocate,
-    Barrier,
     Call,
     Compute,
     Conform,
@@ -59,7 +59,7 @@ def access_of(instruction: Instruction | Enter | Leave, kernels: Mapping[str, Ke
             return Access(reads + _sizes(*results), made, reads, writes, results, device=kernels[kernel].device)
         case Allocate(result):
             return Access(_sizes(result), (result.name,), allocates=(result,), device=result.device)
-        case Barrier(after):
+        case AfterCheck(after):
             return Access((after,), ordered=True, barrier=True)
         case Conform(tensor):  # It leaves the name as it is, or binds it to a copy.
             only = (tensor.name,)

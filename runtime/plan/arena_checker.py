@@ -20,7 +20,7 @@ from fuser.runtime.program.records import Launch, Tensor, While, uses_in
 
 def check_arenas(plan: MemoryPlan, given: Collection[str] = ()) -> None:
     """Raises CompilerError unless the plan is safe."""
-    checker = _Checker(plan, given)
+    checker = _ArenaChecker(plan, given)
     for task in plan.tasks:
         checker.run(task)
 
@@ -29,7 +29,7 @@ def _reject(task: Task, problem: str) -> NoReturn:
     raise CompilerError(f"the arena is unsafe: {task.number} ({describe(task.instruction)}) {problem}")
 
 
-class _Checker:
+class _ArenaChecker:
     """A *root* is a tensor that a task allocates. A *home* is one that the plan gives memory to."""
 
     def __init__(self, plan: MemoryPlan, given: Collection[str]) -> None:

@@ -20,7 +20,7 @@ from fuser.runtime.program.records import Compute, Launch, Require, Tensor, Whil
 ALIGNMENT = 64  # FZ_ALIGNMENT
 
 
-class Place(NamedTuple):
+class Tenant(NamedTuple):
     tensor: Tensor
     above: tuple[str, ...]  # It starts where the highest of these ends. They come earlier in the arena's list.
 
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 class Arena(NamedTuple):
     """The memory that is provided at one point of a block."""
 
-    places: tuple[Place, ...]
+    places: tuple[Tenant, ...]
     leaving: tuple[Tensor, ...]  # each in memory of its own
 
 
@@ -115,7 +115,7 @@ def _lives(tasks: Sequence[Task], tensors: Collection[str], overwrites: Mapping[
     return lives
 
 
-def _packed(tensors: Sequence[Tensor], lives: Mapping[str, range]) -> tuple[Place, ...]:
+def _packed(tensors: Sequence[Tensor], lives: Mapping[str, range]) -> tuple[Tenant, ...]:
     """The largest go first, each into the lowest gap that the tensors which live beside it leave."""
     beside = _neighbours([each.name for each in tensors], lives)
     sizes = {each.name: aligned(max(static_bytes(each) or each.weight, 1)) for each in tensors}
@@ -126,7 +126,7 @@ def _packed(tensors: Sequence[Tensor], lives: Mapping[str, range]) -> tuple[Plac
             if starts[other] < start + sizes[name]:
                 start = max(start, starts[other] + sizes[other])
         starts[name] = start
-    places: list[Place] = []
+    places: list[Tenant] = []
     bits, beneath = dict[str, int](), dict[str, int]()  # `beneath` has sets of those bits
     for tensor in sorted(tensors, key=lambda each: starts[each.name]):
         above, implied = [], 0
@@ -135,7 +135,7 @@ def _packed(tensors: Sequence[Tensor], lives: Mapping[str, range]) -> tuple[Plac
                 above.append(other)
                 implied |= bits[other] | beneath[other]
         bits[tensor.name], beneath[tensor.name] = 1 << len(places), implied
-        places.append(Place(tensor, tuple(above)))
+        places.append(Tenant(tensor, tuple(above)))
     return tuple(places)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from fuser.runtime.plan.tasks import Enter, Leave, Mode, Plan, Task
 from fuser.runtime.program.formula import to_python
 from fuser.runtime.program.records import (
+    AfterCheck,
     Allocate,
-    Barrier,
     Call,
     Collective,
     Compute,
@@ -71,7 +71,7 @@ def describe(instruction: Instruction | Enter | Leave) -> str:
             return f"{_spell(result)} = allocate"
         case View(result, base, offset):
             return f"{_spell(result)} = view {base} from {to_python(offset)}"
-        case Barrier(after):
+        case AfterCheck(after):
             return f"barrier after {after}"
         case Conform(tensor):
             return f"{type(instruction).__name__.lower()} {_spell(tensor)}"

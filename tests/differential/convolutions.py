@@ -82,7 +82,7 @@ def generate(rng):
             return None
         if batch == 0 and "pixel_" in expression:  # Eager's pixel_unshuffle then returns its operand's shape.
             return None
-        if not all(0 < math.prod(each.shape[1:]) and each.numel() < 200_000 for each in results):
+        if not all(math.prod(each.shape[1:]) > 0 and each.numel() < 200_000 for each in results):
             return None
         lines.append(Line(name := f"v{len(lines)}", expression))
         for each, result in zip(values, results):

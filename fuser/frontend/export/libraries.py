@@ -24,7 +24,7 @@ _QUICKLY = ("-O1",)  # The executor is one long list of calls, which more effort
 
 
 @dataclass(frozen=True)
-class Library:
+class LibraryParts:
     """Nothing has been compiled yet."""
 
     objects: Sequence[Callable[[], Binary]]  # jobs that can run side by side, and that remember their results
@@ -48,12 +48,12 @@ class Library:
 
 def library_for_cpu(
     codes: Sequence[Code], entries: Mapping[str, Entry], programs: Programs, weights: Sequence[Weight]
-) -> Library:
+) -> LibraryParts:
     system, machine = native.compilers_platform()
     sets = tuple(processors.instruction_sets(machine))
     executor, obstacles = executor_of(entries, programs, weights, CpuLauncher(codes, sets))
     objects = [job for each in reversed(sets) for job in _kernels(codes, each)]
-    return Library([*_host_code(executor, sources.CPU), *objects], obstacles, f"{system} {machine}", sets)
+    return LibraryParts([*_host_code(executor, sources.CPU), *objects], obstacles, f"{system} {machine}", sets)
 
 
 def library_for_gpu(
@@ -62,7 +62,7 @@ def library_for_gpu(
     entries: Mapping[str, Entry],
     programs: Programs,
     weights: Sequence[Weight],
-) -> Library | tuple[Obstacle, ...]:
+) -> LibraryParts | tuple[Obstacle, ...]:
     """With obstacles there is none, since the executor in Python launches the cubins by itself."""
     launcher = GpuLauncher(target, list(cubins))
     executor, obstacles = executor_of(entries, programs, weights, launcher)
@@ -73,7 +73,7 @@ def library_for_gpu(
     except UnsupportedError:
         return (Obstacle("a program that was exported with no C compiler"),)
     jobs = [cubins.get(each) or cubin_job(each) for each in launcher.codes]
-    return Library(_host_code(executor, sources.GPU), (), platform, cubins=jobs)
+    return LibraryParts(_host_code(executor, sources.GPU), (), platform, cubins=jobs)
 
 
 def cubin_job(code: Code) -> Callable[[], Binary]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.frontend.export.arguments.space import renamed
-from fuser.frontend.export.libraries import Library, cubin_job, library_for_cpu, library_for_gpu
+from fuser.frontend.export.libraries import LibraryParts, cubin_job, library_for_cpu, library_for_gpu
 from fuser.frontend.export.sources import EntrySource
 from fuser.frontend.export.standalone import refusal
 from fuser.options import Options
@@ -35,7 +35,7 @@ def build_targets(
     members: dict[str, bytes] = {}
     cubins: dict[Code, Callable[[], Binary]] = {}
     targets: dict[str, Target] = {}
-    libraries: dict[str, Library] = {}
+    libraries: dict[str, LibraryParts] = {}
     entries = {name: source.entry for name, source in sources.items()}
     for options in each_target:
         target = options.target
@@ -60,7 +60,7 @@ def build_targets(
             if target == "cpu"
             else library_for_gpu(target, its_cubins, entries, as_read, weights)
         )
-        if isinstance(library, Library):
+        if isinstance(library, LibraryParts):
             libraries[target], targets[target] = library, library.described(targets[target])
         else:
             targets[target] = replace(targets[target], obstacles=library)

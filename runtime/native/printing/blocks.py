@@ -8,7 +8,7 @@ from typing import Any
 
 from fuser.runtime.native.printing import formulas
 from fuser.runtime.native.printing.formulas import Scope, array, as_number, to_c
-from fuser.runtime.native.printing.kernels import KernelPrinter
+from fuser.runtime.native.printing.kernels import KernelFunctions
 from fuser.runtime.native.printing.memory import array_of, bytes_of
 from fuser.runtime.native.printing.source import Array, Function, Number, Unprintable, Value, dtype_of, string
 from fuser.runtime.plan.arena_checker import check_arenas
@@ -17,8 +17,8 @@ from fuser.runtime.plan.listing import origin_of
 from fuser.runtime.plan.tasks import Enter, Leave, Plan, Task
 from fuser.runtime.program.formula import checked_name
 from fuser.runtime.program.records import (
+    AfterCheck,
     Allocate,
-    Barrier,
     Block,
     Call,
     Compute,
@@ -52,14 +52,14 @@ def is_printable(call: Call) -> bool:
 class ProgramPrinter:
     """What the blocks of one program share."""
 
-    def __init__(self, function: Function, kernels: Mapping[str, Kernel], printer: KernelPrinter) -> None:
+    def __init__(self, function: Function, kernels: Mapping[str, Kernel], printer: KernelFunctions) -> None:
         self.function, self.kernels, self.printer, self.memory = function, kernels, printer, printer.memory
         self.arenas = itertools.count()
         self.after_task: Callable[[Task], None] = lambda task: None
 
     def block(self, plan: Plan, scope: Scope, given: Mapping[str, str] | None = None) -> list[Value | None]:
         """Returns its outputs. `given` has the address of each result that has memory already."""
-        return _BlockPrinter(self, scope, given or {}).print(plan)
+        return _BlockStatements(self, scope, given or {}).print(plan)
 
     def conformed(self, given: str, tensor: Tensor, label: str, scope: Scope) -> Array:
         """`given` points to a `fuser_tensor`."""
@@ -73,7 +73,7 @@ class ProgramPrinter:
         return number._replace(text=self.function.let(checked_name(name), number.c_type, number.text))
 
 
-class _BlockPrinter:
+class _BlockStatements:
     def __init__(self, program: ProgramPrinter, scope: Scope, given: Mapping[str, str]) -> None:
         self.program, self.function, self.memory = program, program.function, program.memory
         self.scope, self.addresses = dict(scope), dict(given)
@@ -118,7 +118,7 @@ class _BlockPrinter:
     def instruction(self, task: Task) -> None:
         line, scope, program = self.function.line, self.scope, self.program
         match instruction := task.instruction:
-            case Enter() | Leave() | Allocate() | Barrier():
+            case Enter() | Leave() | Allocate() | AfterCheck():
                 pass
             case Compute(name, formula):
                 scope[name] = program.named(name, to_c(formula, scope))

@@ -9,7 +9,7 @@ from fuser.runtime.archive.manifest import Entry, Operand, Weight
 from fuser.runtime.archive.trees import operand_name
 from fuser.runtime.native.printing.blocks import ProgramPrinter
 from fuser.runtime.native.printing.formulas import requirement, to_c
-from fuser.runtime.native.printing.kernels import KernelPrinter
+from fuser.runtime.native.printing.kernels import KernelFunctions
 from fuser.runtime.native.printing.opening import Opening
 from fuser.runtime.native.printing.source import Array, Function, Number, Unprintable, Value, dtype_of, sizes, string
 from fuser.runtime.plan.accesses import access_of, written
@@ -23,7 +23,7 @@ _OPERANDS = "const fuser_tensor *const x = run->call->operands;"
 
 
 class EntryPrinter:
-    def __init__(self, kernels: KernelPrinter, opening: Opening, weights: Sequence[Weight]) -> None:
+    def __init__(self, kernels: KernelFunctions, opening: Opening, weights: Sequence[Weight]) -> None:
         self.kernels, self.opening, self.memory = kernels, opening, kernels.memory
         self.weights = {each.names[0]: (number, each) for number, each in enumerate(weights)}
 

@@ -6,19 +6,19 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from fuser.runtime.native.printing.formulas import Scope, to_c, value_of
 from fuser.runtime.native.printing.launches import Launcher
-from fuser.runtime.native.printing.memory import Memory, array_of
+from fuser.runtime.native.printing.memory import CallMemory, array_of
 from fuser.runtime.native.printing.source import Array, Function, Number, Unprintable, Value
-from fuser.runtime.plan.arenas import Place
+from fuser.runtime.plan.arenas import Tenant
 from fuser.runtime.program.formula import Formula, checked_name
 from fuser.runtime.program.records import Choice, Kernel, Variant, variants_of
 
 LIBRARY_PRODUCT = "a library's matrix product"
 
 
-class KernelPrinter:
+class KernelFunctions:
     """All of a library's programs share the functions."""
 
-    def __init__(self, launcher: Launcher, memory: Memory) -> None:
+    def __init__(self, launcher: Launcher, memory: CallMemory) -> None:
         self.launcher, self.memory = launcher, memory
         self.definitions: list[str] = []  # each after those that it calls
         self._names: dict[Hashable, str] = {}
@@ -64,7 +64,7 @@ class KernelPrinter:
         if tree.products:
             raise Unprintable(LIBRARY_PRODUCT)
         spaces = tree.workspaces
-        places = [Place(each, (spaces[i - 1].name,) if i else ()) for i, each in enumerate(spaces)]
+        places = [Tenant(each, (spaces[i - 1].name,) if i else ()) for i, each in enumerate(spaces)]
         addresses = self.memory.lay_out(function, ("workspaces", height), places, scope)
         scope = {**scope, **{each.name: array_of(each, addresses[each.name], scope) for each in spaces}}
         for step in tree.steps:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from fuser.runtime.archive import tensors
-from fuser.runtime.archive.manifest import Entry, Obstacle, Operand, Slot, Weight
+from fuser.runtime.archive.manifest import Entry, Obstacle, Operand, Tenant, Weight
 from fuser.runtime.archive.trees import labelled_results
 from fuser.runtime.native import distribution
 from fuser.runtime.native.printing.blocks import draws_a_seed
 from fuser.runtime.native.printing.entries import NUMBER_TYPES, EntryPrinter
 from fuser.runtime.native.printing.formulas import literal
-from fuser.runtime.native.printing.kernels import KernelPrinter
+from fuser.runtime.native.printing.kernels import KernelFunctions
 from fuser.runtime.native.printing.launches import Launcher
-from fuser.runtime.native.printing.memory import Memory
+from fuser.runtime.native.printing.memory import CallMemory
 from fuser.runtime.native.printing.opening import Opening
 from fuser.runtime.native.printing.source import dtype_fields, sizes, string
 from fuser.runtime.program.records import Program, walk
@@ -26,7 +26,7 @@ def print_executor(
     entries: Mapping[str, Entry], programs: Programs, weights: Sequence[Weight], launcher: Launcher
 ) -> str:
     """Raises `Unprintable`."""
-    kernels = KernelPrinter(launcher, memory := Memory())
+    kernels = KernelFunctions(launcher, memory := CallMemory())
     opening = Opening(kernels)
     printer, functions, described, printed = EntryPrinter(kernels, opening, weights), [], [], []
     for number, (name, entry) in enumerate(entries.items()):
@@ -77,7 +77,7 @@ def _strings(texts: Iterable[str]) -> str:
 def _description(name: str, entry: Entry, programs: Sequence[Program]) -> str:
     count, labels = max(len(each.outputs) for each in programs), dict[int, str]()
     for case in reversed(entry.cases):
-        labels |= {leaf.position: label for label, leaf in labelled_results(case).items() if isinstance(leaf, Slot)}
+        labels |= {leaf.position: label for label, leaf in labelled_results(case).items() if isinstance(leaf, Tenant)}
     is_random = any(draws_a_seed(each) for program in programs for each in walk(program.instructions))
     operands = _table("fuser_operand", map(_operand, entry.operands))
     results = _strings(labels.get(position, "") for position in range(count))

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from fuser.runtime.native.printing.formulas import Scope, literal, to_c
 from fuser.runtime.native.printing.source import Array, Function, Unprintable, sizes
-from fuser.runtime.plan.arenas import Place, static_bytes
+from fuser.runtime.plan.arenas import Tenant, static_bytes
 from fuser.runtime.program.records import Tensor
 
 
@@ -23,7 +23,7 @@ def bytes_of(tensor: Tensor, scope: Scope) -> str:
     return f"fz_bytes(run, {tensor.dtype.itemsize}, {len(tensor.shape)}, {array_of(tensor, '', scope).layout})"
 
 
-class Memory:
+class CallMemory:
     """A call runs one program, so programs share their arenas. No two values share a cell."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Memory:
         self.cells += 1
         return self.cells - 1
 
-    def lay_out(self, function: Function, arena: Hashable, places: Sequence[Place], scope: Scope) -> dict[str, str]:
+    def lay_out(self, function: Function, arena: Hashable, places: Sequence[Tenant], scope: Scope) -> dict[str, str]:
         """Returns each tensor's address. See `fz_lay_out` for the table."""
         if not places:
             return {}

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fuser.runtime.native.printing.blocks import ProgramPrinter
-from fuser.runtime.native.printing.kernels import KernelPrinter
+from fuser.runtime.native.printing.kernels import KernelFunctions
 from fuser.runtime.native.printing.memory import array_of
 from fuser.runtime.native.printing.source import Array, Function, Value, string
 from fuser.runtime.plan.arenas import aligned, static_bytes
@@ -21,7 +21,7 @@ from fuser.runtime.program.values import TensorBytes
 
 
 class Opening:
-    def __init__(self, printer: KernelPrinter) -> None:
+    def __init__(self, printer: KernelFunctions) -> None:
         self.printer, self.function = printer, Function()
         self.nbytes = 0  # of all the values
         self._addresses: dict[int, str] = {}  # by identity

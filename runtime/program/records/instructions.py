@@ -77,7 +77,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Barrier:
+class AfterCheck:
     """Does nothing, but no later instruction may run before the kernel that makes `after`, which checks indices."""
 
     after: str
@@ -233,7 +233,7 @@ class While:
 
 
 Instruction: TypeAlias = (
-    Compute | Require | Launch | Allocate | View | Barrier | Conform | Call | Print
+    Compute | Require | Launch | Allocate | View | AfterCheck | Conform | Call | Print
     | NewStack | Push | Pop | Depth | If | While
 )  # fmt: skip
 

@@ -9,8 +9,8 @@ import torch
 
 from fuser.runtime.program.formula import checked_name, to_python
 from fuser.runtime.program.records import (
+    AfterCheck,
     Allocate,
-    Barrier,
     Block,
     Call,
     Compute,
@@ -53,7 +53,7 @@ class InstructionPrinter:
                 line(f"if not {to_python(condition)}: checks.refuse({hold(instruction)}, {values})")
             case Launch(kernel, arguments):
                 self.kernels.launch(kernel, arguments, known)
-            case Allocate() | Barrier():
+            case Allocate() | AfterCheck():
                 pass
             case View(result, base, offset):
                 start = "" if offset == 0 else f", {to_python(('+', ('offset', base), offset))}"

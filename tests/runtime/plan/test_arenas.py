@@ -8,7 +8,7 @@ import pytest
 
 from fuser.runtime.errors import CompilerError
 from fuser.runtime.plan.arena_checker import check_arenas
-from fuser.runtime.plan.arenas import Arena, Place, plan_arenas
+from fuser.runtime.plan.arenas import Arena, Tenant, plan_arenas
 from fuser.runtime.plan.planner import plan_program
 from fuser.runtime.program import records as p
 from fuser.runtime.program.formula import evaluate
@@ -71,7 +71,7 @@ def test_live_tensors_are_apart_at_any_size_and_every_constraint_is_needed(seed)
     for position, (each, above) in enumerate(arena.places):
         for dropped in above:
             places = list(arena.places)
-            places[position] = Place(each, tuple(name for name in above if name != dropped))
+            places[position] = Tenant(each, tuple(name for name in above if name != dropped))
             with pytest.raises(CompilerError, match="has been given to another"):
                 check_arenas(replace(plan, arenas={number: arena._replace(places=tuple(places))}))
 
@@ -97,6 +97,6 @@ def test_a_size_from_data_starts_another_arena_and_an_output_is_in_none():
     assert [[each.tensor.name for each in arena.places] for arena in (first, second)] == [["t1"], ["t2"]]
     with pytest.raises(CompilerError, match="before its size is known"):
         check_arenas(replace(plan, arenas={early: second}))
-    inside = Arena((*first.places, Place(first.leaving[0], ("t1",))), ())
+    inside = Arena((*first.places, Tenant(first.leaving[0], ("t1",))), ())
     with pytest.raises(CompilerError, match="returns t3"):
         check_arenas(replace(plan, arenas={early: inside, late: second}))

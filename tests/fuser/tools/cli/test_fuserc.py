@@ -79,7 +79,7 @@ def test_graph_text_is_compiled_inspected_run_and_timed(fuserc):
     }
     kernel = summary["targets"]["cpu"]["kernels"][0]
     assert kernel in fuserc("inspect graph.fuser")[1]
-    assert f"int {kernel}(int threads" in fuserc(f"inspect graph.fuser --source {kernel[:8]}")[1]
+    assert f"int {kernel}(fz_threads threads" in fuserc(f"inspect graph.fuser --source {kernel[:8]}")[1]
     save_file({"x": (x := torch.randn(3, 5)), "scale": torch.tensor(0.5)}, "in.safetensors")
     assert fuserc("run graph.fuser --inputs in.safetensors -o out.safetensors")[0] == 0
     assert_close(load_file("out.safetensors"), {"output.0": x / 2, "output.1": x.sum(1) / 2})
