@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from fuser.runtime.archive import tensors
-from fuser.runtime.archive.manifest import Entry, Obstacle, Operand, Tenant, Weight
+from fuser.runtime.archive.manifest import Entry, Obstacle, Operand, Slot, Weight
 from fuser.runtime.archive.trees import labelled_results
 from fuser.runtime.native import distribution
 from fuser.runtime.native.printing.blocks import draws_a_seed
@@ -77,7 +77,7 @@ def _strings(texts: Iterable[str]) -> str:
 def _description(name: str, entry: Entry, programs: Sequence[Program]) -> str:
     count, labels = max(len(each.outputs) for each in programs), dict[int, str]()
     for case in reversed(entry.cases):
-        labels |= {leaf.position: label for label, leaf in labelled_results(case).items() if isinstance(leaf, Tenant)}
+        labels |= {leaf.position: label for label, leaf in labelled_results(case).items() if isinstance(leaf, Slot)}
     is_random = any(draws_a_seed(each) for program in programs for each in walk(program.instructions))
     operands = _table("fuser_operand", map(_operand, entry.operands))
     results = _strings(labels.get(position, "") for position in range(count))
