@@ -67,18 +67,22 @@ static void (*const microkernels[ROWS * VECTORS])(block *) = {EACH_SHAPE(LIST_MI
 
 void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,
                       int64_t lines, int64_t runs, int64_t length, const float *strip, int64_t width, int64_t columns,
-                      int accumulate, const float *ahead, int64_t wanted) {
+                      int accumulate, const float *ahead, int64_t wanted, const void *results, int64_t results_pitch,
+                      const void *residual, int64_t residual_pitch) {
     const int64_t all_vectors = (columns + LANES - 1) / LANES, bytes = wanted * (int64_t)sizeof(float);
     const int64_t blocks = (lines + ROWS - 1) / ROWS * ((all_vectors + VECTORS - 1) / VECTORS);
     const int64_t steps = blocks * runs * (length / STEP) + (length < STEP);
     block b = {.acc = acc, .pitch = pitch, .data = data, .starts = starts, .run_pitch = run_pitch, .runs = runs,
-               .length = length, .strip = strip, .width = width, .accumulate = accumulate};
+               .length = length, .strip = strip, .width = width, .accumulate = accumulate,
+               .results = (uintptr_t)results, .results_pitch = results_pitch,
+               .residual = (uintptr_t)residual, .residual_pitch = residual_pitch};
     b.ahead = (uintptr_t)ahead, b.ahead_end = b.ahead + bytes, b.burst = (bytes + steps - 1) / steps;
     if (skip_zeros(b, lines, columns)) return;
     for (int64_t first = 0, rows; first < lines; first += rows) {
         const int64_t left = lines - first; /* 7 are cut into 4 + 3, since one row has too few sums to hide latency. */
         rows = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
         b.starts = starts + first;
+        for (int64_t line = first; line < first + rows; line++) prefetch_beside(&b, line);
         for (int64_t done = 0; done < all_vectors; done += VECTORS) {
             b.acc = acc + first * pitch + done * LANES, b.strip = strip + done * LANES;
             microkernels[(rows - 1) * VECTORS + MIN(all_vectors - done, VECTORS) - 1](&b);

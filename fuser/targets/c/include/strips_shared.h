@@ -16,7 +16,16 @@ typedef struct {
     int accumulate;
     uintptr_t ahead, ahead_end;
     int64_t burst; /* in bytes */
+    uintptr_t results, residual;
+    int64_t results_pitch, residual_pitch;
 } block;
+
+/* What the caller will write and read beside a line's sums. */
+INLINE void prefetch_beside(const block *b, int64_t line) {
+    const uintptr_t results = b->results + line * b->results_pitch, residual = b->residual + line * b->residual_pitch;
+    if (b->results_pitch) UNROLLED for (int i = 0; i < WIDEST / 16; i++) PREFETCH(results + i * CACHE_LINE);
+    if (b->residual_pitch) UNROLLED for (int i = 0; i < WIDEST / 16; i++) PREFETCH(residual + i * CACHE_LINE);
+}
 
 /* Adds to each lane of `sums` the product of that lane of `left` and of `right`. */
 INLINE vector multiply_lanes(vector sums, const floats *left, vector right) {

@@ -43,7 +43,8 @@ void fz_winograd_sums_f32(float *sums, float *products, const float *pixels, int
         for (int64_t first = 0, depth; first < channels; first += depth, strip += depth * width) {
             depth = MIN(DEEPEST, channels - first);
             fz_dot_strip_f32(products + p * WIDEST, pitch, pixels + p * channels + first, starts, 0, tiles, 1, depth,
-                             strip, width, columns, first > 0, strip + MIN(DEEPEST, channels) * width, depth * width);
+                             strip, width, columns, first > 0, strip + MIN(DEEPEST, channels) * width, depth * width,
+                             0, 0, 0, 0);
         }
     for (int64_t t = 0; t < tiles; t++, products += pitch, sums += 4 * WIDEST)
         for (int64_t c = 0; c < columns; c += LANES) {

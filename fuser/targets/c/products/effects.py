@@ -10,13 +10,13 @@ from fuser.kernel.extraction import Extraction
 from fuser.kernel.ir import Derivation, KernelIR, Load, Ref, Store
 from fuser.kernel.products import outer_effects
 from fuser.kernel.tiling import runs_along
-from fuser.loops.expressions import Extent, Operand
-from fuser.loops.ir import Prefetch, Stage
+from fuser.loops.expressions import Address, Extent, Operand
+from fuser.loops.ir import Stage
+from fuser.symbolic import sizes
 from fuser.symbolic.index import Index, flatten
+from fuser.symbolic.sizes import Size
 from fuser.targets.c.products.schedule import VECTOR
-from fuser.targets.c.products.spans import BlockScope, Span, at_position, each_position, write_rectangle
-
-CACHE_LINE = 64
+from fuser.targets.c.products.spans import BlockScope, Span, at_position, write_rectangle
 
 
 def write_effects(
@@ -43,21 +43,27 @@ def write_turned_effects(
         write_effects(task, columns.part(build, done, VECTOR), rows, turned, across)
 
 
-def prefetch_for_effects(task: BlockScope, rows: Span, columns: Span) -> None:
-    """Ask for the cache lines of the results, and of any residual. It guesses that a row's columns are adjacent."""
+def lines_of_effects(task: BlockScope, rows: Span, columns: Span) -> list[tuple[Address, Size]]:
+    """Where the rectangle starts in the results and in any residual, and the bytes from one row to the next.
+
+    It guesses that the columns are adjacent and the rows evenly spaced, and so is only good for prefetching.
+    """
     kernel, build = task.kernel, task.build
-    ops = (kernel.body[ref] for ref in kernel.needed_for(outer_effects(kernel), kernel.contracts.__contains__))
+    ops = [kernel.body[ref] for ref in kernel.needed_for(outer_effects(kernel), kernel.contracts.__contains__)]
     whole = [
         op
-        for op in ops
+        for op in reversed(ops)
         if isinstance(op, Load | Store) and op.index.is_affine and runs_along(op, columns.axes[-1])
-        if not op.index.axes.isdisjoint(rows.axes)
+        if rows.axes and rows.axes[-1] in op.index.axes
     ]
-    with each_position(at_position(task, columns.axes, columns.start), rows) as (line, _):
-        for op in whole:
-            start = build.let("start", line.index(op.index))
-            for column in range(0, columns.most, CACHE_LINE // op.dtype.itemsize):
-                build.add(Prefetch(op.buffer, start + column))
+    corner = at_position(at_position(task, columns.axes, columns.start), rows.axes, rows.start)
+    return [
+        (
+            build.address(op.buffer, build.let("corner", corner.index(op.index)), is_written=isinstance(op, Store)),
+            sizes.mul(op.index.coefficient(rows.axes[-1]), op.dtype.itemsize),
+        )
+        for op in whole
+    ]
 
 
 def _after_products(kernel: KernelIR, sums: Mapping[Ref, Buffer], place: Index) -> KernelIR:

@@ -12,13 +12,13 @@ from fuser.groups.buffer import Buffer
 from fuser.kernel.ir import Load, Ref
 from fuser.kernel.products import Product
 from fuser.loops.builder import NestBuilder
-from fuser.loops.expressions import Address, Divide, Expr, Extent, least
+from fuser.loops.expressions import Address, Divide, Expr, Extent, least, where
 from fuser.loops.ir import Microkernel, Nest
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.lane_loops import with_lane_loops
-from fuser.targets.c.products.effects import prefetch_for_effects, turned_pitch, write_effects, write_turned_effects
+from fuser.targets.c.products.effects import lines_of_effects, turned_pitch, write_effects, write_turned_effects
 from fuser.targets.c.products.operands import StagedOperand
 from fuser.targets.c.products.schedule import VECTOR, work_of
 from fuser.targets.c.products.spans import BlockScope, Span, at_position
@@ -147,9 +147,7 @@ class StripWriter:
                 part, kept = rows.part(build, skipped, PART), skipped if self.keeps_sums else Extent(0)
                 finishes = axes == self.last_depth and not self.schedule.is_swapped
                 is_last = Extent(total - block - 1) < first
-                if finishes:
-                    with build.when(is_last):
-                        prefetch_for_effects(task, part, columns)
+                beside = lines_of_effects(task, part, columns) if finishes else []
                 for product in alike:
                     (data, starts, runs, length), (weights, top) = blocks[product.pairs[0][0]], tops[product.ref]
                     strip = self.kernel.contracts[product.ref].strip
@@ -158,8 +156,11 @@ class StripWriter:
                     block_ = build.address(weights, top + first * strip), Extent(strip), columns.length
                     next_ = top + (first + depth.length) * strip + skipped * share * (strip // VECTOR)
                     ahead = build.address(weights, next_), part.length * share * (strip // VECTOR)
-                    arguments = *target, *lines, *block_, Extent(0) < first, *ahead
-                    build.add(Microkernel("dot_strip", torch.float32, arguments))
+                    arguments = [*target, *lines, *block_, Extent(0) < first, *ahead]
+                    for address, pitch in [*beside, (data, 0), (data, 0)][:2]:
+                        arguments += address, where(is_last, Extent(pitch), Extent(0))
+                    beside = beside[2:]
+                    build.add(Microkernel("dot_strip", torch.float32, tuple(arguments)))
                 if finishes:
                     with build.when(is_last):
                         write_effects(task, part, columns, sums, self.pitch, kept)
