@@ -39,12 +39,14 @@ INLINE vector multiply_lanes(vector sums, const floats *left, vector right) {
     return sums;
 }
 
-/* The rows are WIDEST apart. */
-static int are_finite(const float *sums, int64_t rows, int64_t columns) {
-    vector faults = {0};
-    for (int64_t row = 0; row < rows; row++, sums += WIDEST)
-        for (int64_t c = 0; c < columns; c += LANES) faults |= (vector)(*(const floats *)(sums + c) * 0);
+INLINE word any_lane(vector lanes) {
     word any = 0;
-    for (int lane = 0; lane < LANES; lane++) any |= faults[lane];
-    return !(any << 1);
+    for (int lane = 0; lane < LANES; lane++) any |= lanes[lane];
+    return any;
+}
+
+static int are_finite(const float *sums, int64_t columns) {
+    vector faults = {0};
+    for (int64_t c = 0; c < columns; c += LANES) faults |= (vector)(*(const floats *)(sums + c) * 0);
+    return !(any_lane(faults) << 1);
 }

@@ -81,7 +81,7 @@ INLINE int multiply_terms(block *b, row_of_floats *partial, const float *const *
 
         if (!is_last || line == 0) EACH_VECTOR partial->of[v] = (floats)sums[v];
         if (!is_last) continue;
-        if (line == 0 && !are_finite((const float *)partial, 1, WIDEST)) return 0;
+        if (line == 0 && !are_finite((const float *)partial, WIDEST)) return 0;
         floats *const acc = (floats *)(b->acc + line * b->pitch);
         if (b->accumulate) EACH_VECTOR acc[v] += (floats)sums[v];
         else EACH_VECTOR acc[v] = (floats)sums[v];

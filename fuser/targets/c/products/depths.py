@@ -26,12 +26,12 @@ def for_vectors(kernel: KernelIR) -> KernelIR:
 
 
 def _operands(kernel: KernelIR) -> list[tuple[Ref, Load, list[Axis]]]:
-    """Those whose depth is several axes, each with its largest source and those axes."""
+    """Those whose depth is several axes, each with its largest source and those axes. Winograd's needs its own."""
     return [
         (operand, source, [axis for axis in kernel.axes if axis in op.axes])
         for op in kernel.contracts.values()
         for operand in op.args
-        if len(op.axes) > 1 and (source := largest_source(kernel, operand))
+        if len(op.axes) > 1 and not op.transformed and (source := largest_source(kernel, operand))
     ]
 
 
