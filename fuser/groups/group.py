@@ -82,9 +82,10 @@ class OpLoweringGroup:
 
     @property
     def is_attention(self) -> bool:
-        """Whether it reduces or multiplies the result of a product."""
-        placed = (op.op for op in self.ops if op.result in self.space.alignment)
-        return any(op.op == "contract" for op in self.ops) and not {"contract", "reduce"}.isdisjoint(placed)
+        """Whether it reduces or multiplies the result of a product. One that sums a single term is plain arithmetic."""
+        placed = {op.op for op in self.ops if op.result in self.space.alignment}
+        has_sums = any(op.op == "contract" and self.shape(op.inputs[0])[-1] != 1 for op in self.ops)
+        return "contract" in placed or ("reduce" in placed and has_sums)
 
     @property
     def loop_ranges(self) -> tuple[Size, ...]:
