@@ -17,7 +17,7 @@ AFTERWARDS = (
     "F.max_pool{n}d({y}, 2, ceil_mode=True)", "{y} * {y}.amax(tuple(range(2, {n} + 2)), True)", "F.pad({y}, (1, 2))",
     "F.pixel_shuffle({y}, 2)", "F.pixel_unshuffle({y}, 2)", "{y}.chunk(2, 1)[0] * {y}.chunk(2, 1)[1]",
     "torch.cat({y}.chunk(2, 1)[::-1], 1) - {y}", "F.channel_shuffle({y}, 2)", "{y}.contiguous()", "{y}.sort().values",
-    "{y}", "{y}",
+    "F.pad({y}, (2, 0, 1, -1))", "F.pad({y}, (0, 1) * {n})", "F.pad({y}, (1, 1), value=1)", "{y}", "{y}",
 )  # fmt: skip
 
 

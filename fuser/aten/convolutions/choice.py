@@ -1,4 +1,7 @@
-"""Whether a convolution is generated or left to a library. Either way, the reason is what `explain` shows."""
+"""Whether a convolution is generated or left to a library. Either way, the reason is what `explain` shows.
+
+tests/performance/convolution_shapes.py times both.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from fuser.graph.freezing import is_frozen
 from fuser.graph.ir import Graph
 from fuser.graph.primitives import dtypes
 from fuser.options import DEVICES, Options
+from fuser.passes.strips import VECTOR
 
 TYPES = torch.float32, torch.float64, *dtypes.HALVES
 
@@ -29,6 +33,11 @@ def reason_to_generate(graph: Graph, convolution: Convolution, options: Options)
         raise Unfusible("the library is faster in this type")
     if not is_frozen(graph, convolution.weight):
         raise Unfusible("a kernel is faster only if the weight is frozen")
+    if convolution.is_transposed:
+        raise Unfusible("the library is faster for a transposed convolution")
+    channels = convolution.groups if convolution.inputs == 1 and convolution.outputs == 1 else convolution.outputs
+    if not graph.facts.at_most(VECTOR, channels):
+        raise Unfusible("the library is faster with so few channels in a group")
     return "its weight is laid out once for a kernel, which takes in the work around it"
 
 

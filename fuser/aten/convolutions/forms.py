@@ -1,7 +1,8 @@
 """A convolution in primitives. Its image is read channels-last, and its result comes out so.
 
     dense, or in groups     [pixel, tap and channel] of windows, times [tap and channel, result's channel]
-    depthwise               a product with no columns for each channel; on a GPU, a sum over each window
+    depthwise               a product with no columns for each channel; or else a sum over each window
+    to one channel          a depthwise one, and then a sum over the channels
     transposed              [pixel, channel] times [channel, tap and result's channel]; then overlapping windows add up
 
 Padding is zeros, which are multiplied like any other element.
@@ -10,6 +11,7 @@ Padding is zeros, which are multiplied like any other element.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -32,6 +34,7 @@ from fuser.symbolic.sizes import Shape, Size
 from fuser.torch_private import context
 
 FEW_CHANNELS = 16  # With fewer, a run of channels is short, and is better joined to its neighbours in a padded copy.
+FEWEST_DEPTHWISE_CHANNELS = strips.VECTOR  # for the CPU's microkernel, whose lanes are channels
 MOST_DEPTHWISE_OUTPUTS = 3  # for one group. A product would fill under a quarter of its vectors.
 
 
@@ -42,11 +45,14 @@ class Convolver:
 
     def convolve(self, convolution: Convolution) -> Value:
         b, rank, outputs = self.b, len(convolution.dimensions), convolution.outputs
+        has_many_inputs = b.facts.at_most(FEWEST_DEPTHWISE_CHANNELS, convolution.inputs)
         b.for_c = self.options.becomes_c(convolution.image.device.type)
         if convolution.is_transposed:
             total = self._transposed(convolution)
-        elif convolution.groups != 1 and convolution.inputs == 1 and b.facts.at_most(outputs, MOST_DEPTHWISE_OUTPUTS):
+        elif convolution.inputs == 1 and b.facts.at_most(outputs, MOST_DEPTHWISE_OUTPUTS):
             total = self._depthwise(convolution)
+        elif b.for_c and convolution.groups == outputs == 1 and convolution.taps != 1 and has_many_inputs:
+            total = self._to_one_channel(convolution)
         else:
             total = self._dense(convolution)
         # It is [group, pixel, a group's channel].
@@ -60,12 +66,7 @@ class Convolver:
 
     def _in_order(self, value: Value, order: Sequence[int] | None = None) -> Value:
         """`value`, read from memory in which its dimensions lie in `order`, and with no gaps."""
-        order = order or range(value.rank)
-        strides = sizes.contiguous_strides([value.shape[dim] for dim in order])
-        wanted, found = (
-            tuple(strides[order.index(dim)] for dim in range(value.rank)),
-            strided_layout(value, self.b.facts),
-        )
+        wanted, found = _strides_in_order(value.shape, order or range(value.rank)), strided_layout(value, self.b.facts)
         if found and all(size == 1 or ours == theirs for size, ours, theirs in zip(value.shape, found[1], wanted)):
             return value
         if (value, wanted) not in self.stored:
@@ -88,6 +89,12 @@ class Convolver:
         for axis, each in enumerate(() if convolution.is_transposed else convolution.dimensions, 1):
             x = b.pad(x, axis, each.before, each.after, 0)
         return self._in_order(x) if stores_padding else x
+
+    def _padded_planes(self, convolution: Convolution, x: Value) -> Value:
+        """[batch, ..., channel] too, but in memory the channels lie apart, so that vectors go along the image."""
+        for axis, each in enumerate(convolution.dimensions, 2):
+            x = self.b.pad(x, axis, each.before, each.after, 0)
+        return self.b.permute(self._in_order(x), (0, *range(2, x.rank), 1))
 
     def _windows(self, convolution: Convolution, x: Value) -> Value:
         """[batch, ..., channel, tap...]"""
@@ -131,29 +138,38 @@ class Convolver:
         return self._product(convolution, b.reshape(left, (groups, pixels, depth)), turned, convolution.dtype)
 
     def _depthwise(self, convolution: Convolution) -> Value:
-        """A CPU's microkernel for it takes float32, and an image that has a channel for each of the result's."""
-        b, rank, taps = self.b, len(convolution.dimensions), convolution.taps
-        pixels, channels = (
-            sizes.product(_result_pixels(convolution)),
-            sizes.mul(convolution.groups, convolution.outputs),
-        )
-        weight = b.reshape(self._weight(convolution, (3, 0, 1, 2)), (taps, channels))
-        weight = self._in_order(_widened(b, weight))
-        x = self._unpadded(convolution)
-        if convolution.outputs != 1:
-            repeated = b.broadcast(
-                b.reshape(x, (*x.shape[:2], 1, *x.shape[2:])), (*x.shape[:2], convolution.outputs, *x.shape[2:])
-            )
-            x = b.reshape(repeated, (x.shape[0], channels, *x.shape[2:]))
-        windows = self._windows(convolution, self._padded(convolution, _widened(b, x) if b.for_c else x))
-        if b.for_c:
-            left = b.permute(b.reshape(windows, (pixels, channels, taps)), (1, 0, 2))
-            total = b.contract(left, b.reshape(b.permute(weight, (1, 0)), (channels, taps, 1)), left.dtype)
-            total.eager_strides = 1, channels, 1
-            return total
-        weight = b.reshape(b.permute(weight, (1, 0)), (channels, *windows.shape[-rank:]))
+        b, taps, pixels = self.b, convolution.taps, sizes.product(_result_pixels(convolution))
+        channels, x = sizes.mul(convolution.groups, convolution.outputs), self._unpadded(convolution)
+        weight = self._in_order(_widened(b, b.reshape(self._weight(convolution, (3, 0, 1, 2)), (taps, channels))))
+        weight = b.permute(weight, (1, 0))
+        if convolution.outputs != 1:  # Each of the result's channels gets one in the image.
+            (batch, given), plane = x.shape[:2], x.shape[2:]
+            x = b.broadcast(b.reshape(x, (batch, given, 1, *plane)), (batch, given, convolution.outputs, *plane))
+            x = b.reshape(x, (batch, channels, *plane))
+        if not b.for_c:
+            return self._sums_of_windows(convolution, self._padded(convolution, x), weight)
+        if b.facts.less(channels, FEWEST_DEPTHWISE_CHANNELS):
+            return self._sums_of_windows(convolution, self._padded_planes(convolution, x), weight)
+        windows = self._windows(convolution, self._padded(convolution, _widened(b, x)))
+        left = b.permute(b.reshape(windows, (pixels, channels, taps)), (1, 0, 2))
+        total = b.contract(left, b.reshape(weight, (channels, taps, 1)), left.dtype)
+        total.eager_strides = 1, channels, 1
+        return total
+
+    def _sums_of_windows(self, convolution: Convolution, x: Value, weight: Value) -> Value:
+        """`x` is [batch, ..., channel], and `weight` is [channel, tap]."""
+        b, rank, windows = self.b, len(convolution.dimensions), self._windows(convolution, x)
+        weight = b.reshape(weight, (weight.shape[0], *windows.shape[-rank:]))
         total = b.reduce("sum", b.mul(b.widen(windows), weight), range(rank + 2, windows.rank))
-        return b.reshape(total, (1, pixels, channels))
+        if b.for_c:
+            total.eager_strides = _strides_in_order(total.shape, (0, rank + 1, *range(1, rank + 1)))
+        return b.reshape(total, (1, sizes.product(total.shape[:-1]), total.shape[-1]))
+
+    def _to_one_channel(self, convolution: Convolution) -> Value:
+        """A product with one column would use one lane of each vector, and this uses them all."""
+        b, channels, weight = self.b, convolution.inputs, contents_of(self.graph, convolution.weight)
+        weight = b.reshape(weight, (channels, 1, *weight.shape[2:]))
+        return b.reduce("sum", self._depthwise(replace(convolution, weight=weight, groups=channels)), [0], keepdim=True)
 
     def _transposed(self, convolution: Convolution) -> Value:
         b, rank, groups, outputs = self.b, len(convolution.dimensions), convolution.groups, convolution.outputs
@@ -174,6 +190,11 @@ class Convolver:
 
 def _result_pixels(convolution: Convolution) -> tuple[Size, ...]:
     return convolution.batch, *(each.made for each in convolution.dimensions)
+
+
+def _strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
+    strides = sizes.contiguous_strides([shape[dim] for dim in order])
+    return tuple(strides[order.index(dim)] for dim in range(len(shape)))
 
 
 def _widened(b: Emitter, x: Value) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuser.aten.convolutions.arguments import Convolution, convolution_of, is_convolution
 from fuser.aten.convolutions.choice import reason_to_generate
 from fuser.aten.convolutions.forms import Convolver
+from fuser.aten.convolutions.padding import with_all_padding
 from fuser.aten.rules.registry import Unfusible
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.kinds import KIND_OF, Kind
@@ -26,7 +27,7 @@ def generate_convolutions(graph: Graph, options: Options, examples: Examples) ->
             b.origin = node.origin._replace(reason=reason)
             for demand in convolution.demands():
                 b.require_at_most(*demand)
-            pure[node.output] = convolver.convolve(convolution)
+            pure[node.output] = convolver.convolve(with_all_padding(graph, convolution))
             b.redefine(node.output, b.store(pure[node.output], node.output.strides))
             continue
         if KIND_OF[node.op] is not Kind.NON_FUSIBLE:

@@ -53,6 +53,7 @@ RARER_FORMS = {
     "patches": ((2, 3, 16, 24), (48, 3, 8, 8), {"stride": 8}),
     "volume": ((1, 16, 4, 5, 6), (8, 16, 2, 3, 3), {"padding": (0, 1, 2), "stride": (1, 2, 1)}),
     "one_channel": ((1, 1, 9, 9), (1, 1, 3, 3), {"padding": "same"}),
+    "to_one_channel": ((2, 20, 6, 7), (1, 20, 3, 3), {"padding": 1}),
     "uneven_same": ((1, 16, 6, 6), (8, 16, 2, 4), {"padding": "same"}),
     "one_pixel": ((1, 16, 3, 3), (32, 16, 3, 3), {}),
     "no_batch": ((16, 5, 5), (32, 16, 3, 3), {"padding": 1}),
@@ -114,6 +115,17 @@ def test_a_block_is_one_kernel_for_each_convolution_and_copies_no_image(target):
 
 
 @native
+@pytest.mark.parametrize("fill", [0, pytest.param(1, marks=slow)])
+def test_zeros_around_an_image_count_as_the_convolutions_padding(target, fill):
+    def block(x, first, second):
+        return F.conv2d(F.pad(F.conv2d(x, first).relu(), (0, 1, 2, 0), value=fill), second, padding=(1, 0), groups=32)
+
+    report = compiled(target, block).check(channels_last(whole(2, 16, 6, 7)), whole(32, 16, 1, 1), whole(32, 1, 3, 3))
+    stored = [x.shape for each in report.compilations[0].kernels for x in each.results]
+    assert ((2, 32, 8, 8) in stored) == bool(fill)
+
+
+@native
 @pytest.mark.parametrize(
     ("image", "outputs", "padding"),
     [
@@ -129,6 +141,31 @@ def test_winograds_way_keeps_infinities_and_nan_where_they_are(target, image, ou
     x[0, 0, 0, 0], x[0, 5, 9, 8], x[0, 7, -1, -1], x[0, 1, 15, 3] = math.inf, -math.inf, math.inf, math.nan
     w[3, 2, 1, 1] = math.inf
     run.check(x, w)
+
+
+@native
+def test_winograds_way_leaves_no_trace_of_a_huge_number_that_is_multiplied_by_zero(target):
+    x, w = channels_last(whole(1, 32, 33, 35)), whole(40, 32, 3, 3)
+    x[0, 3, 8, 9], x[0, 4, 21, 20], x[0, 5, 30, 3] = 2.0**100, -(2.0**40), 3e38
+    w[:, 3:6, 1:] = 0  # as in a masked convolution
+    w[7, 9, 0, 1], x[:, 9, :-1] = 2.0**60, 0
+    run, want = compiled(target, lambda x, w: F.conv2d(x, w, padding=1) + 1), F.conv2d(x, w, padding=1) + 1
+    assert_close(run(x, w), want)
+    assert any("winograd" in names for names in launched(run.report))
+
+
+@native
+def test_winograds_way_serves_a_frozen_weight_that_is_larger_than_its_image(target):
+    layer = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False)
+    assert_close((run := target.compile(layer, freeze=True))(x := torch.randn(1, 32, 7, 7)), layer(x))
+    assert any("winograd" in names for names in launched(run.report))
+
+
+def test_a_convolution_of_one_term_fuses_with_a_reduction(target):
+    def gated(x, w):
+        return (y := F.conv2d(x, w, padding=1, groups=2)) * y.amax((2, 3), keepdim=True)
+
+    compiled(target, gated).check(whole(2, 2, 4, 6), whole(10, 1, 1, 1))
 
 
 @native
@@ -198,6 +235,22 @@ def test_what_eager_refuses_raises(target, fn):
 def test_the_options_can_keep_the_library(target, options, reason):
     report = target.compile(F.conv2d, **options).check(whole(1, 4, 6, 6), whole(4, 4, 3, 3), unfused=[CALL])
     assert reason in str(report)
+
+
+@native
+@pytest.mark.parametrize(
+    ("layer", "freeze", "reason"),
+    [
+        (nn.Conv2d(16, 16, 3), False, "only if the weight is frozen"),
+        (nn.Conv2d(16, 16, 3, groups=4), True, "so few channels"),
+        (nn.ConvTranspose2d(16, 16, 3), True, "for a transposed"),
+        pytest.param(nn.Conv2d(16, 16, 3, groups=16), True, "laid out once", marks=slow),
+    ],
+)
+def test_by_default_the_faster_is_chosen(target, layer, freeze, reason):
+    run = target.compile(layer.requires_grad_(False), freeze=freeze)
+    assert_close(run(x := torch.randn(1, 16, 6, 6)), layer(x))
+    assert reason in str(run.report)
 
 
 def test_a_built_graph_may_have_no_batch_and_uneven_padding():
