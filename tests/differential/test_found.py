@@ -28,6 +28,14 @@ def case(name, expression, dynamic=False, target="cpu", **inputs):
     )
 
 
+def test_a_second_product_that_is_the_same_along_an_axis_of_its_result():
+    shuffled = "v0.reshape(-1, 33).T.neg().reshape(-1, 33).T.reshape(99, -1).T.flatten()"
+    lines = Line("v0", "two_layers(x0.mT.flatten(0, 1), -x0.mT.flatten(0, 1))"), Line("v1", shuffled)
+    x = (counting(33, 33, 1, dtype=torch.float64) % 7 / 4 - 0.75).expand(-1, -1, 3)
+    program = Program([{"x0": x}], lines, ("v1",), "static", {"products": "generated"}, unsigned=frozenset(["v1"]))
+    assert check(program, "cpu") == ("ok", "")
+
+
 CASES = [
     case("a running sum of one truth value", "x0.any(0); v0.cumsum_(0)", x0=counting(4)),
     case(

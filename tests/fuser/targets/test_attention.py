@@ -238,6 +238,20 @@ def test_widths(target, depth, width, dtype):
     check(target, causal, q * (16 / depth) ** 0.5, k, v)
 
 
+@pytest.mark.parametrize("queries", [2, pytest.param(40, marks=slow)])
+def test_a_result_that_is_spread_over_more_columns(target, queries):
+    def spread(q, k, v, gains):
+        attended = plain(q, k, v)
+        return attended[..., None] * gains, gains[:, None] + attended[..., None, :]
+
+    def repeated(q, k, v):
+        return plain(q.repeat_interleave(3, -2), k, v).unflatten(-1, (4, 4)).permute(0, 3, 1, 2).flatten()
+
+    q, k, v = heads(queries, 40, batch=(2,), dtype=f32)
+    target.check(spread, q, k, v, torch.randn(3))
+    target.check(repeated, q, k, v)
+
+
 @slow
 @pytest.mark.parametrize("sizes", [(0, 20), (20, 0), (1, 20), (20, 1), (1, 1), (20, 20, 0, 16), (20, 20, 16, 0)])
 def test_sizes_of_0_and_1(target, sizes):

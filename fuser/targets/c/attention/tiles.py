@@ -37,6 +37,7 @@ class ScratchSlot(NamedTuple):
     row_step: Size
     step: int
     shift: int = 0
+    columns: tuple[Axis, ...] | None = None  # the axes that c counts, if they may be fewer than the rectangle's
 
 
 class Rectangle(NamedTuple):
@@ -145,7 +146,8 @@ class TileStep:
 
     def _kernel(self, tile: Rectangle) -> KernelIR:
         def place(slot: ScratchSlot) -> Index:
-            return flatten(tile.rows.axes) * slot.row_step + flatten(tile.across.axes) * slot.step + slot.shift
+            across = tile.across.axes if slot.columns is None else slot.columns
+            return flatten(tile.rows.axes) * slot.row_step + flatten(across) * slot.step + slot.shift
 
         def load(slot: ScratchSlot, body: Body) -> Ref:
             return body.cast(body.add(Load(dtype=slot.buffer.dtype, index=place(slot), buffer=slot.buffer)), slot.dtype)

@@ -31,9 +31,8 @@ class Totals:
             columns = tuple(axis for axis in product.columns if axis in walk.kernel.varies[product.ref])
             dtype, width = ops[product.ref].dtype, extent_of(columns)
             buffer = build.memory("sums", dtype, sizes.mul(width, height))
-            self.slots[product.ref] = ScratchSlot(
-                buffer, dtype, *((1, height) if self.schedule.rows_in_lanes else (width, 1))
-            )
+            row_step, step = (1, height) if self.schedule.rows_in_lanes else (width, 1)
+            self.slots[product.ref] = ScratchSlot(buffer, dtype, row_step, step, columns=columns)
             self.columns[product.ref] = columns
 
     def _length(self, ref: Ref) -> Size:
