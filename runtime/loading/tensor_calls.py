@@ -70,9 +70,13 @@ def in_c(callee: Callee, entry: NativeEntry, state: NativeState, given: Sequence
     held = list(map(_readable, callee.operands, given))
     # It is drawn as the executor in Python draws it, so that `torch.manual_seed` gives both the same numbers.
     seed = int(torch.randint(-(1 << 63), (1 << 63) - 1, (), device="cpu")) if entry.is_random else 0
-    number, outputs = entry.run(
-        state, list(map(_described, callee.operands, held)), _adopted, torch.get_num_threads(), seed
-    )
+    operands, threads = list(map(_described, callee.operands, held)), torch.get_num_threads()
+    if entry.result_count < 2:
+        number, outputs = entry.run(state, operands, _adopted, threads, seed)
+    else:
+        results = _Results()
+        number, outputs = entry.run(state, operands, results.adopt, threads, seed)
+        outputs = results.with_shared_storages(outputs)
     for position in callee.written:
         if held[position] is not given[position] and callee.cases[number].operands[position].is_written:
             given[position].detach().copy_(held[position])
@@ -107,6 +111,35 @@ def _layout(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 
 def _adopted(result: int) -> torch.Tensor:
     return running.from_capsule(dlpack.capsule_of(result))
+
+
+class _Results:
+    """DLPack gives each tensor a storage of its own. PyTorch must know of those that lie in one piece of memory."""
+
+    def __init__(self) -> None:
+        self.by_owner: dict[int, list[torch.Tensor]] = {}
+
+    def adopt(self, result: int) -> torch.Tensor:
+        owner = dlpack.DLManagedTensor.from_address(result).owner
+        if (tensor := _adopted(result)).numel():
+            self.by_owner.setdefault(owner, []).append(tensor)
+        return tensor
+
+    def with_shared_storages(self, outputs: list[Any]) -> list[Any]:
+        groups = (each for each in self.by_owner.values() if len(each) > 1)
+        views = {id(tensor): view for each in groups for tensor, view in zip(each, _as_views_of_one(each))}
+        return [views.get(id(each), each) for each in outputs] if views else outputs
+
+
+def _as_views_of_one(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    starts = [each.data_ptr() for each in tensors]
+    ends = [start + each.untyped_storage().nbytes() for start, each in zip(starts, tensors)]
+    first = min(starts)
+    memory = torch.from_numpy(arrays.array_at(first, np.dtype(np.uint8), (max(ends) - first,), None, tensors))
+    return [
+        memory[start - first : end - first].view(each.dtype).as_strided(each.shape, each.stride())
+        for each, start, end in zip(tensors, starts, ends)
+    ]
 
 
 def through_tensors(callee: Callee, execute: Execute, given: Sequence[Any]) -> tuple[int, list[Any]]:

@@ -115,6 +115,23 @@ def test_results_share_memory_as_in_eager_and_never_with_a_weight(ship):
     assert_close(program(torch.zeros(2, 3))[2], weight.T)
 
 
+@torch.enable_grad()
+def test_pytorch_knows_which_results_share_memory(ship):
+    def model(x):
+        y = x + 1
+        return y[1:], y[0, 1], x * 2, y.T, y.T
+
+    program, _ = ship(model, (x := torch.randn(2, 3),))
+    results, scale = program(x), torch.ones((), requires_grad=True)
+    assert_close(results, model(x), check_stride=True)
+    storages = [each.untyped_storage().data_ptr() for each in results]
+    assert [storages.index(each) for each in storages] == [0, 0, 2, 0, 0]
+    loss = (results[0] * scale).sum()
+    results[3].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_seed_gives_the_numbers_of_the_executor_in_python(ship):
     programs = ship(lambda x: x + torch.rand_like(x), (x := torch.zeros(100),))
     drawn = []
