@@ -101,7 +101,7 @@ def _encode(value: Any, convert: Callable[[Any], Any]) -> Any:
             return tagged("operator", name)
         case TensorBytes(dtype, shape, strides, device, memory):
             return tagged("tensor", (dtype, shape, strides, device, base64.b64encode(memory).decode()))
-    if is_record(value) and type(value).__module__.startswith("fuser.runtime."):
+    if is_record(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         # A field at its default is left out, unless it is a device, which the reader may want to change.
         kept = ((field.name, item) for field, item in fields if isinstance(item, Device) or item != field.default)

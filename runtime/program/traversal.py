@@ -10,7 +10,9 @@ from fuser.runtime.program.values import PlainValue
 
 
 def is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type | PlainValue)
+    """An unfused op's argument may be some other dataclass, which is no record."""
+    is_ours = dataclasses.is_dataclass(value) and type(value).__module__.startswith("fuser.runtime.")
+    return is_ours and not isinstance(value, PlainValue)
 
 
 def parts_of(value: Any) -> Iterator[Any]:

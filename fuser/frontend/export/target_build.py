@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import fx
+
 from fuser.frontend.export.arguments.space import renamed
 from fuser.frontend.export.libraries import LibraryParts, cubin_job, library_for_cpu, library_for_gpu
 from fuser.frontend.export.sources import EntrySource
@@ -18,7 +20,7 @@ from fuser.runtime.archive.manifest import Target, Weight, kernel_member, native
 from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.program import serial
 from fuser.runtime.program.code import Code
-from fuser.runtime.program.records import Call, Program, Require
+from fuser.runtime.program.records import Call, Program, Require, uses_in
 from fuser.runtime.program.traversal import parts_of, rewritten
 from fuser.runtime.program.values import OperatorName
 from fuser.runtime.python import saving
@@ -50,6 +52,7 @@ def build_targets(
         targets[target] = Target({each.name: {} for each in its_codes}, _schemas(parts, target))
         as_read: dict[str, list[Program]] = {name: [] for name in sources}
         for (name, case), program in programs.items():
+            _refuse_unfused_functions(program)
             text = saving.to_json(rewritten(program, functools.partial(_as_saved, sources[name].names)))
             members[program_member(target, name, case)] = text.encode()
             as_read[name].append(serial.from_json(text, Program))
@@ -76,6 +79,16 @@ def build_targets(
         members[kernel_member(code.target, code.name, "ptx")] = binary.ptx.encode()
     members |= {native_member(target): library.linked() for target, library in libraries.items()}
     return targets, members
+
+
+def _refuse_unfused_functions(program: Program) -> None:
+    functions = {name for name, each in program.constants.items() if isinstance(each, fx.GraphModule)}
+    for call in (each for each in program.instructions if isinstance(each, Call)):
+        if not functions.isdisjoint(uses_in((call.args, call.kwargs))):
+            raise UnsupportedError(
+                f"{call.op}, at {call.line}, cannot be saved, since it takes a function and is not fused. "
+                "If that is a branch which writes to its inputs, return the new values instead"
+            )
 
 
 def _as_saved(names: Mapping[str, str], record: Any) -> Any:

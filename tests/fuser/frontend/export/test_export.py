@@ -239,6 +239,16 @@ def test_a_model_traced_on_the_cpu_names_no_op_or_device_of_the_cpu(shipped):
         assert "aten.scaled_dot_product_attention.default" in program._archive.manifest.targets["cpu"].operators
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch itself may refuse it")
+def test_a_branch_that_writes_to_its_input_is_refused_with_advice():
+    def model(test, x):
+        return torch.cond(test, lambda x: x.add_(1) * 2, lambda x: x * 2, (x,))
+
+    with torch.no_grad(), pytest.raises(fuser.UnsupportedError, match=r"cond.*cannot be saved.*return the new values"):
+        fuser.export(model, (torch.tensor(True), torch.ones(2)), targets="cpu")
+
+
 def test_a_result_that_is_no_container_is_refused_with_advice():
     with pytest.raises(fuser.UnsupportedError, match=r"returns a .*Event, which cannot be saved"):
         fuser.export(lambda x: (x + 1, threading.Event()), (torch.ones(2),))
