@@ -33,6 +33,14 @@ is_profiled = torch._C._autograd._profiler_enabled  # by PyTorch's own profiler
 profiler_span = torch._C._profiler._RecordFunctionFast
 
 
+def is_recorded() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording the ops that run."""
+    return torch._C._is_tracing() or (
+        torch._C._len_torch_dispatch_stack() > 0
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
 def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
 

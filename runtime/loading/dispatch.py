@@ -83,7 +83,7 @@ class Dispatcher:
             execute = execute if calls is tensors else partial(tensors.through_tensors, callee, execute)
         try:
             return calls.call(callee, execute, operands)
-        except (IndexError, RuntimeError) as error:
+        except (IndexError, RuntimeError, MemoryError) as error:
             if not isinstance(error, FuserError):  # Those mean that the arguments were refused.
                 effects.note_missing_writes(callee, error)
             raise

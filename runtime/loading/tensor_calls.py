@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fuser.runtime.archive.manifest import Entry, Operand
-from fuser.runtime.errors import UsageError
+from fuser.runtime.errors import UnsupportedError, UsageError
 from fuser.runtime.loading import array_calls, arrays, dlpack
 from fuser.runtime.loading.callees import Callee, Execute
 from fuser.runtime.loading.library import NativeEntry, NativeState
@@ -39,6 +39,8 @@ def is_profiled() -> bool:
 
 def call(callee: Callee, execute: Execute, given: Sequence[Any]) -> tuple[Entry, list[Any]]:
     """The case that ran, and its outputs."""
+    if running.is_recorded():
+        raise UnsupportedError("an exported program cannot be traced, since the trace would miss its kernels")
     operands = [
         value if isinstance(value, torch.Tensor) else _operand(callee, position, value)
         for position, value in enumerate(given)

@@ -2,12 +2,15 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fuser
+from fuser.runtime.loading import tensor_calls
 
 
 @dataclasses.dataclass
@@ -98,3 +101,18 @@ def test_it_stands_in_a_pipeline_of_diffusers():
         return pipeline(generator=torch.manual_seed(0), num_inference_steps=3, output_type="np").images
 
     assert_close(image(module), image(unet), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+def test_a_tracer_is_refused_and_does_not_take_the_result_for_a_constant(program, trace):
+    module = program.instance().module()
+    with pytest.raises(fuser.UnsupportedError, match="cannot be traced"):
+        trace(lambda x: module(x).sample * 2, torch.ones(3))
+    assert module(torch.ones(3)).sample.tolist() == [0] * 3
+
+
+def test_a_call_that_runs_out_of_memory_warns_of_its_state(program):
+    with mock.patch.object(tensor_calls, "in_c", side_effect=MemoryError), pytest.raises(MemoryError) as caught:
+        program.module()(torch.ones(3))
+    assert "this instance's state" in caught.value.__notes__[0]
