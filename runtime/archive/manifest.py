@@ -118,6 +118,11 @@ class Entry:
     def cases(self) -> tuple[Entry, ...]:
         return self, *self.others
 
+    @property
+    def written(self) -> list[int]:
+        """The positions of the operands that any case writes."""
+        return sorted({i for case in self.cases for i, each in enumerate(case.operands) if each.is_written})
+
 
 @dataclass(frozen=True)
 class Weight:

@@ -43,5 +43,5 @@ def opening(weights: Sequence[Weight]) -> str:
 
 def _digest(weights: Sequence[Weight]) -> str:
     offsets = tensors.offsets(weights)
-    layout = [(each.key, each.dtype.name, each.stored_shape, offsets[each.key]) for each in weights]
+    layout = [(each.key, each.dtype.name, each.stored_shape, each.order, offsets[each.key]) for each in weights]
     return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]

@@ -55,8 +55,7 @@ def _like_the_example(operand: Operand) -> Any:
 def _milliseconds(program: Instance, name: str | None, operands: list[Any]) -> float:
     """Each call starts from the exported state, since a key-value cache would otherwise fill up."""
     entry, call = entry_of(program.instance(), name)
-    written = {i for case in entry.cases for i, each in enumerate(case.operands) if each.is_written}
-    operands = [value.copy() if i in written else value for i, value in enumerate(operands)]
+    operands = [value.copy() if i in entry.written else value for i, value in enumerate(operands)]
     if torch := optional_torch.imported():  # so that no copy to a GPU is timed
         tensor_of = optional_torch.tensor_calls().tensor_of
         operands = [tensor_of(each).to(program.device) if isinstance(each, np.ndarray) else each for each in operands]

@@ -80,8 +80,8 @@ def _entry(entry: Entry) -> dict[str, Any]:
     leaves = (pair for name, tree in entry.parameters.items() for pair in leaves_of(tree, name))
     return {
         "inputs": {
-            each.label: {"dtype": str(each.dtype), "shape": each.shape, "is_written": each.is_written}
-            for each in entry.operands
+            each.label: {"dtype": str(each.dtype), "shape": each.shape, "is_written": position in entry.written}
+            for position, each in enumerate(entry.operands)
         },
         "fixed": {label: _shown(leaf.value) for label, leaf in leaves if isinstance(leaf, Fixed)},
         "dimensions": entry.dimensions,

@@ -78,7 +78,7 @@ typedef struct {
     int32_t kind;      /* a fuser_kind */
     fuser_dtype dtype;
     int32_t ndim;
-    int32_t is_written;
+    int32_t is_written;           /* by any of the entry point's cases */
     const int64_t *example_shape; /* the sizes that it was exported with */
     double example_number;        /* or the value, of a number */
 } fuser_operand;

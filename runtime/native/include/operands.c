@@ -80,7 +80,9 @@ static void check_tensor(fz_run *run, const fuser_tensor *given, const fuser_ope
     if (!fz_is_on_host(given)) check_device(run, given, fz_device_of(run->model), quoted);
 }
 
-static void check_written(fz_run *run, const fuser_entry *entry, const char *const *quoted, int position) {
+void fz_check_apart(fz_run *run, int position) {
+    const fuser_entry *entry = &fz_this_library.description.entries[run->call->entry];
+    const char *const *quoted = fz_this_library.entries[run->call->entry].quoted;
     const fuser_tensor *operands = run->call->operands, *written = &operands[position];
     const byte_range ours = range_of(run, written, quoted[position]);
     for (int other = 0; other < entry->operand_count; other++) {
@@ -103,8 +105,6 @@ void fz_check_operands(fz_run *run, const fuser_entry *entry, const fz_entry *pr
         const byte_range range = range_of(run, &call->operands[i], printed->quoted[i]);
         fz_check_memory(run, &call->operands[i], (const char *)range.start, range.end - range.start, printed->quoted[i]);
     }
-    for (int i = 0; i < entry->operand_count; i++)
-        if (entry->operands[i].is_written) check_written(run, entry, printed->quoted, i);
 }
 
 char *fz_conform(fz_run *run, int cell, const fuser_tensor *given, const char *label, fuser_dtype dtype,

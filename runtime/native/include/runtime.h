@@ -161,6 +161,9 @@ int64_t fz_stride(const fuser_tensor *tensor, int dim);
 /* All that does not depend on the case: after it, each operand's sizes and strides can be read and describe memory. */
 void fz_check_operands(fz_run *run, const fuser_entry *entry, const fz_entry *printed);
 
+/* Raises if an operand, which this case writes, overlaps another. */
+void fz_check_apart(fz_run *run, int position);
+
 /* The tensor's data with these strides. If some element lies elsewhere, that is a copy in the cell. */
 char *fz_conform(fz_run *run, int cell, const fuser_tensor *given, const char *label, fuser_dtype dtype,
                  const int64_t *shape, const int64_t *strides);

@@ -75,6 +75,8 @@ class EntryPrinter:
         """In the order of the executor in Python. Returns the statements that copy the written ones back."""
         line, records = printer.function.line, {}
         for position, (given, operand) in enumerate(zip(program.inputs, entry.operands)):
+            if operand.is_written:
+                line(f"fz_check_apart(run, {position});")
             value = _operand(position, operand)
             scope[given.name] = printer.named(given.name, value) if isinstance(value, Number) else value
             records[given.name] = f"&x[{position}]"

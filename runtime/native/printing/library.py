@@ -79,19 +79,19 @@ def _description(name: str, entry: Entry, programs: Sequence[Program]) -> str:
     for case in reversed(entry.cases):
         labels |= {leaf.position: label for label, leaf in labelled_results(case).items() if isinstance(leaf, Slot)}
     is_random = any(draws_a_seed(each) for program in programs for each in walk(program.instructions))
-    operands = _table("fuser_operand", map(_operand, entry.operands))
+    operands = _table("fuser_operand", (_operand(each, i in entry.written) for i, each in enumerate(entry.operands)))
     results = _strings(labels.get(position, "") for position in range(count))
     return f"{{{string(name)}, {operands}, {results}, {len(entry.operands)}, {count}, {is_random:d}}}"
 
 
-def _operand(operand: Operand) -> str:
+def _operand(operand: Operand, is_written: bool) -> str:
     if isinstance(operand.example, tuple):
         kind, example = "FUSER_TENSOR", f"{sizes(operand.example)}, 0"
     else:
         kind, example = "FUSER_NUMBER", f"NULL, {literal(float(operand.example)).text}"
     dtype = dtype_fields(operand.dtype if isinstance(operand.dtype, DType) else NUMBER_TYPES[operand.dtype])
     texts = f"{string(operand.label)}, {string('[' + ', '.join(map(str, operand.shape)) + ']')}"
-    return f"{{{texts}, {kind}, {dtype}, {len(operand.shape)}, {operand.is_written:d}, {example}}}"
+    return f"{{{texts}, {kind}, {dtype}, {len(operand.shape)}, {is_written:d}, {example}}}"
 
 
 def _weights(weights: Sequence[Weight]) -> Iterable[str]:

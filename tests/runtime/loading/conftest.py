@@ -31,6 +31,9 @@ class Service(torch.nn.Module):
         x.mul_(2)
         return y.T[1:]
 
+    def double_if_long(self, x, y):
+        return x.mul_(2) + y if x.shape[0] > 4 else x + y
+
     def negate(self, x, n):
         return -x, n + 1
 
@@ -47,6 +50,7 @@ def service(tmp_path_factory):
         "lookup": (model.lookup, (batch,), {"twice": True}, {"batch": dict.fromkeys(batch, rows), "twice": None}),
         "add": (model.add, (torch.ones(4),)),
         "double": (model.double, (torch.ones(4), torch.ones(2, 3))),
+        "double_if_long": (model.double_if_long, (torch.ones(3), torch.ones(3)), None, [rows, rows]),
         "negate": (model.negate, (torch.ones(4).bfloat16(), 7), None, [None, Dim.DYNAMIC]),
         "noise": (model.noise, (torch.ones(4),)),
     }

@@ -55,7 +55,7 @@ def test_fuserc_runs_times_and_inspects(numpy_alone, service, saved, tmp_path):
     assert numpy_alone("-m", "fuser", *words) == (0, "output.0: bfloat16[4]\noutput.1: int64[]\n")
     torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), {"output.0": -x, "output.1": torch.tensor(5)})
     status, shown = numpy_alone("-m", "fuser", "bench", service, "--repeats", "2")
-    assert (status, "with no PyTorch" in shown, shown.count("median")) == (0, True, 5), shown
+    assert (status, "with no PyTorch" in shown, shown.count("median")) == (0, True, 6), shown
     assert json.loads(numpy_alone("-m", "fuser", "inspect", service, "--json")[1])["standalone"] is True
     shown = numpy_alone("-m", "fuser", "inspect", saved)[1]
     assert "not standalone" in shown and "  op      aten.addmm" in shown

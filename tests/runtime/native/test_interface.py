@@ -15,8 +15,9 @@ from torch.export import Dim
 
 import fuser
 from fuser.runtime.archive import container
-from fuser.runtime.archive.manifest import native_member
+from fuser.runtime.archive.manifest import Weight, native_member
 from fuser.runtime.native import distribution
+from fuser.runtime.program.values import DType
 from fuser.runtime.toolchain.c import processors
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the driver reads /proc, and watches malloc")
@@ -131,3 +132,8 @@ def test_a_cross_compiler_builds_it_for_aarch64(tmp_path):
     assert (target.platform, target.instruction_sets) == ("Linux aarch64", ("baseline",))
     for scenario in ANYWHERE:
         drive(tmp_path, scenario, "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
+
+
+def test_a_weights_file_does_not_pass_for_one_with_a_transposed_weight():
+    stored = [Weight(("w",), DType("float32"), (4, 4), order, "w", True) for order in [(0, 1), (1, 0)]]
+    assert len({distribution.opening([each]) for each in stored}) == 2
