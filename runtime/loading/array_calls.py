@@ -24,8 +24,8 @@ def call(callee: Callee, execute: Execute, given: Sequence[Any]) -> tuple[Entry,
         value if isinstance(operand.dtype, str) else array_for(operand, value, position in callee.written)
         for position, (operand, value) in enumerate(zip(callee.operands, given))
     ]
-    for position in callee.written:
-        _check_apart(callee, operands, position)
+    if callee.written:
+        check_apart(callee, given)
     number, outputs = execute(operands)
     if (case := callee.cases[number]).views:
         views.take_views(case, operands, outputs)
@@ -37,18 +37,24 @@ def array_for(operand: Operand, value: Any, is_written: bool) -> np.ndarray:
     array = value if type(value) is np.ndarray else dlpack.as_array(value, f"argument {operand.label!r}")
     if array is None:
         raise UsageError(f"argument {operand.label!r} is a {type(value).__name__}; expected a tensor or an array")
+    if is_written and isinstance(value, np.generic):
+        raise UsageError(f"argument {operand.label!r} is written, but it is a NumPy scalar; pass an array")
     if is_written and not (array.flags.writeable and arrays.is_plain(array)):
         problem = "it is read-only" if not array.flags.writeable else "it is reversed, misaligned or byte-swapped"
         raise UsageError(f"argument {operand.label!r} is written, but {problem}; pass a copy")
     return array if arrays.is_plain(array) else arrays.plain_copy(array)
 
 
-def _check_apart(callee: Callee, operands: Sequence[Any], written: int) -> None:
-    """The model was traced with arguments that did not overlap."""
-    for position, other in enumerate(operands):
-        if position != written and isinstance(other, np.ndarray) and np.may_share_memory(operands[written], other):
-            labels = callee.operands[written].label, callee.operands[position].label
-            raise UsageError("argument {!r} is written, so it cannot share memory with {!r}".format(*labels))
+def check_apart(callee: Callee, given: Sequence[Any]) -> None:
+    """The model was traced with arguments that did not overlap. `given` has the caller's own, and not their copies."""
+    labels = [each.label for each in callee.operands]
+    found = [dlpack.as_array(value, f"argument {label!r}") for label, value in zip(labels, given)]
+    for written in (position for position in callee.written if found[position] is not None):
+        for position, other in enumerate(found):
+            if position != written and other is not None and np.may_share_memory(found[written], other):
+                raise UsageError(
+                    f"argument {labels[written]!r} is written, so it cannot share memory with {labels[position]!r}"
+                )
 
 
 def in_c(callee: Callee, entry: NativeEntry, state: NativeState, given: Sequence[Any]) -> tuple[int, list[Any]]:

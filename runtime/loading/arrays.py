@@ -42,7 +42,11 @@ def is_plain(array: np.ndarray) -> bool:
     """Whether a tensor could have its layout: aligned, in this machine's byte order, and with no negative stride."""
     if not (array.flags.aligned and array.dtype.isnative):
         return False
-    return array.flags.c_contiguous or all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    return array.flags.c_contiguous or has_plain_strides(array)
+
+
+def has_plain_strides(array: np.ndarray) -> bool:
+    return all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
 
 
 def plain_copy(array: np.ndarray) -> np.ndarray:

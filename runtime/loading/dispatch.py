@@ -26,6 +26,10 @@ class Once(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make, self._lock, self._made = make, threading.Lock(), list[T]()
 
+    @property
+    def is_made(self) -> bool:
+        return bool(self._made)
+
     def __call__(self) -> T:
         if not self._made:
             with self._lock:

@@ -97,9 +97,17 @@ def adopted(managed: int) -> np.ndarray:
     """An array that owns the `DLManagedTensor` at that address. A type that NumPy lacks crosses as its bits."""
     tensor = DLManagedTensor.from_address(managed).tensor
     if (code := tensor.code) != _BFLOAT and code <= _BOOL:
-        return np.from_dlpack(_Offer(managed))
+        return _writable(np.from_dlpack(_Offer(managed)))
     dtype, tensor.code = _DTYPES[code, tensor.bits], _UINT
-    return np.from_dlpack(_Offer(managed)).view(arrays.numpy_dtype(dtype))
+    return _writable(np.from_dlpack(_Offer(managed))).view(arrays.numpy_dtype(dtype))
+
+
+def _writable(array: np.ndarray) -> np.ndarray:
+    """Before version 2.2.5, NumPy makes all that it takes through DLPack read-only."""
+    if array.flags.writeable:
+        return array
+    strides = [step // array.itemsize for step in array.strides]
+    return arrays.array_at(array.ctypes.data, array.dtype, array.shape, strides, array)
 
 
 def is_on_a_device(value: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from fuser.runtime.archive import container
 from fuser.runtime.archive.files import FileName
@@ -21,7 +21,7 @@ class Instance:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._archive, self._dispatcher = dispatcher.archive, dispatcher
-        self._state, self._has_run = Once(dispatcher.new_state), False
+        self._state = Once(dispatcher.new_state)
 
     @property
     def entries(self) -> tuple[str, ...]:
@@ -48,10 +48,23 @@ class Instance:
     def __deepcopy__(self, memo: dict[int, Any]) -> Instance:
         """A new instance that shares the kernels and weights, with a copy of the current state."""
         fork = self.instance()
-        if self._has_run:
+        if self._state.is_made:
             state = self._dispatcher.new_state(self._state())
-            fork._state, fork._has_run = Once(lambda: state), True
+            fork._state = Once(lambda: state)
+            fork._state()
         return fork
+
+    def __copy__(self) -> Instance:
+        """It shares the state, as a module's shallow copy shares its buffers."""
+        same = self.instance()
+        same._state = self._state
+        return same
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            f"{self._archive.origin}: a program cannot be pickled, since it holds native code and memory; "
+            "give the other process the path of its file, and call fuser.load there"
+        )
 
     def module(self) -> Any:
         """A `torch.nn.Module` that calls this instance, to stand in a pipeline in the model's place."""
@@ -101,8 +114,7 @@ class Instance:
         return arguments.result_of(case.result, outputs, make)
 
     def _run_flat(self, callee: Callee, operands: Sequence[Any]) -> tuple[Entry, list[Any]]:
-        state, self._has_run = self._state(), True
-        return self._dispatcher.run(callee, state, operands)
+        return self._dispatcher.run(callee, self._state(), operands)
 
 
 def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Sequence[Any]], tuple[Entry, list[Any]]]]:

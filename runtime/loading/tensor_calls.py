@@ -50,6 +50,8 @@ def call(callee: Callee, execute: Execute, given: Sequence[Any]) -> tuple[Entry,
         callee.choose = callee.choose or calling.case_chooser(callee.entry)
         case = callee.cases[callee.choose(operands)]
         calling.check_apart(case, operands)
+        if any(each is not value for each, value in zip(operands, given)):  # An array's tensor has its own storage.
+            array_calls.check_apart(callee, list(map(_on_the_host, given)))
         calling.note_writes(case, operands)
     number, outputs = execute(operands)
     if (case := callee.cases[number]).views:
@@ -68,9 +70,16 @@ def _operand(callee: Callee, position: int, value: Any) -> Any:
     return tensor_of(array)
 
 
+def _on_the_host(value: Any) -> Any:
+    """A tensor's memory as an array, or None if that is not in the CPU's memory. Anything else stays as it is."""
+    if isinstance(value, torch.Tensor):
+        return array_of(value) if value.is_cpu and value.layout is torch.strided else None
+    return None if dlpack.is_on_a_device(value) else value
+
+
 def in_c(callee: Callee, entry: NativeEntry, state: NativeState, given: Sequence[Any]) -> tuple[int, list[Any]]:
     held = list(map(_readable, callee.operands, given))
-    # It is drawn as the executor in Python draws it, so that `torch.manual_seed` gives both the same numbers.
+    # It is drawn as the executor in Python draws its first. The library derives a loop's further seeds from it.
     seed = int(torch.randint(-(1 << 63), (1 << 63) - 1, (), device="cpu")) if entry.is_random else 0
     operands, threads = list(map(_described, callee.operands, held)), torch.get_num_threads()
     if entry.result_count < 2:
@@ -153,8 +162,10 @@ def through_tensors(callee: Callee, execute: Execute, given: Sequence[Any]) -> t
 def tensor_of(array: np.ndarray) -> torch.Tensor:
     """The same memory, unless that is read-only, which no tensor can be. The array must be `arrays.is_plain`."""
     array = array if array.flags.writeable else array.copy(order="K")
-    bits = arrays.numpy_dtype(to_plain(_BITS[array.itemsize]))
-    return torch.from_numpy(array.view(bits)).view(to_torch(arrays.element_type(array.dtype)))
+    bits = array.view(arrays.numpy_dtype(to_plain(_BITS[array.itemsize])))
+    if not arrays.has_plain_strides(bits):  # It is contiguous, and the odd ones lead to no element.
+        bits = np.ndarray(bits.shape, bits.dtype, bits)
+    return torch.from_numpy(bits).view(to_torch(arrays.element_type(array.dtype)))
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,7 +15,7 @@ from numpy.testing import assert_array_equal
 import fuser
 from fuser.runtime.archive import container
 from fuser.runtime.archive.manifest import Slot
-from fuser.runtime.loading import arrays, library, tensor_calls
+from fuser.runtime.loading import array_calls, arrays, dlpack, library, tensor_calls
 from fuser.runtime.program.values import DType
 
 TABLE = np.arange(24, dtype=np.float32).reshape(6, 4)
@@ -122,6 +123,50 @@ def test_an_argument_that_cannot_be_written_is_refused(program):
     assert x.tolist() + y.ravel().tolist() == [1] * 10
 
 
+def test_a_numpy_scalar_cannot_be_written(program):
+    with pytest.raises(fuser.UsageError, match="'x' is written, but it is a NumPy scalar"):
+        program.double(np.float32(1), np.ones((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("form", [np.asarray, np.flip, read_only])
+def test_an_overlap_is_refused_even_if_the_other_argument_is_copied(program, kind, form):
+    x = np.ones(6, np.float32)
+    with pytest.raises(fuser.UsageError, match="'x' is written, so it cannot share memory with 'y'"):
+        program.double_if_long(kind(x), form(x))
+    assert x.tolist() == [1] * 6
+
+
+def test_the_library_knows_what_each_case_writes(service):
+    program, x = fuser.load(service), np.ones(6, np.float32)
+    model = program._dispatcher.native()
+
+    def run(size):
+        operands = [array_calls.described(None, x[:size])] * 2
+        return model.entries["double_if_long"].run(program._state(), operands, dlpack.adopted, 0, 0)[1][0]
+
+    assert run(3).tolist() == [2] * 3
+    with pytest.raises(fuser.UsageError, match="'x' is written, so it cannot share memory with 'y'"):
+        run(6)
+
+
+def test_a_stride_that_leads_to_no_element_may_be_anything():
+    for array in (TABLE[:1].copy()[::-1], np.ones(1)[::-1], np.zeros(1, "f4,u1")["f0"], TABLE[::-1][:0]):
+        assert arrays.is_plain(array)
+        tensor = tensor_calls.tensor_of(array)
+        assert_array_equal(tensor.numpy(), array, strict=True)
+        assert np.shares_memory(tensor.numpy(), array) == bool(array.size)
+
+
+def test_results_can_be_written_where_numpy_makes_them_read_only(service, monkeypatch):
+    """It does before version 2.2.5."""
+    from_dlpack = np.from_dlpack
+    monkeypatch.setattr(np, "from_dlpack", lambda offer: read_only(from_dlpack(offer)))
+    total = fuser.load(service).add(np.arange(4, dtype=np.float32))
+    total *= 2
+    assert total.tolist() == [2, 4, 6, 8]
+
+
 def test_a_type_that_numpy_lacks_and_a_number(program):
     x = torch.tensor([1.5, -2, 0, 3]).bfloat16()
     for given in (tensor_calls.array_of(x), Foreign(x)):
@@ -137,6 +182,19 @@ def test_each_instance_has_its_own_state(program):
     program.add(x)
     fork, fresh = copy.deepcopy(program), program.instance()
     assert [each.add(x)[1] for each in (program, program, fork, fresh)] == [3, 4, 3, 2]
+
+
+def test_a_shallow_copy_shares_the_state_and_a_deep_copy_of_that_keeps_it(program):
+    same, x = copy.copy(program), np.ones(4, np.float32)
+    program.add(x)
+    fork = copy.deepcopy(copy.deepcopy(same))
+    assert [each.add(x)[0] for each in (same, program, fork)] == [3, 4, 3]
+
+
+def test_pickling_says_what_to_do_instead(program):
+    for each in (program, program.module()):
+        with pytest.raises(fuser.UsageError, match=r"s.fuser: a program cannot be pickled.*call fuser.load there"):
+            pickle.dumps(each)
 
 
 def test_a_profile_sees_the_kernels_and_the_same_state(program):
