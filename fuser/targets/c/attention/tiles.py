@@ -82,24 +82,24 @@ class TileBuilder(NestBuilder):
         with self.loop("place", 0, length, kind=LoopKind.VECTOR) as place:
             self.write(buffer, place, Literal(value, buffer.dtype))
 
-    def _slot(self, name: str, dtype: torch.dtype, length: int, *steps: int) -> ScratchSlot:
+    def _slot(self, name: str, dtype: torch.dtype, length: int, steps: tuple[int, int], shift: int = 0) -> ScratchSlot:
         """It starts as zeros, since lanes past the last row are computed too, and subnormal garbage would be slow."""
         allocate = self.zeros if self.schedule.rows_in_lanes else self.memory
-        return ScratchSlot(allocate(name, torch.int32 if dtype == torch.bool else dtype, length), dtype, *steps)
+        return ScratchSlot(allocate(name, torch.int32 if dtype == torch.bool else dtype, length), dtype, *steps, shift)
 
     def tile(self, name: str, dtype: torch.dtype, rows_in_lanes: bool | None = None) -> ScratchSlot:
         """For a value of each row and position. It is in the schedule's own layout, unless another is asked for."""
         height, length = self.schedule.height, self.schedule.length
         rows_in_lanes = self.schedule.rows_in_lanes if rows_in_lanes is None else rows_in_lanes
-        return self._slot(name, dtype, height * length, *((1, height) if rows_in_lanes else (length, 1)))
+        return self._slot(name, dtype, height * length, (1, height) if rows_in_lanes else (length, 1))
 
     def for_rows(self, name: str, dtype: torch.dtype) -> ScratchSlot:
-        return self._slot(name, dtype, self.schedule.height, 1, 0)
+        return self._slot(name, dtype, self.schedule.height, (1, 0))
 
     def for_diagonals(self, name: str, dtype: torch.dtype) -> ScratchSlot:
         """For a value that depends only on the row minus the position."""
         height, length = self.schedule.height, self.schedule.length
-        return self._slot(name, dtype, height + length, 1, -1, length - 1)
+        return self._slot(name, dtype, height + length, (1, -1), length - 1)
 
     def transpose(self, target: ScratchSlot, source: ScratchSlot, offset: Expr, rows: Expr, across: Expr) -> None:
         """One of the two has its rows in the lanes. Whole vectors are copied, so it must have room for those."""
