@@ -54,6 +54,7 @@ class Operand:
     shape: tuple[int | str, ...]
     example: tuple[int, ...] | int | float  # its shape when traced, or a number's value
     is_written: bool = False
+    starts_storage: bool = False  # The model can tell a tensor's storage offset, which must then be 0.
 
 
 @dataclass(frozen=True)

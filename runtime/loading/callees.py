@@ -16,6 +16,7 @@ class Callee:
         entry, state = manifest.entries[name], {each.names[0] for each in manifest.weights if each.is_state}
         self.name, self.entry, self.cases, self.operands = name, entry, entry.cases, entry.operands
         self.written = entry.written
+        self.starting = {i for case in entry.cases for i, each in enumerate(case.operands) if each.starts_storage}
         self.has_state = any(not state.isdisjoint(case.weights) for case in entry.cases)
         # Whether its operands are just its arguments, in their order.
         slots = [*map(Slot, range(len(entry.operands)))]

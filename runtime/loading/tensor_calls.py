@@ -46,6 +46,10 @@ def call(callee: Callee, execute: Execute, given: Sequence[Any]) -> tuple[Entry,
         for position, value in enumerate(given)
     ]
     refuse_tangents(operands)
+    for position in callee.starting:
+        if operands[position].storage_offset():
+            label = callee.operands[position].label
+            raise UsageError(f"the model's result depends on the storage offset of {label!r}; pass a clone of it")
     if callee.written:
         callee.choose = callee.choose or calling.case_chooser(callee.entry)
         case = callee.cases[callee.choose(operands)]

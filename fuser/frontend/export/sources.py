@@ -119,11 +119,12 @@ def _entry(space: SizeSpace, case: Case) -> Entry:
         return int(text) if (text := str(size)).isdecimal() else renamed(text, space.names)
 
     signature, traced = signatures.signature_of(case.captured), case.retraced
+    placed = case.captured.sees_offsets()
     operands = [
-        Operand(label, to_plain(fake.dtype), tuple(map(shown, fake.shape)), example, written)
+        Operand(label, to_plain(fake.dtype), tuple(map(shown, fake.shape)), example, written, leaf in placed)
         if isinstance(fake, torch.Tensor)
         else Operand(label, "int", (), example)
-        for label, (fake, example, written) in zip(signature.labels, traced.operands)
+        for label, leaf, (fake, example, written) in zip(signature.labels, case.captured.operands, traced.operands)
     ]
     weights = tuple(each.names[0] for each in traced.weights)
     conditions = tuple(renamed(str(each), space.names) for each in case.conditions)

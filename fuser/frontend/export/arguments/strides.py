@@ -110,3 +110,12 @@ def seen_in(graph: fx.Graph) -> Iterator[fx.Node]:
             viewed.add(source_of(node))
         elif operators.schema_of(node.target).is_mutable and isinstance(node.args[0], fx.Node):
             yield from viewed & {source_of(node.args[0])}
+
+
+def placed_in(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The tensors that some op counts in from the start of their storage, as `as_strided` does if given an offset."""
+    for node in (each for each in graph.nodes if isinstance(each.target, OpOverload) and each.args):
+        names = (each.name for each in operators.schema_of(node.target).arguments)
+        given = dict(zip(names, node.args)) | node.kwargs
+        if given.get("storage_offset") is not None or operators.names_of(node.target)[0] == "sym_storage_offset":
+            yield source_of(node.args[0])

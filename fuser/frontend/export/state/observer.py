@@ -46,6 +46,7 @@ class Observer(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of a real tensor
         self.rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by its id: a tensor, and its new `.data`
         self.sees_layouts: dict[int, bool] = {}  # by leaf: whether the model tells only if it is contiguous
+        self.sees_offsets: set[int] = set()  # the leaves that it asks where in their storage they start
         self.guards_real_tensors = True
         self._writes = collections.Counter[Any]()
         self._maybe_copies: list[tuple[int, bool, torch.Tensor, torch.Tensor, tuple[int, int]]] = []
@@ -95,26 +96,28 @@ class Observer(TorchFunctionMode):
         if name == "max_pool1d" and args and any(map(depends_on_inputs, args[0].shape)):
             return F.max_pool1d_with_indices(*args, **kwargs)[0]  # `max_pool1d` would make each size a constant.
         result = func(*args, **kwargs)
-        if name == "contiguous" and result is args[0] and self._is_in_an_argument(result):
+        if name == "contiguous" and result is args[0] and self._leaves_holding(result):
             # PyTorch has returned its operand without recording the op, which would copy an argument of other strides.
             result = torch.ops.aten.contiguous(torch.ops.aten.alias(result), **kwargs)
         if args and (name in MAY_COPY or name in _READS_STRIDES or (name == "to" and "memory_format" in kwargs)):
             self._note_layout(name, args[0], result, is_plain=len(args) == 1 and not kwargs)
+        if name == "storage_offset":
+            self.sees_offsets.update(self._leaves_holding(args[0]))
         return result
 
-    def _is_in_an_argument(self, x: torch.Tensor) -> bool:
-        return any(torch.is_tensor(argument) and memory_of(x) == memory_of(argument) for argument in self.arguments)
+    def _leaves_holding(self, x: Any) -> list[int]:
+        """The arguments whose memory it lies in."""
+        tensors = ((leaf, each) for leaf, each in enumerate(self.arguments) if torch.is_tensor(each))
+        return [leaf for leaf, each in tensors if torch.is_tensor(x) and memory_of(x) == memory_of(each)]
 
     def _note_layout(self, name: str, x: Any, result: Any, is_plain: bool) -> None:
-        for leaf, argument in enumerate(self.arguments):
-            if isinstance(x, torch.Tensor) and torch.is_tensor(argument) and memory_of(x) == memory_of(argument):
-                only_contiguity = name.endswith("contiguous") and is_plain and x is argument
-                if name in _READS_STRIDES:
-                    self._sees(leaf, only_contiguity, x)
-                else:
-                    self._maybe_copies.append(
-                        (leaf, only_contiguity, x, result, (self.writes_to(x), self.writes_to(result)))
-                    )
+        for leaf in self._leaves_holding(x):
+            only_contiguity = name.endswith("contiguous") and is_plain and x is self.arguments[leaf]
+            if name in _READS_STRIDES:
+                self._sees(leaf, only_contiguity, x)
+            else:
+                versions = self.writes_to(x), self.writes_to(result)
+                self._maybe_copies.append((leaf, only_contiguity, x, result, versions))
 
     def finish(self) -> None:
         """Whether a result is a view or a copy shows once either it or its operand is written."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 
 from fuser.aten.tracing.padded_encoders import zeroing_padding
 from fuser.frontend.export.arguments import space
-from fuser.frontend.export.arguments.strides import Layout, seen_in
+from fuser.frontend.export.arguments.strides import Layout, placed_in, seen_in
 from fuser.frontend.export.state.edits import Path, TracedEdit
 from fuser.frontend.export.state.keeping import State
 from fuser.frontend.export.state.observer import Observer
@@ -44,6 +44,13 @@ class Captured:
     sees_layouts: Mapping[int, bool] = field(default_factory=dict)  # as `Observer.sees_layouts`
     edits: Sequence[TracedEdit] = ()  # If there are any, the program returns the result and a list of what they store.
     open_lists: Sequence[Path] = ()  # the list arguments that may have any length
+    asked_offsets: Collection[int] = ()  # as `Observer.sees_offsets`
+
+    def sees_offsets(self) -> set[int]:
+        """The leaves whose place in their storage matters to the model. They were traced at its start."""
+        user = [each.arg.name for each in self.program.graph_signature.input_specs if each.kind == InputKind.USER_INPUT]
+        placed = {node.name for node in placed_in(self.program.graph)}
+        return {*self.asked_offsets, *(leaf for leaf in self.operands if user[leaf] in placed)}
 
     def name_of(self, target: str) -> str:
         """A weight's name as the user knows it."""
@@ -150,7 +157,8 @@ class Model:
         positional = [name for name, p in self.signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names = {f"others.{number}": name for number, name in enumerate(others)}
         lists = state.open_lists(self, point)
-        return Captured(program, self.operands, True, positional, names, observer.sees_layouts, state.edits, lists)
+        layouts_seen, offsets = observer.sees_layouts, observer.sees_offsets
+        return Captured(program, self.operands, True, positional, names, layouts_seen, state.edits, lists, offsets)
 
 
 def _check_example(label: str, leaf: Any) -> None:

@@ -178,3 +178,16 @@ def test_assertions_need_no_pytorch():
         with pytest.raises(RuntimeError, match=message):
             program(torch.tensor(bad))
     assert_close(program(good), checked(good))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: x + x[1:].storage_offset(), lambda x: x.as_strided((3, 2), (1, 1), 1) * 2],
+    ids=["asks", "gives"],
+)
+def test_a_model_that_can_tell_a_storage_offset_takes_only_0(model):
+    whole = torch.arange(20.0)
+    program = fuser.export(model, (whole[4:12],), targets="cpu")
+    assert torch.equal(program(whole[:8]), model(whole[:8]))
+    with pytest.raises(fuser.UsageError, match="depends on the storage offset of 'x'"):
+        program(whole[4:12])
