@@ -66,9 +66,10 @@ FZM_INLINE float fzm_pick(int c, float a, float b) { return fzm_float(fzm_pick_b
 /* Clamps, which let a NaN through. */
 FZM_INLINE float fzm_at_least(float x, float low) { return fzm_pick(x < low, low, x); }
 FZM_INLINE float fzm_at_most(float x, float high) { return fzm_pick(x > high, high, x); }
-/* NaN if either operand is. Written with `?:`, a maximum of maxima, such as a pooled ReLU, is not vectorised by gcc. */
-FZM_INLINE float fz_maximum_f32(float a, float b) { return fzm_pick((a >= b) | (a != a), a, b); }
-FZM_INLINE float fz_minimum_f32(float a, float b) { return fzm_pick((a <= b) | (a != a), a, b); }
+/* NaN if either operand is. Written with `?:`, a maximum of maxima, such as a pooled ReLU, is not vectorised by gcc.
+ * It is `b` that is tested for NaN, since that is often a constant, or the same throughout a loop. */
+FZM_INLINE float fz_maximum_f32(float a, float b) { return fzm_pick((a < b) | (b != b), b, a); }
+FZM_INLINE float fz_minimum_f32(float a, float b) { return fzm_pick((a > b) | (b != b), b, a); }
 /* min(|x|, high) in one integer instruction. A NaN gives `high`. */
 FZM_INLINE float fzm_abs_up_to(float x, float high) {
     int32_t a = fzm_bits(x) & 0x7fffffff, limit = fzm_bits(high);
