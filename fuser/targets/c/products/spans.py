@@ -92,6 +92,10 @@ def each_run(scope: ScopeT, span: Span) -> Iterator[tuple[ScopeT, Expr, Expr]]:
         return
     length, end = innermost.extent, span.start + span.length
     first = build.let("first_run", Divide(span.start, length))
+    if span.most == span.unit == length:  # Given a loop that runs once, gcc keeps the inner one's pointers in memory.
+        with build.when(Extent(0) < span.length):
+            yield at_position(scope, outer, first), Extent(0), Extent(length)
+        return
     runs = build.let("runs", Divide(end + sizes.sub(length, 1), length) - first)
     with each_position(scope, Span(tuple(outer), first, runs, span.most)) as (run, number):
         if sizes.exact_quotient(span.unit, length) is not None:
