@@ -51,3 +51,8 @@ def _check_arguments(graph: Graph, convolution: Convolution) -> None:
         raise Unfusible("only convolutions of dense tensors of floats are generated")
     if any(graph.facts.at_most(low, high) is False for low, high, _ in convolution.demands()):
         raise Unfusible("eager refuses its sizes, or they leave nothing to sum")
+    steps = (size for each in convolution.dimensions for size in (each.taps, each.stride, each.dilation))
+    if convolution.is_transposed and not all(
+        isinstance(size, int) for size in steps
+    ):  # It would take minutes to lower.
+        raise Unfusible("it is transposed, and its window, stride or dilation is dynamic")

@@ -238,6 +238,13 @@ def test_the_options_can_keep_the_library(target, options, reason):
 
 
 @native
+def test_a_transposed_one_with_a_dynamic_window_keeps_the_library(target):
+    run = compiled(target, lambda x, weight: F.conv_transpose3d(x, weight, stride=2, dilation=3), dynamic=True)
+    report = run.check(whole(2, 4, 3, 5, 6), whole(4, 3, 2, 3, 2), unfused=[CALL])
+    assert "its window, stride or dilation is dynamic" in str(report)
+
+
+@native
 @pytest.mark.parametrize(
     ("layer", "freeze", "reason"),
     [
