@@ -12,7 +12,7 @@ from torch import fx
 
 from fuser.assembly.building import building
 from fuser.frontend.dynamo.cache.programs import Found, place_of
-from fuser.frontend.dynamo.calling import overlap, replay
+from fuser.frontend.dynamo.calling import overlap, repeated_results, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
 from fuser.frontend.dynamo.corrections import drawn_numbers, from_data, padded_encoders
 from fuser.frontend.process import set_for_compiling
@@ -33,7 +33,8 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     refuse_tangents([each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes])
-    compiled = _compiled(module, inputs, Options.read(options, mode))
+    repeating = repeated_results.drop_repeats(module)
+    compiled = repeating(_compiled(module, inputs, Options.read(options, mode)))
 
     def call(*inputs: Any) -> Any:
         if has_dual_level():  # `refuse_tangents` asks this too, but asking first saves a Python call.

@@ -61,6 +61,36 @@ def test_an_unused_result_adds_nothing_to_a_gradient(how):
         assert_close(gradients(fast, args, used), gradients(fn, args, used), equal_nan=True)
 
 
+@every_way
+def test_a_result_with_several_names_is_one_tensor(how):
+    def fn(x, w):
+        a, b = x * x, F.linear(x[None], w, w[0])
+        return a, b, a.relu_(), b.float(), a.contiguous(), a.cos()
+
+    def seen(fn, watched):
+        results, by_the_hook = fn(*args), []
+        assert results[0] is results[2] is results[4] and results[1] is results[3]
+        results[watched].register_hook(by_the_hook.append)
+        return torch.autograd.grad(sum(i * each.sum() for i, each in enumerate(results, 1)), args), by_the_hook
+
+    args = [torch.randn(3, 3, requires_grad=True) for _ in range(2)]
+    fast = how(fn, dynamic=False)
+    for watched in range(5):
+        assert_close(seen(fast, watched), seen(fn, watched))
+
+
+def test_two_names_of_a_tensor_that_outlive_a_graph_break():
+    def fn(x):
+        before = x * 1
+        after = before.mul_(x)
+        other = -x - after
+        torch._dynamo.graph_break()
+        return after + 1, x * before, other
+
+    args = [torch.randn(3, requires_grad=True)]
+    assert_close(gradients(fuser.compile(fn), args, [1]), gradients(fn, args, [1]))
+
+
 def test_a_result_that_is_unused_after_a_graph_break():
     def fn(w, x):
         root = w.sqrt()
