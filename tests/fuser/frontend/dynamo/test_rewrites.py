@@ -106,7 +106,7 @@ def test_a_sum_of_gradients_that_pooling_reads_by_windows_stays_channels_last():
     assert [each.strides[1] for each in stored if len(each.shape) > 4] == [1]
 
 
-@pytest.mark.parametrize(("products", "launches"), [("library", 4), ("auto", 6)])
+@pytest.mark.parametrize(("products", "launches"), [("library", 4), ("generated", 6)])
 def test_frozen_batch_norms_are_folded_and_the_work_on_weights_is_done_once(products, launches):
     model, x = convolutions(2), torch.randn(2, 4, 6, 6)
     assert calls(model, x, freeze=True, products=products)[0]["convolution"] == (3 if products == "library" else 0)
