@@ -1,8 +1,8 @@
 """What every test shares: a cache of its own, checked graphs, plans and kernels, a fresh Dynamo, a script runner."""
 
+import gc
 import logging
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -24,31 +24,14 @@ from fuser.runtime.plan.planner import plan_program
 use_checkout()
 
 
-# Cases that take several seconds each. Their neighbours, or the same case on the CPU, stay in the default suite.
-SLOW_COMBINATIONS = re.compile(
-    r"targets/test_(crossing|schedules)\.py::.*\[ptxsim-dynamic(?!-shape3)"
-    r"|test_triton_kernels_match_eager_under_ptxsim\[(llama|bert|resnet)"
-    r"|test_a_gpu_users_graph_fuses_and_builds_without_spills\[(gpt2|bert|resnet)"
-    r"|test_triton_under_ptxsim\[dynamic/ragged_sizes_after_round_ones"
-    r"|test_two_layers_match_eager_on_the_cpu_and_under_ptxsim"
-    r"|test_one_graph_matches_eager_at_three_sizes_and_leaves_little_unfused\[bert"
-    r"|test_(reductions_over_axes_that_are_not_neighbours|a_reduction_may_keep_some_of_the_rows_axes)\[ptxsim"
-    r"|test_narrow_columns_take_more_shares_than_one_program_can_combine\[static-ptxsim"
-    r"|test_slices_whose_lengths_are_differences_of_sizes\[ptxsim"
-    r"|test_attention\.py::test_(spellings\[ptxsim-relative_bias|a_wholly_hidden_row_in_a_walk_.*\[ptxsim)"
-    r"|test_attention\.py::test_a_maximum_that_is_subtracted_.*\[ptxsim"
-    r"|test_against_eager\[ptxsim-(pooling gradients|copies-torch.float16|extrema-torch.bfloat16)"
-    r"|test_a_long_product_passes_and_a_fault_in_its_operand_does_not\[aten-dtype1"
-    r"|test_a_checkpoint_walks_once_more_and_stores_no_scores\[written_out"
-    r"|test_a_right_model_in_half_precision_raises_no_alarm"
-    r"|test_a_slice\[(atan2|amin)"
-)
+# Costly cases of parametrized tests, whose cheaper neighbours stay in the default suite.
+SLOW_CASES = set(Path(__file__).with_name("slow_cases.txt").read_text().splitlines())
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_COMBINATIONS.search(item.nodeid):
+        if item.nodeid in SLOW_CASES:
             item.add_marker(pytest.mark.slow)
 
 
@@ -91,6 +74,13 @@ def every_graph_is_verified():
 
     with mock.patch.object(pipeline, "after_stage", verified):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_are_left_alone():
+    """The tracers' caches grow to millions of objects, and each full collection would take seconds to walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
