@@ -44,7 +44,7 @@ ONLY_AVX2 = {"MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2", "A
 LIMITS = """
 static volatile word kept;
 
-static int multiply_tasks(const void *steps, int64_t begin, int64_t end) {
+static int multiply_tasks(fz_scratch *scratch, const void *steps, int64_t begin, int64_t end) {
     vector sums[12], words = kept + (vector){0};
     const word factor = kept;
     UNROLLED for (int i = 0; i < 12; i++) sums[i] = kept + (vector){0};
@@ -61,7 +61,7 @@ int multiply(int threads, int64_t steps) {
 }
 
 /* One core reads faster from several places at once. */
-static int read_tasks(const void *memory, int64_t begin, int64_t end) {
+static int read_tasks(fz_scratch *scratch, const void *memory, int64_t begin, int64_t end) {
     const vector *first = (const vector *)memory + begin * 4096 / VECTOR_BYTES;
     const int64_t part = (end - begin) * 4096 / VECTOR_BYTES / STREAMS;
     vector all = {0};
