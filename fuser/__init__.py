@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fuser.frontend.dynamo.compile import compile
     from fuser.frontend.export.export import export
     from fuser.frontend.loading import load
+    from fuser.frontend.quantizing.quantize import quantize
     from fuser.tools.explaining.explain import explain
     from fuser.tools.profiles import profile
     from fuser.tools.verifying.verify import verify
@@ -43,6 +44,7 @@ _HOMES = {
     "export": "fuser.frontend.export.export",
     "load": "fuser.frontend.loading",
     "profile": "fuser.tools.profiles",
+    "quantize": "fuser.frontend.quantizing.quantize",
     "register_decomposition": "fuser.aten.tracing.decompositions",
     "stats": "fuser.assembly.statistics",
     "verify": "fuser.tools.verifying.verify",
@@ -61,6 +63,7 @@ __all__ = [
     "load",
     "parse",
     "profile",
+    "quantize",
     "register_decomposition",
     "stats",
     "verify",
