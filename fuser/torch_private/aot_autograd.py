@@ -70,6 +70,7 @@ def trace(
         patches.dense_gradients(),
         patches.backward_without_autocast(),
         patches.convolutions_unguarded(),
+        patches.fake_results_unshared(),
         patches.guarded_items_kept(),
     ):
         return compile_graph(totals.tagging(module), inputs)

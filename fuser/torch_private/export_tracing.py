@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
-from fuser.torch_private import patches
+from fuser.torch_private import fake_results, patches
 from fuser.torch_private.export_guards import ExportShapeEnv
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ def _fake_mode(environment: ExportShapeEnv, export: bool = False) -> FakeTensorM
 
     def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in RECURRENT:
-            return usual(func, types, args, kwargs)
+            return fake_results.unshared(mode, func, (args, kwargs), usual(func, types, args, kwargs))
         with mode:
             return _recurrent_results(args[0], pytree.tree_leaves(args[1]), *args[-2:])
 

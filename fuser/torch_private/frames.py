@@ -49,6 +49,7 @@ class _Callback:
             restored_on_failure(),
             patches.weak_references_dropped(),
             patches.convolutions_unguarded(),
+            patches.fake_results_unshared(),
             patches.default_device_seen(),
             patches.unused_subscripts_kept(),
         ):

@@ -39,6 +39,7 @@ from torch.fx.experimental import _config as sizes_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._device import _device_constructors
 
+from fuser.torch_private import fake_results
 from fuser.torch_private.per_thread import configured, own_kernels, wrapped
 
 Patch: TypeAlias = AbstractContextManager[Any]
@@ -115,6 +116,15 @@ def convolutions_unguarded() -> Patch:
             return original(*args, **kwargs)
 
     return wrapped(torch._C, "_select_conv_backend", library_for)
+
+
+def fake_results_unshared() -> Patch:
+    """If a custom op's fake function returns its argument, the tracer would take the argument for the result."""
+
+    def dispatch(original: Any, mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return fake_results.unshared(mode, op, (args, kwargs), original(mode, op, types, args, kwargs or {}))
+
+    return wrapped(FakeTensorMode, "dispatch", dispatch)
 
 
 # While a graph is traced to ATen ops

@@ -36,6 +36,8 @@ SPIES = {tag: define(f"{tag}(Tensor x) -> Tensor", spy, new_like, [getattr(torch
 SPIES["untagged"] = define("untagged(Tensor x) -> Tensor", spy, new_like)
 TRANSPOSES = define("transposes(Tensor x) -> Tensor", lambda x: x.T.clone().contiguous().T, new_like)
 SHRINKS = define("shrinks(Tensor x) -> Tensor", lambda x: x[1:].clone(), new_like)
+TWICE = define("twice(Tensor x) -> Tensor", lambda x: x * 2, lambda x: x)
+PAIR = define("pair(Tensor x) -> (Tensor, Tensor)", lambda x: (x * 3, x * 5), lambda x: (new_like(x),) * 2)
 ACCUMULATE = define("accumulate(Tensor(a!) total, Tensor x) -> ()", accumulate, lambda total, x: None)
 SPREAD = define(
     "spread(Tensor[] xs, Tensor? bias, int n, float by, str how) -> (Tensor, Tensor[])",
@@ -65,6 +67,27 @@ def test_a_result_with_other_strides_than_its_fake_is_still_read_rightly():
 def test_a_result_with_another_shape_than_its_fake_is_refused():
     with pytest.raises(fuser.UsageError, match=r"fuser_tests.shrinks.* has shape \[2, 5\]; expected \[3, 5\]"):
         fuser.compile(lambda x: SHRINKS(x * 2) + x)(torch.randn(3, 5))
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda fn, x: fuser.compile(fn, dynamic=False),
+        lambda fn, x: torch.compile(fn, backend="fuser"),
+        lambda fn, x: fuser.export(fn, (x,), targets="cpu"),
+    ],
+    ids=["fuser.compile", "torch.compile", "export"],
+)
+def test_results_are_new_tensors_though_a_fake_returns_its_argument_or_one_tensor_twice(prepare):
+    def fn(x):
+        return TWICE(x).add_(1) * x + torch.sub(*PAIR(x))
+
+    x = torch.randn(3, 5)
+    assert_close(prepare(fn, x)(x), fn(x))
+
+
+def test_a_result_is_not_taken_for_the_argument_that_its_fake_returns():
+    assert fuser.compile(lambda x: (TWICE(x) is x, x + 1), dynamic=False)(torch.randn(3))[0] is False
 
 
 @pytest.mark.parametrize("part", [slice(None), slice(1, None)], ids=["whole", "view"])
