@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fuser.aten.importer.sources import as_written, innermost_line
+from fuser.frontend.dynamo.calling.repeated_results import drop_repeats
 from fuser.frontend.dynamo.compile import compile_with, trace_frame
-from fuser.frontend.dynamo.corrections import drawn_numbers
+from fuser.frontend.dynamo.corrections.first import correct
+from fuser.frontend.process import set_for_compiling
 from fuser.runtime.errors import UsageError
 from fuser.torch_private import dynamo, frames, patches, recompilations
 
@@ -81,8 +83,11 @@ class Aside:
             # Copied, since later compilations will go on adding to these lists.
             self.failed_guards = {code: list(each) for code, each in self.failed_guards.items()}
 
+    @set_for_compiling()
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return self.backend(module, drawn_numbers.widen(module, inputs))
+        """`self.backend` gets the graph that fuser's own backend would compile."""
+        repeating = drop_repeats(module)
+        return repeating(self.backend(module, correct(module, inputs)))
 
     def _around(self, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
         failures, found = self.failed_guards.setdefault(code, recompilations.failed_guards(code)), list[Cause]()

@@ -14,7 +14,7 @@ from fuser.assembly.building import building
 from fuser.frontend.dynamo.cache.programs import Found, place_of
 from fuser.frontend.dynamo.calling import overlap, repeated_results, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
-from fuser.frontend.dynamo.corrections import drawn_numbers, from_data, padded_encoders
+from fuser.frontend.dynamo.corrections.first import correct
 from fuser.frontend.process import set_for_compiling
 from fuser.options import DEVICES, Options
 from fuser.runtime.program.records import Program
@@ -47,9 +47,7 @@ def backend(
 def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
-    inputs = drawn_numbers.widen(module, inputs)
-    from_data.settle_assumptions(module)
-    padded_encoders.zero_padding(module)
+    inputs = correct(module, inputs)
     place = place_of(module, inputs, settings)
     if place and (found := place.find()):
         traced = found.traced

@@ -13,7 +13,6 @@ from torch import fx
 
 from fuser.frontend.dynamo.aot.stages import compile_traced
 from fuser.frontend.dynamo.aside import Aside, check_call
-from fuser.frontend.dynamo.calling.repeated_results import drop_repeats
 from fuser.options import Options
 from fuser.tools.verifying import whole
 from fuser.tools.verifying.checking import Checker, Fault
@@ -40,8 +39,7 @@ class Verdict:
 
 def _checked(checker: Checker, settings: Options, dynamic: bool | None, fullgraph: bool = False) -> Aside:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        repeating = drop_repeats(module)
-        return checker.around(repeating(compile_traced(module, inputs, settings, checker.runner, for_report=True)))
+        return checker.around(compile_traced(module, inputs, settings, checker.runner, for_report=True))
 
     return Aside(backend, dynamic, fullgraph)
 

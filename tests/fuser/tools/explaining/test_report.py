@@ -152,3 +152,13 @@ def test_the_ir_is_dumped_after_each_pass_though_the_graph_is_in_the_cache(tmp_p
     assert {"remove_dead_nodes", "nest_sums", "place_anchors", "write_into_concatenations"} < dumps.keys()
     assert "= call aten.mm.default(v0, v" in dumps["given"]
     assert all("fn_relu_add_" in dumps[stage] for stage in ("groups", "kernels", "loops", "sources", "program"))
+
+
+def test_the_report_has_the_graph_break_that_a_size_from_data_needs():
+    def fn(x):
+        return (x * 2)[x > 0].squeeze() + 1
+
+    report = fuser.explain(fn, (torch.tensor([1.0, -1.0, 2.0]),), dynamic=False)
+    before = fuser.stats().graphs
+    fuser.compile(fn, dynamic=False)(torch.tensor([1.0, -1.0, 2.0]))
+    assert len(report.compilations) == fuser.stats().graphs - before > 1

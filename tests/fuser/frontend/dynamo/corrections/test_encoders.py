@@ -26,6 +26,13 @@ def test_padded_positions_are_as_in_eager(is_nested):
         assert_close(*(each(given, src_key_padding_mask=mask) for each in (fast, encoder)), equal_nan=True)
 
 
+def test_verify_checks_the_encoder_with_its_padding_zeroed():
+    encoder, padding = nn.TransformerEncoder(layer(), 1).eval(), torch.arange(5) >= torch.tensor([[5], [2]])
+    with torch.no_grad():
+        verdict = fuser.verify(encoder, (torch.randn(2, 5, 8),), {"src_key_padding_mask": padding}, dynamic=False)
+    assert verdict.ok, verdict
+
+
 def test_a_query_whose_keys_are_all_hidden_gives_nan():
     model, x, hidden = layer().eval(), torch.randn(2, 5, 8), torch.ones(5, 5).triu().bool()
     assert_close(fuser.compile(model, dynamic=False)(x, hidden), model(x, hidden), equal_nan=True)
