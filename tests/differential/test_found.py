@@ -36,6 +36,16 @@ def test_a_second_product_that_is_the_same_along_an_axis_of_its_result():
     assert check(program, "cpu") == ("ok", "")
 
 
+def test_an_infinite_score_gives_nan_in_half_precision_too():
+    x = counting(16, 8, dtype=torch.float16) / 64
+    x[1, 2] = torch.inf
+    lines, rounded = (Line("v0", "repeated_heads(x0, 1)"),), frozenset(["v0"])
+    assert check(Program([{"x0": x}], lines, ("v0",), "static", {"products": "generated"}, rounded), "cpu") == (
+        "ok",
+        "",
+    )
+
+
 CASES = [
     case("a running sum of one truth value", "x0.any(0); v0.cumsum_(0)", x0=counting(4)),
     case(

@@ -12,6 +12,7 @@ from comparison import MISPLACED, first_difference, fresh_memory_is_nan, is_trac
 from differential.patterns import rewriting_small_patterns
 from differential.programs import copied, names_in, run_lines
 from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
 
@@ -55,11 +56,24 @@ def _wrong_gradient(program, call, got, want, position):
     return wrong_values(got, want, wide, tolerance)
 
 
+def _with_lost_nans(program, call, name, got, want):
+    """For an infinite score, PyTorch's attention gives NaN. But its half-precision CPU kernel gives 0 for some lengths.
+
+    Both are eager's answers, so NaN is right wherever the op's own definition, the "math" form, has it.
+    """
+    if not (lost := got.isnan() & ~want.isnan()).any():
+        return want
+    with sdpa_kernel(SDPBackend.MATH):
+        defined = run_lines(program.lines, program.weights | copied(call))[name]
+    return torch.where(lost & defined.isnan(), got, want)
+
+
 def _values_differ(program, call, got, want, kind, position):
     if kind == "grads":
         return _wrong_gradient(program, call, got, want, position)
     name = program.outputs[position] if kind == "outputs" else list(call)[position]
     if name in program.rounded:  # A float64 result may come from float32 steps.
+        want = _with_lost_nans(program, call, name, got, want)
         return wrong_values(got, want, None, TOLERANCES.get(want.dtype, TOLERANCES[torch.float32]))
     got, want = (whole_storage(t) if kind == "inputs" else t.detach() for t in (got, want))
     return _identical(got, want, name not in program.unsigned)
