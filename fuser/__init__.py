@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fuser.frontend.builder.program import build
     from fuser.frontend.dynamo.compile import compile
     from fuser.frontend.export.export import export
+    from fuser.frontend.generators.export import export_generator
     from fuser.frontend.loading import load
     from fuser.frontend.quantizing.quantize import quantize
     from fuser.tools.explaining.explain import explain
@@ -42,6 +43,7 @@ _HOMES = {
     "compile": "fuser.frontend.dynamo.compile",
     "explain": "fuser.tools.explaining.explain",
     "export": "fuser.frontend.export.export",
+    "export_generator": "fuser.frontend.generators.export",
     "load": "fuser.frontend.loading",
     "profile": "fuser.tools.profiles",
     "quantize": "fuser.frontend.quantizing.quantize",
@@ -60,6 +62,7 @@ __all__ = [
     "compile",
     "explain",
     "export",
+    "export_generator",
     "load",
     "parse",
     "profile",

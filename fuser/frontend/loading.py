@@ -9,7 +9,8 @@ from typing import Any
 from fuser.options import Options, target_named
 from fuser.runtime.archive import container
 from fuser.runtime.archive.files import FileName
-from fuser.runtime.loading.instance import Instance, loaded
+from fuser.runtime.loading.dispatch import Dispatcher
+from fuser.runtime.loading.instance import Instance
 from fuser.runtime.loading.weights import Weights, replaced
 
 
@@ -28,7 +29,13 @@ def load(
     archive = container.read(path)
     if weights is not None:
         archive = replaced(archive, weights)
-    return loaded(archive, None if name == "auto" else name, device, _settings_from_variables())
+    dispatcher = Dispatcher(archive, None if name == "auto" else name, device, _settings_from_variables())
+    dispatcher.prepare()  # Any reason why it cannot run here is raised now.
+    if archive.manifest.generation is None:
+        return Instance(dispatcher)
+    from fuser.runtime.generating.instance import GeneratingInstance
+
+    return GeneratingInstance(dispatcher)
 
 
 def _settings_from_variables() -> dict[str, Any]:

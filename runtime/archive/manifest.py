@@ -12,6 +12,7 @@ from fuser.runtime.program.records import Require
 from fuser.runtime.program.values import DType
 
 FORMAT, VERSION = "fuser", 1
+TOKENIZER, CHAT_TEMPLATE = "text/tokenizer.json", "text/chat_template.jinja"
 T = TypeVar("T")
 
 
@@ -136,6 +137,7 @@ class Weight:
     key: str  # in the safetensors member. A weight and its transpose have the same one.
     in_state_dict: bool  # Only such a weight can be left out of the file.
     is_state: bool = False  # The program writes it, so each instance has a copy.
+    is_blank: bool = False  # state that is not stored, since it starts as zeros
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -177,6 +179,39 @@ class Target:
 
 
 @dataclass(frozen=True)
+class TokenRules:
+    """What stops a sequence, and which tokens may come next. The fields mean what `transformers`' of those names do."""
+
+    eos_token_id: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    decoder_start_token_id: int | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    min_length: int = 0
+    min_new_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Marks the file of a language model, whose entry points are `seek`, `read`, `step` and perhaps `encode`."""
+
+    max_length: int
+    max_batch: int
+    vocabulary: int  # how many tokens the decoder knows
+    rules: TokenRules
+    encoder_input: str = ""  # its name in `generate`, if the model has an encoder
+    encoder_vocabulary: int = 0  # if that input is tokens
+    has_tokenizer: bool = False
+    has_chat_template: bool = False
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # the template's variables, such as `bos_token`
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: str
     version: int
@@ -185,6 +220,7 @@ class Manifest:
     targets: Mapping[str, Target]
     weights: tuple[Weight, ...]
     unused: tuple[str, ...] = ()  # names in the model's state dict that no entry point reads
+    generation: Generation | None = None
 
 
 @dataclass(frozen=True)
@@ -231,6 +267,9 @@ def members_of(manifest: Manifest) -> set[str]:
             names.add(native_member(name))
         if name != "cpu":
             names |= {kernel_member(name, kernel, each) for kernel in target.kernels for each in ("ptx", "cubin")}
+    if generation := manifest.generation:
+        texts = {TOKENIZER: generation.has_tokenizer, CHAT_TEMPLATE: generation.has_chat_template}
+        names |= {name for name, is_held in texts.items() if is_held}
     return names
 
 

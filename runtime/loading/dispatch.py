@@ -30,6 +30,10 @@ class Once(Generic[T]):
     def is_made(self) -> bool:
         return bool(self._made)
 
+    def forget(self) -> None:
+        """The next call makes it again. No thread may be calling meanwhile."""
+        self._made = []
+
     def __call__(self) -> T:
         if not self._made:
             with self._lock:

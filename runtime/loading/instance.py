@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from fuser.runtime.archive import container
 from fuser.runtime.archive.files import FileName
-from fuser.runtime.archive.manifest import Archive, Entry
+from fuser.runtime.archive.manifest import Entry
 from fuser.runtime.errors import UsageError
 from fuser.runtime.loading import arguments, effects, optional_torch
 from fuser.runtime.loading.callees import Callee
@@ -41,11 +41,11 @@ class Instance:
         """Where it computes: a `torch.device`, or its name if PyTorch has not been imported."""
         return self._dispatcher.device
 
-    def instance(self) -> Instance:
+    def instance(self) -> Self:
         """A new instance that shares the kernels and weights. Its state starts as it was when exported."""
-        return Instance(self._dispatcher)
+        return type(self)(self._dispatcher)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Instance:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A new instance that shares the kernels and weights, with a copy of the current state."""
         fork = self.instance()
         if self._state.is_made:
@@ -54,7 +54,7 @@ class Instance:
             fork._state()
         return fork
 
-    def __copy__(self) -> Instance:
+    def __copy__(self) -> Self:
         """It shares the state, as a module's shallow copy shares its buffers."""
         same = self.instance()
         same._state = self._state
@@ -122,14 +122,3 @@ def entry_of(instance: Instance, name: str | None) -> tuple[Entry, Callable[[Seq
     callee = instance._callee(name)
     instance._state()
     return callee.entry, functools.partial(instance._run_flat, callee)
-
-
-def instance_of(archive: Archive[memoryview]) -> Instance:
-    return Instance(Dispatcher(archive, None, None, {}))
-
-
-def loaded(archive: Archive[memoryview], target: str | None, device: Any, settings: Mapping[str, Any]) -> Instance:
-    """An instance whose executor is ready, so that any reason why it cannot run here is raised now."""
-    dispatcher = Dispatcher(archive, target, device, settings)
-    dispatcher.prepare()
-    return Instance(dispatcher)

@@ -107,7 +107,7 @@ class NativeModel:
         counts = {name: each.operand_count for name, each in self.entries.items()}, described.weight_count
         if counts != ({name: len(each.operands) for name, each in manifest.entries.items()}, len(manifest.weights)):
             raise UsageError(f"{archive.origin}: the file is damaged: its library is not that of its manifest")
-        self.memory = [archive.tensors[each.key] for each in manifest.weights]
+        self.memory = [archive.tensors.get(each.key) for each in manifest.weights]
         weights = (_CWeight * len(self.memory))(*map(_weight, self.memory))
         self.handle, error = c_void_p(), _CError()
         options = _COptions(version=INTERFACE, weights=weights, device=gpu)
@@ -185,7 +185,9 @@ def _output(result: int, adopt: Callable[[int], Any]) -> Any:
     return dlpack.adopted(result).item() if _CResult.from_address(result).is_a_number else adopt(result)
 
 
-def _weight(memory: memoryview) -> _CWeight:
+def _weight(memory: memoryview | None) -> _CWeight:
+    if memory is None:
+        return _CWeight()
     return _CWeight(np.frombuffer(memory, np.uint8).ctypes.data, memory.nbytes, _is_mapped(memory))
 
 

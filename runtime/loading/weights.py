@@ -58,6 +58,7 @@ def _as_stored(value: Any, weight: Weight, what: str) -> np.ndarray:
 
 
 def check_complete(archive: Archive[memoryview], parameter: str = "'weights'") -> None:
-    if missing := [each.names[0] for each in archive.manifest.weights if each.key not in archive.tensors]:
+    needed = (each for each in archive.manifest.weights if not each.is_blank)
+    if missing := [each.names[0] for each in needed if each.key not in archive.tensors]:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UsageError(f"{archive.origin}: the weight {missing[0]!r}{others} was left out; give it in {parameter}")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fuser.runtime.archive import tensors
 from fuser.runtime.archive.manifest import Weight
+from fuser.runtime.errors import UnsupportedError
 
 INTERFACE = 1  # FUSER_VERSION in the header
 SOURCES = Path(__file__).with_name("include")
@@ -26,6 +27,8 @@ def weights_file(contents: Mapping[str, memoryview], weights: Sequence[Weight]) 
 
     It is a safetensors file. Its header starts with `opening(weights)`, and then has the CRC-32 of all that follows.
     """
+    if given := [each.names[0] for each in weights if each.is_blank and each.key in contents]:
+        raise UnsupportedError(f"the state {given[0]!r} starts as zeros, and has no place in a file of weights")
     metadata = {"fuser": _digest(weights), "crc32": _NO_CHECKSUM}
     head, *data = tensors.pieces(contents, weights, metadata)
     start = 8 + len(opening(weights))
@@ -42,6 +45,7 @@ def opening(weights: Sequence[Weight]) -> str:
 
 
 def _digest(weights: Sequence[Weight]) -> str:
+    weights = [each for each in weights if not each.is_blank]
     offsets = tensors.offsets(weights)
     layout = [(each.key, each.dtype.name, each.stored_shape, each.order, offsets[each.key]) for each in weights]
     return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]

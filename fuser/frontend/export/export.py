@@ -16,7 +16,8 @@ from fuser.options import Options, export_targets
 from fuser.runtime.archive.manifest import FORMAT, VERSION, Archive, Manifest
 from fuser.runtime.errors import UsageError
 from fuser.runtime.interrupts import interrupted_safely
-from fuser.runtime.loading.instance import Instance, instance_of
+from fuser.runtime.loading.dispatch import Dispatcher
+from fuser.runtime.loading.instance import Instance
 from fuser.runtime.python.loading.weights import as_bytes
 from fuser.runtime.toolchain import active_gpu
 
@@ -41,6 +42,14 @@ def export(
 
     `standalone` generates every op for every target, so that the file needs no PyTorch, or else refuses the model.
     """
+    names, settings = checked_settings(targets, options, standalone)
+    archive = archive_of(_entry_points(model, args, kwargs, dynamic_shapes), names, settings, standalone)
+    return Instance(Dispatcher(archive, None, None, {}))
+
+
+def checked_settings(
+    targets: Iterable[str] | str | None, options: Mapping[str, Any], standalone: bool
+) -> tuple[list[str], Options]:
     if "target" in options:
         raise UsageError("export takes a list, as in targets=['sm_90', 'cpu'], and not the option 'target'")
     if not isinstance(standalone, bool):
@@ -48,14 +57,19 @@ def export(
     settings = Options.read(options)
     if targets is None:
         targets = ["cpu", *(gpu.target for gpu in [torch.cuda.is_available() and active_gpu()] if gpu)]
-    names = export_targets(targets)
-    sources, weights = sources_of(_entry_points(model, args, kwargs, dynamic_shapes))
+    return export_targets(targets), settings
+
+
+def archive_of(
+    entry_points: Mapping[str, tuple[Any, ...]], targets: list[str], settings: Options, standalone: bool
+) -> Archive[memoryview]:
+    sources, weights = sources_of(entry_points)
     records, tensors = weights.finish()
-    each_target = [options_for(name, settings, standalone) for name in names]
+    each_target = [options_for(name, settings, standalone) for name in targets]
     built, members = build_targets(sources, records, each_target, standalone)
     entries = {name: source.entry for name, source in sources.items()}
-    manifest = Manifest(FORMAT, VERSION, _versions(names), entries, built, records, weights.unused)
-    return instance_of(as_bytes(Archive(manifest, members, tensors, "the exported program")))
+    manifest = Manifest(FORMAT, VERSION, _versions(targets), entries, built, records, weights.unused)
+    return as_bytes(Archive(manifest, members, tensors, "the exported program"))
 
 
 def _entry_points(model: Any, *examples: Any) -> dict[str, tuple[Any, ...]]:

@@ -81,7 +81,7 @@ class QuantizedConv1D(QuantizedLayer):
         return F.linear(x, self.matrix.rows(), self.bias)
 
 
-class QuantizedEmbedding(QuantizedLayer, nn.Embedding):  # type: ignore[misc]
+class QuantizedEmbedding(QuantizedLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.matrix.rows(input)
 

@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ class _Use(NamedTuple):
     path: str
     module: nn.Module
     parameter: nn.Parameter
-    kind: type[layers.QuantizedLayer] | None  # None if the module cannot do with integers
+    kind: Any  # a subclass of `QuantizedLayer`, or None if the module cannot do with integers
 
 
 def quantize(model: M, weight_bits: int = 8) -> M:
@@ -43,7 +43,7 @@ def quantize(model: M, weight_bits: int = 8) -> M:
     for uses in tqdm(chosen, "fuser: quantising", unit="weight", leave=False, delay=1, disable=None):
         matrix = _matrix(uses[0], weight_bits)
         for use in uses:
-            layer = small.get_submodule(use.path)
+            layer: Any = small.get_submodule(use.path)
             del layer.weight
             layer.__class__, layer.matrix = layers.class_for(type(layer), use.kind), matrix
     return small

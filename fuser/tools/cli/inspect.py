@@ -64,7 +64,7 @@ def _summary(archive: Archive[memoryview], targets: Mapping[str, Target]) -> dic
                 "dtype": str(each.dtype),
                 "shape": each.shape,
                 "bytes": each.nbytes,
-                "is_stored": each.key in archive.tensors,
+                "is_stored": each.key in archive.tensors or each.is_blank,
                 "is_state": each.is_state,
             }
             for each in manifest.weights

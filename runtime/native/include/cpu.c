@@ -93,6 +93,15 @@ fz_storage *fz_new_storage(fz_run *run, int64_t bytes) {
     return storage;
 }
 
+/* The system gives such memory a page at a time, so a cache takes only as much as has been filled. */
+fz_storage *fz_new_zeros(fz_run *run, int64_t bytes) {
+    fz_storage *storage = calloc(1, sizeof *storage + FZ_ALIGNMENT + bytes);
+    if (!storage) fz_raise_for_memory(run, bytes);
+    char *after = (char *)(storage + 1);
+    *storage = (fz_storage){after + (-(uintptr_t)after & (FZ_ALIGNMENT - 1)), bytes, 1};
+    return storage;
+}
+
 void fz_free_storage(fz_storage *storage) { free(storage); }
 
 #define LEVELS(scratch) (int)(sizeof scratch->levels / sizeof *scratch->levels)

@@ -116,7 +116,8 @@ typedef enum {
     FUSER_ON_DEVICE = 2 /* on the model's GPU */
 } fuser_place;
 
-/* A weight's bytes, as the weights file stores them. They must stay until the model and its instances are gone. */
+/* A weight's bytes, as the weights file stores them. They must stay until the model and its instances are gone.
+   For state that the manifest calls blank, all three fields may be 0. */
 typedef struct {
     const void *data;
     int64_t bytes;

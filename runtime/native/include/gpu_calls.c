@@ -143,6 +143,13 @@ fz_storage *fz_new_storage(fz_run *run, int64_t bytes) {
     return NULL;
 }
 
+fz_storage *fz_new_zeros(fz_run *run, int64_t bytes) {
+    fz_storage *storage = fz_new_storage(run, bytes);
+    const cu_result result = bytes ? access_of(run)->cu.cuMemsetD8Async(storage->data, 0, bytes, run->stream->handle) : 0;
+    if (result) fz_free_storage(storage), check(run, result, "clear memory");
+    return storage;
+}
+
 void fz_free_storage(fz_storage *storage) {
     const gpu_access *access = &((gpu_storage *)storage)->access;
     if (enter(access)) deallocate(access, storage->data), leave(access);

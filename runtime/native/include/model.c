@@ -116,12 +116,14 @@ static void free_instance(fuser_instance *instance) {
     free(instance);
 }
 
-/* The instance starts with the original's addresses. */
+/* The instance starts with the original's addresses. A model has none for blank state. */
 static void copy_state(fz_run *run, void *subject) {
     fuser_instance *instance = subject;
     for (int i = 0; i < WEIGHT_COUNT; i++) {
         const fz_weight *weight = &LIBRARY->weights[i];
-        if (weight->state == i) {
+        if (weight->state == i && !instance->weights[i]) {
+            instance->state[i] = fz_new_zeros(run, weight->bytes);
+        } else if (weight->state == i) {
             instance->state[i] = fz_new_storage(run, weight->bytes);
             fz_copy_bytes(run, instance->state[i]->data, instance->weights[i], weight->bytes);
             fz_forget_weight(run, i);

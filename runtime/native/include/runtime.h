@@ -34,6 +34,7 @@ typedef struct {
     int64_t offset, bytes; /* in the weights file, after the header */
     int32_t itemsize;
     int32_t state; /* -1, or if it is written, the first weight that is the same memory */
+    int32_t is_blank; /* It starts as zeros, and is not in the weights file. */
 } fz_weight;
 
 typedef struct {
@@ -240,6 +241,7 @@ void fz_check_memory(fz_run *run, const fuser_tensor *given, const char *start, 
 int fz_download_result(fz_run *run, fuser_result *result, const char *data, int64_t bytes);
 
 fz_storage *fz_new_storage(fz_run *run, int64_t bytes); /* with one holder */
+fz_storage *fz_new_zeros(fz_run *run, int64_t bytes);   /* the same, filled with zeros */
 void fz_free_storage(fz_storage *storage);              /* perhaps after the model has gone */
 
 void fz_upload(fz_run *run, char *to, const void *from, int64_t bytes);

@@ -76,7 +76,8 @@ static fuser_status find_in_file(fuser_model *model, const char *path, fuser_err
     int64_t header, data_bytes = 0;
     memcpy(&header, file, sizeof header);
     for (int i = 0; i < library->description.weight_count; i++)
-        data_bytes = fz_greatest(data_bytes, library->weights[i].offset + library->weights[i].bytes);
+        if (!library->weights[i].is_blank)
+            data_bytes = fz_greatest(data_bytes, library->weights[i].offset + library->weights[i].bytes);
     if (header < checked_from - 8 || header != size - 8 - data_bytes)
         return fz_report(error, FUSER_USAGE_ERROR, "%s: the file is cut short or damaged", path);
     char found[CHECKSUM_DIGITS + 1];
@@ -84,12 +85,14 @@ static fuser_status find_in_file(fuser_model *model, const char *path, fuser_err
     if (memcmp(found, file + 8 + opening, CHECKSUM_DIGITS))
         return fz_report(error, FUSER_USAGE_ERROR, "%s: the file is damaged or was altered: it does not match its checksum", path);
     for (int i = 0; i < library->description.weight_count; i++)
-        model->given[i] = (fuser_weight){file + 8 + header + library->weights[i].offset, library->weights[i].bytes, FUSER_MAPPED};
+        if (!library->weights[i].is_blank)
+            model->given[i] = (fuser_weight){file + 8 + header + library->weights[i].offset, library->weights[i].bytes, FUSER_MAPPED};
     return FUSER_OK;
 }
 
 static fuser_status check_weight(const fuser_weight *given, const fz_weight *wanted, fuser_error *error) {
     const int most_places = fz_this_library.description.device_type == FUSER_CPU ? FUSER_MAPPED : FUSER_ON_DEVICE;
+    if (wanted->is_blank && !given->data && !given->bytes && !given->place) return FUSER_OK;
     if (given->bytes != wanted->bytes)
         return fz_report(error, FUSER_USAGE_ERROR, "the weight %s has %lld bytes; expected %lld", wanted->quoted,
                          (long long)given->bytes, (long long)wanted->bytes);

@@ -95,8 +95,9 @@ def _operand(operand: Operand, is_written: bool) -> str:
 
 
 def _weights(weights: Sequence[Weight]) -> Iterable[str]:
-    offsets, firsts = tensors.offsets(weights), dict[str, int]()
+    offsets, firsts = tensors.offsets(each for each in weights if not each.is_blank), dict[str, int]()
     for number, each in enumerate(weights):
         state = firsts.setdefault(each.key, number) if each.is_state else -1
         alignment = min(each.dtype.itemsize, 8)
-        yield f"{{{string(repr(each.names[0]))}, {offsets[each.key]}, {each.nbytes}, {alignment}, {state}}}"
+        place = f"{offsets.get(each.key, 0)}, {each.nbytes}"
+        yield f"{{{string(repr(each.names[0]))}, {place}, {alignment}, {state}, {each.is_blank:d}}}"

@@ -50,5 +50,10 @@ def placed(archive: Archive[torch.Tensor], device: torch.device, state: bool) ->
     """By first name: either the weights that are only read, or a new copy of those that are written."""
     weights = [each for each in archive.manifest.weights if each.is_state == state]
     with torch.inference_mode(False):  # State that was made in that mode could not be written outside it.
-        moved = {key: archive.tensors[key].to(device, copy=state) for key in {each.key for each in weights}}
+        moved = {
+            key: archive.tensors[key].to(device, copy=state)
+            if key in archive.tensors
+            else torch.zeros(each.stored_shape, dtype=to_torch(each.dtype), device=device)
+            for key, each in {each.key: each for each in weights}.items()
+        }
     return {each.names[0]: in_models_order(moved[each.key], each) for each in weights}

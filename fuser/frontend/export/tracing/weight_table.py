@@ -20,6 +20,7 @@ from fuser.runtime.python.support.conversions import to_plain
 from fuser.torch_private.running import plain_parts
 
 _KINDS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
+_LEAST_BLANK_BYTES = 1 << 16  # A file with only smaller state stays readable by a fuser that knows no `is_blank`.
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
@@ -84,10 +85,20 @@ class WeightTable:
             suffix = "" if order == tuple(sorted(order)) else f"@{','.join(map(str, order))}"
             key = keys.setdefault(_identity(tensor.permute(order)), held.names[0] + suffix)
             layout = to_plain(tensor.dtype), tuple(tensor.shape), order
-            records[held] = Weight(tuple(held.names), *layout, key, held.in_state_dict, held.is_written)
-            if key not in tensors and tensor.untyped_storage().device.type != "meta":
+            is_blank = _is_blank(held)
+            records[held] = Weight(tuple(held.names), *layout, key, held.in_state_dict, held.is_written, is_blank)
+            if key not in tensors and not is_blank and tensor.untyped_storage().device.type != "meta":
                 tensors[key] = as_stored(tensor, order)
         return tuple(records[each] for each in used), tensors
+
+
+def _is_blank(held: Held) -> bool:
+    """Whether it is large state whose bits are all 0, as an empty cache is."""
+    tensor = held.tensor
+    is_large_state = held.is_written and not held.in_state_dict and tensor.nbytes >= _LEAST_BLANK_BYTES
+    if not (is_large_state and tensor.is_contiguous()) or tensor.untyped_storage().device.type == "meta":
+        return False
+    return not tensor.resolve_conj().resolve_neg().view(-1).view(torch.uint8).max()
 
 
 def _check_apart(weights: Iterable[Held]) -> None:
