@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fuser.runtime.archive.manifest import Generation
+from fuser.runtime.archive.manifest import CHAT_TEMPLATE, TOKENIZER, Archive, Generation
 from fuser.runtime.errors import UsageError, naming_missing_packages
 from fuser.runtime.generating.decoding import CacheContents, new_tokens
 from fuser.runtime.generating.requests import GenerationRequest, input_name, request_for
@@ -42,6 +42,11 @@ class GeneratingInstance(Instance):
     def tokenizer(self) -> Any:
         """The file's `tokenizers.Tokenizer`."""
         return self._text().tokenizer
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self._archive.members.get(CHAT_TEMPLATE)
+        return None if template is None else template.decode(errors="replace")
 
     def generate(self, inputs: Any = None, attention_mask: Any = None, *, streamer: Any = None, **given: Any) -> Any:
         """Continue the prompts, greedily by default. The keywords are `transformers`' own, and `seed`.
@@ -143,8 +148,8 @@ def _is_a_text_prompt(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list | tuple) and any(isinstance(m, Mapping) for m in value))
 
 
-def _text_codec(archive: Any) -> TextCodec:
-    if not archive.manifest.generation.has_tokenizer:
+def _text_codec(archive: Archive[memoryview]) -> TextCodec:
+    if TOKENIZER not in archive.members:
         raise UsageError(f"{archive.origin}: it has no tokenizer; give it tokens, or export it with tokenizer=")
     with naming_missing_packages("text"):
         from fuser.runtime.generating.text import TextCodec

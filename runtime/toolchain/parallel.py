@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
@@ -20,7 +20,7 @@ _REDRAW_SECONDS = 0.2
 
 
 @contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
+def _progress(label: str, total: int, delay: float = _BAR_DELAY_SECONDS) -> Iterator[Callable[[int], object]]:
     """Yields the function that counts finished jobs. Off a terminal it shows nothing, and tqdm is not needed."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda finished: None
@@ -31,8 +31,16 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
         monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
 
     Bar.set_lock(threading.RLock())  # the default is a multiprocessing lock, which can start a tracker process
-    with Bar(desc=label, total=total, delay=_BAR_DELAY_SECONDS, miniters=0, leave=False) as bar:
+    with Bar(desc=label, total=total, delay=delay, miniters=0, leave=False) as bar:
         yield bar.update
+
+
+def counted(items: Collection[T], label: str) -> Iterator[T]:
+    """For a few long steps in this thread. The bar is shown at once, since it moves only between them."""
+    with _progress(label, len(items), delay=0) as count:
+        for item in items:
+            yield item
+            count(1)
 
 
 @contextmanager

@@ -33,6 +33,7 @@ from fuser.options import Options
 from fuser.runtime.archive.manifest import Branch, Entry, Operand, Slot
 from fuser.runtime.errors import UsageError
 from fuser.runtime.python.support.conversions import to_plain
+from fuser.runtime.toolchain import counted
 from fuser.symbolic import sizes
 
 CPU = torch.device("cpu")  # Every graph is made here. Loading reads each device as the one that the program runs on.
@@ -59,10 +60,12 @@ def sources_of(entries: Mapping[str, tuple[Any, ...]]) -> tuple[dict[str, EntryS
 def _sources(entries: Mapping[str, tuple[Any, ...]], state: State) -> tuple[dict[str, EntrySource], WeightTable]:
     table, found = WeightTable(), {name: _origin(state, *given) for name, given in entries.items()}
     tracers = {
-        name: Tracer(name, each, table) for name, each in found.items() if not isinstance(each, built.SourceGraph)
+        name: Tracer(name, each, table)
+        for name, each in counted(found.items(), "fuser: tracing")
+        if not isinstance(each, built.SourceGraph)
     }
     choose_layouts((each.first.captured, each.first.weights) for each in tracers.values())
-    traced = {name: Dispatch(each, each.cases()) for name, each in tracers.items()}
+    traced = {name: Dispatch(each, each.cases()) for name, each in counted(tracers.items(), "fuser: covering sizes")}
     for name, each in traced.items():
         for message in each.left_out():
             warnings.warn(f"in the entry point {name!r}, {message}" if len(entries) > 1 else message, stacklevel=4)

@@ -26,7 +26,7 @@ from fuser.runtime.program.values import OperatorName
 from fuser.runtime.python import saving
 from fuser.runtime.python.support.operators import find_operator, schema_text
 from fuser.runtime.python.support.users_kernel import UsersLaunch
-from fuser.runtime.toolchain import Binary, run_parallel
+from fuser.runtime.toolchain import Binary, counted, run_parallel
 from fuser.torch_private import exported_programs
 
 
@@ -43,7 +43,7 @@ def build_targets(
         target = options.target
         programs = {
             (name, case): compile_graph(graph, options, examples, ahead_of_time=True).program
-            for name, source in sources.items()
+            for name, source in counted(sources.items(), f"fuser: compiling for {target}")
             for case, (graph, examples) in enumerate(make(options) for make in source.graphs)
         }
         parts = list(parts_of(programs))

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from fuser.frontend.quantizing import layers
 from fuser.frontend.quantizing.rounding import GROUP
 from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.toolchain import counted
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -40,7 +40,7 @@ def quantize(model: M, weight_bits: int = 8) -> M:
         raise UsageError(f"'weight_bits' is {weight_bits!r}; expected 4 or 8")
     chosen = [uses for uses in _uses_of_each_weight(model) if _is_to_be_quantized(uses)]
     small = copy.deepcopy(model, {id(use.parameter): use.parameter for uses in chosen for use in uses})
-    for uses in tqdm(chosen, "fuser: quantising", unit="weight", leave=False, delay=1, disable=None):
+    for uses in counted(chosen, "fuser: quantising"):
         matrix = _matrix(uses[0], weight_bits)
         for use in uses:
             layer: Any = small.get_submodule(use.path)

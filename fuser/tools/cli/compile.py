@@ -14,28 +14,70 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from fuser.frontend.export.export import export
 from fuser.frontend.export.tracing.capture import tensors_by_label
+from fuser.frontend.generators.export import export_generator
+from fuser.frontend.quantizing.quantize import quantize
 from fuser.options import unknown
 from fuser.runtime.archive import files
-from fuser.runtime.errors import UsageError
+from fuser.runtime.errors import UnsupportedError, UsageError
+from fuser.runtime.loading.instance import Instance
 from fuser.tools.cli import sources
 from fuser.tools.cli.dynamic import DynamicDim
 from fuser.tools.cli.sources import Entries
+from fuser.tools.cli.user_code import imported
 
 
 def run(arguments: Namespace) -> None:
-    start, source = time.perf_counter(), arguments.source
-    output = f"{Path(sources.split(source)[0]).stem}.fuser" if arguments.output is None else arguments.output
+    start, is_from_hub = time.perf_counter(), arguments.from_hub is not None
+    source = arguments.from_hub if is_from_hub else arguments.source
+    stem = Path(source).resolve().name if is_from_hub else Path(sources.split(source)[0]).stem
+    output = f"{stem}.fuser" if arguments.output is None else arguments.output
     sources.check_output(output, source)
-    entries = sources.entries_in(source, arguments.imports)
-    if arguments.dynamic:
-        entries = _with_dynamic(entries, arguments.dynamic)
+    given = {"workers": arguments.jobs, "products": arguments.products, "standalone": arguments.standalone}
+    options = {"targets": arguments.target, **{name: value for name, value in given.items() if value}}
     if sys.stderr.isatty():
         print(f"fuserc: compiling {source}", file=sys.stderr)
-    options = {"workers": arguments.jobs, "products": arguments.products, "standalone": arguments.standalone}
-    program = export(entries, targets=arguments.target, **{name: value for name, value in options.items() if value})
+    program = (_language_model if is_from_hub else _model)(arguments, options)
     program.save(output, weights=not arguments.no_weights)
     size, seconds = files.path_of(output).stat().st_size, time.perf_counter() - start
     print(f"{output}: {size:,} bytes for {', '.join(program.targets)}, in {seconds:.1f} s")
+
+
+def _model(arguments: Namespace, options: dict[str, Any]) -> Instance:
+    if arguments.max_length or arguments.max_batch or arguments.dtype:
+        raise UsageError("--max-length, --max-batch and --dtype need --from-hub")
+    entries = sources.entries_in(arguments.source, arguments.imports)
+    if arguments.weight_bits:
+        entries = _quantized(entries, arguments.weight_bits)
+    if arguments.dynamic:
+        entries = _with_dynamic(entries, arguments.dynamic)
+    return export(entries, **options)
+
+
+def _language_model(arguments: Namespace, options: dict[str, Any]) -> Instance:
+    if arguments.dynamic:
+        raise UsageError("with --from-hub, give --max-length and --max-batch, and not --dynamic")
+    try:
+        from fuser.tools.cli.hub import pretrained
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"--from-hub needs {error.name}; run `pip install transformers`") from None
+    for name in arguments.imports:
+        imported(name)
+    model, tokenizer = pretrained(arguments.from_hub, arguments.dtype or "float32")
+    if arguments.weight_bits:
+        model = quantize(model, arguments.weight_bits)
+    return export_generator(model, arguments.max_length, arguments.max_batch or 1, tokenizer=tokenizer, **options)
+
+
+def _quantized(entries: Entries, bits: int) -> Entries:
+    """The modules are quantised together, so that entry points go on sharing their weights."""
+    owners = {name: getattr(model, "__self__", model) for name, (model, *_) in entries.items()}
+    if not all(isinstance(each, torch.nn.Module) for each in owners.values()):
+        raise UsageError("--weight-bits needs --from-hub, or FILE.py:FUNCTION that returns a module or its method")
+    copies = quantize(torch.nn.ModuleList(owners.values()), bits)
+    return {
+        name: (small if model is owners[name] else getattr(small, model.__name__), *rest)
+        for small, (name, (model, *rest)) in zip(copies, entries.items())
+    }
 
 
 def _with_dynamic(entries: Entries, dims: Sequence[DynamicDim]) -> Entries:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import json
 from argparse import Namespace
@@ -47,6 +48,7 @@ def _summary(archive: Archive[memoryview], targets: Mapping[str, Target]) -> dic
         "built_with": manifest.built_with,
         "standalone": not any(map(obstacles_of, targets.values())),
         "entries": {name: _entry(each) for name, each in manifest.entries.items()},
+        **({"generation": dataclasses.asdict(manifest.generation)} if manifest.generation else {}),
         "targets": {
             name: {
                 "platform": each.platform,
@@ -103,6 +105,9 @@ def _places(obstacles: Iterable[Mapping[str, str]]) -> Iterator[str]:
 def _lines(origin: str, found: Mapping[str, Any]) -> Iterator[str]:
     versions = ", ".join(map(" ".join, found["built_with"].items()))
     yield f"{origin}: {found['bytes']:,} bytes, format version {found['version']}, built with {versions}"
+    if model := found.get("generation"):
+        texts = (f", {each.replace('_', ' ')}" for each in ("tokenizer", "chat_template") if model[f"has_{each}"])
+        yield f"language model: max_length {model['max_length']}, max_batch {model['max_batch']}{''.join(texts)}"
     for name, entry in found["entries"].items():
         cases = f", in {entry['cases']} cases" if entry["cases"] > 1 else ""
         yield f"\nentry point {name}{cases}"

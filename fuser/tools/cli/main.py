@@ -30,7 +30,9 @@ _EXAMPLES = {
   fuserc compile graph.txt -o graph.fuser
   fuserc compile my_models.py:build --dynamic 'input_ids:0=1..64,1=1..2048' -o model.fuser
   fuserc compile my_models.py:build --standalone
+  fuserc compile --from-hub HuggingFaceTB/SmolLM2-135M-Instruct --weight-bits 8 -o smol.fuser
 """,
+    "generate": '  fuserc generate smol.fuser "Why is the sky blue?"\n',
     "inspect": "  fuserc inspect model.fuser --json\n  fuserc inspect model.fuser --source fn_add_mean --target cpu\n",
     "run": "  fuserc run model.fuser --inputs in.safetensors -o out.safetensors\n",
     "bench": "  fuserc bench model.fuser\n",
@@ -77,16 +79,28 @@ def _parser() -> argparse.ArgumentParser:
 
     def verb(name: str, summary: str) -> Callable[..., Any]:
         epilog = f"examples:\n{_EXAMPLES[name]}\n{_ENDINGS}"
-        add = verbs.add_parser(name, help=summary, description=summary, epilog=epilog).add_argument
-        if name in ("inspect", "run", "bench", "library"):
+        command = verbs.add_parser(name, help=summary, description=summary, epilog=epilog)
+        add = command.add_argument
+        if name in ("generate", "inspect", "run", "bench", "library"):
             add("file", help="a file that `fuserc compile` or `program.save` wrote")
+        source = "a .pt2 file, graph text, or FILE.py:FUNCTION, which returns (model, args[, kwargs])"
+        if name == "explain":
+            add("source", help=source)
+        if name == "compile":
+            add_either = command.add_mutually_exclusive_group(required=True).add_argument
+            add_either("source", nargs="?", help=source)
+            add_either("--from-hub", metavar="NAME", help="a language model on Hugging Face's hub, or its folder")
+        if name == "generate":
+            add("prompt", help="the text, or - to read it from standard input")
+            add_either = command.add_mutually_exclusive_group().add_argument
+            add_either("--raw", action="store_true", help="continue the text as it is, with no chat template")
+            add_either("--system", metavar="TEXT", help="the conversation's system message")
         if name in ("compile", "explain"):
-            add("source", help="a .pt2 file, graph text, or FILE.py:FUNCTION, which returns (model, args[, kwargs])")
             products = f"whose kernels multiply matrices: {', '.join(CHOICES['products'])} (default: auto)"
             add("--products", type=_typed(functools.partial(choice_named, "products")), help=products)
         if name in ("compile", "explain", "run", "bench"):
             add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="defines custom ops")
-        if name in ("run", "bench", "library"):
+        if name in ("generate", "run", "bench", "library"):
             add("--weights", metavar="FILE", help="a safetensors file whose tensors replace those of the same names")
         return add
 
@@ -99,6 +113,19 @@ def _parser() -> argparse.ArgumentParser:
     add("-j", "--jobs", type=_count, metavar="N", help="how many kernels compile at once (default: the processors)")
     add("--no-weights", action="store_true", help="leave the state dict out, to be given when loading")
     add("--standalone", action="store_true", help="generate every op, so that it runs with no PyTorch, or refuse")
+    add("--weight-bits", type=int, choices=(4, 8), help="quantise the linear layers and embeddings (default: do not)")
+    add("--max-length", type=_count, metavar="N", help="with --from-hub: of a prompt and its reply (default: 2048)")
+    add("--max-batch", type=_count, metavar="N", help="with --from-hub: how many sequences at once (default: 1)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="with --from-hub: the model's (default: float32)")
+
+    add = verb("generate", "print a language model's reply to a prompt, as it comes")
+    add("-n", "--max-new-tokens", type=_count, metavar="N", help="default: until the model stops, or its cache is full")
+    add("--temperature", type=float, metavar="T", help="sample, with the logits divided by this (default: be greedy)")
+    add("--top-k", type=int, metavar="K", help="sample from this many of the likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that have this probability")
+    add("--seed", type=int, metavar="N", help="so that sampling can be repeated")
+    add("-t", "--target", type=_typed(target_named), help="default: the best that runs here")
+    add("--device", help="such as cuda:1")
 
     add = verb("inspect", "check a file, and show what it holds; none of its code is run")
     add("--json", action="store_true", help="print it as JSON")
