@@ -20,7 +20,7 @@ _REDRAW_SECONDS = 0.2
 
 
 @contextmanager
-def _progress(label: str, total: int, delay: float = _BAR_DELAY_SECONDS) -> Iterator[Callable[[int], object]]:
+def _progress(label: str, total: int, delay: float) -> Iterator[Callable[[int], object]]:
     """Yields the function that counts finished jobs. Off a terminal it shows nothing, and tqdm is not needed."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda finished: None
@@ -51,7 +51,7 @@ def running(jobs: Sequence[Callable[[], T]], workers: int, label: str) -> Iterat
         futures = [pool.submit(job) for job in jobs]
         yield futures
         pending = set(futures)
-        with _progress(label, len(jobs)) as count:
+        with _progress(label, len(jobs), _BAR_DELAY_SECONDS) as count:
             while pending:
                 done, pending = wait(pending, _REDRAW_SECONDS, FIRST_EXCEPTION)
                 if any(future.exception() is not None for future in done):
