@@ -57,7 +57,7 @@ def _wrong_gradient(program, call, got, want, position):
 
 
 def _with_lost_nans(program, call, name, got, want):
-    """For an infinite score, PyTorch's attention gives NaN. But its half-precision CPU kernel gives 0 for some lengths.
+    """For a score that is NaN or infinite, PyTorch's attention gives NaN. But its CPU kernel sometimes gives 0.
 
     Both are eager's answers, so NaN is right wherever the op's own definition, the "math" form, has it.
     """
