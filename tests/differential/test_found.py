@@ -1,5 +1,7 @@
 """Programs that the sweeps found to differ from eager, cut down."""
 
+from unittest import mock
+
 import pytest
 import torch
 from comparison import on_target
@@ -44,6 +46,12 @@ def test_an_infinite_score_gives_nan_in_half_precision_too():
         "ok",
         "",
     )
+
+
+def test_a_nan_that_neither_of_eagers_forms_has_is_wrong():
+    program = Program([{"x0": counting(4)}], (Line("v0", "x0.exp()"),), ("v0",), rounded=frozenset(["v0"]))
+    with mock.patch("differential.verdict.compiled", return_value=lambda x: (x.exp().where(x > 0, torch.nan),)):
+        assert check(program, "cpu").outcome == "wrong"
 
 
 CASES = [

@@ -56,16 +56,17 @@ def _wrong_gradient(program, call, got, want, position):
     return wrong_values(got, want, wide, tolerance)
 
 
-def _with_lost_nans(program, call, name, got, want):
-    """For a score that is NaN or infinite, PyTorch's attention gives NaN. But its CPU kernel sometimes gives 0.
+def _settled(program, call, name, got, want):
+    """`want`, with the results of eager's plain forms of its ops where just one of `got` and `want` is NaN.
 
-    Both are eager's answers, so NaN is right wherever the op's own definition, the "math" form, has it.
+    Eager has two answers there. Its CPU kernel for attention sometimes gives 0 for a score that is NaN or infinite, and
+    oneDNN's convolution of bfloat16 spreads NaN to pixels whose windows do not hold it.
     """
-    if not (lost := got.isnan() & ~want.isnan()).any():
+    if not (disputed := got.isnan() != want.isnan()).any():
         return want
-    with sdpa_kernel(SDPBackend.MATH):
-        defined = run_lines(program.lines, program.weights | copied(call))[name]
-    return torch.where(lost & defined.isnan(), got, want)
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        plain = run_lines(program.lines, program.weights | copied(call))[name]
+    return torch.where(disputed, plain, want)
 
 
 def _values_differ(program, call, got, want, kind, position):
@@ -73,7 +74,7 @@ def _values_differ(program, call, got, want, kind, position):
         return _wrong_gradient(program, call, got, want, position)
     name = program.outputs[position] if kind == "outputs" else list(call)[position]
     if name in program.rounded:  # A float64 result may come from float32 steps.
-        want = _with_lost_nans(program, call, name, got, want)
+        want = _settled(program, call, name, got, want)
         return wrong_values(got, want, None, TOLERANCES.get(want.dtype, TOLERANCES[torch.float32]))
     got, want = (whole_storage(t) if kind == "inputs" else t.detach() for t in (got, want))
     return _identical(got, want, name not in program.unsigned)
