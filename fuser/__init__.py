@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fuser.frontend.builder.program import build
     from fuser.frontend.dynamo.compile import compile
     from fuser.frontend.export.export import export
+    from fuser.frontend.generators.compile import compile_generator
     from fuser.frontend.generators.export import export_generator
     from fuser.frontend.loading import load
     from fuser.frontend.quantizing.quantize import quantize
@@ -41,6 +42,7 @@ _HOMES = {
     "build": "fuser.frontend.builder.program",
     "parse": "fuser.frontend.builder.parser",
     "compile": "fuser.frontend.dynamo.compile",
+    "compile_generator": "fuser.frontend.generators.compile",
     "explain": "fuser.tools.explaining.explain",
     "export": "fuser.frontend.export.export",
     "export_generator": "fuser.frontend.generators.export",
@@ -60,6 +62,7 @@ __all__ = [
     "UsageError",
     "build",
     "compile",
+    "compile_generator",
     "explain",
     "export",
     "export_generator",

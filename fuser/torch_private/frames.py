@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from traceback import walk_tb
 from types import CodeType
@@ -88,7 +88,29 @@ def _copy_with_hooks(reference: Callable[[], Any], memo: dict[int, Any]) -> Opti
     make, arguments = wrapper.__reduce__()
     made = memo[id(wrapper)] = _with_working_hooks(make(*copy.deepcopy(arguments, memo)))
     vars(made).update({name: copy.deepcopy(value, memo) for name, value in vars(wrapper).items() if "_hooks" in name})
+    if methods_of := vars(wrapper).get("_methods_of"):
+        add_methods(made, methods_of)
     return made
+
+
+def add_methods(wrapper: Any, methods_of: Callable[[Any], Mapping[str, Any]]) -> None:
+    """The wrapper finds these before it asks its model. A copy of it gets them anew, for the copy of the model."""
+    if isinstance(wrapper, OptimizedModule):
+        methods = {
+            name: each for name, each in methods_of(wrapper._orig_mod).items() if not hasattr(OptimizedModule, name)
+        }
+        vars(wrapper).update(methods, _methods_of=methods_of)
+
+
+def in_place_of_compiled(compiled: Any, function: Callable[..., Any]) -> Any:
+    """`function`, with the signature of `compiled`, and the marks by which PyTorch finds what that was made from."""
+
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    vars(call)["_torchdynamo_wrapper_id"] = id(call)
+    return call
 
 
 def has_compiled(traced: Any) -> bool:

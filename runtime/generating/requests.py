@@ -125,7 +125,8 @@ def _source(given: Mapping[str, Any], generation: Generation, operand: Operand, 
     name, mask = generation.encoder_input, given.get("attention_mask")
     if generation.encoder_vocabulary:
         tokens = _tokens(name, given[name], generation.encoder_vocabulary, generation)
-        return tokens, _mask(mask, tokens, rules)
+        room = (0, 0), (0, max(2 - tokens.shape[1], 0))  # A length of 1 would have needed a trace of its own.
+        return np.pad(tokens, room), np.pad(_mask(mask, tokens, rules), room)
     if mask is not None and not _array("attention_mask", mask).all():
         raise UsageError(f"the encoder reads all of {name!r}, so 'attention_mask' cannot hide any of it")
     values = _array(name, given[name])

@@ -1,7 +1,13 @@
+import importlib
 import json
+import os
+import subprocess
+import sys
 import zipfile
 import zlib
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -57,3 +63,26 @@ def repack(saved):
 
     write.members = members
     return write
+
+
+@pytest.fixture
+def numpy_alone(tmp_path, checkout):
+    """Runs a Python that can import only its own library, NumPy and fuser, and has no compiler and no home."""
+    (packages := tmp_path / "packages").mkdir()
+    for package in [*Path(np.__file__).parents[1].glob("numpy*"), checkout / "fuser"]:
+        (packages / package.name).symlink_to(package)
+    nowhere = str(tmp_path / "nowhere")
+    variables = {"PYTHONPATH": str(packages), "PATH": "", "HOME": nowhere, "FUSER_CACHE_DIR": nowhere}
+
+    def run(*words, also=(), **more):
+        """`also` names more packages that it can import."""
+        for name in also:
+            (packages / name).symlink_to(Path(importlib.import_module(name).__file__).parent)
+        command = [sys.executable, "-S", *map(str, words)]
+        result = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | variables | more, capture_output=True, text=True
+        )
+        assert not os.path.exists(nowhere)
+        return result.returncode, result.stdout + result.stderr
+
+    return run

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from fuser.frontend.dynamo import generation
 from fuser.frontend.dynamo.backend import backend
 from fuser.frontend.dynamo.calling import overlap
 from fuser.frontend.dynamo.corrections import from_data
+from fuser.frontend.dynamo.methods import methods_of
 from fuser.frontend.process import collector_paused
 from fuser.options import MODES, Options
 from fuser.runtime.errors import FuserError, UsageError
@@ -38,7 +40,13 @@ def compile(
     Options.read(options, mode)  # A mistake is reported here, and not at the first call.
     if model is None:
         return functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, mode=mode, **options)
-    return compile_with(backend, model, dynamic, fullgraph, MODES[mode or "default"] | options)
+    compiled = compile_with(backend, model, dynamic, fullgraph, MODES[mode or "default"] | options)
+    if isinstance(model, torch.nn.Module):
+        compile_forward = functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, mode=mode, **options)
+        frames.add_methods(compiled, functools.partial(methods_of, compile_forward=compile_forward))
+    elif dynamic is None and generation.is_a_generator(getattr(model, "__self__", None)):
+        return frames.in_place_of_compiled(compiled, functools.partial(generation.call_forward, model, compiled))
+    return compiled
 
 
 def compile_with(
@@ -82,7 +90,7 @@ def trace_frame(dynamic: bool | None, code: CodeType, arguments: list[Any], trac
     - one with an op that takes no symbolic size;
     - one with an argument that is a view, whose base PyTorch cannot guard or rebuild.
     """
-    tensors = list(_tensors_in(arguments, set())) if dynamic is None else []
+    tensors = list(_tensors_in([arguments, [*generation.growing_tensors(arguments)]], set())) if dynamic is None else []
     try:
         with overlap.retrace_allowed(not dynamic):
             return _trace_through_data(tensors, trace)

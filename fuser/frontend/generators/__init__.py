@@ -1,4 +1,4 @@
-"""`fuser.export_generator`: a `transformers` model as entry points that keep its cache as state.
+"""The language models of `transformers`. Nothing here knows any one architecture.
 
-Nothing here knows any one architecture. `runtime/generating/` calls the entry points.
+`export.py` makes entry points that keep a model's cache as state, and `runtime/generating/` calls them.
 """

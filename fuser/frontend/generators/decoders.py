@@ -98,7 +98,7 @@ class CachedDecoder(nn.Module):
 
 
 class CachedEncoderDecoder(CachedDecoder):
-    """`source` is an example of the encoder's input, for one sequence. Tokens may have any length, and others none."""
+    """`source` is an example of the encoder's input, for one sequence. Only tokens may vary in length."""
 
     example: Tensor
     source_visible: Tensor
@@ -155,11 +155,11 @@ class CachedEncoderDecoder(CachedDecoder):
             ours.update(theirs.keys, theirs.values)
         self.source_length.fill_(encoded.last_hidden_state.shape[1])
         if mask is not None:
-            self.source_visible[:batch, : mask.shape[1]] = mask
+            self.source_visible[:batch].index_copy_(1, torch.arange(mask.shape[1], device=self.device), mask)
 
     def entry_points(self) -> dict[str, tuple[Any, ...]]:
         examples = self._examples(min(_EXAMPLE_BATCH, self.max_batch))
-        dims = self.batch_dim() | ({1: Dim("length", min=1, max=self.max_length)} if self.takes_tokens else {})
+        dims = self.batch_dim() | ({1: Dim("length", min=2, max=self.max_length)} if self.takes_tokens else {})
         return {"encode": (self.encode, examples, None, [dims] * len(examples)), **super().entry_points()}
 
     def _examples(self, rows: int) -> tuple[Tensor, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,12 +12,14 @@ import torch
 from fuser.frontend.export.export import archive_of, checked_settings
 from fuser.frontend.generators import facts
 from fuser.frontend.process import subnormals_kept
-from fuser.runtime.archive.manifest import CHAT_TEMPLATE, TOKENIZER, Generation
+from fuser.runtime.archive.manifest import CHAT_TEMPLATE, TOKENIZER, Entry, Generation, Manifest
 from fuser.runtime.errors import CompilerError, UnsupportedError, UsageError
 from fuser.runtime.generating.instance import GeneratingInstance
 from fuser.runtime.generating.settings import whole_number
 from fuser.runtime.interrupts import interrupted_safely
 from fuser.runtime.loading.dispatch import Dispatcher
+from fuser.torch_private.dynamo import uncompiled
+from fuser.torch_private.recompilations import parts_uncompiled
 
 if TYPE_CHECKING:
     from fuser.frontend.generators.decoders import CachedDecoder
@@ -44,12 +45,12 @@ def export_generator(
     `max_length` counts a prompt and its new tokens, and defaults to the model's own limit, up to 2,048. With a
     `tokenizer`, the program also takes text. `encoder_input` is an example, for an encoder of images or sound.
     """
-    _check_model(model)
+    facts.check_model(model := uncompiled(model), "export")
     length = facts.usual_length(model) if max_length is None else whole_number("max_length", max_length, _TRIAL_LENGTH)
     batch = whole_number("max_batch", max_batch, 1)
     names, settings = checked_settings(targets, {"cuda_graphs": True, **options}, standalone)
     texts, special_tokens = facts.texts_of(tokenizer)
-    with _refusing_in_one_line(model), _set_up_for_decoding(model), torch.no_grad():
+    with _refusing_in_one_line(model), parts_uncompiled(model), _set_up_for_decoding(model), torch.no_grad():
         decoder = _decoder(model, batch, length, encoder_input)
         vocabulary = _try_out(decoder)
         rules = facts.rules_of(model, vocabulary)
@@ -64,18 +65,9 @@ def export_generator(
         has_chat_template=CHAT_TEMPLATE in texts,
         special_tokens=special_tokens,
     )
-    manifest = replace(archive.manifest, generation=generation)
+    manifest = replace(_with_the_models_names(archive.manifest), generation=generation)
     archive = replace(archive, manifest=manifest, members={**archive.members, **texts})
     return GeneratingInstance(Dispatcher(archive, None, None, {}))
-
-
-def _check_model(model: Any) -> None:
-    transformers = sys.modules.get("transformers")
-    if not (transformers and isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
-        raise UsageError(
-            f"cannot export a {type(model).__name__} as a generator; expected a `transformers` model that has "
-            "`generate`, such as an AutoModelForCausalLM or an AutoModelForSeq2SeqLM"
-        )
 
 
 def _decoder(model: Any, max_batch: int, max_length: int, encoder_input: torch.Tensor | None) -> CachedDecoder:
@@ -86,6 +78,22 @@ def _decoder(model: Any, max_batch: int, max_length: int, encoder_input: torch.T
     if encoder_input is not None:
         raise UsageError("'encoder_input' was given, but the model has no encoder")
     return decoders.CachedDecoder(model, max_batch, max_length)
+
+
+def _with_the_models_names(manifest: Manifest) -> Manifest:
+    """So that `fuser.load` takes the model's own state dict, whose names lack the wrapper's prefix."""
+
+    def own(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(
+            name.removeprefix("model.") if name.startswith("model.") else f"generator.{name}" for name in names
+        )
+
+    def renamed(entry: Entry) -> Entry:
+        return replace(entry, weights=own(entry.weights), others=tuple(map(renamed, entry.others)))
+
+    weights = tuple(replace(each, names=own(each.names)) for each in manifest.weights)
+    entries = {name: renamed(each) for name, each in manifest.entries.items()}
+    return replace(manifest, entries=entries, weights=weights, unused=own(manifest.unused))
 
 
 def _encoder_facts(model: Any) -> tuple[str, int]:
@@ -111,13 +119,22 @@ def _refusing_in_one_line(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _set_up_for_decoding(model: Any) -> Iterator[None]:
-    """Meanwhile the model is in `eval` mode, and its last layer sees only the last position."""
+    """Meanwhile the model is in `eval` mode, and its last layer sees only the last position.
+
+    A mixture of experts multiplies each token by its own experts' weights, which needs no size that comes from data.
+    """
+    experts = model.get_experts_implementation() if hasattr(model, "get_experts_implementation") else {}
+    is_grouped = "grouped_mm" in experts.values()
     modes, head = {each: each.training for each in model.modules()}, model.get_output_embeddings()
     hook = head and head.register_forward_pre_hook(lambda _, given: (given[0][..., -1:, :], *given[1:]))
     try:
         model.eval()
+        if is_grouped:
+            model.set_experts_implementation("batched_mm")
         yield
     finally:
+        if is_grouped:
+            model.set_experts_implementation(experts)
         if hook:
             hook.remove()
         for module, is_training in modes.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,15 @@ _LACKING = {
     "watermarking_config": None,
     "stop_strings": None,
 }
+
+
+def check_model(model: Any, verb: str) -> None:
+    transformers = sys.modules.get("transformers")
+    if not (transformers and isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
+        raise UsageError(
+            f"cannot {verb} a {type(model).__name__} as a generator; expected a `transformers` model that has "
+            "`generate`, such as an AutoModelForCausalLM or an AutoModelForSeq2SeqLM"
+        )
 
 
 def usual_length(model: Any) -> int:

@@ -45,7 +45,7 @@ def quantize(model: M, weight_bits: int = 8) -> M:
         for use in uses:
             layer: Any = small.get_submodule(use.path)
             del layer.weight
-            layer.__class__, layer.matrix = layers.class_for(type(layer), use.kind), matrix
+            layer.__class__, layer.matrix = layers.class_for(layer.__class__, use.kind), matrix
     return small
 
 

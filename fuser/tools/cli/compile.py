@@ -70,7 +70,7 @@ def _language_model(arguments: Namespace, options: dict[str, Any]) -> Instance:
 
 def _quantized(entries: Entries, bits: int) -> Entries:
     """The modules are quantised together, so that entry points go on sharing their weights."""
-    owners = {name: getattr(model, "__self__", model) for name, (model, *_) in entries.items()}
+    owners: dict[str, Any] = {name: getattr(model, "__self__", model) for name, (model, *_) in entries.items()}
     if not all(isinstance(each, torch.nn.Module) for each in owners.values()):
         raise UsageError("--weight-bits needs --from-hub, or FILE.py:FUNCTION that returns a module or its method")
     copies = quantize(torch.nn.ModuleList(owners.values()), bits)

@@ -1,9 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
-import numpy as np
 import pytest
 import torch
 from torch.export import Dim
@@ -56,23 +50,3 @@ def service(tmp_path_factory):
     }
     fuser.export(entries, targets="cpu", standalone=True).save(path := tmp_path_factory.mktemp("service") / "s.fuser")
     return path
-
-
-@pytest.fixture
-def numpy_alone(tmp_path, checkout):
-    """Runs a Python that can import only its own library, NumPy and fuser, and has no compiler and no home."""
-    (packages := tmp_path / "packages").mkdir()
-    for package in [*Path(np.__file__).parents[1].glob("numpy*"), checkout / "fuser"]:
-        (packages / package.name).symlink_to(package)
-    nowhere = str(tmp_path / "nowhere")
-    variables = {"PYTHONPATH": str(packages), "PATH": "", "HOME": nowhere, "FUSER_CACHE_DIR": nowhere}
-
-    def run(*words, **more):
-        command = [sys.executable, "-S", *map(str, words)]
-        result = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | variables | more, capture_output=True, text=True
-        )
-        assert not os.path.exists(nowhere)
-        return result.returncode, result.stdout + result.stderr
-
-    return run
