@@ -61,6 +61,9 @@ def obstacle_to_crossing(rows: FusionOp, across: FusionOp) -> str | None:
         return DIFFERENT_AXES
     if row == crossed or across.crossed or rows.crossed not in (crossed, frozenset()):
         return DIFFERENT_AXES
+    walked = {each.buffer.memory for each in (*rows.reads, *rows.writes) if each.offset.axes >= row | crossed}
+    if walked.isdisjoint(read.buffer.memory for read in across.reads):  # Each has its own matrix, so nothing is saved.
+        return DIFFERENT_AXES
     if row.isdisjoint(crossed) and typical(product(axis.extent for axis in crossed)) < FEWEST_ROWS:
         return "there are too few rows to pay for their partial results"
     if reason := conflict(rows, across):

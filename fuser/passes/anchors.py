@@ -120,6 +120,14 @@ def _times_multiplied(graph: Graph, examples: Examples, prices: Prices) -> dict[
     return found
 
 
+def _vectors_of_sums(graph: Graph, prices: Prices) -> set[Value]:
+    """The vectors of large products that have become plain sums. Each line of the matrix would compute them anew."""
+    sums = (node for node in graph.nodes if node.op == "reduce" and node.origin.reason)
+    terms = (each.node for node in sums for each in node.inputs if each.op == "mul")
+    factors = (each for node in terms if node for each in node.inputs if _elements(each) > prices.launch_bytes)
+    return {unmoved(each) for each in factors if _elements(unmoved(each)) < _elements(each)}
+
+
 def _is_padded_for_windows(operand: Value) -> bool:
     """Whether it is windows over a padded buffer. A product reads those where they lie."""
     has_windows = False
@@ -220,6 +228,7 @@ def read_before_writing(graph: Graph) -> None:
 def place_anchors(graph: Graph, prices: Prices, examples: Examples | None = None) -> None:
     """Afterwards every reduction, scan and scatter has one user, a store. A product may have its bias added first."""
     users, multiplied = users_of(graph), _times_multiplied(graph, examples or {}, prices)
+    multiplied |= {vector: [2] for vector in _vectors_of_sums(graph, prices)}
     known: dict[Value, _Work] = {}
     buffer_of: dict[Value, Value] = {}
     placed: dict[Node, None] = {}

@@ -226,7 +226,8 @@ class _TritonPrinter(NestPrinter):
                 own, rank = len(self.shape(whole.tile)), len(self.shape(tile))
                 return f"{self.operand(whole)}[{', '.join([':'] * own + ['None'] * (rank - own))}]"
             case e.BitField():
-                name, function = bit_fields.function_for(value, in_assembly=self.has_ptx and bool(value.tile))
+                fills_a_word = math.prod(axis.width for axis in value.tile) >= 4
+                name, function = bit_fields.function_for(value, in_assembly=self.has_ptx and fills_a_word)
                 self.helpers[function] = None
                 return f"{name}({self.tensor(value.byte)})"
             case e.Dot():

@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuser.kernel import sweeps
-from fuser.kernel.ir import KernelIR
+from fuser.kernel.ir import KernelIR, Load
 from fuser.kernel.tiling import AlignedRows
 from fuser.loops.buckets import Questions
 from fuser.symbolic.index import extent_of
@@ -29,6 +29,7 @@ from fuser.targets.triton.schedules.tileable import Tileable, widest_vector
 
 MOST_THREADS = 512
 MOST_PIECES = 7
+ENOUGH_PROGRAMS = 1024  # about eight for each multiprocessor
 SHORTEST_RAGGED = 192  # elements. A shorter row leaves too many of a warp's threads without a vector.
 
 
@@ -85,6 +86,19 @@ def _dimensions(kernel: KernelIR, rows: int, vectors: int) -> tuple[TileDimensio
     )
 
 
+def _rows_to_share_a_vector(kernel: KernelIR) -> int:
+    """For a matrix times a vector. A program of one row would load at least as much of the vector as of the matrix."""
+    x, r, _ = kernel.axes
+    loads = [op for op in kernel.accesses if isinstance(op, Load) and r in kernel.along(op.index)]
+    of_matrix, of_vector = (
+        sum(op.dtype.itemsize for op in loads if (x in kernel.along(op.index)) == way) for way in (True, False)
+    )
+    only_sums = not any(r in kernel.varies[ref] for ref in kernel.effects) and len(sweeps.sweeps_of(kernel)) <= 2
+    if not (only_sums and of_vector >= of_matrix > 0 and isinstance(x.extent, int)):
+        return 1
+    return next(rows for rows in (4, 2, 1) if x.extent >= rows * ENOUGH_PROGRAMS or rows == 1)
+
+
 def held_rows(work: Tileable, ask: Questions) -> TileSchedule | None:
     if work.is_brief and not isinstance(extent_of(work.kernel.reduced), int):
         return None
@@ -97,12 +111,13 @@ def held_rows(work: Tileable, ask: Questions) -> TileSchedule | None:
     kernel = ragged.kernel if ragged else work.flattened(lanes, False)
     (pieces, vectors, most), block = shape, shape.vectors * lanes
     if pieces > 1:
-        rows, warps = 1, vectors // WARP
+        rows, warps = _rows_to_share_a_vector(kernel), vectors // WARP
     elif vectors <= WARP and not ragged:  # Several rows to a program, none of them across warps.
         rows = power_of_two(kernel.axes[0].extent, 128 * max(min(most, 16) // lanes, 1) // vectors)
         warps = min(max(rows * vectors // WARP, 1), 4)
     else:
-        rows, warps = 1, min(max(block // (WARP * (most if block <= 1024 else min(most, 16))), 1), 16)
+        rows = 1 if ragged else _rows_to_share_a_vector(kernel)
+        warps = min(max(block // (WARP * (most if block <= 1024 else min(most, 16))), 1), 16)
     label, dimensions = f"{'ragged' if ragged else 'rows'}{shape}x{lanes}", _dimensions(kernel, rows, vectors)
     return TileSchedule(label, kernel, dimensions, warps, aligned, work.chip, pieces=pieces, ragged=ragged)
 
@@ -114,7 +129,8 @@ def long_rows(work: Tileable, ask: Questions) -> TileSchedule:
     kernel = ragged.kernel if ragged else work.flattened(lanes, True)
     block = (512 if lanes > 2 else 2048 // lanes) // (2 if len(kernel.accesses) > 4 else 1)  # two loads in flight
     label = f"{'ragged' if ragged else 'long'}_rows{lanes}"
-    schedule = TileSchedule(label, kernel, _dimensions(kernel, 1, block), 8, aligned, work.chip, looped=True)
+    dimensions = _dimensions(kernel, 1 if ragged else _rows_to_share_a_vector(kernel), block)
+    schedule = TileSchedule(label, kernel, dimensions, 8, aligned, work.chip, looped=True)
     # A second sweep over a short row finds it in L2. Split, it would be another launch and another read.
     least = 8192 if len(sweeps.sweeps_of(kernel)) == 1 else 16384
     return shared_out(ask, replace(schedule, ragged=ragged), kernel.axes[0].extent, least // lanes, MOST_SHARES)
