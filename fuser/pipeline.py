@@ -124,6 +124,7 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
     run(outline_attention)
     if ahead_of_time and options.target == "cpu":  # A frozen model, unlike a file, would keep the originals too.
         run(lay_out_weights)
+        run(remove_dead_nodes)
     run(nest_sums)
     run(add_into_scatters)
     run(remove_dead_nodes)

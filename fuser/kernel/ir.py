@@ -111,6 +111,7 @@ class Contract(Op):
     tf32: bool = False
     rounding: Rounding = Rounding.NEVER
     strip: int = 0  # If not 0, its weight lies in strips of so many columns: see `fuser.passes.strips`.
+    is_coded: bool = False  # Its weight is computed from strips: see `fuser.passes.coded_strips`.
     transformed: Buffer | None = None  # Winograd's weights, which a schedule may use. It is those that lie in strips.
 
     @property
@@ -297,7 +298,7 @@ def _describe(op: Op) -> str:
             return f"{op.kind}({', '.join(args)}) over {_listed(op.axes)}"
         case Contract():
             terms = " + ".join(f"v{left} * v{right}" for left, right in op.pairs)
-            terms += ", tf32" * op.tf32 + f", strips of {op.strip}" * bool(op.strip)
+            terms += ", tf32" * op.tf32 + f", {'coded ' * op.is_coded}strips of {op.strip}" * bool(op.strip)
             return f"contract({terms}{f' in {op.transformed.name}' if op.transformed else ''}) over {_listed(op.axes)}"
         case Apply():
             name, args = op.name, [*args, "rough"] if op.rough else args

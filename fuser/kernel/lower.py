@@ -171,7 +171,7 @@ class _Lowering:
         if "strip" not in op.attrs or not isinstance(plain := self.body.ops[product], Contract):
             return product
         buffer = self.arguments[transformed[0]].buffer if transformed else None
-        return self.body.add(replace(plain, strip=op.attrs["strip"], transformed=buffer))
+        return self.body.add(replace(plain, strip=op.attrs["strip"], is_coded="coded" in op.attrs, transformed=buffer))
 
     def check(self, ok: Ref, guard: Ref, failure: Failure) -> None:
         ok = self.body.compute("or", ok, self.body.compute("not", guard))

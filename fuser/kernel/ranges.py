@@ -46,7 +46,7 @@ class Range(NamedTuple):
         return other.low <= self.low and self.high <= other.high
 
 
-def _of_type(dtype: torch.dtype) -> Range:
+def of_type(dtype: torch.dtype) -> Range:
     return Range(int(dtypes.lowest(dtype)), int(dtypes.highest(dtype)))
 
 
@@ -67,11 +67,11 @@ def range_of(op: Op, known: Sequence[Range | None]) -> Range | None:
     elif isinstance(op, Cast) and args:
         found = args[0]
     elif isinstance(op, Apply) and len(args) == len(op.args):
-        found = _of_primitive(op.name, args)
-    return found if found and found.within(_of_type(op.dtype)) else _of_type(op.dtype)  # Otherwise it may wrap.
+        found = of_primitive(op.name, args)
+    return found if found and found.within(of_type(op.dtype)) else of_type(op.dtype)  # Otherwise it may wrap.
 
 
-def _of_primitive(name: str, args: Sequence[Range]) -> Range | None:
+def of_primitive(name: str, args: Sequence[Range]) -> Range | None:
     match name, args:
         case "add", (a, b):
             return Range(a.low + b.low, a.high + b.high)
@@ -106,7 +106,7 @@ def _of_primitive(name: str, args: Sequence[Range]) -> Range | None:
         case "le", (a, b):
             return Range(int(a.high <= b.low), int(a.low <= b.high))
         case "gt" | "ge", (a, b):
-            return _of_primitive({"gt": "lt", "ge": "le"}[name], (b, a))
+            return of_primitive({"gt": "lt", "ge": "le"}[name], (b, a))
     return None
 
 
@@ -137,7 +137,7 @@ class _RangedBody(Body):
             return exact
         if isinstance(op, Cast) and self.dtype(op.args[0]) == torch.int64:
             op = replace(op, args=(self._narrow(op.args[0]),))
-        if isinstance(op, Apply) and known and known.within(_of_type(torch.int32)) and self._can_narrow(op):
+        if isinstance(op, Apply) and known and known.within(of_type(torch.int32)) and self._can_narrow(op):
             args = tuple(self._in_32_bits(ref) if self.dtype(ref) == torch.int64 else ref for ref in op.args)
             dtype = torch.int32 if op.dtype == torch.int64 else op.dtype
             return self.cast(super().add(replace(op, args=args, dtype=dtype)), op.dtype)
@@ -153,7 +153,7 @@ class _RangedBody(Body):
 
     def _can_narrow(self, op: Apply) -> bool:
         wide = [self.ranges()[ref] for ref in op.args if self.dtype(ref) == torch.int64]
-        fit = all(each and each.within(_of_type(torch.int32)) for each in wide)
+        fit = all(each and each.within(of_type(torch.int32)) for each in wide)
         return bool(wide) and fit and op.name in _SAME_IN_32_BITS
 
     def _in_32_bits(self, ref: Ref) -> Ref:

@@ -15,6 +15,7 @@ from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.uses import Users, returned_values, users_of
 from fuser.graph.views import unmoved
+from fuser.passes import coded_strips
 from fuser.passes.rewriting import Rewriter
 from fuser.symbolic.sizes import ceildiv
 
@@ -31,10 +32,10 @@ def width_for(columns: int) -> int:
     return ceildiv(ceildiv(columns, ceildiv(columns, WIDEST)), VECTOR) * VECTOR
 
 
-def stored(b: Emitter, weight: Value) -> Value:
+def stored(b: Emitter, weight: Value, width: int = 0) -> Value:
     """[..., strip, term, a strip's column], from [..., term, column]."""
     *outer, columns = weight.shape
-    count, last = ceildiv(columns, width := width_for(columns)), weight.rank - 1
+    count, last = ceildiv(columns, width := width or width_for(columns)), weight.rank - 1
     cut = b.reshape(b.pad(weight, last, 0, count * width - columns, 0), (*outer, count, width))
     return b.store(b.permute(cut, (*range(last - 1), last, last - 1, last + 1)))
 
@@ -48,13 +49,19 @@ def read_back(b: Emitter, strips: Value, columns: int) -> Value:
 
 
 def lay_out_weights(graph: Graph) -> None:
-    """For the frozen weights of linear layers. One that has any other use is left, or there would be two copies."""
+    """For the frozen weights of linear layers. One in float32 with any other use is left, so as to be held once."""
     users, returned = users_of(graph), returned_values(graph)
     products = {node for node in graph.nodes if _has_a_plain_weight(graph, node)}
     chosen = {node for node in products if _serves_only(unmoved(node.inputs[1]), products, users, returned)}
-    b, laid_out = Rewriter(graph), dict[Value, Value]()
+    b, laid_out, coded = Rewriter(graph), dict[Value, Value](), dict[Value, Value | None]()
     for node in graph.nodes:
-        if node in chosen:
+        if node not in products and _has_a_frozen_weight(graph, node):
+            (left, weight), b.origin = node.inputs, node.origin
+            if weight not in coded:
+                coded[weight] = _in_coded_strips(b, weight)
+            if new := coded[weight]:
+                node.inputs, node.attrs = (left, new), {**node.attrs, "strip": coded_strips.WIDTH, "coded": True}
+        elif node in chosen:
             (left, weight), b.origin = node.inputs, node.origin
             if weight not in laid_out:
                 laid_out[weight] = read_back(b, stored(b, weight), weight.shape[1])
@@ -63,12 +70,25 @@ def lay_out_weights(graph: Graph) -> None:
     graph.nodes = b.graph.nodes
 
 
+def _in_coded_strips(b: Emitter, weight: Value) -> Value | None:
+    def through_strips(part: Value) -> Value:
+        return read_back(b, stored(b, part, coded_strips.WIDTH), part.shape[1])
+
+    parts = coded_strips.parts_of(b, weight)
+    return parts and coded_strips.recoded(b, parts, weight.dtype, through_strips)
+
+
+def _has_a_frozen_weight(graph: Graph, node: Node) -> bool:
+    if node.op != "contract" or "strip" in node.attrs or node.inputs[1].rank != 2:
+        return False
+    return is_frozen(graph, node.inputs[1]) and not is_frozen(graph, node.output)
+
+
 def _has_a_plain_weight(graph: Graph, node: Node) -> bool:
-    if node.op != "contract" or "strip" in node.attrs:
+    if not _has_a_frozen_weight(graph, node):
         return False
     weight, source = node.inputs[1], unmoved(node.inputs[1])
-    is_plain = weight.rank == 2 and suits(weight) and source.is_buffer and weight.shape[1] >= VECTOR
-    return is_plain and is_frozen(graph, weight) and weight.numel <= source.numel and not is_frozen(graph, node.output)
+    return suits(weight) and source.is_buffer and weight.shape[1] >= VECTOR and weight.numel <= source.numel
 
 
 def _serves_only(value: Value, products: set[Node], users: Users, returned: set[Value]) -> bool:

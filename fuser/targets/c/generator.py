@@ -12,15 +12,18 @@ from fuser.loops.buckets import Questions
 from fuser.loops.ir import Nest
 from fuser.loops.writer import nests_of_sweeps
 from fuser.runtime.program.records import Step
+from fuser.symbolic.index import extent_of
 from fuser.targets.c.attention.schedule import WalkSchedule, choose_for_attention
 from fuser.targets.c.attention.writer import nests_of_walk
 from fuser.targets.c.printer import print_c
+from fuser.targets.c.products.coded import CodedProducts, as_coded
 from fuser.targets.c.products.depths import as_reduction, for_vectors
 from fuser.targets.c.products.depthwise import DepthwiseSchedule, choose_depthwise, nest_of_depthwise
 from fuser.targets.c.products.schedule import PanelSchedule, choose_panels
-from fuser.targets.c.products.streams.schedule import StreamSchedule, choose_streams
+from fuser.targets.c.products.streams.coded import CodedStreamSchedule, CodedStreamWriter
+from fuser.targets.c.products.streams.schedule import FEW_ROWS, StreamSchedule, choose_streams
 from fuser.targets.c.products.streams.writer import StreamWriter
-from fuser.targets.c.products.strips.schedule import StripSchedule, choose_strips
+from fuser.targets.c.products.strips.schedule import StripSchedule, choose_decoded_strips, choose_strips
 from fuser.targets.c.products.strips.writer import StripWriter
 from fuser.targets.c.products.winograd import WinogradSchedule, WinogradWriter, choose_winograd
 from fuser.targets.c.products.writer import PanelWriter
@@ -46,12 +49,21 @@ class CGenerator(CodeGenerator[CSchedule]):
     def products(self) -> Products:
         return as_products(for_vectors(self.kernel))
 
+    @functools.cached_property
+    def coded(self) -> CodedProducts | None:
+        return as_coded(self.kernel)
+
     def choose(self, ask: Questions) -> Sequence[CSchedule]:
         if self.kernel.walked:
             return [choose_for_attention(self.skipping, ask)]
         return self._choose_for_products(ask) if self.kernel.contracts else self.scheduler.choose(ask)
 
     def _choose_for_products(self, ask: Questions) -> Sequence[CSchedule]:
+        if coded := self.coded:
+            if ask.at_most(extent_of(coded.products.rows), FEW_ROWS):
+                return [CodedStreamSchedule(coded.products, along_depth=True, coded=coded)]
+            if decoded := choose_decoded_strips(coded):
+                return [decoded]
         products = self.products
         if laid_out := choose_winograd(products) or choose_strips(products, ask) or choose_depthwise(products):
             return [laid_out]
@@ -72,6 +84,8 @@ class CGenerator(CodeGenerator[CSchedule]):
             return [WinogradWriter(schedule).nest()]
         if isinstance(schedule, DepthwiseSchedule):
             return [nest_of_depthwise(schedule)]
+        if isinstance(schedule, CodedStreamSchedule):
+            return [CodedStreamWriter(schedule).nest()]
         if isinstance(schedule, StreamSchedule):
             return [StreamWriter(schedule).nest()]
         return nests_of_sweeps(schedule.kernel, schedule.label, schedule.shares, lambda phase: TaskWriter(schedule))

@@ -67,9 +67,9 @@ static void (*const microkernels[ROWS * VECTORS])(block *) = {EACH_SHAPE(LIST_MI
 
 void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,
                       int64_t lines, int64_t runs, int64_t length, const float *strip, int64_t width, int64_t columns,
-                      int accumulate, const float *ahead, int64_t wanted, const void *results, int64_t results_pitch,
+                      int accumulate, const void *ahead, int64_t bytes, const void *results, int64_t results_pitch,
                       const void *residual, int64_t residual_pitch) {
-    const int64_t all_vectors = (columns + LANES - 1) / LANES, bytes = wanted * (int64_t)sizeof(float);
+    const int64_t all_vectors = (columns + LANES - 1) / LANES;
     const int64_t blocks = (lines + ROWS - 1) / ROWS * ((all_vectors + VECTORS - 1) / VECTORS);
     const int64_t steps = blocks * runs * (length / STEP) + (length < STEP);
     block b = {.acc = acc, .pitch = pitch, .data = data, .starts = starts, .run_pitch = run_pitch, .runs = runs,

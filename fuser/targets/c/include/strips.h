@@ -7,7 +7,7 @@
  *
  * A line is `runs` runs of `length` adjacent elements, as a window of an image is. Run r of line i begins at
  * data[starts[r * run_pitch + i]], or is zeros if that start is negative. `length` is at most 384. The columns up to the next
- * multiple of 16 may be overwritten. Meanwhile `wanted` elements from `ahead` on are prefetched, which need not exist.
+ * multiple of 16 may be overwritten. Meanwhile `bytes` from `ahead` on are prefetched, which need not exist.
  * So are 256 bytes for each line from `results` and `residual`, whose pitches are in bytes, unless a pitch is 0.
  * An element's bits depend on its line and its column alone.
  *
@@ -25,7 +25,7 @@
 
 void fz_dot_strip_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,
                       int64_t lines, int64_t runs, int64_t length, const float *strip, int64_t width, int64_t columns,
-                      int accumulate, const float *ahead, int64_t wanted, const void *results, int64_t results_pitch,
+                      int accumulate, const void *ahead, int64_t bytes, const void *results, int64_t results_pitch,
                       const void *residual, int64_t residual_pitch) FZ_LINKED(fz_dot_strip_f32);
 
 void fz_dot_depthwise_f32(float *acc, int64_t pitch, const float *data, const int64_t *starts, int64_t run_pitch,

@@ -92,8 +92,8 @@ void fz_winograd_sums_f32(float *sums, float *products, const float *pixels, int
         for (int64_t first = 0, depth; first < channels; first += depth, strip += depth * width) {
             depth = MIN(DEEPEST, channels - first);
             fz_dot_strip_f32(products + p * WIDEST, PITCH, pixels + p * channels + first, starts, 0, tiles, 1, depth,
-                             strip, width, columns, first > 0, strip + MIN(DEEPEST, channels) * width, depth * width,
-                             0, 0, 0, 0);
+                             strip, width, columns, first > 0, strip + MIN(DEEPEST, channels) * width,
+                             depth * width * sizeof *strip, 0, 0, 0, 0);
         }
     if (transform_products(sums, products, tiles, columns)) distrust(sums, products, tiles, columns);
 }

@@ -25,9 +25,9 @@ from fuser.symbolic import sizes
 from fuser.symbolic.index import extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.products.effects import write_effects
+from fuser.targets.c.products.laid_out import by_stride
 from fuser.targets.c.products.schedule import VECTOR
 from fuser.targets.c.products.spans import BlockScope, Span
-from fuser.targets.c.products.strips.schedule import by_stride
 from fuser.targets.c.products.windows import load_of, note_starts
 
 WIDEST, PART = 64, 12  # the channels and the rows whose sums are held at once

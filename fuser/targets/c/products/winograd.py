@@ -31,9 +31,9 @@ from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.route import Route
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.products.effects import write_effects
+from fuser.targets.c.products.laid_out import by_stride
 from fuser.targets.c.products.schedule import work_of
 from fuser.targets.c.products.spans import BlockScope, Span
-from fuser.targets.c.products.strips.schedule import by_stride
 from fuser.targets.c.products.windows import PADDING, load_of, start_of_run
 
 POINTS, PITCH, SKEW = 16, 64, 16  # See include/strips.h.

@@ -18,8 +18,9 @@ import fuser
 from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.toolchain import Toolchain, c_flags
 from fuser.runtime.toolchain.c import processors
-from fuser.targets.c.microkernels import SUFFIXES, microkernels
+from fuser.targets.c.microkernels import microkernels
 
+SUFFIXES = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8"}
 SUMS = {torch.float64: torch.float64, torch.int8: torch.int32}  # the others' are float32
 SENTINEL = 77
 CALLER = """

@@ -2,6 +2,7 @@
 
     parallel for each point of the batch axes, each block of rows, each strip, and each run of the block's rows:
         for each block of the depth:
+            decode the strip's block, if it is coded
             note where the left operand's runs start, or else stage it
             for each few rows:
                 add them times the strip's block to the sums, and prefetch some of the strip's next block
@@ -13,15 +14,19 @@ sizes alone, so results repeat with any number of threads.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fuser.kernel.ir import KernelIR, Load
+from fuser.kernel.ir import KernelIR
 from fuser.kernel.products import Product, Products
 from fuser.loops.buckets import Questions
+from fuser.passes.coded_strips import STEP
+from fuser.passes.strips import WIDEST
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, divide, extent_of, flatten
+from fuser.symbolic.index import Axis, divide, extent_of, flatten
 from fuser.symbolic.sizes import ceildiv
+from fuser.targets.c.products.coded import CodedProducts
+from fuser.targets.c.products.laid_out import is_a_multiple, with_weights_on_the_right
 from fuser.targets.c.products.schedule import VECTOR
 
 # On a Zen 5, times were within 3% of each other from 128 to 420 rows, and from 128 to 384 terms.
@@ -38,10 +43,11 @@ class StripSchedule:
     width: int  # the columns of a task
     is_swapped: bool  # The results are contiguous along the rows of `products`.
     deepest: int  # the most terms of a block
+    coded: CodedProducts | None = None  # If the weights are, each block is decoded first.
 
     @property
     def label(self) -> str:
-        return "product_of_strips"
+        return "product_of_decoded_strips" if self.coded else "product_of_strips"
 
     @property
     def kernel(self) -> KernelIR:
@@ -62,30 +68,24 @@ class StripSchedule:
         return even if runs == 1 else next(dividing, even)
 
 
-def by_stride(axes: Iterable[Axis], index: Index) -> tuple[Axis, ...]:
-    """The outermost first."""
-    return tuple(sorted(axes, key=lambda axis: -sizes.typical(index.coefficient(axis))))
-
-
 def choose_strips(products: Products, ask: Questions) -> StripSchedule | None:
     """None unless each product's weight is in strips, and the kernel reads neighbouring columns of each together."""
-    kernel = products.kernel
-    if not all(op.strip and not op.transformed for op in kernel.contracts.values()):
+    if not all(op.strip and not (op.transformed or op.is_coded) for op in products.kernel.contracts.values()):
         return None
-    weight = kernel.contracts[products.products[0].ref].args[1]
-    is_swapped = products.products[0].pairs[0][1] != weight
-    way = products.transposed() if is_swapped else products
-    weights = [kernel.body[each.pairs[0][1]] for each in way.products]
-    if not way.columns or not all(isinstance(each, Load) and not each.args for each in weights):
+    if not (way := with_weights_on_the_right(products)):
         return None
-    ordered = (each._replace(axes=by_stride(each.axes, load.index)) for each, load in zip(way.products, weights))
-    way = replace(way, columns=by_stride(way.columns, weights[0].index), products=tuple(ordered))
     widths = {_adjacent_columns(way, each) for each in way.products}
-    if len(widths) > 1 or not (width := widths.pop()) or any(way.checks(depth, False) for depth in way.by_depth):
+    if len(widths) > 1 or not (width := widths.pop()):
         return None
     is_deep = any(extent_of(depth) > DEEPEST_FOR_FEW_ROWS for depth in way.by_depth)
     deepest = DEEPEST_FOR_FEW_ROWS if is_deep and ask.at_most(extent_of(way.rows), FEW_ROWS) else DEEPEST_BLOCK
-    return StripSchedule(way, width, is_swapped and bool(way.rows), deepest)
+    return StripSchedule(way, width, way.rows != products.rows and bool(way.rows), deepest)
+
+
+def choose_decoded_strips(coded: CodedProducts) -> StripSchedule | None:
+    """None unless each block is a whole number of words."""
+    schedule = StripSchedule(coded.products, WIDEST, coded.is_swapped, DEEPEST_BLOCK, coded)
+    return None if any(schedule.block_of(depth) % STEP for depth in coded.products.by_depth) else schedule
 
 
 def _adjacent_columns(products: Products, product: Product) -> int | None:
@@ -93,11 +93,11 @@ def _adjacent_columns(products: Products, product: Product) -> int | None:
     kernel, columns, ((_, weight),) = products.kernel, products.columns, product.pairs
     strip = kernel.contracts[product.ref].strip
     top = kernel.body[weight].index - flatten(product.axes) * strip
-    if weight != kernel.contracts[product.ref].args[1] or not kernel.along(top).isdisjoint(product.axes):
+    if not kernel.along(top).isdisjoint(product.axes):
         return None
     number = divide(flatten(columns), strip, kernel.facts)
     start = top - flatten(columns) + number * strip - number * sizes.mul(extent_of(product.axes), strip)
-    if kernel.along(start).isdisjoint(columns) and _is_a_multiple(start, strip):
+    if kernel.along(start).isdisjoint(columns) and is_a_multiple(start, strip):
         return strip
     for inner in (columns[first:] for first in range(len(columns))):  # such as half of a head, in a rotary embedding
         if kernel.along(top - flatten(inner)).isdisjoint(inner) and extent_of(inner) in range(
@@ -105,8 +105,3 @@ def _adjacent_columns(products: Products, product: Product) -> int | None:
         ):
             return int(extent_of(inner))
     return None
-
-
-def _is_a_multiple(index: Index, divisor: int) -> bool:
-    numbers = index.constant, *(weight for _, weight in index.terms)
-    return all(sizes.exact_quotient(number, divisor) is not None for number in numbers)

@@ -15,14 +15,15 @@ from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import Address, Divide, Expr, Extent, least, where
 from fuser.loops.ir import Microkernel, Nest
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, extent_of, flatten
+from fuser.symbolic.index import Axis, extent_of
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.lane_loops import with_lane_loops
 from fuser.targets.c.products.effects import lines_of_effects, turned_pitch, write_effects, write_turned_effects
 from fuser.targets.c.products.operands import StagedOperand
 from fuser.targets.c.products.schedule import VECTOR, work_of
-from fuser.targets.c.products.spans import BlockScope, Span, at_position
+from fuser.targets.c.products.spans import BlockScope, Span
 from fuser.targets.c.products.strips.schedule import MOST_ROWS, ROWS_OF_A_TASK, StripSchedule
+from fuser.targets.c.products.strips.weights import WeightBlock, block_in_memory, decoded_block
 from fuser.targets.c.products.windows import load_of, note_starts
 
 PART = 54  # rows. Their sums stay in L1 for the effects. With 18, skipping zeros was 7% slower on a Zen 3.
@@ -79,6 +80,8 @@ class StripWriter:
             sums = {ref: self._memory("sums", length) for ref in self.kernel.contracts}
             room = VECTOR * turned_pitch(schedule.most_rows)
             turned = {ref: self._memory("turned", room) for ref in sums if schedule.is_swapped}
+            block = schedule.deepest * self.pitch
+            self.decoded = {ref: self._memory("decoded", block) for ref in sums if schedule.coded}
             lefts = {depth: self._lefts(depth, alike) for depth, alike in products.by_depth.items()}
             with self._each_task() as (task, rows, columns):
                 for depth, alike in products.by_depth.items():
@@ -135,7 +138,6 @@ class StripWriter:
     ) -> None:  # fmt: skip
         build, axes = self.build, alike[0].axes
         total, block = extent_of(axes), self.schedule.block_of(axes)
-        tops = {product.ref: self._top_of_strip(task, columns, product) for product in alike}
         for left in (each for each in lefts.values() if isinstance(each, StagedRuns)):
             left.prepare(task, rows, axes)
         # For each row, so many sixteenths of a term of the next block are prefetched.
@@ -143,19 +145,18 @@ class StripWriter:
         with build.loop("first_term", 0, total, block) as first:
             depth = Span(axes, first, build.let("terms", least(Extent(total) - first, block)), block, block)
             blocks = {ref: left.runs(task, rows, depth) for ref, left in lefts.items()}
+            weights = {product.ref: self._weights(task, product, columns, depth) for product in alike}
             with build.loop("skipped", 0, rows.length, PART) as skipped:
                 part, kept = rows.part(build, skipped, PART), skipped if self.keeps_sums else Extent(0)
                 finishes = axes == self.last_depth and not self.schedule.is_swapped
                 is_last = Extent(total - block - 1) < first
                 beside = lines_of_effects(task, part, columns) if finishes else []
                 for product in alike:
-                    (data, starts, runs, length), (weights, top) = blocks[product.pairs[0][0]], tops[product.ref]
-                    strip = self.kernel.contracts[product.ref].strip
+                    (data, starts, runs, length), weight = blocks[product.pairs[0][0]], weights[product.ref]
                     target = build.address(sums[product.ref], kept * self.pitch, is_written=True), Extent(self.pitch)
                     lines = data, build.address(starts, skipped), Extent(rows.most), part.length, runs, length
-                    block_ = build.address(weights, top + first * strip), Extent(strip), columns.length
-                    next_ = top + (first + depth.length) * strip + skipped * share * (strip // VECTOR)
-                    ahead = build.address(weights, next_), part.length * share * (strip // VECTOR)
+                    block_ = weight.data, Extent(weight.width), columns.length
+                    ahead = weight.ahead(build, skipped * share, part.length * share)
                     arguments = [*target, *lines, *block_, Extent(0) < first, *ahead]
                     for address, pitch in [*beside, (data, 0), (data, 0)][:2]:
                         arguments += address, where(is_last, Extent(pitch), Extent(0))
@@ -165,9 +166,7 @@ class StripWriter:
                     with build.when(is_last):
                         write_effects(task, part, columns, sums, self.pitch, kept)
 
-    def _top_of_strip(self, task: BlockScope, columns: Span, product: Product) -> tuple[Buffer, Expr]:
-        load, corner = self.kernel.body[product.pairs[0][1]], at_position(task, columns.axes, columns.start)
-        assert isinstance(load, Load)
-        corner.evaluate(load.uses)
-        top = load.index - flatten(product.axes) * self.kernel.contracts[product.ref].strip
-        return load.buffer, self.build.let("top", corner.index(top))
+    def _weights(self, task: BlockScope, product: Product, columns: Span, depth: Span) -> WeightBlock:
+        if coded := self.schedule.coded:
+            return decoded_block(task, product, columns, depth, coded, self.decoded[product.ref])
+        return block_in_memory(task, product, columns, depth)
