@@ -8,13 +8,14 @@ product reads a weight that is computed from those. Every element of that is the
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from fuser.graph.emitter import Emitter
-from fuser.graph.ir import Value
+from fuser.graph.ir import Node, Value
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.views import unmoved
@@ -60,7 +61,7 @@ def _as_parts(b: Emitter, whole: Value, scales: Value | None) -> Parts | None:
         ways.append(difference)
     for (bits, room), (codes, zeros) in ((size, way) for size in ((4, NIBBLE), (8, BYTE)) for way in ways):
         known, of_zeros = _range_of(codes), _range_of(zeros) if zeros else Range(0, 0)
-        if not known or not of_zeros or group % STEP or (zeros and not _range_of(whole)):
+        if not known or not of_zeros or group % STEP:
             continue
         offset = known.low - room.low if zeros else 0
         fit = Range(known.low - offset, known.high - offset).within(room)
@@ -82,12 +83,18 @@ def _operands(b: Emitter, value: Value, op: str) -> tuple[Value, Value] | None:
     if not (node := value.node) or value.is_buffer:
         return None
     if node.op == op:
-        return node.inputs[0], node.inputs[1]
+        return (node.inputs[0], node.inputs[1]) if value.dtype == torch.float32 or _is_exact(node) else None
     is_widened = node.op == "cast" and _range_of(value) is not None and _range_of(value) == _range_of(node.inputs[0])
     if not (node.op in MOVEMENT or is_widened) or not (inner := _operands(b, node.inputs[0], op)):
         return None
     first, second = (each if is_widened else b.pure(node.op, [each], value.shape, **node.attrs) for each in inner)
     return first, second
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it works on whole numbers, and neither wraps nor rounds."""
+    known = [each for value in node.inputs if (each := _range_of(value))]
+    return len(known) == len(node.inputs) and of_primitive(node.op, known) == (_range_of(node.output) or ())
 
 
 def _range_of(value: Value) -> Range | None:
@@ -164,14 +171,17 @@ def recoded(b: Emitter, parts: Parts, dtype: torch.dtype, through_strips: Callab
         return b.sub(b.cast(whole, torch.int32), parts.offset)
 
     def for_each_group(part: Value) -> Value:
-        groups = through_strips(b.slice(part, 0, 0, int(depth) // parts.group, parts.group))
-        return _repeated(b, b.cast(groups, torch.float32), parts.group)
+        count = int(depth) // parts.group
+        groups = b.cast(through_strips(b.slice(part, 0, 0, count, parts.group)), torch.float32)
+        return b.reshape(b.broadcast(b.reshape(groups, (count, 1, columns)), (count, parts.group, columns)), part.shape)
 
     if parts.bits == 4:
-        fields = b.reshape(b.and_(signed(parts.codes), 15), (int(depth) // STEP, STEP, columns))
-        shifts = b.mul(b.cast(b.positions(fields, 1), torch.int32), 4)
-        words = through_strips(b.reduce("sum", b.shift_left(fields, shifts), [1]))
-        on_top = b.shift_left(_repeated(b, words, STEP), b.reshape(b.sub(28, shifts), (depth, columns)))
+        fields, count = b.and_(signed(parts.codes), 15), int(depth) // STEP
+        placed = (b.shift_left(b.slice(fields, 0, term, count, STEP), 4 * term) for term in range(STEP))
+        words = b.reshape(through_strips(functools.reduce(b.or_, placed)), (count, 1, columns))
+        spread = b.broadcast(words, (count, STEP, columns))
+        shifts = b.sub(28, b.mul(b.cast(b.positions(spread, 1), torch.int32), 4))
+        on_top = b.reshape(b.shift_left(spread, shifts), (depth, columns))
         weight = b.cast(b.shift_right(on_top, 28), torch.float32)
     else:
         weight = b.cast(through_strips(b.cast(signed(parts.codes), torch.int8)), torch.float32)
@@ -180,9 +190,3 @@ def recoded(b: Emitter, parts: Parts, dtype: torch.dtype, through_strips: Callab
     if parts.scales:
         weight = b.mul(weight, for_each_group(b.cast(parts.scales, _type_of_scales(parts.scales))))
     return weight
-
-
-def _repeated(b: Emitter, lines: Value, times: int) -> Value:
-    count, columns = lines.shape
-    spread = b.broadcast(b.reshape(lines, (count, 1, columns)), (count, times, columns))
-    return b.reshape(spread, (int(count) * times, columns))

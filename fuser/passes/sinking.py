@@ -15,9 +15,10 @@ from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.uses import overwritten_by, returned_values
 from fuser.groups.group import covered_nodes
-from fuser.kernel.ir import KernelIR
+from fuser.kernel.ir import KernelIR, Load, Op
 from fuser.kernel.leaves import kernel_of
 from fuser.kernel.products import as_products
+from fuser.passes.strips import VECTOR
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
@@ -74,7 +75,7 @@ def _try_to_sink(graph: Graph, store: Node, nodes: list[Node], verdicts: dict[tu
         node.inputs = tuple(store.inputs[0] if value is store.output else value for value in node.inputs)
     alone, joined = (group_of(anchor, graph.facts)[0] for anchor in (store, reader))
     if (key := (alone.text, joined.text)) not in verdicts:
-        verdicts[key] = _work(kernel_of(alone)) == _work(kernel_of(joined))
+        verdicts[key] = _work(kernel_of(alone)) == _work(sunk := kernel_of(joined)) and _keeps_to_strips(sunk)
     if not verdicts[key]:
         for node, inputs in zip(nodes, operands):
             node.inputs = inputs
@@ -86,3 +87,14 @@ def _work(kernel: KernelIR) -> tuple[Size, Size]:
     found = as_products(kernel)
     count = sizes.product(axis.extent for axis in (*found.batch, *found.rows, *found.columns))
     return sizes.mul(count, len(found.products)), sizes.product(axis.extent for axis in found.batch)
+
+
+def _keeps_to_strips(kernel: KernelIR) -> bool:
+    """Whether each product whose weight is in strips still takes whole vectors of neighbouring columns."""
+
+    def takes_vectors(op: Op) -> bool:
+        lanes = (axis for axis in op.index.axes if op.index.coefficient(axis) == 1 and op.index.is_affine)
+        return any(sizes.exact_quotient(axis.extent, VECTOR) is not None for axis in lanes)
+
+    weights = (kernel.needed_for(op.args[1:]) for op in kernel.contracts.values() if op.strip)
+    return all(takes_vectors(op) for refs in weights for ref in refs if isinstance(op := kernel.body[ref], Load))

@@ -17,6 +17,7 @@ from fuser.targets.c.generator import CGenerator
 from fuser.targets.triton.generator import TritonGenerator
 from fuser.targets.triton.products.generator import DotGenerator
 from fuser.targets.triton.schedules.tileable import NARROW
+from index_checker.coded import as_decoded
 from index_checker.reference import Reference, unravel
 from index_checker.running import Run
 from index_checker.sizing import legal_sizes
@@ -116,6 +117,7 @@ def watching():
             for schedule in schedules:
                 # A ragged schedule's kernel lacks its rows' heads and tails, which only its nest covers.
                 kernel = ragged.plain if (ragged := getattr(schedule, "ragged", None)) else schedule.kernel
+                kernel = as_decoded(coded) if (coded := getattr(schedule, "coded", None)) else kernel
                 if not any(kernel is other for other in getattr(latest, "seen", [kernel])):
                     latest.seen.append(kernel)
                     verify_kernel(schedule.kernel)

@@ -1,0 +1,172 @@
+"""An exported model's narrow weights are laid out in coded strips, whatever their format, and mean what they did."""
+
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fuser
+from fuser.runtime.toolchain.c import processors
+
+ROWS = 1, 2, 3, 7, 16, 17, 70
+
+
+def integers(low, high, *shape, dtype=torch.uint8):
+    return torch.randint(low, high, shape, dtype=torch.int64).to(dtype)
+
+
+def scales(*shape, dtype=torch.float16):
+    return (torch.randn(shape) / 30).to(dtype)
+
+
+def halves_of_bytes(columns, depth):
+    def weight(codes, scale):
+        return ((torch.cat((codes & 15, codes >> 4), -1).float() - 8) * scale).flatten(1)
+
+    return weight, integers(0, 256, columns, depth // 32, 16), scales(columns, depth // 32, 1)
+
+
+def words_with_zeros(columns, depth):
+    """As GPTQ keeps them: [term, column], with eight terms to a word."""
+
+    def weight(words, zeros, scale):
+        codes = (words[:, None] >> torch.arange(0, 32, 4, dtype=torch.int32)[:, None] & 15).view(-1, 16, columns)
+        return (scale.float() * (codes - (zeros & 15))).flatten(0, 1).T
+
+    groups = depth // 16, 1, columns
+    words = integers(-(2**31), 2**31, depth // 8, columns, dtype=torch.int32)
+    return weight, words, integers(0, 256, *groups), scales(*groups, dtype=torch.bfloat16)
+
+
+def bytes_by_column(columns, depth):
+    codes = integers(-128, 128, columns, depth, dtype=torch.int8)
+    return lambda codes, scale: codes * scale, codes, scales(columns, 1, dtype=torch.float32) / 16
+
+
+def unsigned_bytes_with_zeros(columns, depth):
+    def weight(codes, zeros, scale):
+        zeros, scale = (each.repeat_interleave(8, 1) for each in (zeros, scale))
+        return (codes.float() - zeros.float()) * scale
+
+    groups = columns, depth // 8
+    return weight, integers(0, 256, columns, depth), integers(0, 256, *groups), scales(*groups) / 16
+
+
+def bare_bytes(columns, depth):
+    return torch.Tensor.float, integers(-3, 4, columns, depth, dtype=torch.int8)
+
+
+def float16(columns, depth):
+    return torch.Tensor.float, scales(columns, depth)
+
+
+def bfloat16(columns, depth):
+    return torch.Tensor.float, scales(columns, depth, dtype=torch.bfloat16)
+
+
+def from_a_table(columns, depth):
+    return lambda codes, table: table[(codes & 15).long()], integers(0, 256, columns, depth), torch.randn(16) / 8
+
+
+def codes_that_wrap(columns, depth):
+    """Below 8, a byte less 8 is over 127."""
+    return (
+        lambda codes, scale: ((codes & 15) - 8) * scale,
+        integers(0, 256, columns, depth),
+        torch.rand(columns, 1) / 99,
+    )
+
+
+def scales_by_term(columns, depth):
+    codes = integers(-8, 8, columns, depth, dtype=torch.int8)
+    return lambda codes, scale: codes * scale, codes, scales(depth, dtype=torch.float32)
+
+
+def rounded_to_half(columns, depth):
+    codes = integers(-128, 128, columns, depth, dtype=torch.int8)
+    return lambda codes, scale: (codes * scale).to(torch.float16).float(), codes, torch.rand(columns, 1) / 99
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, make, columns, depth, after=lambda y: y):
+        super().__init__()
+        self.weight, *parts = make(columns, depth)
+        self.after = after
+        for number, part in enumerate(parts):
+            self.register_buffer(f"part{number}", part)
+
+    def forward(self, x):
+        return self.after(F.linear(x, self.weight(*self.buffers())))
+
+
+def exported(layer, example, path):
+    """Also gives the names of its kernels."""
+    fuser.export(layer, (example,), dynamic_shapes=[{0: torch.export.Dim("rows", max=99)}], targets="cpu").save(path)
+    return " ".join(zipfile.ZipFile(path).namelist())
+
+
+def on_each_processor(path, monkeypatch):
+    for name in processors.supported():
+        monkeypatch.setenv("FUSER_INSTRUCTION_SET", name)
+        yield fuser.load(path)
+
+
+def rotated(half):
+    def after(y):
+        heads = y.unflatten(1, (-1, 2 * half))
+        return heads + 2 * torch.cat((-heads[..., half:], heads[..., :half]), -1)
+
+    return after
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("make", "columns", "depth", "after"),
+    [
+        (words_with_zeros, 150, 416, torch.relu),
+        slow(halves_of_bytes, 128, 576, rotated(32)),
+        slow(halves_of_bytes, 160, 96, rotated(40)),
+        slow(halves_of_bytes, 96, 800, lambda y: y.unflatten(1, (4, 24)).transpose(0, 1).contiguous()),
+        slow(bytes_by_column, 100, 1000, lambda y: y.T.contiguous()),
+        slow(unsigned_bytes_with_zeros, 80, 120, torch.relu),
+        slow(bare_bytes, 130, 72, torch.relu),
+        slow(float16, 70, 520, torch.relu),
+        slow(bfloat16, 128, 128, rotated(16)),
+    ],
+)
+def test_each_format_is_decoded_from_strips(make, columns, depth, after, tmp_path, monkeypatch):
+    layer, path = Layer(make, columns, depth, after), tmp_path / "layer.fuser"
+    kernels = exported(layer, torch.randn(50, depth), path)
+    assert "product_of_codes" in kernels and "product_of_decoded_strips" in kernels
+    for program in on_each_processor(path, monkeypatch):
+        for rows in ROWS:
+            x = torch.randn(rows, depth)
+            assert_close(program(x), layer(x), rtol=1e-4, atol=1e-4)
+        for rows in (3, 20):
+            x = torch.randn(rows, depth)
+            x[0, 5], x[1, -1], x[2, :] = torch.inf, torch.nan, 0
+            x[2, 9] = 1e38 if make is not bare_bytes else 1  # It overflows unless the weight is scaled first.
+            assert_close(program(x), layer(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [from_a_table, codes_that_wrap, scales_by_term, rounded_to_half])
+def test_what_has_no_such_parts_stays_as_it_is(make, tmp_path):
+    layer, x = Layer(make, 64, 128), torch.randn(50, 128)
+    assert "product_of_codes" not in exported(layer, x, tmp_path / "layer.fuser")
+    assert_close(fuser.load(tmp_path / "layer.fuser")(x[:2]), layer(x[:2]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_layer_in_half_precision(dtype, tmp_path, monkeypatch):
+    layer, path = torch.nn.Linear(136, 100, dtype=dtype), tmp_path / "layer.fuser"
+    assert "product_of_codes" in exported(layer, torch.randn(50, 136, dtype=dtype), path)
+    for program in on_each_processor(path, monkeypatch):
+        for x in (torch.randn(rows, 136, dtype=dtype) for rows in ROWS):
+            assert_close(program(x), layer(x), rtol=torch.finfo(dtype).eps, atol=1e-4)
