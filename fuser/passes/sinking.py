@@ -93,7 +93,7 @@ def _keeps_to_strips(kernel: KernelIR) -> bool:
     """Whether each product whose weight is in strips still takes whole vectors of neighbouring columns."""
 
     def takes_vectors(op: Op) -> bool:
-        lanes = (axis for axis in op.index.axes if op.index.coefficient(axis) == 1 and op.index.is_affine)
+        lanes = (axis for axis in op.index.axes if op.index.coefficient(axis) == 1)
         return any(sizes.exact_quotient(axis.extent, VECTOR) is not None for axis in lanes)
 
     weights = (kernel.needed_for(op.args[1:]) for op in kernel.contracts.values() if op.strip)

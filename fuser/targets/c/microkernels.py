@@ -11,7 +11,7 @@ from fuser.graph.primitives.dtypes import short_name
 
 # Microkernels that are not linked, with the headers that define them.
 INLINE = dict.fromkeys(["highest", "philox", "flush_subnormals", "stop_flushing"], ("vectors.h", "attention.h"))
-_OF_CODES = ("dot_coded", "decode")
+_OF_CODES = ("start_coded", "dot_coded", "decode")
 _OF_STRIPS = ("dot_strip", "dot_depthwise", "winograd_pixels", "winograd_sums", "winograd_mend")
 
 

@@ -15,6 +15,7 @@
 #define LONGEST_SUM 256 /* terms that are added up before they join the total, for accuracy */
 #define CACHE_LINE 64
 #define BYTES_AHEAD 4096
+#define GROUPS_AHEAD 16
 
 #if defined(FZ_I32)
 #define NAMED(function) function##_i32
@@ -50,11 +51,16 @@ FZM_INLINE fz_floats codes_at(const char *step, int term, int part) {
 #endif
 }
 
+FZM_INLINE void prefetch_scales(const void *scales, int form, int64_t at) {
+    if (BITS < 16) __builtin_prefetch((const char *)scales + at * ((form & ~FZ_WITH_ZEROS) == FZ_F32_SCALES ? 4 : 2));
+}
+
 FZM_INLINE fz_floats scales_at(const void *scales, int form, int64_t at) {
     const uint16_t *halves = (const uint16_t *)scales + at;
+    prefetch_scales(scales, form, at + GROUPS_AHEAD * COLUMNS);
     switch (BITS == 16 ? FZ_NO_SCALES : form & ~FZ_WITH_ZEROS) {
-    case FZ_F16_SCALES: return __builtin_prefetch(halves + 16 * COLUMNS), fz_from_f16s(FZ_LOAD(fz_halves, halves));
-    case FZ_BF16_SCALES: return __builtin_prefetch(halves + 16 * COLUMNS), fz_from_bf16s(fz_load_u16(halves));
+    case FZ_F16_SCALES: return fz_from_f16s(FZ_LOAD(fz_halves, halves));
+    case FZ_BF16_SCALES: return fz_from_bf16s(fz_load_u16(halves));
     case FZ_F32_SCALES: return FZ_LOAD(fz_floats, (const float *)scales + at);
     default: return FZ_SPREAD(fz_floats, 1);
     }
@@ -128,6 +134,13 @@ void NAMED(fz_dot_coded)(float *acc, int64_t pitch, const float *left, int64_t l
     if (MOST_ROWS > 2) { TAKE(4, has_zeros) TAKE(3, has_zeros) } \
     TAKE(2, has_zeros) TAKE(1, has_zeros)
     if (BITS < 16 && form & FZ_WITH_ZEROS) { TAKE_ALL(1) } else { TAKE_ALL(0) }
+}
+
+void NAMED(fz_start_coded)(FZ_CODED_PARAMETERS) {
+    const char *step = (const char *)codes + first / STEP * STEP_BYTES;
+    (void)zeros, (void)length;
+    for (int i = 0; i < GROUPS_AHEAD; i += 2) prefetch_scales(scales, form, (first / group + i) * COLUMNS);
+    for (int i = 0; i < BYTES_AHEAD; i += CACHE_LINE) __builtin_prefetch(step + i, 0, 2);
 }
 
 void NAMED(fz_decode)(float *to, int64_t pitch, FZ_CODED_PARAMETERS) {

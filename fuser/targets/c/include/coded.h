@@ -11,6 +11,8 @@
  *
  *     acc[i * pitch + j] = sum over k < length of left[i * left_pitch + k] * element(first + k, j)
  *
+ * It prefetches what follows the strip, so a stream of such calls starts with fz_start_coded, which fetches its head.
+ *
  * fz_decode writes the elements out:
  *
  *     to[k * pitch + j] = element(first + k, j) */
@@ -24,6 +26,8 @@ enum { FZ_NO_SCALES, FZ_F32_SCALES, FZ_F16_SCALES, FZ_BF16_SCALES, FZ_WITH_ZEROS
     __attribute__((visibility("hidden"))) void fz_dot_coded_##name( \
         float *acc, int64_t pitch, const float *left, int64_t left_pitch, int64_t rows, FZ_CODED_PARAMETERS) \
         FZ_LINKED(fz_dot_coded_##name); \
+    __attribute__((visibility("hidden"))) void fz_start_coded_##name(FZ_CODED_PARAMETERS) \
+        FZ_LINKED(fz_start_coded_##name); \
     __attribute__((visibility("hidden"))) void fz_decode_##name(float *to, int64_t pitch, FZ_CODED_PARAMETERS) \
         FZ_LINKED(fz_decode_##name);
 

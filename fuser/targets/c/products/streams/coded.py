@@ -39,6 +39,9 @@ class CodedStreamWriter(StreamWriter):
         lefts: Mapping[Ref, RowBuffer], sums: Mapping[Ref, RowBuffer], recent: RowBuffer | None,
     ) -> None:  # fmt: skip
         build = self.build
+        for product in alike:
+            weight, first = self.schedule.coded.strip(task, product, columns.start)
+            build.add(Microkernel("start_coded", weight.codes.dtype, weight.arguments(build, first, depth.length)))
         self._stage(task, rows, depth, lefts)
         with build.loop("done", 0, columns.length, WIDTH) as done:
             for product in alike:
