@@ -121,7 +121,7 @@ def _range_of(value: Value) -> Range | None:
 def _group_of(value: Value, facts: Facts) -> int:
     """A number of terms along which it is constant, in groups that fill the depth."""
     term, column = (Axis(number, size) for number, size in enumerate(value.shape))
-    at, depth = (Index.of(term), Index.of(column)), int(term.extent)
+    at, depth = tuple(map(Index.of, (term, column))), int(term.extent)
     while value.node and not value.is_buffer and value.op in (*MOVEMENT, "cast"):
         (source,) = value.node.inputs
         if value.op != "cast":
