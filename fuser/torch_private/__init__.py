@@ -10,6 +10,8 @@ This is a bottom layer: it imports nothing else of fuser's, so callers pass in w
     dynamo             what Dynamo's graph says about its inputs and nodes
     recompilations     Dynamo's record of earlier compilations, for reports
     aot_autograd       tracing to ATen ops; with forward_metadata, autograd_function and totals
+    retracing          tracing Dynamo's graph again, later and with new symbols
+    batching           the insides of `vmap`
     export_tracing     `torch.export` with symbols of our own; with export_guards and exported_programs
     patches            everything that fuser changes in PyTorch, each with its reason
     per_thread         how a patch is kept from other threads

@@ -10,6 +10,7 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import (
+    ForwardTokenAOTInput,
     GradAOTOutput,
     InputMutationAOTOutput,
     PlainAOTOutput,
@@ -72,6 +73,7 @@ def trace(
         patches.convolutions_unguarded(),
         patches.fake_results_unshared(),
         patches.guarded_items_kept(),
+        patches.backward_without_tangents(),
     ):
         return compile_graph(totals.tagging(module), inputs)
 
@@ -100,6 +102,11 @@ def output_roles(module: fx.GraphModule) -> tuple[list[int], dict[int, fx.Node]]
     updates = ((i, each.mutated_input) for i, each in outputs if isinstance(each, InputMutationAOTOutput))
     results = [i for i, each in outputs if isinstance(each, PlainAOTOutput)]
     return results, {i: inputs[each] for i, each in updates if each in inputs}
+
+
+def is_a_token(node: fx.Node) -> bool:
+    """Whether it is one of the inputs that order the ops with effects. They come before all others."""
+    return isinstance(node.meta.get("desc"), ForwardTokenAOTInput) and node.op == "placeholder"
 
 
 def common_bases(module: fx.GraphModule) -> list[int]:

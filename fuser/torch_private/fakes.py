@@ -53,6 +53,12 @@ def lazy_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.Grap
     return _LazyGraphModule(root or torch.nn.Module(), graph)
 
 
+def with_code(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo cannot trace a lazy module before its code has been generated."""
+    _LazyGraphModule.force_recompile(module)
+    return module
+
+
 def fake_like(example: torch.Tensor) -> torch.Tensor:
     """In the fake mode that the backend is to use, which is not the one that made Dynamo's examples."""
     with detect_fake_mode() or FakeTensorMode():

@@ -25,6 +25,11 @@ def _tensor_results(first: int = 0) -> dict[int, Any]:
     return {position: result for position, result in results if issubclass(result.raw_type, torch.Tensor)}
 
 
+def tokens() -> int:
+    """How many inputs and outputs come before all others, to order the ops with effects."""
+    return len(_metadata().tokens)
+
+
 def mutated_inputs() -> list[int]:
     return [position for position, given in enumerate(_metadata().input_info) if given.mutates_data]
 
@@ -115,6 +120,13 @@ def outputs() -> ForwardOutputs:
     )
     constant = tuple(position for position, result in results.items() if not result.requires_grad)
     return ForwardOutputs(bases.stop, len(updates), differentiable, constant)
+
+
+def other_outputs() -> tuple[list[int], list[int]]:
+    """The inputs whose new values come before the results, and for each hidden base, a result that is a view of it."""
+    metadata, first_view = _metadata(), OutputType.alias_of_intermediate_save_as_output
+    based = [position for position, result in enumerate(metadata.output_info) if result.output_type is first_view]
+    return list(metadata.mutated_inp_runtime_indices), based
 
 
 def _has_own_gradient(result: Any) -> bool:

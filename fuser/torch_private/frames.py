@@ -6,7 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from traceback import walk_tb
 from types import CodeType
 from typing import Any, cast
@@ -129,16 +129,20 @@ def _marks_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name.startswith("_dynamo_")}
 
 
+def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> AbstractContextManager[None]:
+    return dimensions_dynamic([(tensor, range(tensor.dim())) for tensor in tensors])
+
+
 @contextmanager
-def sizes_dynamic(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Have Dynamo trace these tensors' sizes as symbols. The marks do not outlast the tracing; the user's own stay."""
-    unmarked = [tensor for tensor in tensors if not _marks_of(tensor)]
-    for tensor in unmarked:
-        vars(tensor).update(_dynamo_weak_dynamic_indices=set(range(tensor.dim())), _has_dynamo_dim_marking=True)
+def dimensions_dynamic(tensors: Sequence[tuple[torch.Tensor, Iterable[int]]]) -> Iterator[None]:
+    """Have Dynamo trace these sizes as symbols. The marks do not outlast the tracing; the user's own stay."""
+    unmarked = [(tensor, dims) for tensor, dims in tensors if not _marks_of(tensor)]
+    for tensor, dims in unmarked:
+        vars(tensor).update(_dynamo_weak_dynamic_indices=set(dims), _has_dynamo_dim_marking=True)
     try:
         yield
     finally:
-        for tensor in unmarked:
+        for tensor, _ in unmarked:
             vars(tensor).pop("_dynamo_weak_dynamic_indices", None)
             vars(tensor).pop("_has_dynamo_dim_marking", None)
 

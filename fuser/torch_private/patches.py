@@ -25,10 +25,11 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import graph_capture_wrappers, graph_compile
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import effects
@@ -88,6 +89,25 @@ def unused_subscripts_kept() -> Patch:
         original(output)
 
     return wrapped(OutputGraph, "remove_unused_graphargs", remove_unused)
+
+
+@contextmanager
+def transformed_frames_traced(under_vmap: bool) -> Iterator[None]:
+    """Dynamo would run a frame uncompiled under `vmap`, and since torch 2.14 also one that is given a dual tensor."""
+
+    def wrap(original: Any, *args: Any) -> Any:
+        with torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+            return original(*args)
+
+    def check_transforms(original: Any, translator: Any) -> None:
+        if not under_vmap:
+            original(translator)
+
+    with (
+        wrapped(VariableBuilder, "__call__", wrap),
+        wrapped(InstructionTranslator, "_throw_if_in_functorch", check_transforms),
+    ):
+        yield
 
 
 def graph_breaks_noted(note: Callable[[BaseException], None]) -> Patch:
@@ -184,6 +204,17 @@ def unused_checks_kept(can_fail: Callable[[fx.Node], bool]) -> Patch:
 def unused_draws_kept() -> Patch:
     """Tracing would drop a random op whose result is not used, though it moves the generator on."""
     return wrapped(fx.Node, "is_impure", lambda original, node, *args, **kwargs: original(node, impure_random=True))
+
+
+def backward_without_tangents() -> Patch:
+    """Inside a dual level, AOTAutograd would trace the gradients' tangents too, which it drops or fails on."""
+
+    @contextmanager
+    def in_backward(original: Any) -> Iterator[None]:
+        with original(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+            yield
+
+    return wrapped(graph_capture_wrappers, "set_partitioner_tag_is_backward", in_backward)
 
 
 def guarded_items_kept() -> Patch:

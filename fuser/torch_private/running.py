@@ -204,6 +204,27 @@ def without_subclass(value: Any) -> Any:
     return torch.Tensor._make_subclass(torch.Tensor, value)
 
 
+autocast_off = torch._C._DisableAutocast
+
+
+def gradient_end(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose gradient goes to `tensor`, but which does not keep its memory alive. Only a leaf is its own."""
+    if tensor.grad_fn is None:
+        return tensor
+    end = _alias(tensor, tensor.shape)  # Autograd does not take it for a view, which would hold its base.
+    end.data = tensor.new_empty(0)
+    return end
+
+
+_alias = without_wrapper(torch.ops.aten._unsafe_view.default)
+
+
+def edge_behind(end: torch.Tensor) -> tuple[Any, int]:
+    """For a `gradient_end`, the node that gets the gradient, and the place among that node's results."""
+    with torch.enable_grad():
+        return (end.grad_fn or _alias(end, end.shape).grad_fn).next_functions[0]
+
+
 def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
@@ -212,6 +233,14 @@ def has_dual_level() -> bool:
 
 backward_task = torch._C._current_graph_task_id
 backward_node = torch._C._current_autograd_node
+
+
+def will_use(node: Any) -> bool:
+    """Whether a gradient for this node leads to one that was asked for."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for the very leaves that `torch.autograd.grad` was given.
+        return True
 
 
 def is_hooked(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,9 @@ from fuser.frontend.dynamo.cache.programs import Found, place_of
 from fuser.frontend.dynamo.calling import overlap, repeated_results, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
 from fuser.frontend.dynamo.corrections.first import correct
+from fuser.frontend.dynamo.derivatives.asking import HigherDerivatives
+from fuser.frontend.dynamo.derivatives.subject import Subject
+from fuser.frontend.dynamo.derivatives.transformed import TransformedGraph
 from fuser.frontend.process import set_for_compiling
 from fuser.options import DEVICES, Options
 from fuser.runtime.program.records import Program
@@ -23,6 +26,7 @@ from fuser.runtime.python.autograd.wrapping import wrapped
 from fuser.runtime.python.executor import Executor
 from fuser.runtime.python.freezing.runner import FrozenRunner
 from fuser.torch_private import patches
+from fuser.torch_private.batching import innermost_transform, is_only_mapping
 from fuser.torch_private.running import has_dual_level
 
 patches.add_shape_rule_for_encoder_layers()
@@ -33,18 +37,28 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     refuse_tangents([each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes])
+    again = functools.partial(_derived_backend, mode, options)
+    transformed = TransformedGraph(module, again)
+    transformed.check(inputs)
+    if is_only_mapping():
+        return transformed
     repeating = repeated_results.drop_repeats(module)
-    compiled = repeating(_compiled(module, inputs, Options.read(options, mode)))
+    compiled = transformed.plain = _compiled(module, inputs, Options.read(options, mode), again)
 
     def call(*inputs: Any) -> Any:
-        if has_dual_level():  # `refuse_tangents` asks this too, but asking first saves a Python call.
-            refuse_tangents(inputs)
-        return compiled(*inputs)
+        return (transformed if has_dual_level() or innermost_transform() else compiled)(*inputs)
 
-    return call
+    return repeating(call)
 
 
-def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) -> Callable[..., Any]:
+def _derived_backend(mode: str | None, options: Any, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """What is derived from a graph has no weights of its own to freeze."""
+    return backend(module, inputs, mode=mode, options={**(options or {}), "freeze": False})
+
+
+def _compiled(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: Options, again: Callable[..., Any]
+) -> Callable[..., Any]:
     for device in {each.device.type for each in inputs if isinstance(each, torch.Tensor)}.difference(DEVICES):
         _warn_unfused(device)
     inputs = correct(module, inputs)
@@ -53,8 +67,10 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) 
         traced = found.traced
         with building(found.codes, settings.workers):
             backward = _cached_backward(found, traced.backward, settings) if traced.backward else None
-            results = traced.wrapping.gradients.results if traced.wrapping.gradients else None
-            compiled = wrapped(traced.wrapping, _executor(traced.forward, False, results), backward)
+            plan = traced.wrapping.gradients
+            higher = HigherDerivatives(Subject(module, found.recall, settings, again), inputs, plan) if plan else None
+            forward = _executor(traced.forward, False, plan.results if plan else None)
+            compiled = wrapped(traced.wrapping, forward, backward, higher)
         compiled = replay.on_failure(compiled, module, inputs, traced.wrapping.written)
         return overlap.guarded(compiled, module, inputs, traced.wrapping.written)
 
@@ -66,6 +82,7 @@ def _compiled(module: fx.GraphModule, inputs: Sequence[Any], settings: Options) 
         settings,
         lambda made, is_backward: _executor(made.program, is_backward, made.results),
         place,
+        backend=again,
     )
 
 

@@ -6,22 +6,25 @@ import dataclasses
 import functools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import CodeType
 from typing import Any
 
 import torch
 
 from fuser.frontend.dynamo import generation
-from fuser.frontend.dynamo.backend import backend
+from fuser.frontend.dynamo.backend import backend as fusers_backend
 from fuser.frontend.dynamo.calling import overlap
 from fuser.frontend.dynamo.corrections import from_data
+from fuser.frontend.dynamo.derivatives.transformed import CannotTransform
 from fuser.frontend.dynamo.methods import methods_of
 from fuser.frontend.process import collector_paused
 from fuser.options import MODES, Options
 from fuser.runtime.errors import FuserError, UsageError
 from fuser.runtime.interrupts import interrupted_safely
 from fuser.torch_private import fakes, frames, patches
+from fuser.torch_private.batching import is_only_mapping
+from fuser.torch_private.running import has_dual_level
 
 
 def compile(
@@ -40,7 +43,7 @@ def compile(
     Options.read(options, mode)  # A mistake is reported here, and not at the first call.
     if model is None:
         return functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, mode=mode, **options)
-    compiled = compile_with(backend, model, dynamic, fullgraph, MODES[mode or "default"] | options)
+    compiled = compile_with(fusers_backend, model, dynamic, fullgraph, MODES[mode or "default"] | options)
     if isinstance(model, torch.nn.Module):
         compile_forward = functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, mode=mode, **options)
         frames.add_methods(compiled, functools.partial(methods_of, compile_forward=compile_forward))
@@ -63,13 +66,24 @@ def compile_with(
     if not isinstance(dynamic, bool | None):
         raise UsageError(f"the argument 'dynamic' is {dynamic!r}; expected True, False or None")
     around = around or functools.partial(trace_frame, dynamic)
+    on_frame = functools.partial(_on_frame, around, backend is fusers_backend)  # A report's own backend does not.
     with interrupted_safely():
-        return frames.compile_frames(model, backend, options, dynamic, fullgraph, functools.partial(_on_frame, around))
+        return frames.compile_frames(model, backend, options, dynamic, fullgraph, on_frame)
 
 
-def _on_frame(around: frames.AroundTracing, code: CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
+def _on_frame(
+    around: frames.AroundTracing,
+    serves_transforms: bool,
+    code: CodeType,
+    arguments: list[Any],
+    trace: Callable[[], Any],
+) -> Any:
     with interrupted_safely(), collector_paused():
-        return around(code, arguments, functools.partial(_with_own_errors, trace))
+        traced = functools.partial(around, code, arguments, functools.partial(_with_own_errors, trace))
+        if serves_transforms and (is_only_mapping() or has_dual_level()):
+            with suppress(CannotTransform), patches.transformed_frames_traced(is_only_mapping()):
+                return traced()
+        return traced()
 
 
 def _with_own_errors(trace: Callable[[], Any]) -> Any:

@@ -39,6 +39,7 @@ class Halves:
     symbols: list[sympy.Symbol]
     sums: dict[Value, tuple[Value, ...]]  # These two are as in `Joint`, but hold backward's copies of the values.
     totals: dict[int, Value]
+    given: dict[Value, Value]  # for each of forward's values that is saved, backward's input
 
     @property
     def results(self) -> int:
@@ -53,7 +54,7 @@ def partition(joint: Joint, prices: Prices) -> Halves:
     tensors = list(dict.fromkeys([*buffers.values(), *targets, *joint.watched]))
 
     given = {buffer: replace(buffer, node=None, base=None) for buffer in tensors}
-    copier = _Copier(graph, {**given, **{value: given[buffer] for value, buffer in buffers.items()}}, given)
+    copier = Copier(graph, {**given, **{value: given[buffer] for value, buffer in buffers.items()}}, given)
     tangents = [replace(each, value=copier.value(each.value), offset=0) for each in graph.inputs[joint.primals :]]
     for node in joint.backward:
         copier.add(node)
@@ -63,9 +64,9 @@ def partition(joint: Joint, prices: Prices) -> Halves:
     forward = replace(graph, inputs=primals, nodes=saver.graph.nodes, outputs=[*results, *tensors])
     remove_dead_nodes(forward)
     made = [each for node in forward.nodes if node.op == "call" for each in (*node.outputs, *node.attrs["others"])]
-    known = _mentioned([[(each.value, each.offset) for each in primals], made])
+    known = mentioned([[(each.value, each.offset) for each in primals], made])
     taken = [*given.values(), *(each.value for each in tangents), *gradients]
-    shared = known.keys() & _mentioned([taken, [(node.attrs, node.outputs) for node in copier.nodes]])
+    shared = known.keys() & mentioned([taken, [(node.attrs, node.outputs) for node in copier.nodes]])
     objects = [each for each in known if each in shared and isinstance(each, Opaque)]
     symbols = sorted(shared.difference(objects), key=sizes.show)
     forward.outputs += [*objects, *symbols]
@@ -77,10 +78,12 @@ def partition(joint: Joint, prices: Prices) -> Halves:
     copies = copier.copies
     sums = {copies[it]: tuple(copies.get(t, t) for t in terms) for it, terms in joint.sums.items() if it in copies}
     totals = {position: copies[it] for position, it in joint.totals.items() if it in copies}
-    return Halves(forward, backward, tensors, objects, symbols, sums, totals)
+    saved = {it: copy for it, copy in given.items() if it.memory not in joint.changing}
+    saved |= {value: given[buffer] for value, buffer in buffers.items()}
+    return Halves(forward, backward, tensors, objects, symbols, sums, totals, saved)
 
 
-def _mentioned(tree: Any) -> dict[Any, None]:
+def mentioned(tree: Any) -> dict[Any, None]:
     """The symbols and opaque values that occur in `tree`."""
     found = dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Opaque))
     layouts = ((leaf.shape, leaf.strides) if isinstance(leaf, Value) else leaf for leaf in leaves(tree))
@@ -113,7 +116,7 @@ class _Saver(Emitter):
         return copy
 
 
-class _Copier:
+class Copier:
     """Makes backward's copies of nodes. A value that was not saved is recomputed when it is first needed."""
 
     def __init__(self, graph: Graph, saved: dict[Value, Value], targets: dict[Value, Value]) -> None:

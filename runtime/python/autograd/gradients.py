@@ -6,9 +6,9 @@ infinity is NaN. So there is a backward program for each set of results that hav
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -48,36 +48,44 @@ class Gradients:
     # For `independent_results`, by place in `of_results`. Both are empty if every two results share work.
     shares: tuple[int, ...] = ()  # a bit for each result that goes through an op with saved tensors as this one does
     needs: tuple[int, ...] = ()  # a bit for each saved tensor that its backward program may read
+    unsaved: tuple[int, ...] = ()  # the inputs that forward leaves as they are, and that backward does not have
+
+
+class Higher(Protocol):
+    """Answers the backward passes that no program can: those with `create_graph=True`, a batch or tangents."""
+
+    def hold(self, inputs: Sequence[Any]) -> Any:
+        """What a call's node must keep for that."""
+
+    def backward(self, held: Any, saved: Sequence[Any], given: Mapping[int, Any]) -> Mapping[int, Any]:
+        """`saved` is as a backward program takes it. The gradients are by the positions of outputs, and of inputs."""
 
 
 def refuse_tangents(values: Sequence[Any]) -> None:
     """Kernels read only the primal part of a dual tensor."""
-    if running.has_dual_level() and any(map(_is_dual, values)):
+    if running.has_dual_level() and any(map(is_dual, values)):
         raise AutogradError(
             "fuser does not support forward-mode derivatives (dual tensors) that enter or leave compiled code. "
             "Call torch.func.jvp inside the function that you compile, or make this call uncompiled"
         )
 
 
-def _is_dual(value: Any) -> bool:
+def is_dual(value: Any) -> bool:
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return is_dense and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
 
 
-def check_backward(gradients: Sequence[Any]) -> None:
-    if torch.is_grad_enabled():  # Autograd would take a program's results for constants, and say nothing.
-        raise AutogradError(
-            "fuser does not support double backward (create_graph=True) of compiled code. "
-            "Take the inner derivative with torch.func.grad inside the function that you compile, "
-            "or make this call uncompiled"
-        )
-    for gradient in gradients:
-        if gradient is not None and running.is_batched(gradient):
-            raise AutogradError(
-                "fuser does not support batched gradients (is_grads_batched=True, vectorize=True or vmap) of compiled "
-                "code. Call torch.func.jacrev inside the function that you compile, or make this call uncompiled"
-            )
-    refuse_tangents(gradients)
+def is_plain_backward(gradients: Sequence[Any]) -> bool:
+    """Whether a program can answer it. Autograd would take a program's results for constants, and say nothing."""
+    if torch.is_grad_enabled() or any(each is not None and running.is_batched(each) for each in gradients):
+        return False
+    return not (running.has_dual_level() and any(map(is_dual, gradients)))
+
+
+def plain_gradient(gradient: Any) -> torch.Tensor:
+    if (plain := running.as_plain_gradient(gradient)) is None:
+        raise UnsupportedError(f"the gradient of a plain tensor is a {type(gradient).__name__}")
+    return plain
 
 
 def run_backward(
@@ -87,9 +95,7 @@ def run_backward(
     given = 0
     for bit, gradient in enumerate(gradients):
         if gradient is not None:
-            args.append(running.as_plain_gradient(gradient))
-            if args[-1] is None:
-                raise UnsupportedError(f"the gradient of a plain tensor is a {type(gradient).__name__}")
+            args.append(plain_gradient(gradient))
             given |= 1 << bit
     gradients.clear()
     gradient = None

@@ -18,8 +18,9 @@ from typing import Any
 
 import torch
 
+from fuser.runtime.errors import AutogradError
 from fuser.runtime.python.autograd import independent_results
-from fuser.runtime.python.autograd.gradients import Backward, Gradients, check_backward, run_backward
+from fuser.runtime.python.autograd.gradients import Backward, Gradients, is_plain_backward, run_backward
 from fuser.torch_private import running
 
 SavedBy = Callable[[Any], list[Any]]  # From the graph's node, the arguments that backward takes before the gradients.
@@ -87,7 +88,11 @@ def _shares(call: _Call, present: _Pass, level: int, given: Sequence[Any]) -> di
     bits = [bit for bit in call.plan.levels[level - 1] if present.watched >> bit & 1]
     if not bits or all(each is None for each in present.gradients):
         return {}
-    check_backward(present.gradients)
+    if not is_plain_backward(present.gradients):
+        raise AutogradError(
+            "fuser cannot show the gradient of a result that the compiled code also uses, in a backward pass with "
+            "create_graph=True, a batch or tangents. Compile the code before and after that result separately"
+        )
     wanted = sum(1 << bit for bit in bits)
     if present.saved is None:  # Detached, since a saved result would lead back to the node that holds this pass.
         present.saved = tuple(t.detach() if t is not None and t.grad_fn else t for t in call.node.saved_tensors)

@@ -14,7 +14,7 @@ import torch
 from fuser.runtime.errors import AutogradError
 from fuser.runtime.program.records import Program
 from fuser.runtime.python.autograd import inner_results
-from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
+from fuser.runtime.python.autograd.gradients import Backward, Gradients, Higher, Runner, is_plain_backward, run_backward
 from fuser.runtime.python.autograd.results import separated
 from fuser.torch_private import running
 
@@ -38,10 +38,16 @@ class TracedPrograms:
     request: tuple[int, ...] = ()  # the `Request` that it answers
 
 
-def wrapped(wrapping: Wrapping, forward: Runner, backward: Backward | None) -> Callable[..., Sequence[Any]]:
+def wrapped(
+    wrapping: Wrapping, forward: Runner, backward: Backward | None, higher: Higher | None
+) -> Callable[..., Sequence[Any]]:
     versioned, dynamic = wrapping.versioned, [(position, set(dims)) for position, dims in wrapping.dynamic]
     forward = hiding_views(forward, wrapping.sole_views)
-    run = _with_gradients(wrapping.gradients, forward, backward) if wrapping.gradients and backward else None
+    run = (
+        _with_gradients(plan, forward, backward, higher)
+        if (plan := wrapping.gradients) and backward and higher
+        else None
+    )
 
     def call(*inputs: Any) -> Sequence[Any]:
         if versioned:  # Before forward, which may save them with their new versions.
@@ -82,18 +88,20 @@ def _saved_by(ctx: Any) -> list[Any]:
     return [*ctx.numbers, *ctx.saved_tensors]
 
 
-def _with_gradients(plan: Gradients, run_forward: Runner, backward: Backward) -> Callable[..., Sequence[Any]]:
-    numbers_from = plan.results + plan.saved
+def _with_gradients(
+    plan: Gradients, run_forward: Runner, backward: Backward, higher: Higher
+) -> Callable[..., Sequence[Any]]:
+    numbers_from, hold = plan.results + plan.saved, higher.hold
 
     class Fuser(torch.autograd.Function):
-        """Its first argument is all the inputs, and the others are those that get a gradient."""
+        """It takes all the inputs, what `higher` holds of them, and then the inputs that get a gradient."""
 
         boxed_grads_call = True  # Where PyTorch knows this, backward can free a gradient after its last use.
 
         @staticmethod
-        def forward(ctx: Any, inputs: Sequence[Any], *differentiable: torch.Tensor) -> tuple[Any, ...]:
+        def forward(ctx: Any, inputs: Sequence[Any], held: Any, *differentiable: torch.Tensor) -> tuple[Any, ...]:
             outputs = running.as_traced(run_forward, list(inputs))
-            results, ctx.numbers = outputs[: plan.results], outputs[numbers_from:]
+            results, ctx.numbers, ctx.held = outputs[: plan.results], outputs[numbers_from:], held
             running.save(ctx, outputs[plan.results : numbers_from])
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*(results[position] for position in plan.constant))
@@ -107,19 +115,22 @@ def _with_gradients(plan: Gradients, run_forward: Runner, backward: Backward) ->
             boxed.clear()
             if all(each is None for each in gradients):
                 inner_results.take_complete(ctx)
-                return (None,) * (1 + len(plan.of_inputs))
-            check_backward(gradients)
+                return (None,) * (2 + len(plan.of_inputs))
             if torch.are_deterministic_algorithms_enabled() and not plan.is_deterministic:
                 raise AutogradError("call torch.use_deterministic_algorithms before the compiled forward pass")
             saved = [*ctx.numbers, *running.take_saved(ctx)]
+            if not is_plain_backward(gradients):
+                inner_results.take_complete(ctx)
+                present = {position: each for position, each in zip(plan.of_results, gradients) if each is not None}
+                return None, None, *map(higher.backward(ctx.held, saved, present).get, plan.of_inputs)
             outputs = run_backward(backward, saved, gradients, inner_results.take_complete(ctx) if plan.levels else 0)
-            return None, *(outputs[position] for position in plan.of_inputs)
+            return None, None, *(outputs[position] for position in plan.of_inputs)
 
     def run(inputs: Sequence[Any]) -> Sequence[Any]:
         if not torch.is_grad_enabled():
             with torch.enable_grad():  # as the traced code did
                 return run(inputs)
-        results = Fuser.apply(inputs, *[inputs[position] for position in plan.of_inputs])
+        results = Fuser.apply(inputs, hold(inputs), *[inputs[position] for position in plan.of_inputs])
         return separated(plan, backward, _saved_by, results) if len(plan.of_results) > 1 else results
 
     return run

@@ -215,33 +215,37 @@ def test_a_result_from_the_middle_of_a_repeated_block():
     assert_close(outcome(fuser.compile(fn, dynamic=False)), outcome(fn))
 
 
-@every_way
-def test_other_derivatives_are_refused_by_name(how):
-    fast, x = how(lambda x: (F.silu(x * 2),)), torch.randn(3, requires_grad=True)
-    with pytest.raises(fuser.UnsupportedError, match="double backward"):
-        torch.autograd.grad(fast(x)[0].sum(), x, create_graph=True)
-    with pytest.raises(fuser.UnsupportedError, match="batched gradients"):
-        torch.autograd.grad(fast(x)[0], x, torch.eye(3), is_grads_batched=True)
-    with forward_ad.dual_level():
-        (y,) = fast(x)
-        with pytest.raises(fuser.UnsupportedError, match="forward-mode"):
-            torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones(3), torch.ones(3)))
-        with pytest.raises(fuser.UnsupportedError, match="forward-mode"):
-            fast(forward_ad.make_dual(x, torch.ones(3)))
+@pytest.mark.parametrize("how", [from_the_cache, never_cached])
+def test_every_kind_of_node_has_a_second_derivative(how):
+    def fn(x):
+        return (F.silu(x * 2),)
+
+    def curvature(run):
+        return torch.autograd.grad(torch.autograd.grad(run(x)[0].sum(), x, create_graph=True)[0].sum(), x)
+
+    x = torch.randn(3, requires_grad=True)
+    assert_close(curvature(how(fn, dynamic=False)), curvature(fn))
+
+
+def test_an_inner_result_s_gradient_cannot_be_differentiated():
+    h, y = fuser.compile(lambda x: (h := x.exp(), h.sin()))(torch.randn(3, requires_grad=True))
+    with pytest.raises(fuser.UnsupportedError, match="result that the compiled code also uses"):
+        torch.autograd.grad(y.sum(), h, create_graph=True)
 
 
 def test_a_tangent_is_never_dropped():
-    x, fast = torch.randn(3), fuser.compile(lambda x: x.sin() * 2)
+    x, adds = torch.randn(3), fuser.compile(lambda x, y: y.add_(x))
     program, makes_one = (
         fuser.export(lambda x: x.sin(), (x,)),
         fuser.compile(lambda x: forward_ad.make_dual(x, x).sin()),
     )
-    fast(x)
+    adds(x, x.clone())
     with forward_ad.dual_level():
-        assert_close(fast(x), x.sin() * 2)
-        for run, given in (fast, forward_ad.make_dual(x, x)), (program, forward_ad.make_dual(x, x)), (makes_one, x):
+        dual = forward_ad.make_dual(x, x)
+        assert_close(adds(x, x.clone()), x * 2)
+        for run, given in (adds, (dual, x.clone())), (program, (dual,)), (makes_one, (x,)):
             with pytest.raises(fuser.UnsupportedError, match="forward-mode"):
-                run(given)
+                run(*given)
 
 
 class Tagged(torch.Tensor):

@@ -166,14 +166,6 @@ def test_saved_tensors_are_freed_as_backward_goes():
     assert {3, 2, 1, 0} <= {*alive, 3}
 
 
-@pytest.mark.parametrize("fn", [lambda x: x.sin().square(), lambda x: (x * 2).relu() * 3])
-def test_double_backward_says_that_it_is_not_supported(fn):
-    (x,) = leaves(5)
-    with pytest.raises(RuntimeError, match="double backward"):
-        (gradient,) = torch.autograd.grad(fuser.compile(fn)(x).sum(), x, create_graph=True)
-        gradient.sum().backward()
-
-
 def test_a_checkpoint_computes_attention_again():
     def attend(x):
         return F.scaled_dot_product_attention(x.sin(), x, x).tanh()

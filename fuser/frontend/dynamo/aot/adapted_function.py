@@ -6,13 +6,14 @@ own, so that class is changed to ask for backward as `runtime/python/autograd/wr
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fuser.runtime.python.autograd import inner_results
-from fuser.runtime.python.autograd.gradients import Backward, Gradients, Runner, check_backward, run_backward
+from fuser.runtime.python.autograd.gradients import Backward, Gradients, Higher, Runner, is_plain_backward, run_backward
 from fuser.runtime.python.autograd.results import separated
 from fuser.torch_private import autograd_function, running
 
@@ -20,14 +21,21 @@ Apply = Callable[..., Sequence[Any]]
 _UNUSED_PARTS = "unused_parts"  # an attribute of the autograd node: see `taking_every_gradient`
 
 
-def adapted(apply: Apply, plan: Gradients | None, backward: Backward | None) -> Apply:
+def adapted(apply: Apply, plan: Gradients | None, backward: Backward | None, higher: Higher) -> Apply:
     """Changes the class whose `apply` this is, and returns what to call in its place."""
     if autograd_function.has_compiled_autograd():  # It traces the class as PyTorch made it.
         return apply
-    autograd_function.wrap_methods(apply, _forward, _backward)
-    if not (plan and len(plan.of_results) > 1 and backward):
+    autograd_function.wrap_methods(apply, _forward, functools.partial(_backward, higher))
+    if not (plan and plan.of_results and backward):
         return apply
-    return lambda *inputs: separated(plan, backward, autograd_function.saved_by, apply(*inputs))
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        results = apply(*inputs)
+        if node := results[plan.of_results[0]].grad_fn:
+            node.held = higher.hold(inputs)
+        return separated(plan, backward, autograd_function.saved_by, results) if len(plan.of_results) > 1 else results
+
+    return call
 
 
 def _forward(original: Callable[..., Any], ctx: Any, *inputs: Any) -> Any:
@@ -36,12 +44,16 @@ def _forward(original: Callable[..., Any], ctx: Any, *inputs: Any) -> Any:
 
 
 @torch.compiler.disable
-def _backward(original: Callable[..., Any], ctx: Any, *given: Any) -> Any:
+def _backward(higher: Higher, original: Callable[..., Any], ctx: Any, *given: Any) -> Any:
     is_one_list = isinstance(given[0], list)  # as newer versions of PyTorch pass the gradients
     gradients = given[0] if is_one_list else list(given)
     if all(gradient is None for gradient in gradients):
         return (None,) * len(ctx.needs_input_grad)
-    check_backward(gradients)
+    if not is_plain_backward(gradients):
+        inner_results.take_complete(ctx)
+        present = {position: each for position, each in enumerate(gradients) if each is not None}
+        found = higher.backward(getattr(ctx, "held", None), autograd_function.saved_by(ctx), present)
+        return tuple(map(found.get, range(len(ctx.needs_input_grad))))
     gradients[:] = map(running.without_subclass, gradients)
     of_inputs = original(ctx, gradients) if is_one_list else original(ctx, *gradients)
     if not (unused := vars(ctx).pop(_UNUSED_PARTS, None)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,28 +16,33 @@ from fuser.aten.importer.importer import Importer
 from fuser.aten.importer.joint_graph import import_joint, phase_of, sums_of_gradients
 from fuser.aten.importer.sources import is_weight, users_name
 from fuser.aten.importer.traced_sizes import guard_ones
-from fuser.frontend.dynamo import regions
 from fuser.frontend.dynamo.aot import adapted_function, returned_views, wrappers
 from fuser.frontend.dynamo.aot.stand_ins import stand_ins
 from fuser.frontend.dynamo.cache.programs import Place
 from fuser.frontend.dynamo.calling import overlap, partial_gradients, replay
 from fuser.frontend.dynamo.calling.lazy_backward import compiled_once
-from fuser.frontend.dynamo.corrections import foreach, permuted_writes, seeded_blocks, unfolds
+from fuser.frontend.dynamo.calling.repeated_results import drop_repeats
+from fuser.frontend.dynamo.corrections import seeded_blocks
+from fuser.frontend.dynamo.corrections.first import correct
 from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
+from fuser.frontend.dynamo.derivatives.asking import HigherDerivatives, NoHigherDerivatives
+from fuser.frontend.dynamo.derivatives.names import input_name, named_values
+from fuser.frontend.dynamo.derivatives.subject import Interface, Subject
 from fuser.frontend.dynamo.describing.graphs import is_plain
 from fuser.frontend.dynamo.repeats import stamping
-from fuser.frontend.dynamo.to_aten import trace_to_aten
+from fuser.frontend.dynamo.to_aten import corrected, trace_to_aten
 from fuser.graph.ir import Graph, Phase
 from fuser.options import DEVICES, Options
 from fuser.passes.partition.halves import Halves
 from fuser.passes.partition.independence import independence
+from fuser.passes.partition.recall import Recall, recall_of
 from fuser.passes.partition.requests import BackwardGraph
 from fuser.pipeline import Compilation, compiling, split_joint
-from fuser.runtime.python.autograd.gradients import Backward, Gradients, Request, Runner
+from fuser.runtime.python.autograd.gradients import Backward, Gradients, Higher, Request, Runner
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
+from fuser.runtime.python.executor import Executor
 from fuser.torch_private import aot_autograd, autograd_function, context, forward_metadata, patches, state
 
-CORRECTIONS = (foreach.one_by_one, unfolds.as_slices, permuted_writes.through_a_copy)
 MakeRunner = Callable[[Compilation, bool], Runner]  # The flag says whether it is a backward graph.
 
 
@@ -47,14 +53,17 @@ def compile_traced(
     make_runner: MakeRunner,
     place: Place | None = None,
     for_report: bool = False,
+    backend: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Trace Dynamo's graph to ATen ops, compile it, and return what to call in its place.
 
     Given a `place` in the cache, the programs are stored there and called directly, unless they need AOTAutograd's
-    wrappers. With `for_report`, backward is compiled at once, and graphs keep their ATen nodes.
+    wrappers. With `for_report`, backward is compiled at once, and graphs keep their ATen nodes. `backend`
+    compiles any higher derivatives.
     """
     refuse_writes(module)
-    stages, corrected = _Stages(module, inputs, options, make_runner, place, for_report), _corrected(module, options)
+    backend = backend or functools.partial(_with_no_cache, options)
+    stages = _Stages(module, inputs, options, make_runner, place, for_report, backend)
 
     def trace(graph: fx.GraphModule) -> Callable[..., Any]:
         with (
@@ -65,7 +74,7 @@ def compile_traced(
             return trace_to_aten(graph, inputs, stages.forward, stages.backward, stages.partition)
 
     try:
-        compiled = _traced(corrected, trace, options)
+        compiled = _traced(corrected(module, options), trace, options)
     except RuntimeError as error:
         if not aot_autograd.has_no_common_base(error) or overlap.can_retrace():
             raise
@@ -74,7 +83,7 @@ def compile_traced(
         stages.run_backward(stages.whole.everything)
     if place and stages.wrapping and stages.run_forward and place.note_guards():
         stages.keep_if_whole()
-        compiled = wrapped(stages.wrapping, stages.run_forward, stages.run_backward)
+        compiled = wrapped(stages.wrapping, stages.run_forward, stages.run_backward, stages.higher)
     compiled = partial_gradients.guarded(compiled, module, stages.has_subclasses)
     compiled = replay.on_failure(compiled, module, inputs, stages.written)
     return overlap.guarded(compiled, module, inputs, stages.written, stages.has_merged_inputs)
@@ -94,12 +103,14 @@ def _traced(
         return trace(module)
 
 
-def _corrected(module: fx.GraphModule, options: Options) -> fx.GraphModule:
-    rules = [*CORRECTIONS]
-    if not options.eager_random:
-        rules.append(seeded_blocks.with_a_seed)
-    found = (match(node) for node in module.graph.nodes for match in rules)
-    return regions.replaced(module, list(filter(None, found)))
+def _with_no_cache(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The backend for the higher derivatives of a report's graph, which are not part of the report."""
+
+    def runner(made: Compilation, is_backward: bool) -> Runner:
+        return Executor(made.program, trust_inputs=not is_backward).consume
+
+    repeating = drop_repeats(module)
+    return repeating(compile_traced(module, correct(module, inputs), options, runner))
 
 
 class _Stages:
@@ -118,6 +129,7 @@ class _Stages:
         make_runner: MakeRunner,
         place: Place | None,
         for_report: bool,
+        backend: Callable[..., Any],
     ) -> None:
         self.options, self.make_runner, self.place, self.for_report = options, make_runner, place, for_report
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -138,7 +150,14 @@ class _Stages:
         self.wrapping: Wrapping | None = None
         self.run_forward: Runner | None = None
         self.run_backward: Backward | None = None
+        self.recall: Recall | None = None
+        self.subject, self.inputs = Subject(module, self.recall_with_examples, options, backend), inputs
+        self.higher: Higher = NoHigherDerivatives("PyTorch has split its forward and backward passes itself")
         self.compilations: list[Compilation] = []  # held until they are stored in the cache
+
+    def recall_with_examples(self) -> tuple[Recall, Examples]:
+        assert self.recall is not None
+        return self.recall, self.examples
 
     def importer(self, aten: fx.GraphModule, is_backward: bool = False) -> Importer:
         """Completes and checks a graph that AOTAutograd has traced, and returns an importer for it."""
@@ -184,7 +203,8 @@ class _Stages:
             )
             codes = [code.name for each in made for code in codes_to_build(each.launches, self.options)]
             others = (self.whole, self.examples) if self.whole and len(self.whole.gradients) > 1 else None
-            place.keep(traced, [len(each.kernels) for each in made], codes, others)
+            recall = self.recall_with_examples() if self.recall else None
+            place.keep(traced, [len(each.kernels) for each in made], codes, others, recall)
 
     def backward_graph(self, aten: fx.GraphModule, graph: Graph, first_output: int, sums: Any) -> BackwardGraph:
         """`graph` ends with the same inputs as `aten`, whose outputs from `first_output` on are gradients."""
@@ -205,6 +225,7 @@ class _Stages:
             importer.keep_traced()
         self.halves = split_joint(imported, self.options, importer.b.examples)
         self.whole = self.backward_graph(joint, self.halves.backward, results, self.halves.sums)
+        self.recall = recall_of(self.halves, named_values(importer))
         self.has_subclasses = autograd_function.has_subclasses(joint.graph)
         return stand_ins(importer, self.halves, results)
 
@@ -235,6 +256,8 @@ class _Stages:
                 shares, needs = independence(self.whole, len(self.halves.symbols), len(self.halves.tensors))
                 self.plan = replace(self.plan, levels=self.whole.levels(), shares=shares, needs=needs)
             self.run_backward = self.lazy_backward(self.whole)
+            self.higher = self.higher_derivatives(len(examples) - forward_metadata.tokens())
+        self.inputs = ()
         if not self.has_merged_inputs and (found := wrappers.plain_wrapping()):
             self.wrapping = wrappers.completed(replace(found, sole_views=views), self.plan, graph, self.halves)
         self.run_forward = self.runner(graph, is_backward=False)
@@ -244,6 +267,19 @@ class _Stages:
         if self.common_bases:
             run = overlap.checking_bases(run, {position: examples[position] for position in self.common_bases})
         return aot_autograd.takes_a_list(run if self.takes_plain_tensors else without_subclasses(run))
+
+    def higher_derivatives(self, inputs: int) -> Higher:
+        """It completes `plan`. `inputs` counts those of the graph's autograd node."""
+        assert self.plan and self.recall
+        if self.has_subclasses or not self.takes_plain_tensors:
+            return NoHigherDerivatives("it has sparse tensors, or subclasses of Tensor")
+        if inputs != len(self.inputs):
+            return NoHigherDerivatives("it writes to an argument that overlaps another")
+        tensors = (i for i, each in enumerate(self.inputs) if isinstance(each, torch.Tensor) and i not in self.written)
+        known = set(self.recall.names)
+        self.plan = replace(self.plan, unsaved=tuple(i for i in tensors if input_name(i) not in known))
+        subject = replace(self.subject, interface=Interface(*forward_metadata.other_outputs()))
+        return HigherDerivatives(subject, self.inputs, self.plan)
 
     def backward(self, aten: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         if not (self.whole and self.run_backward):  # PyTorch has partitioned it.
@@ -257,4 +293,4 @@ class _Stages:
 
     def adapt_function(self, apply: adapted_function.Apply) -> adapted_function.Apply:
         plan = self.plan if self.halves and not self.has_subclasses else None  # Only then is it of autograd's results.
-        return adapted_function.adapted(apply, plan, self.run_backward)
+        return adapted_function.adapted(apply, plan, self.run_backward, self.higher)

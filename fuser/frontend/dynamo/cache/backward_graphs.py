@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.assembly.launches import Examples
+from fuser.passes.partition.recall import Recall
 from fuser.passes.partition.requests import BackwardGraph
 from fuser.runtime.python.support.users_kernel import UsersKernel
 from fuser.symbolic import sizes
 
 
-def to_bytes(whole: BackwardGraph, examples: Examples, kernels: Sequence[UsersKernel]) -> bytes:
+def to_bytes(whole: BackwardGraph | Recall, examples: Examples, kernels: Sequence[UsersKernel]) -> bytes:
     """`kernels` are the user's Triton kernels. They are stored by position, and `from_bytes` is given them again."""
 
     class Pickler(pickle.Pickler):
@@ -32,7 +33,7 @@ def to_bytes(whole: BackwardGraph, examples: Examples, kernels: Sequence[UsersKe
     return file.getvalue()
 
 
-def from_bytes(data: bytes, kernels: Sequence[UsersKernel]) -> tuple[BackwardGraph, Examples]:
+def from_bytes(data: bytes, kernels: Sequence[UsersKernel]) -> tuple[Any, Examples]:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             is_kernel = (module, name) == (__name__, _users_kernel.__name__)

@@ -34,6 +34,7 @@ from fuser.torch_private.context import SizeGuards
 
 if TYPE_CHECKING:
     from fuser.assembly.launches import Examples
+    from fuser.passes.partition.recall import Recall
     from fuser.passes.partition.requests import BackwardGraph
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class Found:
     traced: TracedPrograms
     codes: dict[Code, str]  # to build before the first call
     pickled: bytes
+    pickled_recall: bytes
     users_kernels: Sequence[UsersKernel]
     lines: Mapping[str, str]  # from the user's lines when the entry was stored, to those lines now
 
@@ -64,6 +66,11 @@ class Found:
         from fuser.frontend.dynamo.cache import backward_graphs
 
         return backward_graphs.from_bytes(self.pickled, self.users_kernels)
+
+    def recall(self) -> tuple[Recall, Examples]:
+        from fuser.frontend.dynamo.cache import backward_graphs
+
+        return backward_graphs.from_bytes(self.pickled_recall, ())
 
     def relocated(self, record: T) -> T:
         return _relocated(record, self.lines)
@@ -88,7 +95,8 @@ class Place:
     def entries(self) -> Iterator[tuple[str, dict[str, Any] | None, bytes]]:
         """Each entry's name, its header (None if the entry is free) and the rest.
 
-        An entry is a line of JSON for its header, a line with the programs, and then perhaps a pickled backward graph.
+        An entry is a line of JSON for its header, a line with the programs, and then perhaps two pickles: the backward
+        graph, and the part of it that higher derivatives need.
         """
         for name in self.names:
             head, _, body = (self.cache.read("programs", name) or b"null").partition(b"\n")
@@ -106,7 +114,9 @@ class Place:
                     count_graph(groups, is_cached=True)
                 _log.info("found a graph's programs as %s", self.names[0][:16])
                 first = {code: code.name for code in codes if code.name in head["codes"]}
-                return Found(traced, first, pickled, self.users_kernels, lines)
+                return Found(
+                    traced, first, pickled[: head["pickled"]], pickled[head["pickled"] :], self.users_kernels, lines
+                )
         return None
 
     def note_guards(self) -> bool:
@@ -120,6 +130,7 @@ class Place:
         groups: Sequence[int],
         codes: Sequence[str],
         backward: tuple[BackwardGraph, Examples] | None,
+        recall: tuple[Recall, Examples] | None,
     ) -> None:
         """`groups` counts each program's kernels, and `codes` names the code to build before the first call."""
         from fuser.frontend.dynamo.cache import backward_graphs
@@ -129,12 +140,15 @@ class Place:
         try:
             body = saving.to_json(rewritten(traced, self.without_kernel) if self.users_kernels else traced)
             pickled = backward_graphs.to_bytes(*backward, self.users_kernels) if backward else b""
+            recalling = backward_graphs.to_bytes(*recall, ()) if recall else b""
         except (UnsupportedError, pickle.PicklingError, RecursionError) as reason:
             _log.info("a graph is not cached, because %s", reason)
             return
         free = (name for name, head, _ in self.entries() if not head or head["guards"] == self.guards)
-        head = json.dumps({"guards": self.guards, "lines": self.lines, "groups": groups, "codes": codes})
-        self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}\n".encode() + pickled)
+        head = json.dumps(
+            {"guards": self.guards, "lines": self.lines, "groups": groups, "codes": codes, "pickled": len(pickled)}
+        )
+        self.cache.write("programs", next(free, self.names[-1]), f"{head}\n{body}\n".encode() + pickled + recalling)
 
     def without_kernel(self, record: Any) -> Any:
         """A user's kernel cannot be stored, so its position is. Any graph with this key has it at that position."""

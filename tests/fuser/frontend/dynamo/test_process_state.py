@@ -60,7 +60,7 @@ def test_ctrl_c_waits_for_an_import_and_leaves_the_next_compilation_whole(tmp_pa
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     (tmp_path / "interrupted_import.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\ndone = True\n")
     monkeypatch.syspath_prepend(tmp_path)
-    handler, x, corrected = signal.getsignal(signal.SIGINT), torch.randn(3), stages._corrected
+    handler, x, corrected = signal.getsignal(signal.SIGINT), torch.randn(3), stages.corrected
 
     def fn(x):
         with torch.enable_grad(), torch.autocast("cpu"):
@@ -69,7 +69,7 @@ def test_ctrl_c_waits_for_an_import_and_leaves_the_next_compilation_whole(tmp_pa
     fast = fuser.compile(fn)
     with torch.compiler.config.patch(force_disable_caches=True):
         for interrupt in lambda: importlib.import_module("interrupted_import"), _thread.interrupt_main:
-            monkeypatch.setattr(stages, "_corrected", lambda *args, first=interrupt: (first(), corrected(*args))[1])
+            monkeypatch.setattr(stages, "corrected", lambda *args, first=interrupt: (first(), corrected(*args))[1])
             with pytest.raises(KeyboardInterrupt):
                 fast(x)
             torch.compiler.reset()

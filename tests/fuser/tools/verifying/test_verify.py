@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fuser
 from fuser.aten.rules import registry
-from fuser.frontend.dynamo.aot import stages
+from fuser.frontend.dynamo import to_aten
 from fuser.frontend.dynamo.regions import Region
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.targets.c import vectors
@@ -120,7 +120,7 @@ def test_a_fault_outside_the_kernels_is_no_ok(monkeypatch):
     def wrongly(node):
         return Region([node], [node], lambda x: [x.cos()], node.args) if node.target == "sin" else None
 
-    monkeypatch.setattr(stages, "CORRECTIONS", [wrongly])
+    monkeypatch.setattr(to_aten, "CORRECTIONS", [wrongly])
     result = fuser.verify(lambda x: x.sin(), (torch.randn(5, 3),))
     assert str(result).startswith("Wrong: the results are not eager's")
     assert not result
