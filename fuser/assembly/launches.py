@@ -132,13 +132,18 @@ def _follow(
 ) -> bool:
     """Try to chain a small reduction to the previous launch, and return whether that was done.
 
-    The previous launch must be a reduction too. For example, the mean of a loss is chained to the rows' losses.
+    The previous launch must be a reduction or a product. For example, the mean of a loss is chained to the rows'
+    losses, and in decoding a norm is chained to the product before it.
     """
     before = launches[-1] if launches else None
     if not isinstance(before, PlannedLaunch) or before.is_followed or len(groups) > 1:
         return False
     every = [*before.groups, *groups]
-    if not all(each in usual and each.group.kind == Kind.REDUCTION and usual[each].variant.steps for each in every):
+    if not all(
+        each in usual and usual[each].variant.steps and not usual[each].variant.calls_a_library for each in every
+    ):
+        return False
+    if groups[0].group.kind != Kind.REDUCTION or not all(_can_lead(each, usual[each]) for each in before.groups):
         return False
     *members, follower = (usual[each] for each in every)
     last, *more = follower.variant.steps
@@ -157,6 +162,12 @@ def _follow(
         return False
     launches[-1] = PlannedLaunch(kernel, every, [each.kernel for each in (*members, follower)], way.variant, True)
     return True
+
+
+def _can_lead(fused: Fused, usual: Member) -> bool:
+    """A chain has no rivals, and autotuning a product matters more than a launch."""
+    is_a_product = any(node.op == "contract" for node in fused.nodes) and not fused.group.is_attention
+    return not usual.variant.rivals if is_a_product else fused.group.kind == Kind.REDUCTION
 
 
 def codes_to_build(launches: Sequence[PlannedLaunch], options: Options) -> dict[Code, str]:

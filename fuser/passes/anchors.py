@@ -39,6 +39,7 @@ class _Work:
     depth: int = 0
     bytes_from: Mapping[Value, float] = field(default_factory=dict)
     multiplies: bool = False  # It takes a matrix product.
+    picks_rows: bool = False  # It takes rows from a table, as an embedding does.
 
 
 def _elements(value: Value) -> int:
@@ -75,7 +76,9 @@ def _work_of(node: Node, known: Mapping[Value, _Work], prices: Prices) -> _Work:
         depth, multiplies = max(depth, work.depth + 1), multiplies or work.multiplies
         for buffer, amount in work.bytes_from.items():
             bytes_from[buffer] = max(bytes_from.get(buffer, 0), amount * share)
-    return _Work(instructions, depth, bytes_from, multiplies)
+    picks_rows = node.op == "gather" and node.attrs["axes"][-1:] != (None,)
+    picks_rows |= any(known[each].picks_rows for each in node.inputs if not each.is_buffer)
+    return _Work(instructions, depth, bytes_from, multiplies, picks_rows)
 
 
 def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Prices) -> bool:
@@ -90,9 +93,16 @@ def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Price
     is_shared, is_repeated = len(users) > 1, any(_repeats(user, value) for user in users)
     if work.instructions > prices.worth_storing:
         return is_shared or is_repeated
+    if work.picks_rows and is_shared and _is_decoded(value, work):  # Else it would pass for a compressed weight.
+        return True
     reads_more_than_its_size = sum(work.bytes_from.values()) > 1.5 * value.dtype.itemsize
     pays_for_a_launch = 2 * _elements(value) > prices.launch_bytes
     return reads_more_than_its_size and (is_shared or (is_repeated and pays_for_a_launch))
+
+
+def _is_decoded(value: Value, work: _Work) -> bool:
+    """Whether it is a float that is computed from bytes."""
+    return value.dtype.is_floating_point and any(each.dtype in (torch.int8, torch.uint8) for each in work.bytes_from)
 
 
 def _is_a_frozen_table(graph: Graph, value: Value, readers: Sequence[Node], users: Users) -> bool:

@@ -1,9 +1,10 @@
 """Lay out a narrow weight as a CPU's microkernel decodes it, whatever the format in which the model keeps it.
 
 A weight is narrow if it has half precision, or is `(codes - zeros) * scales`, where the codes are whole numbers of up
-to 8 bits and the other two are constant along groups of terms. It is split into those parts by the ops that compute it
-and by the ranges of their types, never by its values. Each part is then stored in strips of 16 columns, once, and the
-product reads a weight that is computed from those. Every element of that is the very number that it was.
+to 8 bits and the other two are constant along groups of terms. It may then be rounded. It is split into those parts by
+the ops that compute it and by the ranges of their types, never by its values. Each part is then stored in strips of 16
+columns, once, and the product reads a weight that is computed from those. Every element of that is the very number that
+it was.
 """
 
 from __future__ import annotations
@@ -47,11 +48,27 @@ def parts_of(b: Emitter, weight: Value) -> Parts | None:
     source = _source_of(weight)
     if source.is_buffer and source.dtype in dtypes.HALVES and weight.dtype in (source.dtype, torch.float32):
         return Parts(b.cast(weight, source.dtype), 16) if weight.numel <= source.numel else None
-    if weight.dtype != torch.float32:
+    if weight.dtype not in (torch.float32, *dtypes.HALVES):
         return None
-    factors = _operands(b, weight, "mul")
+    factors = _factors(b, weight)
     ways = [(weight, None), *([factors, factors[::-1]] if factors else [])]
-    return next(filter(None, (_as_parts(b, whole, scales) for whole, scales in ways)), None)
+    parts = next(filter(None, (_as_parts(b, whole, scales) for whole, scales in ways)), None)
+    # The microkernel rounds once, which is eager's result if float32 holds the product exactly.
+    rounds_twice = parts and parts.scales and weight.dtype.itemsize < _type_of_scales(parts.scales).itemsize
+    return None if rounds_twice else parts
+
+
+def _factors(b: Emitter, weight: Value) -> tuple[Value, Value] | None:
+    """Two values whose product, rounded to the weight's type, is the weight."""
+
+    def unrounded(value: Value) -> Value:
+        node = value.node
+        if node and node.op in MOVEMENT and not value.is_buffer:
+            return b.pure(node.op, [unrounded(node.inputs[0])], value.shape, **node.attrs)
+        is_rounded = node and node.op in ("cast", "narrow") and node.inputs[0].dtype == torch.float32
+        return node.inputs[0] if node and is_rounded else value
+
+    return _operands(b, weight if weight.dtype == torch.float32 else unrounded(weight), "mul")
 
 
 def _as_parts(b: Emitter, whole: Value, scales: Value | None) -> Parts | None:
@@ -83,7 +100,8 @@ def _operands(b: Emitter, value: Value, op: str) -> tuple[Value, Value] | None:
     if not (node := value.node) or value.is_buffer:
         return None
     if node.op == op:
-        return (node.inputs[0], node.inputs[1]) if value.dtype == torch.float32 or _is_exact(node) else None
+        is_plain = op == "mul" and value.dtype.is_floating_point and value.dtype.itemsize <= 4
+        return (node.inputs[0], node.inputs[1]) if is_plain or _is_exact(node) else None
     is_widened = node.op == "cast" and _range_of(value) is not None and _range_of(value) == _range_of(node.inputs[0])
     if not (node.op in MOVEMENT or is_widened) or not (inner := _operands(b, node.inputs[0], op)):
         return None
@@ -189,4 +207,4 @@ def recoded(b: Emitter, parts: Parts, dtype: torch.dtype, through_strips: Callab
         weight = b.sub(weight, b.sub(for_each_group(b.cast(b.add(signed(parts.zeros), 128), torch.uint8)), 128))
     if parts.scales:
         weight = b.mul(weight, for_each_group(b.cast(parts.scales, _type_of_scales(parts.scales))))
-    return weight
+    return b.cast(weight, dtype)

@@ -5,7 +5,8 @@
  *     (code(t, j) - zero(t / group, j)) * scale(t / group, j)
  *
  * Codes of 4 bits lie eight to an i32, which holds terms t to t + 7 of one column, the first lowest. `form` says what
- * else there is. `group`, `first` and `length` are multiples of 8.
+ * else there is, and whether the element is then rounded.
+ * `group`, `first` and `length` are multiples of 8.
  *
  * fz_dot_coded multiplies some rows by one strip, and decodes it in registers. `first` is a multiple of `group`.
  *
@@ -18,7 +19,9 @@
  *     to[k * pitch + j] = element(first + k, j) */
 #include <stdint.h>
 
-enum { FZ_NO_SCALES, FZ_F32_SCALES, FZ_F16_SCALES, FZ_BF16_SCALES, FZ_WITH_ZEROS = 4 }; /* of `form` */
+/* `form` is one of the first line, with any of the second. Only a product with a scale of 16 bits is rounded. */
+enum { FZ_NO_SCALES, FZ_F32_SCALES, FZ_F16_SCALES, FZ_BF16_SCALES, FZ_ANY_SCALES = 3 };
+enum { FZ_WITH_ZEROS = 4, FZ_ROUNDED_TO_F16 = 8, FZ_ROUNDED_TO_BF16 = 16 };
 
 #define FZ_CODED_PARAMETERS \
     const void *codes, const void *scales, const void *zeros, int form, int64_t group, int64_t first, int64_t length

@@ -28,7 +28,7 @@ from fuser.targets.c.products.laid_out import is_a_multiple, with_weights_on_the
 from fuser.targets.c.products.spans import BlockScope, at_position
 
 _SCALES = {None: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}  # as `form` has them
-_WITH_ZEROS = 4
+_WITH_ZEROS, _ROUNDED = 4, {torch.float32: 0, torch.float16: 8, torch.bfloat16: 16}
 
 
 class CodedWeight(NamedTuple):
@@ -36,6 +36,7 @@ class CodedWeight(NamedTuple):
     scales: Buffer | None
     zeros: Buffer | None
     group: int
+    dtype: torch.dtype  # to which its elements are rounded
 
     @property
     def terms_of_an_element(self) -> int:
@@ -45,6 +46,7 @@ class CodedWeight(NamedTuple):
         """Those that end a microkernel's."""
         buffers = (build.address(each or self.codes, Extent(0)) for each in (self.codes, self.scales, self.zeros))
         form = _SCALES[self.scales.dtype if self.scales else None] + _WITH_ZEROS * bool(self.zeros)
+        form += _ROUNDED[self.dtype] if self.scales else 0  # Half precision holds any bare code.
         return *buffers, Extent(form), Extent(self.group), first, length
 
 
@@ -99,7 +101,7 @@ def _weight_of(kernel: KernelIR, product: Contract) -> tuple[CodedWeight, Index]
     scales = next((op.buffer for op in loads if op is not codes and op.dtype.is_floating_point), None)
     zeros = next((op.buffer for op in loads if op.dtype == torch.uint8), None)
     depth = int(extent_of(product.axes))
-    weight = CodedWeight(codes.buffer, scales, zeros, depth)
+    weight = CodedWeight(codes.buffer, scales, zeros, depth, kernel.body[product.args[1]].dtype)
     step = weight.terms_of_an_element
     if of_groups := scales or zeros:
         weight = weight._replace(group=int(kernel.elements[codes.buffer]) * step // int(kernel.elements[of_groups]))

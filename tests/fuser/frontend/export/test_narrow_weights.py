@@ -58,6 +58,11 @@ def bare_bytes(columns, depth):
     return torch.Tensor.float, integers(-3, 4, columns, depth, dtype=torch.int8)
 
 
+def bytes_times_halves(columns, depth):
+    codes, scale = integers(-128, 128, columns, depth, dtype=torch.int8), scales(columns, 1, dtype=torch.bfloat16)
+    return lambda codes, scale: codes.to(scale.dtype) * scale, codes, scale
+
+
 def float16(columns, depth):
     return torch.Tensor.float, scales(columns, depth)
 
@@ -170,3 +175,16 @@ def test_a_layer_in_half_precision(dtype, tmp_path, monkeypatch):
     for program in on_each_processor(path, monkeypatch):
         for x in (torch.randn(rows, 136, dtype=dtype) for rows in ROWS):
             assert_close(program(x), layer(x), rtol=torch.finfo(dtype).eps, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [halves_of_bytes, words_with_zeros, bare_bytes, bytes_times_halves, bytes_by_column])
+def test_a_weight_that_is_rounded_has_eagers_very_elements(make, dtype, tmp_path, monkeypatch):
+    layer, path, picks = Layer(make, 80, 96), tmp_path / "layer.fuser", torch.eye(96, dtype=dtype)
+    layer.weight = lambda *parts, unrounded=layer.weight: unrounded(*parts).to(dtype)
+    rounds_twice = make is bytes_by_column or (make is bytes_times_halves and dtype != torch.bfloat16)
+    assert ("product_of_codes" in exported(layer, picks, path)) != rounds_twice
+    for program in on_each_processor(path, monkeypatch):
+        for x in (picks, *picks.split(7)):
+            assert torch.equal(program(x), layer(x))
