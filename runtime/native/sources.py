@@ -9,7 +9,7 @@ from fuser.runtime.native.printing.launches import symbol_of
 
 _COMMON = "errors.c", "arithmetic.c", "operands.c", "copies.c", "memory.c", "weights.c", "model.c"
 CPU = "cpu.c", "team.c"
-GPU = "driver.c", "gpu.c", "gpu_calls.c"
+GPU = "driver.c", "gpu.c", "gpu_graphs.c", "gpu_calls.c"
 
 
 def _read(names: Iterable[str]) -> str:

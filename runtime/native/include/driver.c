@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 typedef int cu_result;
-typedef struct cu_object *cu_handle; /* a context, module, function, stream or pool */
+typedef struct cu_object *cu_handle; /* a context, module, function, stream, pool, graph or node */
 
 enum { CU_OUT_OF_MEMORY = 2, CU_NO_DEVICE = 100 };
 enum { CU_MAJOR = 75, CU_MINOR = 76, CU_MOST_SHARED_BYTES = 97, CU_HAS_POOLS = 115 }; /* of a device */
@@ -15,6 +15,13 @@ typedef struct {
     int allocation_type, handle_types, location_type, device;
     uint64_t reserved[9];
 } cu_pool_properties;
+
+typedef struct {
+    cu_handle function;
+    unsigned grid[3], block[3], shared_bytes;
+    void **arguments, **extra;
+    cu_handle kernel, context; /* which stand in for `function`, if that is NULL */
+} cu_kernel_node;
 
 /* Each function's name, the suffix of the version that is meant, and its parameters. */
 #define CU_FUNCTIONS(X)                                                                                            \
@@ -33,6 +40,13 @@ typedef struct {
     X(cuFuncSetAttribute, "", cu_handle function, int attribute, int value)                                        \
     X(cuLaunchKernel, "", cu_handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, \
       unsigned block_y, unsigned block_z, unsigned shared_bytes, cu_handle stream, void **arguments, void **extra) \
+    X(cuGraphCreate, "", cu_handle *graph, unsigned flags)                                                         \
+    X(cuGraphAddKernelNode, "_v2", cu_handle *node, cu_handle graph, const cu_handle *after, size_t count,         \
+      const cu_kernel_node *how)                                                                                   \
+    X(cuGraphInstantiateWithFlags, "", cu_handle *ready, cu_handle graph, unsigned long long flags)                \
+    X(cuGraphLaunch, "", cu_handle ready, cu_handle stream)                                                        \
+    X(cuGraphExecDestroy, "", cu_handle ready)                                                                     \
+    X(cuGraphDestroy, "", cu_handle graph)                                                                         \
     X(cuStreamIsCapturing, "", cu_handle stream, int *status)                                                      \
     X(cuStreamSynchronize, "", cu_handle stream)                                                                   \
     X(cuPointerGetAttribute, "", void *value, int attribute, const void *pointer)                                  \

@@ -10,7 +10,8 @@
 /* What a run has for the stream that it is working on. */
 struct fz_stream {
     cu_handle handle;
-    int is_entered;
+    int is_entered, uses_graphs;
+    replayer replays;
     char *zeros; /* On the device: the marks, and then the counters. Both are zero between calls. */
     int marks_used;
     struct { const fz_failure *failure; const char *origin; } marks[MOST_MARKS];
@@ -49,6 +50,7 @@ static void free_streams(fz_device *device, int is_entered) {
     for (fz_stream *stream = device->streams, *next; stream; stream = next) {
         next = stream->next;
         if (is_entered) deallocate(&device->access, stream->zeros);
+        free_replayer(device, &stream->replays, is_entered);
         free(stream);
     }
 }
@@ -65,12 +67,18 @@ void fz_begin(fz_run *run) {
     if (result || is_capturing) leave(access);
     check(run, result, "use the call's stream");
     if (is_capturing) fz_raise(run, FUSER_USAGE_ERROR, "the call's stream is being captured, but a call has to wait for it");
-    stream->is_entered = 1;
+    stream->is_entered = 1, stream->uses_graphs = 0;
     if (stream->zeros) return;
     const int64_t bytes = (MOST_MARKS + GPU->counter_count) * sizeof(int32_t);
     char *zeros;
     check(run, allocate(access, &zeros, bytes, stream->handle), "allocate memory");
     check(run, access->cu.cuMemsetD8Async(stream->zeros = zeros, 0, bytes, stream->handle), "clear memory");
+}
+
+void fz_use_graphs(fz_run *run) { run->stream->uses_graphs = 1; }
+
+static fuser_status launch_the_rest(fz_run *run) {
+    return catch_up(run->model->device, &run->stream->replays, run->stream->handle, run->error);
 }
 
 /* Waits for the stream, and reports the first failure that a kernel has marked. */
@@ -80,6 +88,7 @@ static fuser_status finish(fz_run *run) {
     int32_t marks[MOST_MARKS];
     const int count = stream->marks_used, bytes = count * sizeof *marks;
     stream->marks_used = 0;
+    const fuser_status launched = launch_the_rest(run);
     cu_result result = count ? cu->cuMemcpyAsync(marks, stream->zeros, bytes, stream->handle) : 0;
     result = cu->cuStreamSynchronize(stream->handle) ?: result;
     for (int i = 0; i < count && !result; i++) {
@@ -87,7 +96,7 @@ static fuser_status finish(fz_run *run) {
         if ((result = cu->cuMemsetD8Async(stream->zeros, 0, bytes, stream->handle) ?: cu->cuStreamSynchronize(stream->handle))) break;
         return fz_report_failure(run->error, stream->marks[i].failure, stream->marks[i].origin);
     }
-    return report_for_driver(cu, result, "finish the call's work", run->error);
+    return launched ?: report_for_driver(cu, result, "finish the call's work", run->error);
 }
 
 void fz_wait(fz_run *run) { raise_if(run, finish(run)); }
@@ -117,12 +126,14 @@ int32_t *fz_marks(fz_run *run, int count, const fz_failure *failures, const char
     return first;
 }
 
-void fz_launch(fz_run *run, int number, int64_t grid_x, int64_t grid_y, void **arguments) {
+void fz_launch(fz_run *run, int number, int64_t grid_x, int64_t grid_y, void **arguments, const char *sizes) {
     const fz_gpu_kernel *kernel = &fz_gpu_kernels[number];
     if (!grid_x || !grid_y) return;
     if ((uint64_t)grid_x > INT32_MAX || (uint64_t)grid_y > UINT16_MAX)
         fz_raise(run, FUSER_SIZE_ERROR, "kernel %s would need a grid of %lld by %lld, which is more than a GPU has", kernel->name,
                  (long long)grid_x, (long long)grid_y);
+    if (run->stream->uses_graphs && put_off(&run->stream->replays, number, grid_x, grid_y, arguments, sizes)) return;
+    raise_if(run, launch_the_rest(run));
     const cu_result result = driver_of(run)->cuLaunchKernel(run->model->device->kernels[number].function, grid_x, grid_y, 1, kernel->threads,
                                                             1, 1, kernel->shared_bytes, run->stream->handle, arguments, NULL);
     if (result) raise_if(run, report_for_kernel(driver_of(run), result, "launch", number, run->error));
@@ -179,6 +190,7 @@ int fz_download_result(fz_run *run, fuser_result *result, const char *data, int6
 /* ---- Copies. The driver tells from an address whether it is the host's. ---- */
 
 void fz_copy_bytes(fz_run *run, char *to, const char *from, int64_t bytes) {
+    raise_if(run, launch_the_rest(run));
     if (bytes) check(run, driver_of(run)->cuMemcpyAsync(to, from, bytes, run->stream->handle), "copy memory");
 }
 
@@ -211,7 +223,7 @@ static void copy_on_device(fz_run *run, char *to, const char *from, const fz_cop
         bytes *= loop->count;
     }
     next[0] = next[1] = &no_scratch;
-    fz_launch(run, 0, (bytes + COPY_BLOCK - 1) / COPY_BLOCK, 1, arguments);
+    fz_launch(run, 0, (bytes + COPY_BLOCK - 1) / COPY_BLOCK, 1, arguments, "888" "888888888888888888" "88");
 }
 
 /* Between the host and the device, the tensor on the device is one of ours, and has no negative stride. */

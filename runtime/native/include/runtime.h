@@ -280,7 +280,9 @@ typedef struct { int32_t capability, counter_count, kernel_count; } fz_gpu;
 extern const fz_gpu fz_this_gpu;
 extern const fz_gpu_kernel fz_gpu_kernels[]; /* The first is `strided_copy`. */
 
-void fz_launch(fz_run *run, int kernel, int64_t grid_x, int64_t grid_y, void **arguments);
+/* `sizes` has a digit for each argument: its bytes. */
+void fz_launch(fz_run *run, int kernel, int64_t grid_x, int64_t grid_y, void **arguments, const char *sizes);
+void fz_use_graphs(fz_run *run); /* for the rest of the call */
 char *fz_counters(fz_run *run);
 
 /* A place on the device for each of the next launch's failures. The kernel makes it nonzero to report that one. */

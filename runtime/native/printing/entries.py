@@ -55,6 +55,8 @@ class EntryPrinter:
 
         copies = self.check_inputs(printer, entry, program, scope)
         function.line(f"run->call->case_taken = {number};")
+        if program.settings.cuda_graphs and self.kernels.launcher.target != "cpu":
+            function.line("fz_use_graphs(run);")
         settings = replace(program.settings, log=False, check_values="off")
         outputs = printer.block(plan_program(replace(program, settings=settings), None), scope)
         cells = f"{first_cell}, {self.memory.cells}"

@@ -9,7 +9,7 @@ from fuser.runtime.native.printing.formulas import Scope, to_c
 from fuser.runtime.native.printing.launches import argument, c_type_of, failure_fields
 from fuser.runtime.native.printing.source import Function, string
 from fuser.runtime.native.strided_copy import strided_copy
-from fuser.runtime.program.code import Code
+from fuser.runtime.program.code import Code, Parameter
 from fuser.runtime.program.records import COUNTERS, Step
 from fuser.runtime.toolchain.binaries.binary import Binary
 
@@ -34,6 +34,7 @@ class GpuLauncher:
             f"&({c_type_of(parameter)}){{{given.get(formula) or argument(parameter, formula, scope)}}}"
             for parameter, formula in zip(step.code.parameters, step.arguments, strict=True)
         ]
+        sizes = "".join(map(_bytes_of, step.code.parameters)) + "8" * len(_NO_SCRATCH)
         grid = ", ".join(to_c(each, scope).text for each in step.grid)
         with function.under(f"/* {step.code.name} */"):
             if step.failures:
@@ -41,7 +42,7 @@ class GpuLauncher:
                 function.line(f"static const fz_failure failures[] = {{{fields}}};")
                 function.line(f"int32_t *const marks = fz_marks(run, {len(step.failures)}, failures, origin);")
             function.line(f"void *arguments[] = {{{', '.join([*values, *_NO_SCRATCH])}}};")
-            function.line(f"fz_launch(run, {self.numbers[step.code.name]}, {grid}, arguments);")
+            function.line(f"fz_launch(run, {self.numbers[step.code.name]}, {grid}, arguments, {string(sizes)});")
 
     def definitions(self) -> str:
         return f"const fz_gpu fz_this_gpu = {{{_capability(self.target)}, {self.counters}, {len(self.codes)}}};"
@@ -58,6 +59,10 @@ def print_cubins(binaries: Sequence[Binary]) -> str:
         launch = f"{32 * each.metadata['num_warps']}, {each.metadata['shared']}"
         rows.append(f"    {{{string(each.name)}, {launch}, cubin_{number}, {ptx}}},")
     return "\n".join([*lines, "const fz_gpu_kernel fz_gpu_kernels[] = {", *rows, "};\n"])
+
+
+def _bytes_of(parameter: Parameter) -> str:
+    return "8" if parameter.type.startswith("*") else str(int(parameter.type.lstrip("fiup")) // 8)
 
 
 def _capability(target: str) -> int:

@@ -253,3 +253,19 @@ def test_an_architecture_matches_eager_at_every_size(name):
             results = library(**{key: each.cuda() for key, each in inputs.items()})
             for key, expected in model(**inputs).items():
                 assert_near(results[key], expected)
+
+
+def test_launches_that_come_again_are_replayed_as_a_graph(model, no_garbage):
+    program = fuser.export(model, (ids(),), targets=this_target(), standalone=True, cuda_graphs=True)
+    with opened(program) as library:
+        for _ in range(2):
+            assert_near(library.run("forward", tokens := ids())[0], model(tokens))
+        with pytest.raises(IndexError, match="index out of range in self"):
+            library.run("forward", torch.full((2, 6), 20))
+        with cudahost.counting() if cudahost.is_loaded() else contextlib.nullcontext() as seen:
+            assert_near(library.run("forward", tokens := ids())[0], model(tokens))
+    if cudahost.is_loaded():
+        assert seen.replays == 1 and cudahost.mock("graphs").value == 1
+        del library
+        gc.collect()
+        assert cudahost.mock("graphs").value == 0
