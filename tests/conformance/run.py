@@ -40,6 +40,7 @@ def parse_arguments(arguments):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--vary", action="store_true", help="give samples other layouts, NaNs and infinities")
     parser.add_argument("--no-sim", action="store_true", help="leave out the samples that run under ptxsim")
+    parser.add_argument("--complex", action="store_true", help="run samples of complex64 instead of the other dtypes")
     return parser.parse_args(arguments)
 
 
@@ -49,7 +50,7 @@ def faults_of(record):
 
 def run_isolated(worker, name, settings):
     try:
-        return worker.run(trial.run, name, settings.seed, settings.vary, not settings.no_sim)
+        return worker.run(trial.run, name, settings.seed, settings.vary, not settings.no_sim, settings.complex)
     except Crashed as error:
         sample = {"outcome": "crashed", "mode": "cpu or ptxsim", "sample": "any sample", "why": str(error)}
         return {"op": name, "samples": [sample], "unfused": []}
@@ -58,8 +59,9 @@ def run_isolated(worker, name, settings):
 def main(arguments=None):
     settings, worker = parse_arguments(arguments), Worker()
     use_checkout()
-    is_standard = not (settings.seed or settings.vary or settings.no_sim)
-    folder = settings.log and settings.log / f"seed{settings.seed}{'-vary' * settings.vary}{'-cpu' * settings.no_sim}"
+    is_standard = not (settings.seed or settings.vary or settings.no_sim or settings.complex)
+    kind = f"seed{settings.seed}{'-vary' * settings.vary}{'-cpu' * settings.no_sim}{'-complex' * settings.complex}"
+    folder = settings.log and settings.log / kind
     (index, count), records = settings.shard, {}
     for name in [each for each in operators() if re.search(settings.k, each)][index::count]:
         path = folder and folder / f"{name}.json"

@@ -86,15 +86,15 @@ def _accepted(info, sample):
     return None
 
 
-def draw(info, seed=0, vary=False):
+def draw(info, seed=0, vary=False, dtypes=DTYPES):
     """Three samples for each dtype: static on the CPU, dynamic on the CPU, and either way under ptxsim.
 
     With `vary`, each is given another memory layout, or NaNs, infinities and other extremes.
     """
     rng, samples = random.Random(f"{seed} {info.full_name}"), []
     first_is_dynamic = rng.random() < 0.5
-    for position, dtype in enumerate(each for each in DTYPES if info.supports_dtype(each, "cpu")):
-        differentiable = dtype.is_floating_point and info.supports_autograd
+    for position, dtype in enumerate(each for each in dtypes if info.supports_dtype(each, "cpu")):
+        differentiable = (dtype.is_floating_point or dtype.is_complex) and info.supports_autograd
         torch.manual_seed(rng.getrandbits(32))
         pool = list(info.sample_inputs_func(info, "cpu", dtype, differentiable))
         rng.shuffle(pool)

@@ -107,10 +107,11 @@ def _outcomes(info, samples, options, unfused):
     return found
 
 
-def run(name, seed=0, vary=False, simulate=True):
+def run(name, seed=0, vary=False, simulate=True, of_complex=False):
     """An operator's record, as plain data."""
     info, records, unfused = operators()[name], [], set()
-    samples = [each for each in draw(info, seed, vary) if simulate or not each.mode.simulated]
+    drawn = draw(info, seed, vary, [torch.complex64]) if of_complex else draw(info, seed, vary)
+    samples = [each for each in drawn if simulate or not each.mode.simulated]
     for mode in sorted({each.mode for each in samples}):
         group = [each for each in samples if each.mode == mode]
         options = {"target": "triton" if mode.simulated else "cpu", "workers": 1, "products": "generated"}

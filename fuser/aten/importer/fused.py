@@ -34,7 +34,7 @@ def fused(state: ImportState, node: fx.Node, op: OpOverload, args: tuple[Any, ..
     examples = [leaf for leaf in leaves(node.meta["val"]) if isinstance(leaf, torch.Tensor)]
     base = (args[0].view_of or args[0]) if returns_a_view(op) else None
     _check_types(state, op, examples, args, kwargs)
-    _check_layouts(state, node, examples, base)
+    check_layouts(state, node, examples, base)
 
     state.work_on(examples[0].device if examples else b.device)
     b.writes_input = node in state.written_back
@@ -91,7 +91,7 @@ def _check_types(
         raise Unfusible("it pins memory or takes a complex number")
 
 
-def _check_layouts(state: ImportState, node: fx.Node, results: Sequence[torch.Tensor], base: Traced | None) -> None:
+def check_layouts(state: ImportState, node: fx.Node, results: Sequence[torch.Tensor], base: Traced | None) -> None:
     """`base` is the tensor that the results are views of, if they are."""
     if base and node in state.escaping and base.pure.memory.node is None and 0 in (base.pure.memory.strides or ()):
         raise Unfusible("autograd must replay this very view, since the input's elements overlap")

@@ -16,6 +16,7 @@ from torch import fx
 from fuser.aten.importer import control_flow, extensions, flex, mutations, standalone
 from fuser.aten.importer.attention import LibraryAttention
 from fuser.aten.importer.buffers import Traced, is_dense
+from fuser.aten.importer.complex_numbers import ComplexNumbers
 from fuser.aten.importer.fused import fused
 from fuser.aten.importer.losses import ChunkedLosses
 from fuser.aten.importer.sources import users_line
@@ -62,6 +63,7 @@ class Importer(ImportState):
     ) -> None:
         super().__init__(module, devices, labels, options)
         self.losses = ChunkedLosses(self)
+        self.complex_numbers = ComplexNumbers(self)
         self.attention, self.flex = LibraryAttention(self), flex.FlexAttention(self)
 
     def run(self, phase_of: Callable[[fx.Node], Phase] = lambda node: Phase.FORWARD) -> Graph:
@@ -154,6 +156,8 @@ class Importer(ImportState):
         try:
             if is_decomposed:
                 return extensions.decomposed(self, node)
+            if self.complex_numbers.takes(node):
+                return self.complex_numbers.results_of(node, op, args, kwargs)
             return (
                 self.attention.results_of(node) if self.attention.takes(node) else fused(self, node, op, args, kwargs)
             )

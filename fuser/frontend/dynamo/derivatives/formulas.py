@@ -65,7 +65,8 @@ class BackwardPass:
         self.module, nodes = traced.module, list(traced.module.graph.nodes)
         self.differentiable = traced.differentiable
         marks = [node for node in nodes if node.target is MARK]
-        self.forward = nodes[: nodes.index(marks[0])]
+        last = max(mark for mark in marks if mark.args[1] != OF_INPUT)  # A lazy conjugate is copied before its mark.
+        self.forward = [node for node in nodes[: nodes.index(last)] if node.target is not MARK]
         self.recalled: dict[int, fx.Node] = {~i: node for i, node in enumerate(self.forward) if _is_tensor(node)}
         self.stops: dict[fx.Node, Hashable] = {node: (RECALLED, number) for number, node in self.recalled.items()}
         self.found: dict[int, fx.Node] = {}  # by the position of an input
