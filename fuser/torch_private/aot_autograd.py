@@ -73,6 +73,7 @@ def trace(
         patches.convolutions_unguarded(),
         patches.fake_results_unshared(),
         patches.guarded_items_kept(),
+        patches.grouped_products_in_float32(),
         patches.backward_without_tangents(),
     ):
         return compile_graph(totals.tagging(module), inputs)

@@ -14,11 +14,19 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 

@@ -19,7 +19,7 @@ from traceback import StackSummary
 from typing import Any, TypeAlias
 
 import torch
-from torch import fx
+from torch import _meta_registrations, fx
 from torch._C import DispatchKey
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import pgo
@@ -108,6 +108,25 @@ def transformed_frames_traced(under_vmap: bool) -> Iterator[None]:
         wrapped(InstructionTranslator, "_throw_if_in_functorch", check_transforms),
     ):
         yield
+
+
+@contextmanager
+def recurrent_layers_traced(steps: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Dynamo would give up on any frame that mentions an LSTM or its kin, since their ops unroll. `steps` do not."""
+    with configured(dynamo_config, allow_rnn=True), traced_as(steps):
+        yield
+
+
+def grouped_products_in_float32() -> Patch:
+    """The tracer knows `grouped_mm` only in 16 bits, though eager runs it in float32 too."""
+
+    def result(original: Any, left: Any, right: Any, *args: Any, **named: Any) -> Any:
+        if args or named.get("scale_a") is not None or not left.dtype == right.dtype == torch.float32:
+            return original(left, right, *args, **named)
+        torch._check(left.dim() in (2, 3) and right.dim() in (2, 3), lambda: "Multiplicands must be 2D or 3D")
+        return _meta_registrations._create_grouped_mm_output_tensor(left, right, named["offs"], named["out_dtype"])
+
+    return wrapped(_meta_registrations, "_meta_grouped_mm_common", result)
 
 
 def graph_breaks_noted(note: Callable[[BaseException], None]) -> Patch:

@@ -123,7 +123,12 @@ def _scan(state: ImportState, node: fx.Node, body: Any, initial: Any, sequences:
     step.b.graph.facts = step.b.facts.with_range(counter, 0, state.b.facts.interval(length)[1])
     step.inner.bound.add(counter)
     rows, others = step.placeholders[count : count + len(sequences)], step.placeholders[count + len(sequences) :]
-    read = [_row(step.inner, step.capture(whole), counter, each.meta["val"]) for whole, each in zip(sequences, rows)]
+    read = []
+    for whole, source, each in zip(sequences, list(leaves(node.args[-2])), rows):
+        is_flipped = source.target is torch.ops.aten.flip.default and list(source.args[1]) == [0]
+        whole = state.values[source.args[0]] if is_flipped else whole  # It is read from its end, with no copy.
+        row = sizes.sub(sizes.sub(length, 1), counter) if is_flipped else counter
+        read.append(_row(step.inner, step.capture(whole), row, each.meta["val"]))
     after = step.inner.inline([*before, *read, *map(step.capture, operands, others)])
     outputs = step.handed_on(before, after[:count])
     for whole, row in zip(written, (each for each in after[count:] if each is not None), strict=True):

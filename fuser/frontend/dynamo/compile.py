@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fuser.aten.tracing import recurrent_layers
 from fuser.frontend.dynamo import generation
 from fuser.frontend.dynamo.backend import backend as fusers_backend
 from fuser.frontend.dynamo.calling import overlap
@@ -66,19 +67,22 @@ def compile_with(
     if not isinstance(dynamic, bool | None):
         raise UsageError(f"the argument 'dynamic' is {dynamic!r}; expected True, False or None")
     around = around or functools.partial(trace_frame, dynamic)
-    on_frame = functools.partial(_on_frame, around, backend is fusers_backend)  # A report's own backend does not.
+    on_frame = functools.partial(
+        _on_frame, around, fullgraph, backend is fusers_backend
+    )  # A report's own backend does not.
     with interrupted_safely():
         return frames.compile_frames(model, backend, options, dynamic, fullgraph, on_frame)
 
 
 def _on_frame(
     around: frames.AroundTracing,
+    fullgraph: bool,
     serves_transforms: bool,
     code: CodeType,
     arguments: list[Any],
     trace: Callable[[], Any],
 ) -> Any:
-    with interrupted_safely(), collector_paused():
+    with interrupted_safely(), collector_paused(), recurrent_layers.traced_as_loops(not fullgraph):
         traced = functools.partial(around, code, arguments, functools.partial(_with_own_errors, trace))
         if serves_transforms and (is_only_mapping() or has_dual_level()):
             with suppress(CannotTransform), patches.transformed_frames_traced(is_only_mapping()):
