@@ -36,9 +36,9 @@ def generate(label: str) -> str:
 
 eager = generate("eager")
 
-# `generate` calls the model's own `forward`, so that is what to compile.
-model.forward = fuser.compile(model.forward)
-generate("fuser, with compilation")
+start = time.perf_counter()
+fuser.compile_generator(model)
+print(f"compiling: {time.perf_counter() - start:.2f} s")
 fused = generate("fuser")
 
 print(f"\n{fused}\n\n{fuser.stats()}\nsame text as eager: {fused == eager}")

@@ -16,7 +16,7 @@ from fuser.runtime.generating.sampling import Sampler, sampler_for
 from fuser.runtime.loading import arrays, dlpack, optional_torch
 
 _SAMPLING = "do_sample", "temperature", "top_k", "top_p", "seed"
-_SETTINGS = "attention_mask", "max_new_tokens", "num_beams", *_SAMPLING, *settings.RULES
+_SETTINGS = "attention_mask", "max_new_tokens", "max_length", "num_beams", *_SAMPLING, *settings.RULES
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def request_for(manifest: Manifest, given: Mapping[str, Any], draw_seed: Callabl
         prompt = _decoder_prompt(given.get("decoder_input_ids"), len(source[0]), generation, rules)
         mask = np.ones(prompt.shape, bool)
     start, room = prompt.shape[1], ((0, 0), (0, generation.max_length - prompt.shape[1]))
-    end = _end(start, given.get("max_new_tokens"), generation.max_length)
+    end = _end(start, given, generation.max_length)
     counted = np.where(mask, mask.cumsum(1) - 1, 0)
     positions = np.hstack([counted, counted[:, -1:] + np.arange(1, generation.max_length - start + 1)])
     visible = np.pad(mask, room, constant_values=True)
@@ -150,12 +150,21 @@ def _decoder_prompt(given: Any, batch: int, generation: Generation, rules: Token
     return tokens
 
 
-def _end(start: int, max_new_tokens: Any, max_length: int) -> int:
-    if start >= max_length:
-        raise UsageError(f"the prompt has {start} tokens, which leaves no room within max_length={max_length}")
-    end = max_length if max_new_tokens is None else start + settings.whole_number("max_new_tokens", max_new_tokens, 1)
-    if end > max_length:
-        raise UsageError(
-            f"the prompt's {start} tokens and max_new_tokens={max_new_tokens} come to more than max_length={max_length}"
-        )
+def _end(start: int, given: Mapping[str, Any], limit: int) -> int:
+    """As in `transformers`, `max_new_tokens` overrides `max_length`."""
+    if start >= limit:
+        raise UsageError(f"the prompt has {start} tokens, which leaves no room within max_length={limit}")
+    if (count := given.get("max_new_tokens")) is not None:
+        if (end := start + settings.whole_number("max_new_tokens", count, 1)) > limit:
+            raise UsageError(
+                f"the prompt's {start} tokens and max_new_tokens={count} come to more than max_length={limit}"
+            )
+        return end
+    end = (
+        limit
+        if given.get("max_length") is None
+        else settings.whole_number("max_length", given["max_length"], start + 1)
+    )
+    if end > limit:
+        raise UsageError(f"'max_length' is {end}, but the model was exported with max_length={limit}")
     return end

@@ -1,9 +1,13 @@
 """`fuser.export_generator` on many architectures. Its greedy tokens must be `transformers`' own."""
 
+import itertools
+
+import cudahost
 import pytest
 import torch
 
 import fuser
+from fuser.runtime.archive.manifest import obstacles_of
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -74,6 +78,30 @@ def test_small_random_models(kind):
 def test_quantised_models(kind, bits):
     model = fuser.quantize(random_model(kind), bits)
     check_a_padded_batch_and_then_its_sequel(fuser.export_generator(model, 40, 3, ["cpu"]), model)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("mistral", 4), ("t5", 8)])
+def test_a_gpus_file_is_standalone_and_right_under_the_simulator(kind, bits):
+    pytest.importorskip("triton")
+    import ptxsim
+
+    model = fuser.quantize(random_model(kind), bits)
+    program, tokens = fuser.export_generator(model, 16, 2, ["sm_90"]), torch.randint(3, 120, (2, 5))
+    assert obstacles_of(program._archive.manifest.targets["sm_90"]) == ()
+    with ptxsim.device(arch=90):
+        mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
+        check_greedy_tokens(program, model, input_ids=tokens, attention_mask=mask, max_new_tokens=3)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not cudahost.is_loaded(), reason="only the mock counts what reaches CUDA")
+def test_a_gpu_replays_each_step_as_one_graph():
+    program = fuser.export_generator(fuser.quantize(random_model("mistral", num_hidden_layers=1), 4), 16, 1, ["sm_90"])
+    stream = program.stream([[5, 6, 7]], eos_token_id=None)
+    list(itertools.islice(stream, 4))
+    with cudahost.counting() as seen:
+        list(itertools.islice(stream, 5))
+    assert (seen.replays, seen.synchronisations) == (5, 5)
 
 
 def published(name, auto, tmp_path, **how):

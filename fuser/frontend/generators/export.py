@@ -124,16 +124,15 @@ def _set_up_for_decoding(model: Any) -> Iterator[None]:
     A mixture of experts multiplies each token by its own experts' weights, which needs no size that comes from data.
     """
     experts = model.get_experts_implementation() if hasattr(model, "get_experts_implementation") else {}
-    is_grouped = "grouped_mm" in experts.values()
     modes, head = {each: each.training for each in model.modules()}, model.get_output_embeddings()
     hook = head and head.register_forward_pre_hook(lambda _, given: (given[0][..., -1:, :], *given[1:]))
     try:
         model.eval()
-        if is_grouped:
+        if experts:
             model.set_experts_implementation("batched_mm")
         yield
     finally:
-        if is_grouped:
+        if experts:
             model.set_experts_implementation(experts)
         if hook:
             hook.remove()

@@ -23,10 +23,10 @@ class QuantizedMatrix(nn.Module):
     scales: Tensor
     like: Tensor  # It is empty, and has the weight's dtype, so that `to` changes that.
 
-    def __init__(self, weight: Tensor, bits: int) -> None:
+    def __init__(self, weight: Tensor, bits: int, is_a_table: bool) -> None:
         super().__init__()
         self.bits, self.columns = bits, weight.shape[1]
-        codes, scales = rounded(weight, bits)
+        codes, scales = rounded(weight, bits, is_a_table)
         if bits == 4:
             low, high = (codes + 8).to(torch.uint8).chunk(2, -1)
             codes = low | high << 4

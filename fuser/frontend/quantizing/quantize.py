@@ -41,7 +41,7 @@ def quantize(model: M, weight_bits: int = 8) -> M:
     chosen = [uses for uses in _uses_of_each_weight(model) if _is_to_be_quantized(uses)]
     small = copy.deepcopy(model, {id(use.parameter): use.parameter for uses in chosen for use in uses})
     for uses in counted(chosen, "fuser: quantising"):
-        matrix = _matrix(uses[0], weight_bits)
+        matrix = _matrix(uses, weight_bits)
         for use in uses:
             layer: Any = small.get_submodule(use.path)
             del layer.weight
@@ -89,9 +89,10 @@ def _by_rows(use: _Use) -> torch.Tensor:
     return use.parameter.detach().T if use.kind is layers.QuantizedConv1D else use.parameter.detach()
 
 
-def _matrix(use: _Use, bits: int) -> layers.QuantizedMatrix:
+def _matrix(uses: list[_Use], bits: int) -> layers.QuantizedMatrix:
+    use, is_a_table = uses[0], any(each.kind is layers.QuantizedEmbedding for each in uses)
     weight = _by_rows(use)
-    matrix = layers.QuantizedMatrix(weight, bits).train(use.module.training)
+    matrix = layers.QuantizedMatrix(weight, bits, is_a_table).train(use.module.training)
     if not (matrix.scales.isfinite().all() and torch.stack(weight.aminmax()).isfinite().all()):
         raise UnsupportedError(
             f"the weight of {use.path or 'the model'} cannot be quantised, since it holds NaN, infinity, or a number "

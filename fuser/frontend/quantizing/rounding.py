@@ -7,39 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GROUP = 32
-_GROUPS_AT_ONCE = 4096  # so that the search's temporaries stay in a core's cache
-# The codes that a group's largest weight is tried at. At 4 bits, clipping it a little or leaving the last code unused
-# often suits the others better. At 8 bits there is little to gain.
-_PEAK_CODES = {4: (-8.0, -7.0, -7.3, -7.6, -8.3, -8.6, -8.9), 8: (-128.0, -127.0)}
+_ELEMENTS_AT_ONCE = 1 << 17  # so that the temporaries stay in a core's cache
 
 
-def rounded(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Signed codes as int8 [rows, groups, GROUP], and scales [rows, groups, 1]. A last group is filled with zeros."""
-    rows, columns = matrix.shape
-    groups = F.pad(matrix, (0, -columns % GROUP)).reshape(-1, GROUP)
-    codes, scales = zip(*(_rounded_groups(part.float(), bits) for part in groups.split(_GROUPS_AT_ONCE)))
-    return torch.cat(codes).view(rows, -1, GROUP), torch.cat(scales).view(rows, -1, 1)
+def rounded(matrix: Tensor, bits: int, is_a_table: bool) -> tuple[Tensor, Tensor]:
+    """Signed codes as int8 [rows, groups, GROUP], and scales [rows, groups, 1]. A last group is filled with zeros.
 
-
-def _rounded_groups(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """There is one more negative code than positive, so a scale has the sign that makes the largest weight negative.
-
-    Each trial's scale is fitted to its codes by least squares, and the trial with the least error wins. Errors in large
-    weights count for more, as they do in a model's results.
+    An embedding table's large columns are the model's large features, which a tied last layer multiplies them by. So
+    errors there count for more. That helped SmolLM2's table, and harmed its other weights.
     """
-    peak = groups.gather(1, groups.abs().argmax(1, keepdim=True))
-    shares = (groups / peak).nan_to_num(0.0)
-    importance = shares.square()
-    best_scale, best_fit = torch.zeros_like(peak), torch.zeros_like(peak)
-    for peak_code in _PEAK_CODES[bits]:
-        codes = _nearest(shares * peak_code, bits)
-        weighted = importance * codes
-        along, norm = (weighted * shares).sum(1, keepdim=True), (weighted * codes).sum(1, keepdim=True)
-        fit = along.square() / norm  # The squared error is a constant minus this. It is NaN for a group of zeros.
-        best_scale, best_fit = torch.where(fit > best_fit, along / norm, best_scale), torch.fmax(fit, best_fit)
-    scales = (best_scale * peak).half()
-    return _nearest((groups / scales).nan_to_num(0.0), bits).to(torch.int8), scales
+    padded = F.pad(matrix, (0, -matrix.shape[1] % GROUP))
+    parts = padded.unflatten(1, (-1, GROUP)).split(max(_ELEMENTS_AT_ONCE // padded.shape[1], 1))
+    importance = torch.stack([part.float().square().sum(0) for part in parts]).sum(0) if is_a_table else None
+    importance = None if importance is None else (importance / importance.max()).square()
+    codes, scales = zip(*(_rounded_groups(part.float(), bits, importance) for part in parts))
+    return torch.cat(codes), torch.cat(scales)
 
 
-def _nearest(values: Tensor, bits: int) -> Tensor:
-    return values.round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+def _rounded_groups(groups: Tensor, bits: int, importance: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A group's largest weight gets the most negative code or the next, whichever suits the others better.
+
+    Either way it is kept exactly. Scales that are fitted by least squares, and so clip it, give the weights less error,
+    but gave SmolLM2 a higher perplexity.
+    """
+    peak, lowest = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)), -(2 ** (bits - 1))
+
+    def trial(peak_code: int) -> tuple[Tensor, Tensor, Tensor]:
+        scales = (peak / peak_code).half()
+        codes = (groups / scales).nan_to_num_(0.0, 0.0, 0.0).round_().clamp_(lowest, -lowest - 1)
+        errors = (codes * scales - groups).square_()
+        return codes, scales, (errors if importance is None else errors * importance).sum(-1, keepdim=True)
+
+    (codes, scales, error), (other_codes, other_scales, other_error) = trial(lowest), trial(lowest + 1)
+    is_better = other_error < error
+    return torch.where(is_better, other_codes, codes).to(torch.int8), torch.where(is_better, other_scales, scales)

@@ -59,7 +59,19 @@ class PlacedProgram:
         """The number of the case that ran, and its outputs."""
         bound = (self._bound or self.bound())[name]
         case = bound.choose(operands)
-        names = self.archive.manifest.entries[name].cases[case].weights if state else ()
+        entry = self.archive.manifest.entries[name].cases[case]
+        names = entry.weights if state else ()
+        if self.placement.device.type == "cuda":
+            operands = [
+                value if each.is_written else self._moved(value) for each, value in zip(entry.operands, operands)
+            ]
         # Kernels ignore autocast and autograd, so the unfused ops must too.
         with torch.no_grad(), torch.autocast(self.placement.device.type, enabled=False):
             return case, bound.executors[case].consume([*operands, *(state[each] for each in names if each in state)])
+
+    def _moved(self, operand: Any) -> Any:
+        """The executor would move a tensor from the host too, but it would wait, and could replay no CUDA graph."""
+        if not (type(operand) is torch.Tensor and operand.is_cpu and operand.layout is torch.strided):
+            return operand
+        # The driver has read memory that is not pinned by the time that it returns.
+        return operand.detach().to(self.placement.device, non_blocking=not operand.is_pinned())

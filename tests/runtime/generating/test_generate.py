@@ -96,6 +96,7 @@ def test_padded_batches_single_tokens_and_a_full_cache(program, model):
     check(program, model, TOKENS[:2, :1])
     long = TOKENS.repeat(1, 28)[:1]
     assert torch.equal(program.generate(long), model.generate(long, max_length=LENGTH))
+    assert program.generate(TOKENS, MASK, max_length=11).shape == (3, 11)
     with pytest.warns(UserWarning, match="pad on the left"):
         check(program, model, TOKENS, MASK.flip(1))
 
@@ -291,6 +292,7 @@ def test_tokens_need_only_numpy_and_text_two_more_packages(path, program, numpy_
         ({"attention_mask": MASK[:2]}, r"'attention_mask' has shape \[2, 9\]"),
         ({"attention_mask": MASK * 2}, "only 0 and 1"),
         ({"attention_mask": MASK * 0}, "sequence 0 is all padding"),
+        ({"max_length": 257}, "exported with max_length=256"),
         ({"max_new_tokens": 0}, "'max_new_tokens' is 0"),
         ({"temperature": -1}, "'temperature' is -1"),
         ({"temperature": float("nan")}, "'temperature' is nan"),

@@ -269,3 +269,13 @@ def test_launches_that_come_again_are_replayed_as_a_graph(model, no_garbage):
         del library
         gc.collect()
         assert cudahost.mock("graphs").value == 0
+
+
+@on_the_mock
+def test_arrays_from_the_host_do_not_stop_a_cuda_graph():
+    x = torch.ones(4, 8)
+    program = fuser.export(torch.tanh, (x,), targets=this_target(), cuda_graphs=True)
+    for _ in range(4):
+        with cudahost.counting() as seen:
+            program(x.numpy())
+    assert (seen.replays, seen.synchronisations) == (1, 1)  # It waits only for the result.
