@@ -40,7 +40,7 @@ class GeneratingInstance(Instance):
 
     @property
     def tokenizer(self) -> Any:
-        """The file's `tokenizers.Tokenizer`."""
+        """The file's tokenizer, as the object of `tokenizers` that has `encode` and `decode`."""
         return self._text().tokenizer
 
     @property

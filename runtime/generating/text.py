@@ -5,23 +5,24 @@ from __future__ import annotations
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from fuser.runtime.archive.manifest import CHAT_TEMPLATE, TOKENIZER, Archive
 from fuser.runtime.errors import UnsupportedError, UsageError, naming_missing_packages
+from fuser.runtime.generating.tokenizing import FileTokenizer
 
 
 class TextCodec:
     def __init__(self, archive: Archive[memoryview]) -> None:
         assert archive.manifest.generation
         self.archive, self.generation = archive, archive.manifest.generation
-        self.tokenizer = self._new_tokenizer()
-        special = (each.content for each in self.tokenizer.get_added_tokens_decoder().values() if each.special)
+        try:
+            self._versioned = FileTokenizer(archive.members[TOKENIZER].decode())
+        except Exception as error:  # `tokenizers` raises `Exception` itself.
+            raise UnsupportedError(f"{archive.origin}: this `tokenizers` cannot read its tokenizer: {error}") from None
+        self.tokenizer, special = self._versioned.own, self._versioned.special_tokens
         self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
 
     def encode(self, prompts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -41,14 +42,11 @@ class TextCodec:
 
     def pieces(self, steps: Iterable[list[int | None]], batch: int) -> Iterator[list[str]]:
         """Each sequence's text as it comes. A character whose bytes span several tokens waits for the last of them."""
-        decoders = [DecodeStream(skip_special_tokens=True) for _ in range(batch)]
+        decoders = [self._versioned.new_stream() for _ in range(batch)]
         seen, shown = [], [0] * batch
         for tokens in steps:
             seen.append(tokens)
-            pieces = [
-                "" if token is None else decoder.step(self.tokenizer, token) or ""
-                for decoder, token in zip(decoders, tokens)
-            ]
+            pieces = ["" if token is None else decoder(token) or "" for decoder, token in zip(decoders, tokens)]
             shown = [count + len(piece) for count, piece in zip(shown, pieces)]
             if any(pieces):
                 yield pieces
@@ -75,9 +73,8 @@ class TextCodec:
             return self.tokenizer.encode(text, add_special_tokens=False).ids
         originals, tokens = list(spelled), []
         for number, part in enumerate(self._special.split(text)):
-            tokenizer = self.tokenizer if number % 2 else self._literal_tokenizer
             part = re.sub(rf"{stand_in}(\d+);", lambda match: originals[int(match[1])], part)
-            tokens += tokenizer.encode(part, add_special_tokens=False).ids
+            tokens += [self.tokenizer.token_to_id(part)] if number % 2 else self._versioned.encode_literally(part)
         return tokens
 
     def _rendered(self, messages: list[Any]) -> str:
@@ -87,23 +84,6 @@ class TextCodec:
             from fuser.runtime.generating.templates import rendered
 
         return rendered(self.archive.members[CHAT_TEMPLATE].decode(), messages, self.generation.special_tokens)
-
-    @cached_property
-    def _literal_tokenizer(self) -> Tokenizer:
-        tokenizer = self._new_tokenizer()
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-
-    def _new_tokenizer(self) -> Tokenizer:
-        try:
-            tokenizer = Tokenizer.from_buffer(self.archive.members[TOKENIZER])
-        except ValueError as error:
-            raise UnsupportedError(
-                f"{self.archive.origin}: upgrade `tokenizers` to read its tokenizer: {error}"
-            ) from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
 
 
 def _checked(text: str) -> str:
