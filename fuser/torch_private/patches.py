@@ -15,6 +15,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from traceback import StackSummary
 from typing import Any, TypeAlias
 
@@ -26,6 +27,7 @@ from torch._dynamo import pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import UserFunctionVariable, VariableTracker
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch import config as functorch_config
@@ -33,6 +35,7 @@ from torch._functorch._aot_autograd import graph_capture_wrappers, graph_compile
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import effects
+from torch._higher_order_ops.associative_scan import generic_associative_scan
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, SymNumberMemoDescriptor
 from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
@@ -115,6 +118,33 @@ def recurrent_layers_traced(steps: Mapping[Any, Callable[..., Any]]) -> Iterator
     """Dynamo would give up on any frame that mentions an LSTM or its kin, since their ops unroll. `steps` do not."""
     with configured(dynamo_config, allow_rnn=True), traced_as(steps):
         yield
+
+
+class _ReplaceableFunction(UserFunctionVariable):
+    choose: ContextVar[Callable[[list[Any]], Any]] = ContextVar("choose")
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        terms = [each.as_proxy().node.meta["example_value"] for each in args[1].unpack_var_sequence(tx)]
+        if other := self.choose.get()(terms):
+            return VariableTracker.build(tx, other).call_function(tx, args, kwargs)
+        return super().call_function(tx, args, kwargs)
+
+
+@contextmanager
+def associative_scans_replaced(choose: Callable[[list[Any]], Any]) -> Iterator[None]:
+    """Dynamo would unroll a generic `associative_scan`. From its terms, `choose` may pick another function."""
+
+    def made(original: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+        original(variable, *args, **kwargs)
+        if type(variable) is UserFunctionVariable and variable.fn is generic_associative_scan:
+            variable.__class__ = _ReplaceableFunction
+
+    token = _ReplaceableFunction.choose.set(choose)
+    try:
+        with wrapped(UserFunctionVariable, "__init__", made):  # A wrapper of every call would deepen the recursion.
+            yield
+    finally:
+        _ReplaceableFunction.choose.reset(token)
 
 
 def grouped_products_in_float32() -> Patch:

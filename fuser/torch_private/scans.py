@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.scan import scan as differentiable_scan
 from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves as leaves_of
+
+__all__ = ["differentiable_scan", "has_elements", "leaves_of", "scan"]
 
 Tensors = Sequence[Tensor]
 

@@ -157,6 +157,10 @@ row("where.Scalar", MASK, 1.0, 2.0)
 row("masked_fill", X, MASK, 1.0)
 row("addr", X, COLUMN, WEIGHT)
 row("linalg_cross", normal(2_800_000, 3), normal(2_800_000, 3))
+BOUNDARIES = Input(lambda: torch.linspace(-3, 3, 255))
+row("searchsorted.Tensor", BOUNDARIES, X)
+row("searchsorted.Scalar", BOUNDARIES, 0.5)
+row("bucketize", X, BOUNDARIES)
 row("isin.Tensor_Tensor", Input(lambda: INTEGERS.tensor.float()), Input(lambda: torch.arange(8.0)))
 
 # Activations and their gradients

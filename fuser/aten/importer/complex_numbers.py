@@ -16,7 +16,7 @@ from fuser.aten.importer.fused import check_layouts
 from fuser.aten.importer.state import ImportState
 from fuser.aten.importer.unfused import FOR_A_LIBRARY, LIBRARY_OPS, unfused
 from fuser.aten.rules import Unfusible
-from fuser.aten.rules.complex_numbers import PART_TYPES, Pair, PairEmitter, complex_rule_for, join, split
+from fuser.aten.rules.complex_numbers import PART_TYPES, Complex, ComplexEmitter, complex_rule_for, join, split
 from fuser.graph.calls import add_call, returns_a_view
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.graph.primitives.dtypes import QUARTERS
@@ -37,7 +37,7 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 class ComplexNumbers:
     def __init__(self, state: ImportState) -> None:
         self.state, self.b = state, state.b
-        self.pairs: dict[Value, Pair] = {}  # by the complex buffer
+        self.pairs: dict[Value, Complex] = {}  # by the complex buffer
         self.reals: dict[Value, tuple[Value, Value]] = {}  # for one that a kernel computes: both parts, and their store
 
     @staticmethod
@@ -59,12 +59,12 @@ class ComplexNumbers:
         state.work_on(examples[0].device)
         self.b.writes_input, first = False, len(state.graph.nodes)
         pure_args, pure_kwargs = map_leaves(self._operand, (args, kwargs))
-        found = rule(PairEmitter(self.b, _part_type(node, name)), *pure_args, **pure_kwargs)
+        found = rule(ComplexEmitter(self.b, _part_type(node, name)), *pure_args, **pure_kwargs)
         state.check_early(node, first)
         if is_view:
             return self._viewed(node, op, args, kwargs, found)
         (example,), escapes = examples, node in state.escaping
-        if isinstance(found, Pair):
+        if isinstance(found, Complex):
             return self._stored(found, example)
         return Traced(example, self._shaped(found, example), escapes=escapes, origin=self.b.origin)
 
@@ -83,27 +83,23 @@ class ComplexNumbers:
             self.pairs[given.pure] = self._read(given)
         return self.pairs[given.pure]
 
-    def _read(self, given: Traced) -> Pair:
+    def _read(self, given: Traced) -> Complex:
         """A tensor may be lazily conjugated. A gradient or a library's result may be so though its example is not."""
         z, is_conjugated = self.state.buffers.in_memory(given), given.example.is_conj()
         for op in (*[aten._conj.default] * is_conjugated, aten.resolve_conj.default):
             z = self._view(op, z, Value(z.dtype, z.sizes, z.device, z.strides))
         pair = split(self.b, self._view(aten.view_as_real.default, z, _as_reals(z)))
-        return Pair(pair.real, self.b.neg(pair.imag)) if is_conjugated else pair
+        return Complex(pair.real, self.b.neg(pair.imag)) if is_conjugated else pair
 
     def _view(self, op: OpOverload, source: Value, result: Value) -> Value:
         add_call(self.b, op, [source], {}, [((), result)], "")
         return result
 
     def _shaped(self, value: Value, example: torch.Tensor) -> Value:
-        return self.state.as_traced(
-            self.b.broadcast(value, self.b.common_shape(value.shape, self._shape(example))), example
-        )
+        shape = self.b.common_shape(value.shape, self.state.buffers.like(example).shape)
+        return self.state.as_traced(self.b.broadcast(value, shape), example)
 
-    def _shape(self, example: torch.Tensor) -> sizes.Shape:
-        return self.state.buffers.like(example).shape
-
-    def _shaped_pair(self, pair: Pair, example: torch.Tensor) -> Pair:
+    def _shaped_pair(self, pair: Complex, example: torch.Tensor) -> Complex:
         b, like = self.b, self.state.buffers.like(example)
         if pair.real.shape != like.shape or pair.imag.shape != like.shape:
             pair = pair.map(lambda x: b.relabel(b.broadcast(x, b.common_shape(x.shape, like.shape)), like.shape))
@@ -111,7 +107,7 @@ class ComplexNumbers:
             part.eager_strides = part.eager_strides or like.strides
         return pair
 
-    def _stored(self, pair: Pair, example: torch.Tensor) -> Traced:
+    def _stored(self, pair: Complex, example: torch.Tensor) -> Traced:
         z, pair = self.state.buffers.like(example), self._shaped_pair(pair, example)
         joined = join(self.b, pair)
         joined.eager_strides = joined.eager_strides or _as_reals(z).strides
@@ -124,7 +120,7 @@ class ComplexNumbers:
             return Traced(node.meta["val"], *reals)
         views = unfused(self.state, node, op, args, kwargs, "")
         for view, pure in zip(leaves(views), leaves(found), strict=True):
-            if isinstance(pure, Pair):
+            if isinstance(pure, Complex):
                 self.pairs[view.pure] = self._shaped_pair(pure, view.example)
             else:
                 view.pure = self._shaped(pure, view.example)

@@ -26,42 +26,42 @@ COMPLEX_RULES: dict[str, Rule] = {}  # as `RULES`, for the ops that take or give
 
 
 @dataclass(frozen=True)
-class Pair:
+class Complex:
     """A complex tensor. `joined` is both parts along a last axis, if that is where they were taken from."""
 
     real: Value
     imag: Value
     joined: Value | None = None
 
-    def map(self, function: Callable[[Value], Value]) -> Pair:
-        return Pair(function(self.real), function(self.imag))
+    def map(self, function: Callable[[Value], Value]) -> Complex:
+        return Complex(function(self.real), function(self.imag))
 
 
-class PairEmitter:
+class ComplexEmitter:
     """Complex arithmetic for one op. `dtype` is that of the parts that it computes in."""
 
     def __init__(self, b: Emitter, dtype: torch.dtype) -> None:
         self.b, self.dtype = b, dtype
 
-    def pair(self, x: Any) -> Pair:
+    def pair(self, x: Any) -> Complex:
         """A tensor or a number of any type, promoted."""
         b, dtype = self.b, self.dtype
-        if isinstance(x, Pair):
+        if isinstance(x, Complex):
             return x if x.real.dtype == dtype else x.map(lambda part: b.cast(part, dtype))
         if isinstance(x, Value):
-            return Pair(b.cast(x, dtype), b.full(x.shape, 0, dtype, x.device))
+            return Complex(b.cast(x, dtype), b.full(x.shape, 0, dtype, x.device))
         real, imag = (x.real, x.imag) if isinstance(x, complex) else (x, 0)
-        return Pair(b.full((), real, dtype), b.full((), imag, dtype))
+        return Complex(b.full((), real, dtype), b.full((), imag, dtype))
 
-    def where(self, condition: Value, x: Pair, y: Pair) -> Pair:
-        return Pair(self.b.where(condition, x.real, y.real), self.b.where(condition, x.imag, y.imag))
-
-
-def split(b: Emitter, joined: Value) -> Pair:
-    return Pair(shapes.select(b, joined, -1, 0), shapes.select(b, joined, -1, 1), joined)
+    def where(self, condition: Value, x: Complex, y: Complex) -> Complex:
+        return Complex(self.b.where(condition, x.real, y.real), self.b.where(condition, x.imag, y.imag))
 
 
-def join(b: Emitter, z: Pair) -> Value:
+def split(b: Emitter, joined: Value) -> Complex:
+    return Complex(shapes.select(b, joined, -1, 0), shapes.select(b, joined, -1, 1), joined)
+
+
+def join(b: Emitter, z: Complex) -> Value:
     return z.joined or shapes.stack(b, [z.real, z.imag], -1)
 
 
@@ -101,42 +101,42 @@ _LINEAR = """
 """.split()  # noqa: SIM905
 
 
-def _part_by_part(rule: Rule, c: PairEmitter, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(args[0], Pair) or kwargs.pop("dtype", None) not in (None, *PART_TYPES):
+def _part_by_part(rule: Rule, c: ComplexEmitter, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(args[0], Complex) or kwargs.pop("dtype", None) not in (None, *PART_TYPES):
         raise Unfusible("it converts between real and complex numbers on the way")
     if any(isinstance(each, Value) and each.dtype.is_floating_point for each in leaves(args)):
         raise Unfusible("it mixes real and complex tensors")
 
     def of(part: str) -> Any:
-        operands = map_leaves(lambda each: getattr(c.pair(each), part) if isinstance(each, Pair) else each, args)
+        operands = map_leaves(lambda each: getattr(c.pair(each), part) if isinstance(each, Complex) else each, args)
         return rule(c.b, *operands, **kwargs)
 
     real, imag = of("real"), of("imag")
-    return Pair(real, imag) if isinstance(real, Value) else list(map(Pair, real, imag))
+    return Complex(real, imag) if isinstance(real, Value) else list(map(Complex, real, imag))
 
 
 @_lowers("cat")
-def cat(c: PairEmitter, tensors: Sequence[Any], dim: int = 0, rule: Rule = shapes.cat) -> Pair:
+def cat(c: ComplexEmitter, tensors: Sequence[Any], dim: int = 0, rule: Rule = shapes.cat) -> Complex:
     pairs = list(map(c.pair, tensors))
-    return Pair(rule(c.b, [z.real for z in pairs], dim), rule(c.b, [z.imag for z in pairs], dim))
+    return Complex(rule(c.b, [z.real for z in pairs], dim), rule(c.b, [z.imag for z in pairs], dim))
 
 
 COMPLEX_RULES["stack"] = functools.partial(cat, rule=shapes.stack)
 
 
 @_lowers("constant_pad_nd")
-def constant_pad(c: PairEmitter, z: Pair, pad: Sequence[Any], value: Any = 0) -> Pair:
+def constant_pad(c: ComplexEmitter, z: Complex, pad: Sequence[Any], value: Any = 0) -> Complex:
     real, imag = (value.real, value.imag) if isinstance(value, complex) else (value, 0)
-    return Pair(shapes.constant_pad(c.b, z.real, pad, real), shapes.constant_pad(c.b, z.imag, pad, imag))
+    return Complex(shapes.constant_pad(c.b, z.real, pad, real), shapes.constant_pad(c.b, z.imag, pad, imag))
 
 
 @_lowers("where.self")
-def where(c: PairEmitter, condition: Value, x: Any, y: Any) -> Pair:
+def where(c: ComplexEmitter, condition: Value, x: Any, y: Any) -> Complex:
     return c.where(condition, c.pair(x), c.pair(y))
 
 
 @_lowers("masked_fill")
-def masked_fill(c: PairEmitter, z: Pair, mask: Value, value: Any) -> Pair:
+def masked_fill(c: ComplexEmitter, z: Complex, mask: Value, value: Any) -> Complex:
     return c.where(mask, c.pair(value), z)
 
 
@@ -144,19 +144,19 @@ def masked_fill(c: PairEmitter, z: Pair, mask: Value, value: Any) -> Pair:
 
 
 @_lowers("_to_copy", "convert_element_type")
-def convert(c: PairEmitter, x: Any, dtype: torch.dtype | None = None, **_: Any) -> Pair | Value:
+def convert(c: ComplexEmitter, x: Any, dtype: torch.dtype | None = None, **_: Any) -> Complex | Value:
     """A real type takes the real part, and a truth tells whether either part is not 0."""
-    if isinstance(x, Pair | Value) and (x.real if isinstance(x, Pair) else x).device != c.b.device:
+    if isinstance(x, Complex | Value) and (x.real if isinstance(x, Complex) else x).device != c.b.device:
         raise Unfusible("it copies between devices")
     if dtype is None or dtype.is_complex:
         return c.pair(x)
-    if not isinstance(x, Pair):
+    if not isinstance(x, Complex):
         raise Unfusible("it fills a real tensor with a complex number")
     return ne(c, x, c.pair(0)) if dtype == torch.bool else c.b.cast(x.real, dtype)
 
 
 @_lowers("full", "full_like", "new_full", "scalar_tensor", "fill")
-def full(c: PairEmitter, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Pair | Value:
+def full(c: ComplexEmitter, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Complex | Value:
     """The last argument is the value."""
     if dtype is None or dtype.is_complex or isinstance(args[-1], complex):
         return convert(c, args[-1], dtype)
@@ -168,54 +168,54 @@ _lowers("ones", "ones_like", "new_ones")(lambda c, *_, **named: full(c, 1, **nam
 
 
 @_lowers("copy")
-def copy(c: PairEmitter, target: Pair | Value, source: Any, non_blocking: bool = False) -> Pair | Value:
-    converted = convert(c, source, None if isinstance(target, Pair) else target.dtype)
+def copy(c: ComplexEmitter, target: Complex | Value, source: Any, non_blocking: bool = False) -> Complex | Value:
+    converted = convert(c, source, None if isinstance(target, Complex) else target.dtype)
     if isinstance(target, Value):
         return RULES["copy"](c.b, target, converted)
-    assert isinstance(converted, Pair)
+    assert isinstance(converted, Complex)
     return converted.map(functools.partial(RULES["copy"], c.b, target.real))
 
 
 _lowers("view_as_complex")(lambda c, x: split(c.b, x))
 _lowers("view_as_real")(lambda c, z: join(c.b, z))
-_lowers("complex")(lambda c, real, imag: Pair(real, imag))
-_lowers("polar")(lambda c, size, angle: Pair(c.b.mul(size, c.b.cos(angle)), c.b.mul(size, c.b.sin(angle))))
+_lowers("complex")(lambda c, real, imag: Complex(real, imag))
+_lowers("polar")(lambda c, size, angle: Complex(c.b.mul(size, c.b.cos(angle)), c.b.mul(size, c.b.sin(angle))))
 
 
 # Arithmetic
 
 
 @_elementwise("_conj", "_conj_physical", "conj_physical")
-def conjugate(c: PairEmitter, z: Pair) -> Pair:
-    return Pair(z.real, c.b.neg(z.imag))
+def conjugate(c: ComplexEmitter, z: Complex) -> Complex:
+    return Complex(z.real, c.b.neg(z.imag))
 
 
 @_elementwise("mul")
-def mul(c: PairEmitter, x: Pair, y: Pair) -> Pair:
+def mul(c: ComplexEmitter, x: Complex, y: Complex) -> Complex:
     b = c.b
-    return Pair(
+    return Complex(
         b.sub(b.mul(x.real, y.real), b.mul(x.imag, y.imag)), b.add(b.mul(x.real, y.imag), b.mul(x.imag, y.real))
     )
 
 
 @_elementwise("add")
-def add(c: PairEmitter, x: Pair, y: Pair, alpha: Any = 1) -> Pair:
+def add(c: ComplexEmitter, x: Complex, y: Complex, alpha: Any = 1) -> Complex:
     y = mul(c, c.pair(alpha), y)
-    return Pair(c.b.add(x.real, y.real), c.b.add(x.imag, y.imag))
+    return Complex(c.b.add(x.real, y.real), c.b.add(x.imag, y.imag))
 
 
 @_elementwise("sub")
-def sub(c: PairEmitter, x: Pair, y: Pair, alpha: Any = 1) -> Pair:
+def sub(c: ComplexEmitter, x: Complex, y: Complex, alpha: Any = 1) -> Complex:
     return add(c, x, y, c.pair(alpha).map(c.b.neg))
 
 
 @_elementwise("rsub")
-def rsub(c: PairEmitter, x: Pair, y: Pair, alpha: Any = 1) -> Pair:
+def rsub(c: ComplexEmitter, x: Complex, y: Complex, alpha: Any = 1) -> Complex:
     return sub(c, y, x, alpha)
 
 
 @_elementwise("div.Tensor", "div.Scalar", "true_divide")
-def div(c: PairEmitter, x: Pair, y: Pair) -> Pair:
+def div(c: ComplexEmitter, x: Complex, y: Complex) -> Complex:
     """Smith's method, which squares no part of the divisor, and so does not overflow."""
     b = c.b
     is_wide = b.ge(b.abs(y.real), b.abs(y.imag))
@@ -223,22 +223,22 @@ def div(c: PairEmitter, x: Pair, y: Pair) -> Pair:
     ratio = b.div(small, large)
     scale = b.div(1, b.add(large, b.mul(small, ratio)))
     scaled = x.map(lambda part: b.mul(part, ratio))
-    wide = Pair(b.add(x.real, scaled.imag), b.sub(x.imag, scaled.real))
-    tall = Pair(b.add(scaled.real, x.imag), b.sub(scaled.imag, x.real))
+    wide = Complex(b.add(x.real, scaled.imag), b.sub(x.imag, scaled.real))
+    tall = Complex(b.add(scaled.real, x.imag), b.sub(scaled.imag, x.real))
     quotient = c.where(is_wide, wide, tall).map(lambda part: b.mul(part, scale))
     return c.where(_is_zero(c, y), x.map(lambda part: b.mul(part, math.inf)), quotient)
 
 
 @_elementwise("reciprocal")
-def reciprocal(c: PairEmitter, z: Pair) -> Pair:
+def reciprocal(c: ComplexEmitter, z: Complex) -> Complex:
     return div(c, c.pair(1), z)
 
 
 @_lowers("pow.Tensor_Scalar")
-def power(c: PairEmitter, x: Any, exponent: Any) -> Pair:
+def power(c: ComplexEmitter, x: Any, exponent: Any) -> Complex:
     """The exponents for which eager has a formula of its own."""
     z = c.pair(x)
-    formulas: dict[float, Callable[[], Pair]] = {
+    formulas: dict[float, Callable[[], Complex]] = {
         0: lambda: c.pair(1),
         1: lambda: z,
         2: lambda: mul(c, z, z),
@@ -254,16 +254,16 @@ def power(c: PairEmitter, x: Any, exponent: Any) -> Pair:
 
 
 @_elementwise("eq")
-def eq(c: PairEmitter, x: Pair, y: Pair) -> Value:
+def eq(c: ComplexEmitter, x: Complex, y: Complex) -> Value:
     return c.b.and_(c.b.eq(x.real, y.real), c.b.eq(x.imag, y.imag))
 
 
 @_elementwise("ne")
-def ne(c: PairEmitter, x: Pair, y: Pair) -> Value:
+def ne(c: ComplexEmitter, x: Complex, y: Complex) -> Value:
     return c.b.not_(eq(c, x, y))
 
 
-def _is_zero(c: PairEmitter, z: Pair) -> Value:
+def _is_zero(c: ComplexEmitter, z: Complex) -> Value:
     return eq(c, z, c.pair(0))
 
 
@@ -274,22 +274,22 @@ _elementwise("isnan")(lambda c, z: c.b.or_(isnan(c.b, z.real), isnan(c.b, z.imag
 
 
 @_elementwise("abs")
-def absolute(c: PairEmitter, z: Pair) -> Value:
+def absolute(c: ComplexEmitter, z: Complex) -> Value:
     return c.b.hypot(z.real, z.imag)
 
 
 @_elementwise("angle")
-def angle(c: PairEmitter, z: Pair) -> Value:
+def angle(c: ComplexEmitter, z: Complex) -> Value:
     return c.b.atan2(z.imag, z.real)
 
 
 @_elementwise("sgn")
-def sgn(c: PairEmitter, z: Pair) -> Pair:
+def sgn(c: ComplexEmitter, z: Complex) -> Complex:
     return c.where(_is_zero(c, z), c.pair(0), z.map(lambda part: c.b.div(part, absolute(c, z))))
 
 
 @_elementwise("exp")
-def exp(c: PairEmitter, z: Pair) -> Pair:
+def exp(c: ComplexEmitter, z: Complex) -> Complex:
     """A large factor is applied in two halves, since it may overflow where its product with a cosine does not."""
     b, limit = c.b, math.floor(math.log(torch.finfo(c.dtype).max))
     is_large, has_no_angle = b.gt(z.real, limit), b.not_(b.lt(b.abs(z.imag), math.inf))
@@ -297,10 +297,10 @@ def exp(c: PairEmitter, z: Pair) -> Pair:
     real, imag = (b.mul(b.mul(each, factor), b.where(is_large, factor, 1)) for each in (b.cos(z.imag), b.sin(z.imag)))
     real = b.where(b.and_(has_no_angle, isinf(b, z.real)), factor, real)
     imag = b.where(b.and_(has_no_angle, b.eq(z.real, -math.inf)), b.copysign(0.0, z.imag), imag)
-    return Pair(real, b.where(b.eq(z.imag, 0), z.imag, imag))
+    return Complex(real, b.where(b.eq(z.imag, 0), z.imag, imag))
 
 
-def _rescaled(c: PairEmitter, z: Pair) -> tuple[Pair, Value]:
+def _rescaled(c: ComplexEmitter, z: Complex) -> tuple[Complex, Value]:
     """`z` times an even power of 2, so that its size neither overflows nor is subnormal, and that power."""
     b, info = c.b, torch.finfo(c.dtype)
     largest, one = b.maximum(b.abs(z.real), b.abs(z.imag)), b.full((), 1, c.dtype)
@@ -309,34 +309,34 @@ def _rescaled(c: PairEmitter, z: Pair) -> tuple[Pair, Value]:
 
 
 @_elementwise("log")
-def log(c: PairEmitter, z: Pair) -> Pair:
+def log(c: ComplexEmitter, z: Complex) -> Complex:
     """Near the unit circle, the size's logarithm comes from its square's distance to 1."""
     b, (scaled, scale) = c.b, _rescaled(c, z)
     parts, size = z.map(b.abs), absolute(c, scaled)
     large, small = b.maximum(parts.real, parts.imag), b.minimum(parts.real, parts.imag)
     near = b.mul(b.log1p(b.fma(small, small, b.mul(b.sub(large, 1), b.add(large, 1)))), 0.5)
     is_near = b.and_(b.gt(size, 0.75), b.lt(size, 1.5))
-    return Pair(b.where(is_near, near, b.sub(b.log(size), b.log(scale))), angle(c, z))
+    return Complex(b.where(is_near, near, b.sub(b.log(size), b.log(scale))), angle(c, z))
 
 
 @_elementwise("sqrt")
-def sqrt(c: PairEmitter, z: Pair) -> Pair:
+def sqrt(c: ComplexEmitter, z: Complex) -> Complex:
     """The larger part is found first, so that nothing cancels."""
     b, (scaled, scale) = c.b, _rescaled(c, z)
     large = b.div(b.sqrt(b.mul(b.add(b.abs(scaled.real), absolute(c, scaled)), 0.5)), b.sqrt(scale))
     small = b.where(_is_zero(c, z), 0, b.div(b.abs(z.imag), b.mul(large, 2)))
     large, small = (b.where(isinf(b, z.imag), math.inf, each) for each in (large, small))
     is_left = b.lt(z.real, 0)
-    return Pair(b.where(is_left, small, large), b.copysign(b.where(is_left, large, small), z.imag))
+    return Complex(b.where(is_left, small, large), b.copysign(b.where(is_left, large, small), z.imag))
 
 
 @_elementwise("rsqrt")
-def rsqrt(c: PairEmitter, z: Pair) -> Pair:
+def rsqrt(c: ComplexEmitter, z: Complex) -> Complex:
     return reciprocal(c, sqrt(c, z))
 
 
 @_lowers("linalg_vector_norm")
-def vector_norm(c: PairEmitter, z: Any, *args: Any, dtype: torch.dtype | None = None) -> Value:
+def vector_norm(c: ComplexEmitter, z: Any, *args: Any, dtype: torch.dtype | None = None) -> Value:
     return reductions.vector_norm(c.b, absolute(c, c.pair(z)), *args)
 
 
@@ -344,32 +344,34 @@ def vector_norm(c: PairEmitter, z: Any, *args: Any, dtype: torch.dtype | None = 
 
 
 @_elementwise("mm.default", "bmm.default")
-def mm(c: PairEmitter, left: Pair, right: Pair) -> Pair:
+def mm(c: ComplexEmitter, left: Complex, right: Complex) -> Complex:
     """One real product. The left operand and the result are as they lie in memory, with the parts interleaved.
 
     Each element of the right operand becomes the 2 x 2 matrix that multiplies by it.
     """
     b, (*batch, rows, depth), columns = c.b, left.real.shape, right.real.shape[-1]
-    blocks = shapes.stack(b, [join(b, right), join(b, Pair(b.neg(right.imag), right.real))], -3)
+    blocks = shapes.stack(b, [join(b, right), join(b, Complex(b.neg(right.imag), right.real))], -3)
     wide = b.reshape(join(b, left), (*batch, rows, sizes.mul(depth, 2)))
     tall = b.reshape(blocks, (*right.real.shape[:-2], sizes.mul(right.real.shape[-2], 2), sizes.mul(columns, 2)))
     return split(b, b.reshape(products.mm(b, wide, tall), (*batch, rows, columns, 2)))
 
 
 @_elementwise("addmm.default", "baddbmm.default")
-def addmm(c: PairEmitter, addend: Pair, left: Pair, right: Pair, *, beta: Any = 1, alpha: Any = 1) -> Pair:
+def addmm(
+    c: ComplexEmitter, addend: Complex, left: Complex, right: Complex, *, beta: Any = 1, alpha: Any = 1
+) -> Complex:
     if beta != 1 or alpha != 1:
         raise Unfusible("it scales a product of complex numbers")
     product = mm(c, left, right)
-    return Pair(c.b.add(product.real, addend.real), c.b.add(product.imag, addend.imag))
+    return Complex(c.b.add(product.real, addend.real), c.b.add(product.imag, addend.imag))
 
 
 @_elementwise("mv", "dot")
-def mv(c: PairEmitter, left: Pair, right: Pair) -> Pair:
+def mv(c: ComplexEmitter, left: Complex, right: Complex) -> Complex:
     c.b.require_equal(left.real.shape[-1], right.real.shape[0], "cannot multiply rows of {} by a vector of {}")
     return mul(c, left, right).map(lambda part: c.b.reduce("sum", part, [part.rank - 1]))
 
 
 @_elementwise("vdot")
-def vdot(c: PairEmitter, left: Pair, right: Pair) -> Pair:
+def vdot(c: ComplexEmitter, left: Complex, right: Complex) -> Complex:
     return mv(c, conjugate(c, left), right)

@@ -8,7 +8,7 @@ import torch
 
 from fuser.aten.rules.indexing import gather
 from fuser.aten.rules.pointwise import isnan, rounded
-from fuser.aten.rules.registry import Unfusible, axis_of, last_resort
+from fuser.aten.rules.registry import Unfusible, axis_of, last_resort, lowers
 from fuser.graph.emitter import Emitter, Term
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -82,7 +82,7 @@ def sort(
     return topk(b, x, x.shape[axis_of(dim, x.rank)] if x.rank else 1, dim, descending)
 
 
-@last_resort("searchsorted.Tensor", "searchsorted.Scalar")
+@lowers("searchsorted.Tensor", "searchsorted.Scalar")
 def searchsorted(
     b: Emitter, sequence: Value, x: Term, *, out_int32: bool = False, right: bool = False, side: str | None = None,
     sorter: Value | None = None,
@@ -106,6 +106,6 @@ def searchsorted(
     return b.cast(low, torch.int32) if out_int32 else low
 
 
-@last_resort("bucketize")
+@lowers("bucketize")
 def bucketize(b: Emitter, x: Term, boundaries: Value, *, out_int32: bool = False, right: bool = False) -> Value:
     return searchsorted(b, boundaries, x, out_int32=out_int32, right=right)

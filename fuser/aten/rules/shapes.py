@@ -12,11 +12,12 @@ from fuser.graph import routes
 from fuser.graph.emitter import Emitter, on_host, replaced
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
+from fuser.graph.views import unmoved
 from fuser.runtime.errors import UsageError
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar, Size
 
-MOST_UNEQUAL_PIECES, MOST_PIECES = 8, 32  # of a `cat`. Past these, the library's is faster.
+MOST_UNEQUAL_PIECES, MOST_PIECES = 8, 32  # of a `cat`. Past these, one kernel is slow to choose among them.
 
 
 @lowers("view.default", "_unsafe_view", "reshape", "view_copy.default")
@@ -165,8 +166,8 @@ def cat(b: Emitter, tensors: Sequence[Value], dim: int = 0) -> Value:
     if len({each.rank for each in pieces}) > 1 or not pieces[0].rank:
         raise UsageError(f"cannot join tensors of {[each.rank for each in pieces]} dimensions")
     most = MOST_PIECES if len({each.shape for each in pieces}) == 1 else MOST_UNEQUAL_PIECES
-    if len(pieces) > most and not b.standalone:
-        raise Unfusible("it has too many pieces for one kernel to choose among")
+    if len(pieces) > most and not b.standalone and all(unmoved(each).is_buffer for each in pieces):
+        raise Unfusible("it has many pieces, which are all in memory, and the library copies those only once")
     pieces, axis = [b.cast(each, dtype) for each in pieces], axis_of(dim, pieces[0].rank)
     while len(pieces) > most:  # Runs of them are joined in memory, each by a kernel of its own.
         groups = [pieces[first : first + most] for first in range(0, len(pieces), most)]

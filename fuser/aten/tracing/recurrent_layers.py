@@ -158,7 +158,7 @@ def _has_a_loop(x: Tensor, first: Any, weights: Sequence[Tensor], has_biases: bo
 
 def _is_library_faster(name: str, x: Tensor) -> bool:
     """cuDNN, and oneDNN for an LSTM, run a whole layer in one call. Eager runs any other op by op."""
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     return not x.is_cpu or (name == "lstm" and x.dtype == torch.float32 and has_onednn)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fuser.aten.tracing import recurrent_layers
+from fuser.aten.tracing import associative_scans, recurrent_layers
 from fuser.frontend.dynamo import generation
 from fuser.frontend.dynamo.backend import backend as fusers_backend
 from fuser.frontend.dynamo.calling import overlap
@@ -87,7 +87,7 @@ def _on_frame(
         if serves_transforms and (is_only_mapping() or has_dual_level()):
             with suppress(CannotTransform), patches.transformed_frames_traced(is_only_mapping()):
                 return traced()
-        return traced()
+        return associative_scans.with_loops(traced)
 
 
 def _with_own_errors(trace: Callable[[], Any]) -> Any:

@@ -12,6 +12,7 @@ from fuser.frontend.dynamo.aside import Aside, check_call
 from fuser.options import Options
 from fuser.pipeline import Compilation
 from fuser.runtime.python.autograd.gradients import Runner
+from fuser.tools.explaining.data_sizes import noting_sizes
 from fuser.tools.explaining.report import Report
 
 
@@ -39,8 +40,9 @@ def explain(
         return list  # It is never called.
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        first = len(report.compilations)
         compile_traced(module, inputs, settings, record, for_report=True)
-        return module.forward
+        return noting_sizes(module, report.compilations[first:])
 
     aside = Aside(backend, dynamic, fullgraph)
     aside.call(fn, args, kwargs or {})

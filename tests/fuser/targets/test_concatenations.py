@@ -57,3 +57,8 @@ def test_the_result_has_gradients_and_may_be_changed_in_place(target):
 
     got, want = (each(x, w).mul_(2) for each in (target.compile(fn).run, fn))
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), (x, w)) for each in (got, want)))
+
+
+@pytest.mark.parametrize("target", ["native", pytest.param("ptxsim", marks=pytest.mark.slow)], indirect=True)
+def test_many_computed_pieces_are_joined_by_kernels(target):
+    target.check(lambda x: torch.cat([x[:, :n] * n for n in range(1, 11)], 1).sin(), torch.randn(3, 10))

@@ -403,6 +403,10 @@ TABLE = {
         gradient(F.interpolate, x[:, :, :1], (3, 11), mode='bilinear', align_corners=True)
         """,
     ),
+    "searching": Row(
+        singles, (f32,),
+        "torch.searchsorted(x[-5:], x, right=True); torch.searchsorted(x, 2); torch.bucketize(x, x[-3:])",
+    ),
     "empty": Row(
         random(x=(3, 0)), (f32,),
         each_of("x.?(1)", "sum prod mean any all logsumexp softmax flip") + """

@@ -162,3 +162,10 @@ def test_the_report_has_the_graph_break_that_a_size_from_data_needs():
     before = fuser.stats().graphs
     fuser.compile(fn, dynamic=False)(torch.tensor([1.0, -1.0, 2.0]))
     assert len(report.compilations) == fuser.stats().graphs - before > 1
+
+
+def test_sizes_from_data_count_as_they_were_in_the_call():
+    x = torch.ones(20, 16)
+    report = str(fuser.explain(lambda x, mask: x[mask].sin() * 2, (x, torch.arange(20) < 12)))
+    assert "3.07 kB" in report and "1.54 kB" in report  # two ops, and one kernel, that read and write 12 rows
+    assert "2.07 kB" in report  # the mask, and 20 rows and 12
