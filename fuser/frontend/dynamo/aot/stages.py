@@ -38,6 +38,7 @@ from fuser.passes.partition.independence import independence
 from fuser.passes.partition.recall import Recall, recall_of
 from fuser.passes.partition.requests import BackwardGraph
 from fuser.pipeline import Compilation, compiling, split_joint
+from fuser.runtime.errors import UnsupportedError
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Higher, Request, Runner
 from fuser.runtime.python.autograd.wrapping import TracedPrograms, Wrapping, hiding_views, without_subclasses, wrapped
 from fuser.runtime.python.executor import Executor
@@ -75,6 +76,9 @@ def compile_traced(
 
     try:
         compiled = _traced(corrected(module, options), trace, options)
+    except UnsupportedError as error:  # FX adds a dump of the node that it was at.
+        error.args = (str(error).partition("\n\nWhile executing")[0],)
+        raise
     except RuntimeError as error:
         if not aot_autograd.has_no_common_base(error) or overlap.can_retrace():
             raise
