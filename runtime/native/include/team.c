@@ -19,6 +19,8 @@
 /* How long a worker spins before it sleeps. Waking it takes some 50 microseconds. */
 #define SPIN_IN_A_CALL 2000000 /* nanoseconds */
 #define SPIN_BETWEEN_CALLS 300000
+#define LEAST_PACED 8 /* tasks for each thread. With fewer, shares are equal, and their times say little. */
+#define PACING 0.25f  /* how much of a lead goes into the next share */
 #define PAUSES_PER_YIELD 512
 #define STACK_BYTES (8 << 20)
 
@@ -31,8 +33,9 @@ typedef struct fz_worker {
     int state, is_asleep, status; /* These and the share are one cache line, which is all that a hand-over moves. */
     fz_tasks run;
     const void *arguments;
-    int64_t begin, end;
+    int64_t begin, end, finished_at;
     _Alignas(128) int is_hired;
+    float pace; /* its share, where the caller's is 1 */
     _Alignas(128) fz_scratch scratch;
     fz_team *team;
     pthread_t thread;
@@ -107,6 +110,7 @@ static void *work(void *subject) {
     while (next_order(worker) != LEAVING)
         if (change_state(worker, POSTED, RUNNING)) {
             worker->status = worker->run(&worker->scratch, worker->arguments, worker->begin, worker->end);
+            worker->finished_at = nanoseconds();
             STORE(worker->state, IDLE, RELEASE);
         }
     return NULL;
@@ -116,7 +120,7 @@ static void *work(void *subject) {
 static fz_worker *new_worker(fz_team *team) {
     fz_worker *worker = aligned_alloc(_Alignof(fz_worker), sizeof *worker);
     if (!worker) return NULL;
-    *worker = (fz_worker){.team = team, .lock = PTHREAD_MUTEX_INITIALIZER, .woken = PTHREAD_COND_INITIALIZER};
+    *worker = (fz_worker){.pace = 1, .team = team, .lock = PTHREAD_MUTEX_INITIALIZER, .woken = PTHREAD_COND_INITIALIZER};
     pthread_attr_t attributes;
     sigset_t all, before;
     pthread_attr_init(&attributes);
@@ -203,20 +207,36 @@ void fz_dismiss(fz_crew *crew) {
     crew->is_counted = 0;
 }
 
-static int64_t start_of_share(int64_t count, int member, int members) {
-    return count / members * member + count % members * member / members;
+static float within(float x, float least, float most) { return x < least ? least : x > most ? most : x; }
+
+/* Cores differ in kind, and in what shares them. So a worker that finishes before its caller gets more next time. */
+static void set_pace(fz_worker *worker, int64_t started_at, int64_t callers_time) {
+    const float lead = 1 - (float)(worker->finished_at - started_at) / (callers_time + 1);
+    if (worker->finished_at) worker->pace = within(worker->pace * (1 + PACING * within(lead, -0.25f, 0.25f)), 0.4f, 2.5f);
+}
+
+/* Returns the end of the caller's own share, which is the first. */
+static int64_t post_shares(fz_crew *crew, int members, int is_paced, int64_t count, fz_tasks run, const void *arguments) {
+    double whole = 1, before = 1;
+    for (int member = 1; member < members; member++) whole += is_paced ? crew->workers[member - 1]->pace : 1;
+    const int64_t own = count / whole + 0.5;
+    for (int64_t member = 1, begin = own; member < members; member++) {
+        fz_worker *worker = crew->workers[member - 1];
+        before += is_paced ? worker->pace : 1;
+        worker->run = run, worker->arguments = arguments, worker->finished_at = 0, worker->begin = begin;
+        worker->end = begin = member + 1 < members ? count * (before / whole) + 0.5 : count;
+        STORE(worker->state, POSTED, RELEASE);
+    }
+    return own;
 }
 
 static int on_the_crew(fz_crew *crew, int members, int64_t count, fz_tasks run, const void *arguments) {
-    for (int member = 1; member < members; member++) {
-        fz_worker *worker = crew->workers[member - 1];
-        worker->run = run, worker->arguments = arguments;
-        worker->begin = start_of_share(count, member, members), worker->end = start_of_share(count, member + 1, members);
-        STORE(worker->state, POSTED, RELEASE);
-    }
+    const int is_paced = members > 1 && count >= LEAST_PACED * members;
+    const int64_t started_at = is_paced ? nanoseconds() : 0, own = post_shares(crew, members, is_paced, count, run, arguments);
     for (int member = 1; member < members; member++)
         if (LOAD(crew->workers[member - 1]->is_asleep, RELAXED)) wake(crew->workers[member - 1]);
-    int status = run(crew->scratch, arguments, 0, start_of_share(count, 1, members));
+    int status = run(crew->scratch, arguments, 0, own);
+    const int64_t taken = is_paced ? nanoseconds() - started_at : 0;
     for (int member = members - 1; member > 0; member--) {
         fz_worker *worker = crew->workers[member - 1];
         if (LOAD(worker->state, RELAXED) == POSTED && change_state(worker, POSTED, IDLE))
@@ -225,6 +245,7 @@ static int on_the_crew(fz_crew *crew, int members, int64_t count, fz_tasks run, 
     for (int member = 1; member < members; member++) {
         for (unsigned pauses = 0; LOAD(crew->workers[member - 1]->state, ACQUIRE) != IDLE;) spin(&pauses);
         status |= crew->workers[member - 1]->status;
+        if (is_paced) set_pace(crew->workers[member - 1], started_at, taken);
     }
     return status;
 }
@@ -238,6 +259,10 @@ static int (*openmp_member)(void), (*openmp_members)(void);
 
 void fuser_use_openmp(void *parallel, void *thread_num, void *num_threads) {
     start_openmp = parallel, openmp_member = thread_num, openmp_members = num_threads;
+}
+
+static int64_t start_of_share(int64_t count, int member, int members) {
+    return count / members * member + count % members * member / members;
 }
 
 static void take_openmp_share(void *subject) {
