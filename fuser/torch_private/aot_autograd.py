@@ -74,6 +74,7 @@ def trace(
         patches.fake_results_unshared(),
         patches.guarded_items_kept(),
         patches.grouped_products_in_float32(),
+        patches.any_size_rebuilt(),
         patches.backward_without_tangents(),
     ):
         return compile_graph(totals.tagging(module), inputs)

@@ -195,6 +195,7 @@ class Tracing:
             patches.libraries_switched_off(),
             patches.composites_kept_whole(whole),
             patches.effects_without_tokens(),
+            patches.any_size_rebuilt(),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),
         ):

@@ -19,6 +19,7 @@ from contextvars import ContextVar
 from traceback import StackSummary
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch import _meta_registrations, fx
 from torch._C import DispatchKey
@@ -40,8 +41,10 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, SymNumberMemoDescriptor
 from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
 from torch.fx.experimental import _config as sizes_config
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._device import _device_constructors
+from torch.utils._sympy.functions import PythonMod
 
 from fuser.torch_private import fake_results
 from fuser.torch_private.per_thread import configured, own_kernels, wrapped
@@ -347,6 +350,23 @@ def innermost_line_kept() -> Patch:
         return StackSummary.from_list([*kept, theirs]) if kept and theirs else kept
 
     return wrapped(fx.proxy.TracerBase, "_filter_traceback_frames", filtered)
+
+
+@contextmanager
+def any_size_rebuilt() -> Iterator[None]:
+    """The tracer rebuilds a size that it has not seen computed. But it would pass all of a product's factors to one
+    `mul`, and does not know Python's `%`."""
+
+    def in_pairs(original: Any, tracer: Any, size: Any, out: Any = None) -> Any:
+        if isinstance(size, sympy.Mul | sympy.Add) and len(size.args) > 2 and size not in tracer.sympy_expr_tracker:
+            size = size.func(size.args[0], size.func(*size.args[1:]), evaluate=False)
+        return original(tracer, size, out)
+
+    with (
+        wrapped(proxy_tensor, "_build_proxy_for_sym_expr", in_pairs),
+        wrapped(proxy_tensor, "_sympy_handlers", lambda original: {PythonMod: operator.mod} | original()),
+    ):
+        yield
 
 
 def effects_without_tokens() -> Patch:

@@ -22,6 +22,23 @@ def test_an_exported_result_keeps_the_order_of_an_argument_with_gaps():
     assert check(Program([{"x0": x}], (Line("v0", "x0.floor()"),), ("v0",), "export"), "cpu").outcome == "ok"
 
 
+@pytest.mark.parametrize("view", ["v0.flatten()", "v0.flatten().view_as(v0)"])
+def test_a_detached_view_of_a_result_needs_no_gradient(view):
+    lines, x = (Line("v0", "x0 * 2"), Line("v1", f"{view}.detach()")), counting(3, 2).requires_grad_()
+    assert check(Program([{"x0": x}], lines, ("v1", "v0"), "static"), "cpu") == ("ok", "")
+
+
+@pytest.mark.slow
+def test_a_product_of_many_sizes_is_exported():
+    lines = Line("v0", "x0.reshape(2, -1)"), Line("v1", "F.pad(v0.flatten(), (0, -v0.numel() % len(x1)))")
+    calls = [
+        {"x1": torch.ones(length), "x0": counting(*shape).permute(1, 2, 0, 3)}
+        for length, shape in ((5, (2, 3, 12, 2)), (2, (3, 4, 24, 14)))
+    ]
+    program = Program(calls, (*lines, Line("v2", "v1.view(-1, len(x1)).flatten()")), ("v2",), "export")
+    assert check(program, "cpu") == ("ok", "")
+
+
 def case(name, expression, dynamic=False, target="cpu", **inputs):
     """The last of the statements in `expression` is the result."""
     lines = tuple(Line(f"v{i}", each.strip()) for i, each in enumerate(expression.split(";")))

@@ -62,7 +62,7 @@ def wrapped(
 
 def hiding_views(run: Runner, positions: Sequence[int]) -> Runner:
     """Detach the results that are views of a buffer which the caller never sees. Autograd forbids writing to a view
-    that a custom function returns, where eager's result is an ordinary tensor.
+    that a custom function returns, where eager's result is an ordinary tensor. Likewise those that the user detached.
 
     They keep their version counter, so that a write is noticed if the memory has been saved.
     """

@@ -252,6 +252,7 @@ class _Stages:
         forward_metadata.rebuild_views_from_their_base()
         views = wrappers.sole_views(graph, forward_metadata.take_over_sole_views())
         self.plan, updates = wrappers.gradients_plan()
+        views += wrappers.detached_views(graph, self.plan)
         if self.halves and self.whole:
             if not self.has_subclasses:  # The plan would count their parts, which autograd does not see.
                 totals = {position + updates: total for position, total in self.halves.totals.items()}

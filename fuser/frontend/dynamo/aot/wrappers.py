@@ -39,6 +39,13 @@ def sole_views(forward: Graph, results: Sequence[int]) -> tuple[int, ...]:
     return tuple(i for i, each in values.items() if each.base and each.memory.node and sharers[each.memory] == 1)
 
 
+def detached_views(forward: Graph, plan: Gradients) -> tuple[int, ...]:
+    """The results with no gradient that share memory with one that has. As its views, they would need one too."""
+    memories = {i: each.memory for i, each in enumerate(forward.outputs) if isinstance(each, Value)}
+    differentiable = {memories.get(position) for position in plan.of_results}
+    return tuple(i for i in plan.constant if i in memories and memories[i] in differentiable)
+
+
 def completed(wrapping: Wrapping, plan: Gradients, forward: Graph, halves: Halves | None) -> Wrapping | None:
     """Add what the partition has decided. None if the graphs have inputs or outputs that `plan` does not count."""
     if halves is None:

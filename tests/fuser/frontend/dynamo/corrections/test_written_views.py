@@ -27,7 +27,7 @@ def test_a_write_to_windows_keeps_the_elements_between_them(way):
 
 
 def test_a_write_to_windows_that_no_slices_give_is_refused():
-    with pytest.raises(fuser.UnsupportedError, match="multiple of 3, or write through slices$"):
+    with pytest.raises(fuser.UnsupportedError, match=r"multiple of 3, or write through slices$"):
         fuser.compile(lambda x: x.unfold(0, 2, 3).add_(1), dynamic=False)(torch.ones(8))
 
 
