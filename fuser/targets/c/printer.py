@@ -27,6 +27,7 @@ from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.symbolic import sizes
 from fuser.targets.c.microkernels import INLINE, headers_of, microkernels
+from fuser.targets.c.scope import UNSEEN_ZERO
 from fuser.targets.c.vectors import IN_REGISTER, VectorSpeller, lane_of
 from fuser.targets.parameters import NAME, Parameters, unique_name
 
@@ -67,7 +68,7 @@ def print_c(nest: ir.Nest, kernel_name: str, comment: str) -> tuple[Code, tuple[
         declared="".join(f", {each}" for each in declared),
         unpacked="".join(f", a->{parameter.name}" for parameter in parameters),
         names=", ".join(parameter.name for parameter in parameters),
-        body="\n".join(printer.lines),
+        body="\n".join([*printer.preamble, *printer.lines]),
         tasks=tasks,
         work=work,
     )
@@ -98,6 +99,7 @@ class _CPrinter(NestPrinter):
         self.nest, self.parameters = nest, Parameters(nest.index_bits)
         self.headers = dict.fromkeys(["math.h", "index.h", "threads.h"])
         self.links: dict[str, None] = {}
+        self.preamble: list[str] = []
         self.arrays: set[e.Local] = set()
         self.in_vector_loop = False
         self.scratch: set[Buffer] = set()
@@ -251,6 +253,9 @@ class _CPrinter(NestPrinter):
         match value:
             case e.Local() if value.tile == IN_REGISTER:
                 return lane_of(value)
+            case e.MachineConstant(name) if value is UNSEEN_ZERO:
+                self.preamble = [f"    const int64_t {name} = fz_unseen_zero();"]
+                return name
             case e.MachineConstant(name):
                 self.headers["vectors.h"] = None  # Every loop over explicit vectors steps by one of these.
                 return name

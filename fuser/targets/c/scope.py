@@ -7,13 +7,28 @@ import torch
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.kernel.ir import Apply, Load, Partial, Ref, Scan, Scatter, Store
 from fuser.kernel.tiling import runs_along
-from fuser.loops.expressions import Convert, Expr, Lane, Primitive, Tile, converted
+from fuser.loops.expressions import Convert, Expr, Lane, MachineConstant, Primitive, Tile, converted
 from fuser.loops.scope import LoopScope
+from fuser.symbolic.index import Index
+
+UNSEEN_ZERO = MachineConstant("unseen_zero")  # The C compiler cannot tell its value.
+LEAST_UNSEEN_STRIDE = 128
 
 
 class LaneScope(LoopScope):
+    def _offset_of(self, op: Load) -> Expr:
+        """GCC takes neighbouring loads at a stride that is a power of two for one interleaved load, and shuffles all
+        the elements between. At a stride of 512, that takes it minutes to compile."""
+        for axis in self.kernel.axes[-1:]:
+            stride = op.index.coefficient(axis)
+            is_far = isinstance(stride, int) and stride >= LEAST_UNSEEN_STRIDE and stride.bit_count() == 1
+            if is_far and sum(each.buffer == op.buffer for each in self.kernel.accesses) > 1:
+                lane = Index.of(axis)
+                return self.index(op.index - lane * stride) + self.index(lane) * (UNSEEN_ZERO + stride)
+        return self.index(op.index)
+
     def load(self, op: Load) -> Expr:
-        offset = self.index(op.index)
+        offset = self._offset_of(op)
         if not op.args:
             return self.build.read(op.buffer, offset)
         mask, innermost = self.known[op.args[0]], self.kernel.axes[-1:]

@@ -6,6 +6,12 @@ static inline int64_t fz_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int64_t fz_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+static inline int64_t fz_unseen_zero(void) {
+    int64_t zero = 0;
+    __asm__("" : "+r"(zero));
+    return zero;
+}
+
 /* The length of the first part, if `count` is cut into the fewest parts of at most `most`, all about equal. */
 static inline int64_t fz_even_part(int64_t count, int64_t most) {
     const int64_t parts = (count + most - 1) / most;

@@ -188,3 +188,13 @@ def test_a_weight_that_is_rounded_has_eagers_very_elements(make, dtype, tmp_path
     for program in on_each_processor(path, monkeypatch):
         for x in (picks, *picks.split(7)):
             assert torch.equal(program(x), layer(x))
+
+
+@pytest.mark.slow
+def test_rows_that_are_a_power_of_two_apart_are_laid_out(tmp_path):
+    """GCC would take minutes over the kernel that gathers their codes."""
+    layer, path = Layer(halves_of_bytes, 32, 2048), tmp_path / "layer.fuser"
+    exported(layer, x := torch.randn(2, 2048), path)
+    with zipfile.ZipFile(path) as file:
+        assert any(b"unseen_zero + 1024" in file.read(name) for name in file.namelist() if name.endswith(".c"))
+    assert_close(fuser.load(path)(x), layer(x), rtol=1e-4, atol=1e-4)
