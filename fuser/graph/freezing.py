@@ -24,5 +24,5 @@ def is_frozen(graph: Graph, value: Value) -> bool:
 
 def _has_symbols(graph: Graph, node: Node) -> bool:
     """Other than those that stand for constants."""
-    numbers = filter(sizes.is_symbolic, (*node.output.shape, *node.attrs.values()))
+    numbers = filter(sizes.is_symbolic, (*(size for each in node.outputs for size in each.shape), *node.attrs.values()))
     return any(number not in graph.floats for number in numbers)

@@ -10,7 +10,7 @@ it was.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ from fuser.symbolic.facts import Facts
 from fuser.symbolic.index import Axis, Index, Quotient
 
 WIDTH, STEP = 16, 8  # columns of a strip, and codes of a word. See targets/c/include/coded.h.
+LONGEST_DECODING = 24  # ops. Further back, only a value's type is looked at.
 NIBBLE, BYTE = Range(-8, 7), Range(-128, 127)
 
 
@@ -117,8 +118,17 @@ def _is_exact(node: Node) -> bool:
 
 def _range_of(value: Value) -> Range | None:
     """None unless it holds whole numbers that its type has exactly."""
-    node, found = None if value.is_buffer else value.node, None
-    args = [_range_of(each) for each in node.inputs] if node and node.op != "gather" else [None]
+
+    @functools.cache
+    def looking_back(value: Value, steps: int) -> Range | None:
+        node = value.node if steps and not value.is_buffer and value.op != "gather" else None
+        return _range_from(value, node, [looking_back(each, steps - 1) for each in node.inputs] if node else [])
+
+    return looking_back(value, LONGEST_DECODING)
+
+
+def _range_from(value: Value, node: Node | None, args: Sequence[Range | None]) -> Range | None:
+    found = None
     if node and all(args):
         known = [each for each in args if each]
         if node.op == "full":
@@ -176,7 +186,7 @@ def _takes_no_more_room(parts: Parts) -> bool:
 
 
 def _type_of_scales(scales: Value) -> torch.dtype:
-    return _source_of(scales).dtype
+    return dtype if (dtype := _source_of(scales).dtype) in dtypes.HALVES else torch.float32
 
 
 def recoded(b: Emitter, parts: Parts, dtype: torch.dtype, through_strips: Callable[[Value], Value]) -> Value:

@@ -74,6 +74,22 @@ def test_small_random_models(kind):
     check_a_padded_batch_and_then_its_sequel(fuser.export_generator(model, 40, 3, ["cpu"]), model)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("moshi", LLAMA | {"sliding_window": 8, "ffn_dim": 32}),
+        ("doge", LLAMA | {"keep_window_size": 8}),
+        ("gpt_neo", SIZES | {"window_size": 32, "attention_types": [[["global", "local"], 1]]}),
+    ],
+)
+def test_a_window_that_needs_the_models_own_cache_is_refused(kind, settings):
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **settings, initializer_range=0.3)
+    )
+    with pytest.raises(fuser.UnsupportedError, match="its logits are not those"):
+        fuser.export_generator(model, max_length=33)
+
+
 @pytest.mark.parametrize(("kind", "bits"), [("gpt2", 4), ("t5", 8)])
 def test_quantised_models(kind, bits):
     model = fuser.quantize(random_model(kind), bits)

@@ -54,6 +54,15 @@ class CachedDecoder(nn.Module):
         self.make_buffers(result.get(self.cache_name))
         return result.logits[:, -1].float()
 
+    def plain_step(self, tokens: Tensor, visible: Tensor, positions: Tensor) -> Tensor:
+        """The same logits as `generate` gets them: it reads the last token apart, with the model's own cache."""
+        before, last = (
+            (tokens[:, :-1], visible[:, :-1], positions[:, :-1]),
+            (tokens[:, -1:], visible, positions[:, -1:]),
+        )
+        cache = {self.cache_name: self.model(**self.inputs(*before), use_cache=True, return_dict=True)[self.cache_name]}
+        return self.model(**self.inputs(*last), **cache, use_cache=True, return_dict=True).logits[:, -1].float()
+
     def make_buffers(self, example: Any) -> None:
         self.cache = caches.buffers_like(example, self.max_batch, self.max_length)
 

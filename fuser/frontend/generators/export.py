@@ -150,12 +150,31 @@ def _try_out(decoder: CachedDecoder) -> int:
     decoder.seek(visible, positions, places[0, 0])
     decoder.read(tokens[:, :-1])
     found = decoder.read(tokens[:, -1:])
-    if not (found - expected).norm() <= max(1e-3, 16 * torch.finfo(decoder.model.dtype).eps) * expected.norm():
-        raise UnsupportedError("with a static cache, its logits are not those that it gives with its own")
+    _require_close(decoder, found, expected)
     decoder.seek(visible, places, places[0, -1])
     try:
         decoder.read(tokens[:, -1:])
     except (IndexError, RuntimeError) as error:
         raise UsageError(f"'max_length' is {decoder.max_length}, which is more positions than the model has") from error
+    if padding:
+        _try_with_no_padding(decoder, places, expected.shape[-1])
     decoder.clear()
     return expected.shape[-1]
+
+
+def _try_with_no_padding(decoder: CachedDecoder, places: torch.Tensor, vocabulary: int) -> None:
+    """A model may count on its own cache to drop old keys, or on the keys' number to place a window."""
+    settings = decoder.model.config.get_text_config().to_dict()
+    windows = (size for name, size in settings.items() if "window" in name and type(size) is int)
+    longest = max((2 * size for size in windows if size < decoder.max_length), default=0)
+    for count in {_TRIAL_LENGTH, min(longest + _TRIAL_LENGTH, decoder.max_length)}:
+        tokens, visible = places[:, :count] * 7 % vocabulary, places >= 0
+        expected = decoder.plain_step(tokens, visible[:, :count], places[:, :count])
+        decoder.seek(visible, places, places[0, 0])
+        decoder.read(tokens[:, :-1])
+        _require_close(decoder, decoder.read(tokens[:, -1:]), expected)
+
+
+def _require_close(decoder: CachedDecoder, found: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (found - expected).norm() <= max(1e-3, 16 * torch.finfo(decoder.model.dtype).eps) * expected.norm():
+        raise UnsupportedError("with a static cache, its logits are not those that it gives with its own")

@@ -100,6 +100,8 @@ def _weight_of(kernel: KernelIR, product: Contract) -> tuple[CodedWeight, Index]
     codes = next((op for op in loads if op.dtype in (torch.int32, torch.int8)), loads[0])
     scales = next((op.buffer for op in loads if op is not codes and op.dtype.is_floating_point), None)
     zeros = next((op.buffer for op in loads if op.dtype == torch.uint8), None)
+    if len(loads) != 1 + bool(scales) + bool(zeros):
+        return None
     depth = int(extent_of(product.axes))
     weight = CodedWeight(codes.buffer, scales, zeros, depth, kernel.body[product.args[1]].dtype)
     step = weight.terms_of_an_element

@@ -58,6 +58,29 @@ def bare_bytes(columns, depth):
     return torch.Tensor.float, integers(-3, 4, columns, depth, dtype=torch.int8)
 
 
+def whole_scales(columns, depth):
+    codes, scale = integers(-128, 128, columns, depth, dtype=torch.int8), integers(-3, 4, columns, 1, dtype=torch.int8)
+    return lambda codes, scale: (codes.int() * scale.int()).float(), codes, scale
+
+
+def from_a_long_formula(columns, depth):
+    def weight(w):
+        for _ in range(20):
+            w = 1.5 * w - 0.5 * w * w * w
+        return w
+
+    return weight, torch.rand(columns, depth) - 0.5
+
+
+def from_products(columns, depth):
+    def weight(w):
+        for _ in range(4):
+            w = 1.5 * w - w @ (w.T @ w) / 100
+        return w
+
+    return weight, torch.randn(columns, depth) / 5
+
+
 def bytes_times_halves(columns, depth):
     codes, scale = integers(-128, 128, columns, depth, dtype=torch.int8), scales(columns, 1, dtype=torch.bfloat16)
     return lambda codes, scale: codes.to(scale.dtype) * scale, codes, scale
@@ -139,6 +162,7 @@ def slow(*values):
         slow(halves_of_bytes, 96, 800, lambda y: y.unflatten(1, (4, 24)).transpose(0, 1).contiguous()),
         slow(bytes_by_column, 100, 1000, lambda y: y.T.contiguous()),
         slow(unsigned_bytes_with_zeros, 80, 120, torch.relu),
+        slow(whole_scales, 128, 256, lambda y: y / 256),
         slow(bare_bytes, 130, 72, torch.relu),
         slow(float16, 70, 520, torch.relu),
         slow(bfloat16, 128, 128, rotated(16)),
@@ -155,12 +179,16 @@ def test_each_format_is_decoded_from_strips(make, columns, depth, after, tmp_pat
         for rows in (3, 20):
             x = torch.randn(rows, depth)
             x[0, 5], x[1, -1], x[2, :] = torch.inf, torch.nan, 0
-            x[2, 9] = 1e38 if make is not bare_bytes else 1  # It overflows unless the weight is scaled first.
+            x[2, 9] = (
+                1e38 if make not in (bare_bytes, whole_scales) else 1
+            )  # It overflows unless the weight is scaled first.
             assert_close(program(x), layer(x), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [from_a_table, codes_that_wrap, scales_by_term, rounded_to_half])
+@pytest.mark.parametrize(
+    "make", [from_a_table, codes_that_wrap, scales_by_term, rounded_to_half, from_a_long_formula, from_products]
+)
 def test_what_has_no_such_parts_stays_as_it_is(make, tmp_path):
     layer, x = Layer(make, 64, 128), torch.randn(50, 128)
     assert "product_of_codes" not in exported(layer, x, tmp_path / "layer.fuser")
