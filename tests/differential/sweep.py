@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import index_checker
 import torch._dynamo  # noqa: F401 (once, and not in each worker)
 from comparison import on_target
-from differential import attention, convolutions
+from differential import attention, convolutions, research
 from differential.verdict import Verdict, check, shrink
 from differential.writer import generate
 from isolation import Crashed, Worker
@@ -42,6 +42,18 @@ def convolution_trial(seed, simulated, *_):
         return check(program, "triton" if simulated else "cpu"), str(program)
 
 
+def derivative_trial(seed, simulated, *_):
+    program = research.differentiable(random.Random(seed))
+    with on_target(simulated), index_checker.watching():
+        return research.check(program, "triton" if simulated else "cpu", order=2), str(program)
+
+
+def complex_trial(seed, simulated, *_):
+    program = research.of_complex_numbers(random.Random(seed))
+    with on_target(simulated), index_checker.watching():
+        return research.check(program, "triton" if simulated else "cpu", order=1 + (seed % 3 == 0)), str(program)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -50,12 +62,15 @@ def main():
     parser.add_argument("--products", action="store_true", help="write programs that are mostly matrix products")
     parser.add_argument("--attention", action="store_true", help="write programs that are one attention each")
     parser.add_argument("--convolutions", action="store_true", help="write programs that are a few convolutions")
+    parser.add_argument("--derivatives", action="store_true", help="compare second derivatives")
+    parser.add_argument("--complex", action="store_true", help="write programs of complex arithmetic")
     parser.add_argument(
         "--shrink", nargs="*", choices=["wrong", "raised", "tracer", "refused"], default=["wrong", "raised"]
     )
     args, worker, outcomes = parser.parse_args(), Worker(), Counter()
     use_checkout()
     chosen = attention_trial if args.attention else convolution_trial if args.convolutions else trial
+    chosen = derivative_trial if args.derivatives else complex_trial if args.complex else chosen
     while outcomes.total() - outcomes["tracer"] - outcomes["refused"] < args.count:
         seed = args.first + outcomes.total()
         try:

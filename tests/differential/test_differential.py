@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from comparison import fresh_memory_is_nan, on_target
-from differential import attention, convolutions
+from differential import attention, convolutions, research
 from differential.verdict import check, shrink
 from differential.writer import generate
 from hypothesis import HealthCheck, Phase, given, settings
@@ -50,6 +50,14 @@ def test_attention_matches_eager(seed):
 def test_convolutions_match_eager(seed):
     program = convolutions.generate(random.Random(seed))
     assert check(program, "cpu").outcome in ("ok", "tracer"), program
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [40, 41, 42])
+def test_second_derivatives_and_complex_arithmetic_match_eager(seed):
+    for generate_one, order in (research.differentiable, 2), (research.of_complex_numbers, 1):
+        program = generate_one(random.Random(seed))
+        assert research.check(program, "cpu", order).outcome == "ok", program
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc's allocator")

@@ -61,7 +61,7 @@ class ComplexNumbers:
         pure_args, pure_kwargs = map_leaves(self._operand, (args, kwargs))
         found = rule(ComplexEmitter(self.b, _part_type(node, name)), *pure_args, **pure_kwargs)
         state.check_early(node, first)
-        if is_view:
+        if is_view and isinstance(args[0], Traced):  # The gradient of `z * 1j` takes the conjugate of a number.
             return self._viewed(node, op, args, kwargs, found)
         (example,), escapes = examples, node in state.escaping
         if isinstance(found, Complex):

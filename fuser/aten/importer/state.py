@@ -24,7 +24,9 @@ from fuser.torch_private.fakes import OpOverload
 
 
 def is_view(node: fx.Node) -> bool:
-    return node.target is operator.getitem or (isinstance(node.target, OpOverload) and returns_a_view(node.target))
+    """The conjugate of a Python number is none, whatever its op's schema says."""
+    is_a_views_op = isinstance(node.target, OpOverload) and returns_a_view(node.target)
+    return node.target is operator.getitem or (is_a_views_op and bool(node.all_input_nodes))
 
 
 def _slice_writes_behind(results: Sequence[Any]) -> set[fx.Node]:

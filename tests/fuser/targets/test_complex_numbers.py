@@ -110,7 +110,7 @@ def test_views_and_writes_share_memory_as_in_eager(fresh_dynamo):
 @slow
 def test_gradients_take_a_lazily_conjugated_one(target):
     def fn(z, w):
-        return (z @ w).exp() / z.abs().sum()
+        return (z @ w * 0.5j).exp() / z.abs().sum()
 
     def gradients(run):
         return torch.autograd.grad(run(*args), args, given.to(target.device).conj())
@@ -124,4 +124,6 @@ def test_gradients_take_a_lazily_conjugated_one(target):
 @slow
 def test_gradgradcheck(fresh_dynamo):
     args = [randn(3, dtype=torch.complex128).requires_grad_(), torch.randn(3, dtype=torch.float64, requires_grad=True)]
-    assert torch.autograd.gradgradcheck(fuser.compile(lambda z, x: (z * x).sqrt() * z.conj(), dynamic=False), args)
+    assert torch.autograd.gradgradcheck(
+        fuser.compile(lambda z, x: (z * x * 0.5j).sqrt() * z.conj(), dynamic=False), args
+    )

@@ -130,7 +130,7 @@ def _called(compiled: list[Function], function: Function, *args: Any) -> Sequenc
     except frames.BackendCompilerFailed as error:  # such as eager's error for an op that has no derivative
         failure = error.inner_exception
     except frames.TorchDynamoException as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split("\n")[:2])
         warnings.warn(
             f"fuser runs a derivative or a vmap unfused, since Dynamo cannot trace it: {reason}", stacklevel=2
         )

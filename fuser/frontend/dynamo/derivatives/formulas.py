@@ -164,6 +164,8 @@ def cut(module: fx.GraphModule, outputs: Sequence[fx.Node], stops: Mapping[fx.No
             copies[node] = sizes[size]
         elif isinstance(node.target, fakes.HigherOrderOperator):
             raise refusal(f"it goes through the op {node.target.name()}")
+        elif node.target is aten._conj.default and isinstance(number := node.args[0], complex):
+            copies[node] = graph.call_function(torch.tensor, (number.conjugate(),), {"dtype": node.meta["val"].dtype})
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.target, copy.meta = _RESPELLED.get(node.target, node.target), {}
