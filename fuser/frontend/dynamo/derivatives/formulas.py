@@ -40,11 +40,17 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     return torch.empty_like(target).copy_(source)
 
 
-# A function's operands need not have the traced strides, and `aten.copy` has no derivative.
+def _total(*terms: Any) -> Any:
+    return sum(terms[0] if isinstance(terms[0], list | tuple) else terms)
+
+
+# A function's operands need not have the traced strides, `aten.copy` has no derivative, and Dynamo cannot
+# trace `sym_sum` of plain ints.
 _RESPELLED: dict[Any, Any] = {
     aten.view.default: torch.reshape,
     aten._unsafe_view.default: torch.reshape,
     aten.copy.default: _copy,
+    torch.sym_sum: _total,
 }
 
 
