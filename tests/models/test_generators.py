@@ -84,7 +84,7 @@ def test_small_random_models(kind):
 )
 def test_a_window_that_needs_the_models_own_cache_is_refused(kind, settings):
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **settings, initializer_range=0.3)
+        transformers.AutoConfig.for_model(kind, **settings, initializer_range=0.1)
     )
     with pytest.raises(fuser.UnsupportedError, match="its logits are not those"):
         fuser.export_generator(model, max_length=33)
