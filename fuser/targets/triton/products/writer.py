@@ -12,9 +12,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps
-from fuser.kernel.ir import Store
+from fuser.kernel.ir import Ref, Store
 from fuser.kernel.products import outer_effects
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import (
@@ -25,6 +27,8 @@ from fuser.loops.expressions import (
     HalfOfTile,
     Lane,
     Literal,
+    Matrix,
+    Primitive,
     Tile,
     TileAxis,
     all_of,
@@ -41,6 +45,8 @@ from fuser.targets.triton.products.room import DotBlock
 from fuser.targets.triton.products.schedule import DotSchedule
 from fuser.targets.triton.products.sums import DepthLoop, Sum
 from fuser.targets.triton.scope import TileScope
+
+MOST_SUMMED_APART = 32  # sums that a thread holds
 
 
 def nests_of(schedule: DotSchedule) -> list[Nest]:
@@ -164,6 +170,16 @@ class DotWriter:
         zeros = {each: Literal(0, self.kernel.body[each.products[0]].dtype) for each in self.form.sums}
         return {each: self.build.variable("sum", zero, tile) for each, zero in zeros.items()}
 
+    def _add_product(self, total: Expr, product: Ref, left: Matrix, right: Matrix) -> None:
+        """In float32 a dot adds its terms one by one, so a long sum is far less accurate than eager's. Where there are
+        registers for it, each block therefore starts from zero. Triton would fold a plain addition into the dot."""
+        op, held = self.kernel.contracts[product], self.schedule.tiling.shape.per_thread * len(self.form.sums)
+        if left.value.dtype == torch.float32 and not op.tf32 and held <= MOST_SUMMED_APART:
+            block = self.build.let("block_sum", Dot(left, right, *self.lanes))
+            self.build.assign(total, Primitive("fma", (block, Literal(1, op.dtype), total)))
+        else:
+            self.build.assign(total, Dot(left, right, *self.lanes, total, op.tf32))
+
     def _multiply(self, share: Expr | None) -> dict[Sum, Expr]:
         sums = self._zeros(frozenset(self.lanes))
         for loop, block in zip(self.form.loops, self.schedule.tiling.blocks):
@@ -171,8 +187,7 @@ class DotWriter:
             with self._each_block(loop, block, share) as first:
                 lefts, rights = (side.operands(first) for side in sides)
                 for pair in loop.pairs:
-                    total, tf32 = sums[pair.sum], self.kernel.contracts[pair.product].tf32
-                    self.build.assign(total, Dot(lefts[pair.left], rights[pair.right], *self.lanes, total, tf32))
+                    self._add_product(sums[pair.sum], pair.product, lefts[pair.left], rights[pair.right])
             if loop.scales and (ref := loop.scales.factor) is not None:
                 (scope := TileScope(self.kernel, self.build)).evaluate([ref])
                 total, is_first = sums[loop.scales], None if share is None else share.equals(0)

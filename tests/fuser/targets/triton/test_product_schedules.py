@@ -130,3 +130,11 @@ def test_a_pack_starts_its_longest_programs_first():
 def test_operands_that_do_not_fit_l2_count_more_than_once(side, is_read_again):
     (cost,) = launches(F.linear, [(side, side)] * 2)
     assert (cost.bytes > 3 * 2 * side * side) == is_read_again
+
+
+@pytest.mark.parametrize("target", ["ptxsim"], indirect=True)
+def test_a_long_sum_in_float32_is_cut_into_blocks(target):
+    """Added one by one, each of the small terms would be lost."""
+    x, w = torch.full((8, 256), 2.0**-25), torch.ones(256, 32)
+    x[:, 0] = 1
+    assert (target.compile(torch.mm, products="generated")(x, w) > 1 + 160 * 2.0**-25).all()
