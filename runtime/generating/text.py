@@ -71,7 +71,7 @@ class TextCodec:
         text = _checked(self._rendered(hidden(_checked_messages(messages))))
         if not spelled:
             return self.tokenizer.encode(text, add_special_tokens=False).ids
-        originals, tokens = list(spelled), []
+        originals, tokens = list(spelled), list[int]()
         for number, part in enumerate(self._special.split(text)):
             part = re.sub(rf"{stand_in}(\d+);", lambda match: originals[int(match[1])], part)
             tokens += [self.tokenizer.token_to_id(part)] if number % 2 else self._versioned.encode_literally(part)

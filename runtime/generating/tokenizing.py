@@ -39,7 +39,7 @@ class FileTokenizer:
         return tokenizer
 
     def _new(self) -> Any:
-        tokenizer = tokenizers.Tokenizer.from_str(self._description)
+        tokenizer: Any = tokenizers.Tokenizer.from_str(self._description)
         if _IS_COMPILED:
             tokenizer.padding = tokenizer.truncation = None
             return tokenizer.compile()
