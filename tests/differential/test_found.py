@@ -121,6 +121,7 @@ CASES = [
         x0=counting(33).as_strided((1, 1, 33), (1, 33, 1)), x1=counting(33, 1),
     ),
     case("a write to one window that is longer than its step", "x0.unfold(1, 3, 2); v0.add_(1)", x0=counting(2, 4)),
+    case("padding that cuts by a size", "F.pad(x0, (1 - len(x1), -1))", True, x0=counting(3, 11, 5).mT, x1=counting(4)),
     case("a permuted write under vmap", "torch.vmap(lambda t: (t * 2).T.cumsum_(1) + 1)(x0)", x0=counting(2, 3, 4)),
 ]  # fmt: skip
 

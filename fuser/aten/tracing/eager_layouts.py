@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fuser.torch_private import operators, patches, running
 
@@ -113,6 +114,17 @@ def _shuffle(op: Any, otherwise: Callable[..., Any], x: Tensor, *args: Any) -> A
     return result.contiguous(memory_format=operators.suggest_memory_format(x)) if is_kept else result
 
 
+def _pad(op: Any, otherwise: Callable[..., Any], x: Tensor, pad: Any, *args: Any) -> Any:
+    """Padding that only cuts keeps the order of the dimensions. The tracer knows that only of constant amounts."""
+    fixed = [each for each in pad if isinstance(each, int)]
+    may_differ = len(fixed) < len(pad) and max(fixed, default=0) <= 0 and not x.is_contiguous()
+    if not may_differ or not all(guard_or_false(each <= 0) for each in pad):
+        return otherwise(x, pad, *args)
+    for dim, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
+        x = x.narrow(-dim, -before, x.shape[-dim] + before + after)
+    return x.clone()
+
+
 def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
     """Each correction is given the op and its decomposition so far, which it calls when it has nothing to correct."""
     correct: Callable[..., Any]
@@ -124,6 +136,7 @@ def add_to(decompositions: MutableMapping[Any, Callable[..., Any]]) -> None:
         (_LIKE_FIRST, _like_first),
         (_CONTIGUOUS, _contiguous),
         ("channel_shuffle.default", _shuffle),
+        ("constant_pad_nd.default", _pad),
     )
     for names, correct in kinds:
         for op in (functools.reduce(getattr, name.split("."), aten) for name in names.split()):
