@@ -1,10 +1,12 @@
 """Programs that the sweeps found to differ from eager, cut down."""
 
+import random
 from unittest import mock
 
 import pytest
 import torch
 from comparison import on_target
+from differential import research
 from differential.programs import Line, Program
 from differential.verdict import check
 
@@ -37,6 +39,12 @@ def test_a_product_of_many_sizes_is_exported():
     ]
     program = Program(calls, (*lines, Line("v2", "v1.view(-1, len(x1)).flatten()")), ("v2",), "export")
     assert check(program, "cpu") == ("ok", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [123, 138])
+def test_a_second_derivative_takes_a_lazily_conjugated_gradient(seed):
+    assert research.check(research.of_complex_numbers(random.Random(seed)), "cpu", order=2).outcome == "ok"
 
 
 def case(name, expression, dynamic=False, target="cpu", **inputs):

@@ -96,7 +96,7 @@ class Invocation:
         if any(kind == RECALLED and number not in recalled for kind, number in answer.formula.operands):
             raise refusal("its own derivative needs a tensor that the first derivative does not")
         operands = [
-            recalled[i] if kind == RECALLED else plain_gradient(given[i]).contiguous()
+            recalled[i] if kind == RECALLED else plain_gradient(given[i]).resolve_conj().resolve_neg().contiguous()
             for kind, i in answer.formula.operands
         ]
         ints = evaluated(answer.formula.sizes, functools.partial(sizes.evaluate, self.numbers))
