@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._pytree import tree_flatten_with_path
 
 
@@ -57,6 +58,11 @@ def check(condition: bool | torch.SymBool, message: str) -> None:
 def composite(op: Any, *args: Any) -> Any:
     """Run PyTorch's own steps for a composite op, even while tracing has other steps for it."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def is_guarded_as_true(condition: Any) -> bool:
+    """False where it depends on data."""
+    return guard_or_false(condition)
 
 
 def suggest_memory_format(x: torch.Tensor) -> torch.memory_format:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fuser.torch_private import operators, patches, running
 
@@ -118,7 +117,7 @@ def _pad(op: Any, otherwise: Callable[..., Any], x: Tensor, pad: Any, *args: Any
     """Padding that only cuts keeps the order of the dimensions. The tracer knows that only of constant amounts."""
     fixed = [each for each in pad if isinstance(each, int)]
     may_differ = len(fixed) < len(pad) and max(fixed, default=0) <= 0 and not x.is_contiguous()
-    if not may_differ or not all(guard_or_false(each <= 0) for each in pad):
+    if not may_differ or not all(operators.is_guarded_as_true(each <= 0) for each in pad):
         return otherwise(x, pad, *args)
     for dim, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
         x = x.narrow(-dim, -before, x.shape[-dim] + before + after)
