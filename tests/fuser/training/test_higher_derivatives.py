@@ -202,6 +202,14 @@ class Once(Cube):
         return gradient * ctx.saved_tensors[0]
 
 
+class PartlyConstant(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.no_grad():
+            slope = 3 * ctx.saved_tensors[0] ** 2
+        return gradient * slope
+
+
 def test_a_custom_function_s_own_backward_is_differentiated():
     check(lambda x: Cube.apply(x * 0.5), leaves((5,)))
 
@@ -210,6 +218,7 @@ def test_a_custom_function_s_own_backward_is_differentiated():
     ("fn", "message"),
     [
         (lambda x: Once.apply(x), "once_differentiable"),
+        (lambda x: PartlyConstant.apply(x), "backward uses no_grad"),
         (lambda x: F.scaled_dot_product_attention(x, x, x), "derivative for .* is not implemented"),
         pytest.param(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "the op cond", marks=slow),
     ],

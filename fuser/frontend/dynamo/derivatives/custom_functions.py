@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import users_line
+from fuser.frontend.dynamo.derivatives.hidden_modes import hidden_in
 from fuser.frontend.dynamo.derivatives.subject import refusal
 from fuser.graph.ir import leaves
 from fuser.torch_private import fakes, retracing, running
@@ -52,6 +53,9 @@ class _UsersFunction(torch.autograd.Function):
         for node in ctx.block.graph.nodes:
             if retracing.is_once_differentiable(node):
                 raise refusal(f"a function's backward is marked with @once_differentiable, at {users_line(node)}")
+            is_arithmetic = node.op.startswith("call_") and node.target is not retracing.SET_GRAD_MODE
+            if is_arithmetic and (reason := hidden_in(node)):
+                raise refusal(f"a function's backward {reason}, at {users_line(node)}")
         saved = [ctx.others.get(i, each) for i, each in enumerate(ctx.saved_tensors)]
         return None, None, None, *leaves(EagerInterpreter(ctx.block, is_backward=True).run(*gradients, *saved))
 
