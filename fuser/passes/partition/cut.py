@@ -1,14 +1,12 @@
 """Choose what forward saves: the cheapest values from which backward can compute the rest. It is a minimum cut.
 
 Each value is an edge whose capacity is the price of saving it. A value that backward may recompute is fed by its
-operands, and any other straight from "forward". The values that backward wants feed "backward".
+operands, and any other is a source. The values that backward wants are the sinks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-
-import networkx
 
 from fuser.graph.ir import Node, Phase, Value, leaves
 from fuser.graph.primitives.dtypes import HALVES
@@ -17,6 +15,7 @@ from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.uses import has_effect
 from fuser.passes.attention.scores import computed_from, is_marked
+from fuser.passes.partition.flow import Network
 from fuser.passes.partition.joint import Joint
 from fuser.passes.prices import Prices
 from fuser.symbolic.sizes import typical
@@ -26,16 +25,16 @@ HOLDING = 1  # Added to the price of a byte that forward writes anyway, since sa
 
 def choose_saved(joint: Joint, prices: Prices) -> list[Value]:
     """Among equally cheap choices it takes the one that recomputes least."""
-    costs, network = _Costs(joint, prices), networkx.DiGraph()
-    network.add_nodes_from(["forward", "backward"])
+    costs, network = _Costs(joint, prices), Network()
     numbers = {value: number for number, value in enumerate(costs.candidates())}
-    for value, number in numbers.items():  # An edge with no capacity cannot be cut.
-        price = costs.price_of_saving(value)
-        network.add_edge(2 * number, 2 * number + 1, **({} if price is None else {"capacity": price}))
-        sources = [2 * numbers[each] + 1 for each in costs.sources(value)] if costs.recomputes(value) else ["forward"]
-        network.add_edges_from((source, 2 * number) for source in sources)
-    network.add_edges_from((2 * numbers[value] + 1, "backward") for value in joint.wanted if value in numbers)
-    _, (_, after) = networkx.minimum_cut(network, "forward", "backward")
+    for value, number in numbers.items():
+        network.add_edge(2 * number, 2 * number + 1, costs.price_of_saving(value))
+        if costs.recomputes(value):
+            for each in costs.sources(value):
+                network.add_edge(2 * numbers[each] + 1, 2 * number)
+        else:
+            network.sources.add(2 * number)
+    after = network.behind_the_cut(2 * numbers[value] + 1 for value in joint.wanted if value in numbers)
     return [value for value, number in numbers.items() if 2 * number not in after and 2 * number + 1 in after]
 
 
