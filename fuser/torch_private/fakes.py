@@ -73,6 +73,17 @@ def fake_like(example: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
 
 
+def fake_view(base: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`like` is a view of a tensor that begins where its memory does. This is the same view of `base`."""
+    with detect_fake_mode() or FakeTensorMode(), torch.no_grad():
+        return base.as_strided(like.shape, like.stride(), base.storage_offset() + like.storage_offset())
+
+
+def has_known_contents(example: FakeTensor) -> bool:
+    """Tracing computes with such a tensor's real value, as it does for `torch.tensor(2.0)`."""
+    return example.constant is not None
+
+
 def example_size(size: Any) -> int:
     """The size in the traced example. This adds no guard, so it may steer a choice but must decide no result."""
     return size if isinstance(size, int) else size.node.hint or 1

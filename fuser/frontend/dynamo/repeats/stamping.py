@@ -5,9 +5,10 @@ The graph that comes out is flat, so everything after this, fusion across a bloc
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +16,13 @@ import torch
 from torch import fx
 
 from fuser.frontend.dynamo.describing.graphs import fetched
-from fuser.frontend.dynamo.nodes import changes_state
+from fuser.frontend.dynamo.nodes import changes_state, example_of
 from fuser.frontend.dynamo.regions import Region, replaced
-from fuser.frontend.dynamo.repeats.finding import Occurrence, find_instances, layout_of
+from fuser.frontend.dynamo.repeats.finding import Occurrence, find_instances
+from fuser.frontend.dynamo.repeats.layouts import layout_of, offset_of
+from fuser.frontend.dynamo.repeats.numbers import Number, number_in
 from fuser.frontend.dynamo.repeats.template import Half, Template, trace_template
+from fuser.graph.ir import map_leaves
 from fuser.torch_private import dynamo, fakes, totals
 from fuser.torch_private.context import is_plain_context, settings
 from fuser.torch_private.state import modes_restored
@@ -28,6 +32,7 @@ _library.define("stamp(int number, bool is_backward, Tensor[] tensors, SymInt[] 
 _STAMP = torch.ops.fuser.stamp.default
 _numbers = itertools.count()
 _templates: dict[int, Template] = {}  # An op cannot take an object, so each stamp takes its number in this table.
+_own_numbers: dict[int, list[Number | None]] = {}  # what each stamp has in the place of its template's markers
 
 
 class Misfit(Exception):
@@ -40,12 +45,13 @@ def stamped(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     found = {next(_numbers): each for each in _with_templates(module)}
     regions = [Region(each.nodes, each.outputs, _stamp, (n, *each.inputs)) for n, (each, _) in found.items()]
     _templates.update((number, template) for number, (_, template) in found.items())
+    _own_numbers.update((number, list(map(number_in, each.with_numbers))) for number, (each, _) in found.items())
     try:
         with modes_restored(module):
             yield replaced(module, regions)
     finally:
         for number in found:
-            del _templates[number]
+            del _templates[number], _own_numbers[number]
 
 
 def _with_templates(module: fx.GraphModule) -> list[tuple[Occurrence, Template]]:
@@ -72,7 +78,11 @@ def _with_templates(module: fx.GraphModule) -> list[tuple[Occurrence, Template]]
                 values[node], now = node.target(*args, **kwargs), str(settings())
             if (instance := ends.get(node)) and state == now and (template := templates[instance.kind, state]):
                 found.append((instance, template))
-    return found
+    return [(each, template) for each, template in found if _offsets_suit(template, map(example_of, each.inputs))]
+
+
+def _offsets_suit(template: Template, inputs: Iterable[Any]) -> bool:
+    return not template.minds_offsets or all(offset_of(each) == 0 for each in inputs if torch.is_tensor(each))
 
 
 # While the whole graph is traced
@@ -84,6 +94,8 @@ def _stamp(number: int, *inputs: Any) -> Sequence[torch.Tensor]:
     for given, node, requires_grad in zip(inputs, template.forward.inputs, template.requires_grad, strict=True):
         if layout_of(given) != layout_of(node.meta["val"]) or getattr(given, "requires_grad", False) != requires_grad:
             raise Misfit
+    if not _offsets_suit(template, inputs):
+        raise Misfit
     with torch.set_grad_enabled(torch.is_grad_enabled() or bool(template.of_results)):  # It may begin in `no_grad`.
         made = _Stamp.apply(number, *inputs)
     with torch.no_grad():
@@ -135,7 +147,9 @@ def expand(aten: fx.GraphModule) -> None:
         with aten.graph.inserting_before(stamp):
             for node in half.inputs:
                 example = node.meta["val"]
-                own[node] = _laid_out(next(tensors), example, stamp) if torch.is_tensor(example) else next(sizes)
+                given = next(tensors if torch.is_tensor(example) else sizes)
+                is_as_traced = not torch.is_tensor(example) or (not is_backward and _has_layout(given, example))
+                own[node] = given if is_as_traced else _laid_out(given, example, stamp)
             _copy(aten, half, number, own)
             if is_backward:
                 totals.carry_inside(stamp, zip(template.of_results, stamp.args[2]), map(own.get, half.nodes))
@@ -150,8 +164,13 @@ def expand(aten: fx.GraphModule) -> None:
 
 
 def _copy(aten: fx.GraphModule, half: Half, number: int, own: dict[fx.Node, Any]) -> None:
+    template = _templates[number]
     for node in half.nodes:
         copy = own[node] = aten.graph.node_copy(node, own.__getitem__)
+        if node in template.marked:
+            copy.update_arg(1, _own_numbers[number][template.marked[node]])
+        if node in template.views and offset_of(base := own[template.views[node]].meta["val"]) != 0:
+            copy.meta["val"] = map_leaves(functools.partial(fakes.fake_view, base), node.meta["val"])
         if node.op == "get_attr":
             copy.target = name = f"stamp{number}_{node.target}"
             setattr(aten, name, fetched(node))
@@ -159,9 +178,13 @@ def _copy(aten: fx.GraphModule, half: Half, number: int, own: dict[fx.Node, Any]
             copy.meta["ac_graph_id"] = number, copy.meta["ac_graph_id"]
 
 
+def _has_layout(node: fx.Node, example: torch.Tensor) -> bool:
+    return node.meta["val"] is example or layout_of(node.meta["val"]) == layout_of(example)
+
+
 def _laid_out(node: fx.Node, example: torch.Tensor, stamp: fx.Node) -> fx.Node:
     """`node` with the example's strides, which the template's views rely on. A copy that this adds fuses away."""
-    if layout_of(node.meta["val"]) == layout_of(example):
+    if _has_layout(node, example) and offset_of(node.meta["val"]) == offset_of(example):
         return node
     copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
     copy.meta = stamp.meta | {"val": example}

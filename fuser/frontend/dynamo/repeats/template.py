@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,8 +10,11 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.joint_graph import phase_of
+from fuser.frontend.dynamo.describing.graphs import fetched
 from fuser.frontend.dynamo.nodes import example_of
+from fuser.frontend.dynamo.repeats import numbers
 from fuser.frontend.dynamo.repeats.finding import Occurrence
+from fuser.frontend.dynamo.repeats.layouts import memory_of
 from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.graph.ir import Phase, leaves
 from fuser.torch_private import fakes
@@ -35,6 +38,9 @@ class Template:
     written: Sequence[int]
     of_results: Sequence[int]  # the positions of the results whose gradients backward takes
     of_inputs: Sequence[int]  # the positions of the inputs whose gradients it gives
+    marked: Mapping[fx.Node, int]  # the nodes that take one of an occurrence's numbers, with its position
+    views: Mapping[fx.Node, fx.Node]  # the nodes whose results lie in an input's memory, with that input
+    minds_offsets: bool  # It is right only for inputs that begin where their memory does.
 
 
 class _Done(Exception):
@@ -50,6 +56,8 @@ def trace_template(module: fx.GraphModule, instance: Occurrence) -> Template | N
     copies = {each: graph.placeholder(each.name) for each in instance.inputs}
     for node in instance.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+    for position, node in enumerate(instance.with_numbers):
+        numbers.put_marker(copies[node], position)
     graph.output(tuple(copies[each] for each in instance.outputs))
     examples = [
         fakes.fake_like(each).requires_grad_(each.requires_grad) if isinstance(each, torch.Tensor) else each
@@ -91,6 +99,11 @@ def _template(aten: fx.GraphModule, results: int | None, instance: Occurrence) -
     ):
         return None
     body = [node for node in aten.graph.nodes if node.op not in ("placeholder", "output") and node not in writes]
+    if (marked := numbers.marked(body, len(instance.with_numbers))) is None:
+        return None
+    owners = {memory_of(each.meta.get("val")): each for each in primals}
+    held = ((node, memory_of(each)) for node in body for each in leaves(node.meta.get("val")))
+    views = {node: owners[memory] for node, memory in held if memory is not None and memory in owners}
     return Template(
         aten,
         Half(primals, [each for each in body if each not in late], [*made, *(each.args[1] for each in writes)]),
@@ -99,4 +112,20 @@ def _template(aten: fx.GraphModule, results: int | None, instance: Occurrence) -
         [primals.index(each.args[0]) for each in writes],
         of_results,
         of_inputs,
+        marked,
+        views,
+        any(_minds_offsets(node, views.get(node)) for node in (*instance.nodes, *body)),
     )
+
+
+def _minds_offsets(node: fx.Node, viewed: fx.Node | None = None) -> bool:
+    """Whether it counts from the start of a tensor's memory, or gives anything but plain views of `viewed`."""
+    if node.op == "get_attr":
+        return isinstance(block := fetched(node), fx.GraphModule) and any(map(_minds_offsets, block.graph.nodes))
+    if (
+        viewed
+        and len({(memory_of(it), it.dtype) for it in leaves([node.meta["val"], viewed.meta["val"]]) if it is not None})
+        > 1
+    ):
+        return True
+    return any(name in str(node.target) for name in ("as_strided", "storage_offset"))

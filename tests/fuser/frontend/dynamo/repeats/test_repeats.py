@@ -116,11 +116,63 @@ def test_a_mode_that_the_graph_sets_reaches_its_blocks():
     assert stamps(Mixed().eval(), tolerance=0.1) >= 6
 
 
-def test_layers_that_differ_in_a_number_are_not_taken_for_each_other():
-    model = Stack(lambda self, h: h * self.scale).eval()
+@pytest.mark.parametrize("extra", [lambda self, h: (self.n - h) / (self.n + 0.5), lambda self, h: h**self.n])
+def test_layers_that_differ_in_a_number_are_not_taken_for_each_other(extra):
+    model = Stack(extra).eval()
     for number, layer in enumerate(model.layers):
-        layer.scale = number + 2
-    assert stamps(model, training=False) == 0
+        layer.n = number
+    assert stamps(model) >= 3
+
+
+class Steps(nn.Module):
+    """A loop over the columns of its input, with one weight for all steps."""
+
+    def __init__(self, columns, read=lambda column: column):
+        super().__init__()
+        self.linear, self.columns, self.read = nn.Linear(2, 2), columns, read
+
+    def forward(self, x):
+        x = torch.stack([x, x.cos(), x.sin()], 2).flatten(1).unflatten(1, (6, 2))
+        h, results = x[:, 0] * 2, torch.zeros_like(x)
+        for t, column in enumerate(self.columns(x)):
+            h = (self.linear(h).sigmoid() * h + self.linear(self.read(column)).sin()).tanh()
+            results[:, t] = h
+        return results
+
+
+def by_index(x):
+    return (x[:, t] for t in range(6))
+
+
+@pytest.mark.parametrize(
+    ("columns", "read", "dynamic"),
+    [
+        (by_index, lambda column: column, None),
+        (lambda x: x.unbind(1), lambda column: torch.linalg.cross(column[:3].T, column[3:6].T).T.sum(0), False),
+    ],
+)
+def test_steps_that_differ_in_an_index_are_stamped(columns, read, dynamic):
+    assert stamps(Steps(columns, read), dynamic=dynamic) >= 4
+
+
+def test_a_view_of_a_step_s_own_column_reaches_a_library_at_its_place():
+    assert stamps(Steps(by_index, lambda column: column * torch.linalg.det(column[3:5])), training=False) >= 4
+
+
+def test_a_block_that_counts_from_the_start_of_memory_is_not_moved():
+    assert stamps(Steps(by_index, lambda column: column + column.as_strided((2,), (1,), 3)), training=False) <= 1
+
+
+def test_an_index_is_not_read_before_the_block_that_writes_there():
+    def fn(x):
+        x, total = x.clone(), 0
+        for t in range(6):
+            x.mul_(x.sin().cos().exp().neg().abs().sqrt()).add_(1)
+            total = (total + x.roll(t)).tanh()
+        return total
+
+    x = torch.randn(8)
+    assert_close(fuser.compile(fn, dynamic=False)(x), fn(x))
 
 
 def test_a_result_that_gets_no_gradient_has_the_graph_traced_whole():
