@@ -16,6 +16,7 @@ from fuser.assembly.lowering import lower_groups
 from fuser.assembly.statistics import count_graph
 from fuser.aten.convolutions import generate_convolutions
 from fuser.fusion.plan import Fused, FusionPlan, plan_fusion
+from fuser.fusion.sharing import share_kernels
 from fuser.graph.blocks import Subgraph, with_blocks
 from fuser.graph.ir import Graph
 from fuser.graph.uses import remove_dead_nodes
@@ -74,7 +75,7 @@ def compiling(
     for block, block_graph in with_blocks(graph):
         run_passes(block_graph, options, examples or {}, dump, ahead_of_time)
         graphs[block] = block_graph
-    plans = {block: plan_fusion(block_graph) for block, block_graph in graphs.items()}
+    plans = {block: share_kernels(plan_fusion(block_graph), block_graph) for block, block_graph in graphs.items()}
     plan = FusionPlan(
         [step for part in plans.values() for step in part.steps],
         [refusal for part in plans.values() for refusal in part.refusals],

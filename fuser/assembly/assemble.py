@@ -177,8 +177,8 @@ class _Assembler:
         arguments: list[Formula] = []
         scalars: dict[str, Formula] = {}
         for fused in launch.groups:
-            symbols = fused.group.symbol_sources
-            scalars |= {sizes.show(each): self.graph.floats.get(each) or self.code.computed(each) for each in symbols}
+            symbols, known = fused.group.symbol_sources, self.graph.floats
+            scalars |= {sizes.show(it): known[it] if it in known else self.code.computed(it) for it in symbols}
             arguments += (*map(self.name, fused.buffers), *(scalars[sizes.show(each)] for each in symbols))
         results = tuple(self.tensor(value) for fused in launch.groups for value in fused.results)
         self.kernels |= {kernel.name: kernel for kernel in (*launch.members, launch.kernel)}
