@@ -56,6 +56,7 @@ class Quotient:
 
 
 Atom: TypeAlias = Axis | Indirect | Quotient
+Terms: TypeAlias = "tuple[tuple[Atom, Size], ...]"
 
 
 def _order(term: tuple[Atom, Size]) -> tuple[int, str]:
@@ -65,7 +66,7 @@ def _order(term: tuple[Atom, Size]) -> tuple[int, str]:
 
 @dataclass(frozen=True)
 class Index:
-    terms: tuple[tuple[Atom, Size], ...] = ()
+    terms: Terms = ()
     constant: Size = 0
 
     @cached_property

@@ -22,6 +22,7 @@ class Route:
         self.facts = facts
         self.mapping: dict[Atom, Index] = {}
         self._carried: dict[Index, Index] = {}
+        self._parts: dict[Axis, list[Axis]] = {}
         self._next = max((axis.number for axis in taken), default=-1) + 1
 
     def __call__(self, index: Index) -> Index:
@@ -31,7 +32,12 @@ class Route:
 
     def axes(self, axes: Iterable[Axis]) -> list[Axis]:
         """The axes that `axes` have been split into or joined with, outer parts first."""
-        return [part for axis in axes for part in unflattened_axes(self(Index.of(axis)))]
+        found: list[Axis] = []
+        for axis in axes:
+            if (parts := self._parts.get(axis)) is None:
+                parts = self._parts[axis] = unflattened_axes(self(Index.of(axis)))
+            found += parts
+        return found
 
     def new_axis(self, extent: Size) -> Axis:
         self._next += 1
@@ -40,7 +46,7 @@ class Route:
     def send(self, axis: Axis, index: Index) -> None:
         """From now on the route replaces `axis` by `index`."""
         self.mapping = {old: new.replace({axis: index}, self.facts) for old, new in self.mapping.items()}
-        self.mapping[axis], self._carried = index, {}
+        self.mapping[axis], self._carried, self._parts = index, {}, {}
 
     def split(self, axis: Axis, extent: Size) -> tuple[Axis, Axis]:
         outer, inner = self.new_axis(sizes.floordiv(axis.extent, extent)), self.new_axis(extent)

@@ -77,7 +77,10 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(mul, sizes, 1)
+    result: Size = 1
+    for size in sizes:
+        result = result * size if type(result) is type(size) is int else _mul(result, size)
+    return result
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:

@@ -18,7 +18,7 @@ from fuser.kernel.lower import lower
 from fuser.kernel.products import as_products, outer_effects
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
-from fuser.symbolic.index import Atom, Axis, Index, dot, flatten
+from fuser.symbolic.index import Atom, Axis, Index, Terms, dot, flatten
 from fuser.symbolic.route import Route
 
 MOST_BUFFERS, MOST_OPS = 48, 800  # Past these a kernel spills registers, and takes long to compile.
@@ -149,18 +149,18 @@ def hazards(writer: FusionOp, reader: FusionOp) -> Iterator[tuple[BufferAccess, 
 
 @sizes.memoised
 def _routes(
-    ours: tuple[Axis, ...], theirs: tuple[Axis, ...], pairs: tuple[tuple[Index, Index], ...], facts: Facts
+    ours: tuple[Axis, ...], theirs: tuple[Axis, ...], pairs: tuple[tuple[Terms, Terms], ...], facts: Facts
 ) -> tuple[Route, Route]:
     """Two routes. The first renumbers `theirs`, so that none is among `ours`. The second merges the two sets of axes.
 
-    Each pair holds an offset over `ours` and an offset over `theirs` that should become equal.
+    Each pair holds the terms of an offset over `ours` and of one over `theirs`, which should become equal.
     """
     apart = Route(facts, [*ours, *theirs])
     apart.mapping = {axis: Index.of(apart.new_axis(axis.extent)) for axis in theirs}
     theirs = tuple(apart.axes(theirs))
     route = Route(facts, [*ours, *theirs])
     for x, y in pairs:
-        route.match(x, apart(y), ours, theirs)
+        route.match(Index(x), apart(Index(y)), ours, theirs)
     left, right = route.axes(ours), route.axes(theirs)
     route.match(
         flatten([x for x in left if x not in right]), flatten([y for y in right if y not in left]), ours, theirs
@@ -179,7 +179,8 @@ def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
     both = (*itertools.product(a.reads, b.reads), *itertools.product(a.operands, b.operands))
     shared = [(x.offset, y.offset) for x, y in both if x.buffer is y.buffer]
     pairs += sorted(shared, key=lambda pair: -len(pair[0].terms))
-    apart, route = _routes(a.space.axes, b.space.axes, tuple(dict.fromkeys(pairs)), facts)
+    strides = dict.fromkeys((x.terms, y.terms) for x, y in pairs)  # Where an access starts matches no axes.
+    apart, route = _routes(a.space.axes, b.space.axes, tuple(strides), facts)
     return a.along(route), b.along(apart).along(route)
 
 

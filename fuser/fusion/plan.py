@@ -10,16 +10,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fuser.fusion.alike import Maker
 from fuser.fusion.crossing import obstacle_to_crossing
 from fuser.fusion.dag import Dag
 from fuser.fusion.failures import fallible_steps, may_fail_after_writing, writes_an_input
-from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, overwritable, pattern
+from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, Refusal, fuse, overwritable
 from fuser.graph.ir import Graph, Node, Value, leaves
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.uses import overwritten_by
-from fuser.groups.group import OpLoweringGroup, covered_nodes, make_group
+from fuser.groups.group import OpLoweringGroup, covered_nodes
 from fuser.groups.space import Space
-from fuser.kernel.ir import KernelIR
 from fuser.runtime.program.records import NO_HINTS, Hints
 from fuser.symbolic.sizes import typical
 
@@ -76,7 +76,7 @@ class _Planner:
         self.last_barrier: list[int] = []
         self.fallible, self.may_have_failed = fallible_steps(graph), list[int]()
         self.refusals: list[Refusal] = []
-        self.lowered: dict[str, KernelIR] = {}
+        self.alike = Maker(graph.facts)
         self.position = {node: position for position, node in enumerate(graph.nodes)}
 
     def add(self, node: Node) -> None:
@@ -93,7 +93,7 @@ class _Planner:
         if writes_an_input(node):
             before += self.may_have_failed
         vertex = self.dag.add([*before, *self.last_barrier, *(self.last_ordered if is_ordered else [])])
-        self.units[vertex] = pattern(node, self.graph.facts, self.lowered) if fusible else node
+        self.units[vertex] = self.alike.pattern(node, nodes) if fusible else node
         if is_barrier:
             self.last_barrier = [vertex]
         if is_ordered:
@@ -172,15 +172,16 @@ class _Planner:
         steps: list[Fused | Node] = []
         for vertex in self.dag.in_order():
             if not isinstance(unit := self.units[vertex], FusionOp):
-                steps.append(_as_launch(unit, self.graph) if unit.op == "attention" else unit)
+                steps.append(_as_launch(unit, self.alike) if unit.op == "attention" else unit)
                 continue
             anchors = sorted(unit.anchors, key=self.position.__getitem__)
             stored = (anchor.output for anchor in anchors if anchor.op == "store")
             results = [
                 v for v in stored if v in returned or any(find(each) != vertex for each in self.readers.get(v, []))
             ]
-            group, buffers = make_group(anchors, _in_graph_order(unit, self.position), results, self.graph.facts)
-            steps.append(Fused(group, buffers, results, covered_nodes(anchors), list(overwritable(unit, results))))
+            nodes = covered_nodes(anchors)
+            group, buffers = self.alike.group(anchors, nodes, _in_graph_order(unit, self.position), results)
+            steps.append(Fused(group, buffers, results, nodes, list(overwritable(unit, results))))
 
         def still_apart(refusal: Refusal) -> bool:
             return find(self.maker[refusal.first.output]) != find(self.maker[refusal.second.output])
@@ -188,10 +189,11 @@ class _Planner:
         return FusionPlan(steps, list(filter(still_apart, self.refusals)))
 
 
-def _as_launch(attention: Node, graph: Graph) -> Fused:
+def _as_launch(attention: Node, alike: Maker) -> Fused:
     anchors, space = attention.attrs["body"]
     results = [anchor.output for anchor in anchors if anchor.op == "store"]
-    return Fused(*make_group(anchors, space, results, graph.facts), results, covered_nodes(anchors), [])
+    nodes = covered_nodes(anchors)
+    return Fused(*alike.group(anchors, nodes, space, results), results, nodes, [])
 
 
 def _in_graph_order(unit: FusionOp, position: dict[Node, int]) -> Space:

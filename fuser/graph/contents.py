@@ -31,8 +31,9 @@ _FOLDS: dict[str, Callable[..., Size]] = {"sum": sizes.total, "prod": sizes.prod
 def infer_contents(
     op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], shape: Shape, dtype: torch.dtype
 ) -> tuple[Size, ...] | None:
-    count = sizes.product(shape)
-    if dtype != torch.int64 or not all(isinstance(size, int) for size in shape) or count > MOST_ELEMENTS:
+    if dtype != torch.int64 or not all(isinstance(size, int) for size in shape):
+        return None
+    if (count := sizes.product(shape)) > MOST_ELEMENTS:
         return None
     known = [each.sizes.data for each in inputs if each.sizes.data is not None]
     if len(known) < len(inputs):

@@ -71,13 +71,13 @@ class Emitter:
         if 0 in shape:
             op, inputs, attrs = "full", (), {"value": dtypes.convert(0, dtype)}
         # As keys, 0.0 and -0.0 would be one number and NaN would not equal itself.
-        exact = tuple(repr(each) if isinstance(each, float) else each for each in attrs.values())
+        exact = tuple([repr(each) if isinstance(each, float) else each for each in attrs.values()]) if attrs else ()
         key = op, tuple(inputs), shape, dtype, device, exact
-        if key not in self._existing:
+        if (value := self._existing.get(key)) is None:
             contents = infer_contents(op, inputs, attrs, shape, dtype)
-            self._existing[key] = Value(dtype, ShapeOrData(shape, contents), device)
-            self.append(op, inputs, [self._existing[key]], **attrs)
-        return self._existing[key]
+            value = self._existing[key] = Value(dtype, ShapeOrData(shape, contents), device)
+            self.append(op, inputs, [value], **attrs)
+        return value
 
     # Conditions on sizes. `TracedEmitter` overrides these, since tracing's guards have already settled them.
 
@@ -167,6 +167,8 @@ class Emitter:
 
     def common_type(self, *operands: Term) -> torch.dtype:
         tensors = [each for each in operands if isinstance(each, Value)]
+        if len({each.dtype for each in tensors}) == 1 and tensors[0].dtype.is_floating_point:
+            return tensors[0].dtype
         return dtypes.promote(
             (each.dtype for each in tensors if each.rank),
             (each.dtype for each in tensors if not each.rank),
@@ -178,6 +180,8 @@ class Emitter:
         return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
     def common_shape(self, *shapes: Sequence[Size]) -> Shape:
+        if len(distinct := {tuple(shape) for shape in shapes if shape}) == 1:
+            return distinct.pop()
         rank = max(map(len, shapes))
         padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         return tuple(functools.reduce(self.common_size, column) for column in zip(*padded))
@@ -238,7 +242,8 @@ class Emitter:
         return self.pure(op, [x], shape, **attrs)
 
     def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
-        x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        if x.rank < len(shape):
+            x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
         if x.shape == tuple(shape):
             return x
         return self._move("broadcast", x, shape, steps=tuple(map(self.step, x.shape, shape)))

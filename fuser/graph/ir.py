@@ -47,7 +47,10 @@ class Origin(NamedTuple):
     reason: str = ""  # for an op that a library could have run: why it is generated
 
 
-@dataclass(eq=False, repr=False)
+_MAKING_BUFFERS = frozenset(["store", "assign", "view", "call", "attention"])
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     dtype: torch.dtype
     sizes: ShapeOrData
@@ -75,7 +78,7 @@ class Value:
 
     @property
     def is_buffer(self) -> bool:
-        return self.op in ("input", "store", "assign", "view", "call", "attention")
+        return self.node is None or self.node.op in _MAKING_BUFFERS
 
     @property
     def memory(self) -> Value:
@@ -86,7 +89,7 @@ class Value:
         return f"<{self.op} {self.dtype}{self.sizes}>"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     op: str
     inputs: tuple[Value, ...]

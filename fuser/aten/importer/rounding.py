@@ -54,7 +54,10 @@ def _is_rounded(value: Value) -> bool:
 
 def operands_for(b: Emitter, operands: Any, results: Sequence[torch.Tensor]) -> Any:
     """The operands, with the half-precision ones rounded if the op takes them into a wider float type."""
-    types = {each.dtype for each in (*results, *leaves(operands)) if isinstance(each, torch.Tensor | Value)}
+    types = {each.dtype for each in leaves(operands) if isinstance(each, Value)}
+    if types.isdisjoint(HALVES):
+        return operands
+    types.update(each.dtype for each in results)
     if any(each.dtype in HALVES for each in results) or types.isdisjoint([torch.float32, torch.float64]):
         return operands
     return map_leaves(lambda each: as_in_memory(b, each) if isinstance(each, Value) else each, operands)

@@ -53,7 +53,8 @@ def _scaled_size(number: Scalar) -> tuple[Fraction, Size] | None:
 def guard_ones(module: fx.GraphModule) -> None:
     """Add a guard for each symbolic size that is 1 in the example, since the importer lets such a size broadcast."""
     nodes = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
-    for tensor in (each for node in nodes for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)):
+    examples = {id(each): each for node in nodes for each in leaves(node.meta.get("val"))}  # Layers share theirs.
+    for tensor in (each for each in examples.values() if isinstance(each, torch.Tensor)):
         for size in tensor.shape:
             if isinstance(size, torch.SymInt) and fakes.example_number(size) == 1:
                 bool(size == 1)
@@ -71,13 +72,15 @@ class TracedEmitter(Emitter):
         self.examples: dict[sympy.Symbol, Scalar] = {}
         self.some_symbol: Any = None  # any of PyTorch's own symbolic numbers
         self._translated: dict[sympy.Basic, Scalar] = {}
+        self._evaluated: dict[sympy.Expr, int] = {}
 
     def example(self, size: Size) -> int | None:
         if isinstance(size, int):
             return size
-        if not size.free_symbols <= self.examples.keys():
-            return None
-        return formula.evaluate(to_formula(size), {sizes.show(each): self.examples[each] for each in size.free_symbols})
+        if size not in self._evaluated and size.free_symbols <= self.examples.keys():
+            values = {sizes.show(each): self.examples[each] for each in size.free_symbols}
+            self._evaluated[size] = formula.evaluate(to_formula(size), values)
+        return self._evaluated.get(size)
 
     def likely(self, size: Size) -> int:
         return super().likely(size) if (example := self.example(size)) is None else example

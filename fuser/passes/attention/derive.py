@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -90,7 +91,7 @@ class _Deriver:
 
     def looks_like_attention(self, first: Node) -> bool:
         """A quick look at what forward does with the product."""
-        uses = _uses_of(first.output, self.forward_users)
+        uses = dict.fromkeys(_uses_of(first.output, self.forward_users))
         seconds = [node for node in uses if node.op == "contract"]
         if not seconds:
             return False
@@ -138,7 +139,7 @@ class _Deriver:
 
     def is_only_reduced(self, first: Node) -> bool:
         """With gradients it is left alone, since backward would compute it twice more to save writing it once."""
-        uses = [node for node in _uses_of(first.output, self.users) if not (is_pointwise(node) or keeps_elements(node))]
+        uses = (node for node in _uses_of(first.output, self.users) if not (is_pointwise(node) or keeps_elements(node)))
         is_large = min(likely(size, self.examples) for size in first.output.shape[-2:]) >= LEAST_REDUCED
         return is_large and all(node.op == "reduce" and not _is_late(node) for node in uses)
 
@@ -188,12 +189,12 @@ def _described(reader: Node) -> str:
     return f"{what}, at {reader.origin.line}" if reader.origin.line else what
 
 
-def _uses_of(value: Value, users: Users) -> dict[Node, None]:
+def _uses_of(value: Value, users: Users) -> Iterator[Node]:
     """The nodes that compute from it element by element, and those that read what they compute."""
-    found: dict[Node, None] = {}
+    found: set[Node] = set()
     pending = [value]
     while pending and len(found) < MOST_VALUES:
         for user in (user for user in users.get(pending.pop(), ()) if user not in found):
-            found[user] = None
+            found.add(user)
+            yield user
             pending += [user.output] if is_pointwise(user) or keeps_elements(user) else []
-    return found

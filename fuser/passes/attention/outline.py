@@ -6,6 +6,7 @@ work and changes of layout that follow those.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -41,12 +42,12 @@ def outline_attention(graph: Graph) -> None:
         for product in found[-1].products:
             del marked[product]
     stores = {node.inputs[0]: node for node in reversed(graph.nodes) if node.op == "store"}
+    graph.nodes, position = list(graph.nodes), dict(zip(graph.nodes, itertools.count()))
     for scores in found:
-        exits = {each.node for each in scores.exits}
-        span = [position for position, node in enumerate(graph.nodes) if node in exits]
-        teams, ready = teams_of(scores, graph.nodes[span[0] : span[-1] + 1])
+        span = [position[each.node] for each in scores.exits if each.node in position]
+        teams, ready = teams_of(scores, graph.nodes[min(span) : max(span) + 1])
         for team in teams:
-            _Outliner(graph, scores, team, ready, users, stores).run()
+            _Outliner(graph, scores, team, ready, users, stores, position).run()
     remove_dead_nodes(graph)
 
 
@@ -82,6 +83,7 @@ class _Outliner:
         ready: Mapping[Value, int],
         users: Users,
         stores: dict[Value, Node],
+        position: dict[Node, int],
     ) -> None:
         self.graph, self.scores, self.team, self.ready, self.users, self.stores = (
             graph,
@@ -92,7 +94,7 @@ class _Outliner:
             stores,
         )
         self.exits = {each.node: each for each in team.exits if each.side}
-        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self.position = position  # of each of the graph's nodes. `insert` keeps it so.
         self.last = max(self.position[each.node] for each in team.exits)  # The new op goes after this one.
         self.after: dict[Value, Point] = {}  # the exits' results, and what is computed from them here
         self.copies: dict[Value, Value] = {}
@@ -120,15 +122,23 @@ class _Outliner:
             is_a_product = node.op == "contract"
             column = Index.of(route.new_axis(node.output.shape[-1 - exit_.position])) if is_a_product else Index()
             self.after[node.output] = self.scores.result_of(exit_, column).at
-        for node in self.graph.nodes[min(map(self.position.__getitem__, self.exits)) :]:
+        end = max(map(self.last_use, self.after))
+        for node in itertools.islice(self.graph.nodes, min(map(self.position.__getitem__, self.exits)), None):
+            if self.position[node] > end:
+                break
             source = next((operand for operand in node.inputs if operand in self.after), None)
             if source is not None and node.op == "store":
                 stores.append(node)
             elif source is not None and (is_pointwise(node) or keeps_elements(node)) and len(self.after) < MOST_AFTER:
                 at = in_result(node, self.scores.now(self.after[source]), route)
                 if at is not None and all(self.is_at_hand(each, at) for each in node.inputs if each is not source):
-                    self.after[node.output] = at
+                    self.after[node.output], end = at, max(end, self.last_use(node.output))
         return stores
+
+    def last_use(self, value: Value) -> int:
+        """Its store may be one that an earlier attention has added, which `users` lacks."""
+        readers = [*self.users.get(value, ()), *([self.stores[value]] if value in self.stores else ())]
+        return max((self.position.get(each, 0) for each in readers), default=0)
 
     def is_at_hand(self, value: Value, at: Point, depth: int = 0) -> bool:
         """Whether the kernel can have this element when it has finished the exits at that place."""
@@ -270,11 +280,14 @@ class _Outliner:
             node.op, node.inputs, node.attrs = "reshape", (result,), {}
         for store in stores:
             self.stores.pop(store.inputs[0], None)
-        gone = {*stores, *self.first}
-        earlier = [node for node in self.graph.nodes[: self.last + 1] if node not in gone]
-        later = [node for node in self.graph.nodes[self.last + 1 :] if node not in gone]
+        nodes, gone = self.graph.nodes, {*stores, *self.first}
+        start = min(self.position[each.node] for each in self.team.exits)  # Nothing before it moves.
+        end = max([self.last, *(self.position.pop(node, 0) for node in gone)]) + 1
+        earlier = [node for node in nodes[start : self.last + 1] if node not in gone]
+        later = [node for node in nodes[self.last + 1 : end] if node not in gone]
         free, waiting = _split_by_need(earlier, set(outputs))
-        self.graph.nodes = [*free, *self.first, op, *waiting, *later]
+        nodes[start:end] = [*free, *self.first, op, *waiting, *later]
+        self.position.update(zip(nodes[start:], itertools.count(start)))
 
 
 def _split_by_need(nodes: list[Node], values: set[Value]) -> tuple[list[Node], list[Node]]:
