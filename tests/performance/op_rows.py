@@ -63,6 +63,7 @@ UNTIMED = {
     "convert_element_type": "a spelling of _to_copy that only tracing makes",
     "scaled_dot_product_attention": "attention_peers.py times it",
 }
+UNTIMED |= dict.fromkeys(("tril_indices", "triu_indices"), "a CPU leaves it to the library")
 _PRODUCTS = "mm bmm addmm.default baddbmm.default _addmm_activation addbmm mv addmv dot vdot _int_mm _scaled_mm.default"
 _PRODUCTS += " _weight_int8pack_mm _weight_int4pack_mm_for_cpu"
 UNTIMED |= dict.fromkeys(_PRODUCTS.split(), "product_shapes.py and products.py time the kernels of products")
@@ -122,6 +123,13 @@ rows("neg abs sign sgn signbit isnan isinf isneginf isposinf nan_to_num angle de
 rows("floor ceil trunc round frac exp exp2 expm1 sin cos tan sinc atan sinh cosh tanh asinh erf erfc sigmoid", X)
 rows("special_erfcx special_log_ndtr i0 special_i0e special_i1 special_i1e", X)
 rows("special_modified_bessel_i0 special_modified_bessel_i1", X)
+rows("special_bessel_j0 special_bessel_j1", normal(*SHAPE, std=5))
+rows("special_bessel_y0 special_bessel_y1 special_modified_bessel_k0 special_modified_bessel_k1", POSITIVE)
+rows("special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1", POSITIVE)
+row("special_ndtri", PROBABILITY)
+row("polygamma", 1, POSITIVE)
+row("polygamma of order 3", 3, POSITIVE)
+row("frexp", X)
 rows("sqrt rsqrt log log2 log10 log1p lgamma digamma special_entr", POSITIVE)
 rows("asin acos atanh erfinv", UNIT)
 row("acosh", uniform(1, 20, *SHAPE))
@@ -146,6 +154,13 @@ row("ldexp", X, COUNTS)
 row("fmod by a number", X, 0.3)
 row("div trunc", X, POSITIVE, rounding_mode="trunc")
 row("pow", POSITIVE, Y)
+row("pow of integers", INTEGERS, COUNTS)
+rows("gcd lcm", INTEGERS, Input(lambda: INTEGERS.tensor.flip(0)))
+for _family in ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"):
+    row(f"special_{_family}", UNIT, 5)
+for _kind in "tuvw":
+    row(f"special_chebyshev_polynomial_{_kind}", UNIT, 5)
+    row(f"special_shifted_chebyshev_polynomial_{_kind}", PROBABILITY, 12)
 row("pow square", X, 2)
 row("pow to a fraction", POSITIVE, 2.4)
 row("pow of a number", 10.0, X)
@@ -195,6 +210,11 @@ rows("linspace logspace", 0, 2, HEIGHT * WIDTH)
 row("eye", 2896)
 rows("rand randn", SHAPE, is_random=True)
 rows("rand_like randn_like uniform normal_functional exponential normal.Tensor_float", X, is_random=True)
+rows("cauchy log_normal", X, is_random=True)
+row("geometric", X, 0.3, is_random=True)
+row("rrelu_with_noise_functional", X, Y, training=True, is_random=True)
+row("rrelu_with_noise_backward", Y, X, PROBABILITY, 0.1, 0.3, True, False)
+row("normal.float_float", 0.0, 1.0, SHAPE, is_random=True)
 row("normal.float_Tensor", 0.0, POSITIVE, is_random=True)
 row("normal.Tensor_Tensor", X, POSITIVE, is_random=True)
 row("randint", 100, SHAPE, is_random=True)
@@ -226,6 +246,7 @@ row("flip", X, [1])
 row("roll", X, [100], [1])
 row("repeat", X, [1, 2])
 rows("cat stack", [X, Y], 1)
+row("_chunk_cat", [X, Y], 0, 3)
 row("block_diag", [normal(1400, 1400), normal(1400, 1400)])
 row("slice_scatter", X, normal(HEIGHT, 512), 1, 100, 612)
 row("select_scatter", X, WEIGHT, 0, 5)
@@ -263,6 +284,36 @@ row("index_fill", X, 0, SOME_ROWS, 1.0)
 row("put", X, PLACES, Y, True)
 rows("index_put _unsafe_index_put", X, [EVERY_ROW], Y)
 row("masked_scatter", X, MASK, Y)
+row("masked_scatter_backward", X, MASK, SHAPE)
+row("_unsafe_masked_index_put_accumulate", X, MASK, [SOME_ROWS], Y)
+
+
+def warp(*shape: int) -> Input:
+    """A grid that distorts a tensor of `shape` a little."""
+    rank = len(shape) - 2
+
+    def make() -> Tensor:
+        matrices = torch.eye(rank, rank + 1) + torch.randn(shape[0], rank, rank + 1) / 9
+        return aten.affine_grid_generator(matrices, shape, False)
+
+    return Input(make)
+
+
+for _name, _x, _grid in (("2d", IMAGE, warp(32, 64, 64, 64)), ("3d", VOLUME, warp(8, 32, 32, 32, 32))):
+    row(f"grid_sampler_{_name}", _x, _grid, 0, 0, False)
+    row(f"grid_sampler_{_name}_backward", noise_like(_x), _x, _grid, 0, 0, False, [True, True])
+
+# Distances
+
+POINTS, OTHER_POINTS = normal(512, 64), normal(512, 64)
+for _words, _x, _y in (("", POINTS, OTHER_POINTS), (" in space", normal(1600, 3), normal(1600, 3))):
+    for _p in (0.5, 3.0):
+        _label = f" of order {_p:g}{_words}"
+        row(f"_cdist_forward{_label}", _x, _y, _p, 2)
+        row(f"_pdist_forward{_label}", _x, _p)
+        _between, _within = result(f"_cdist_forward{_label}"), result(f"_pdist_forward{_label}")
+        row(f"_cdist_backward{_label}", noise_like(_between), _x, _y, _p, _between)
+        row(f"_pdist_backward{_label}", noise_like(_within), _x, _p, _within)
 
 # Reductions and scans
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from fuser.aten.importer.unfused import FOR_A_LIBRARY, LIBRARY_OPS, NO_RULE
 from fuser.aten.rules import Unfusible, rule_for
 from fuser.aten.rules.registry import Rule
 from fuser.aten.tracing.writes import is_a_write
-from fuser.graph.calls import returns_a_view
+from fuser.graph.calls import add_assertion, returns_a_view
 from fuser.graph.ir import Value, leaves, map_leaves
 from fuser.graph.primitives import dtypes
 from fuser.symbolic import sizes
@@ -26,6 +26,7 @@ from fuser.torch_private.fakes import OpOverload
 _PRIMS = ("prims.convert_element_type.default", "prims.iota.default", "prims.rev.default", "prims.fma.default")
 _COPIES = ("_to_copy", "convert_element_type", "clone", "copy", "copy_", "embedding", "index", "index_select", "gather")
 _WRITE_BACK = torch.ops.aten.copy_.default
+_NO_MESSAGE = "Expected Tensor with single nonzero value, but got zero"  # eager's
 
 
 def fused(state: ImportState, node: fx.Node, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,6 +61,21 @@ def fused(state: ImportState, node: fx.Node, op: OpOverload, args: tuple[Any, ..
         None if pure is None or example is None else traced(pure, example, is_statistic=is_norm and position > 0)
         for position, (pure, example) in enumerate(zip(results, node.meta["val"], strict=True))
     ]
+
+
+def assertion(state: ImportState, holds: Traced, assert_msg: str = _NO_MESSAGE) -> None:
+    """`torch._assert_async`, which `one_hot` also uses. It has no rule, since it has no result."""
+    if holds.pure.numel != 1 or not state.buffers.can_fuse(holds.example):
+        raise Unfusible("it is not of one plain number")
+    if not state.b.standalone and any(_may_have_effects(node.attrs) for node in state.graph.nodes if node.op == "call"):
+        raise Unfusible("an earlier op has effects, and a kernel might fail before those")
+    state.work_on(holds.example.device)
+    add_assertion(state.b, holds.pure, assert_msg or "Assertion is failed")
+
+
+def _may_have_effects(call: Mapping[str, Any]) -> bool:
+    """Such as printing. Other checks do not count, and nor does drawing random numbers."""
+    return call["op"] != "barrier" and (call["barrier"] or (call["ordered"] and not call["op"].startswith("aten.")))
 
 
 def _rule_of(op: OpOverload) -> Rule:

@@ -17,7 +17,7 @@ from fuser.aten.importer import control_flow, extensions, flex, mutations, stand
 from fuser.aten.importer.attention import LibraryAttention
 from fuser.aten.importer.buffers import Traced, is_dense
 from fuser.aten.importer.complex_numbers import ComplexNumbers
-from fuser.aten.importer.fused import fused
+from fuser.aten.importer.fused import assertion, fused
 from fuser.aten.importer.losses import ChunkedLosses
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.state import ImportState
@@ -156,6 +156,8 @@ class Importer(ImportState):
         try:
             if is_decomposed:
                 return extensions.decomposed(self, node)
+            if name == "_assert_async" and op.namespace == "aten":
+                return assertion(self, *args, **kwargs)
             if self.complex_numbers.takes(node):
                 return self.complex_numbers.results_of(node, op, args, kwargs)
             return (

@@ -14,20 +14,11 @@ from torch import fx
 from fuser.aten.importer.buffers import Traced
 from fuser.aten.importer.state import ImportState
 from fuser.aten.rules import Unfusible
-from fuser.graph.calls import add_assertion
 from fuser.graph.ir import Value
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar, Size
 
 aten = torch.ops.aten
-_NO_MESSAGE = "Expected Tensor with single nonzero value, but got zero"  # eager's
-
-
-def assert_tensor(state: ImportState, node: fx.Node, holds: Traced, assert_msg: str = _NO_MESSAGE) -> None:
-    if holds.pure.numel != 1 or not state.buffers.can_fuse(holds.example):
-        raise Unfusible("it is not of one plain number")
-    state.work_on(holds.example.device)
-    add_assertion(state.b, holds.pure, assert_msg or "Assertion is failed")
 
 
 def assert_scalar(state: ImportState, node: fx.Node, holds: Scalar, assert_msg: str) -> None:
@@ -70,8 +61,6 @@ def _reach(x: Value) -> Size:
 
 
 STEPS: dict[Any, Callable[..., Any]] = {  # Each may raise `Unfusible`.
-    aten._assert_async.default: assert_tensor,
-    aten._assert_async.msg: assert_tensor,
     aten._assert_scalar.default: assert_scalar,
     aten.as_strided.default: as_strided,
 }

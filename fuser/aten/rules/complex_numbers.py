@@ -248,9 +248,9 @@ def power(c: ComplexEmitter, x: Any, exponent: Any) -> Complex:
         0.5: lambda: sqrt(c, z),
         -0.5: lambda: rsqrt(c, z),
     }
-    if sizes.is_symbolic(exponent) or exponent not in formulas:
-        raise Unfusible("it is a general power of a complex number")
-    return formulas[exponent]()
+    if sizes.is_symbolic(exponent):
+        raise Unfusible("eager's formula depends on its exponent, which is not a constant")
+    return formulas[exponent]() if exponent in formulas else general_power(c, z, c.pair(exponent))
 
 
 @_elementwise("eq")
@@ -292,7 +292,7 @@ def sgn(c: ComplexEmitter, z: Complex) -> Complex:
 def exp(c: ComplexEmitter, z: Complex) -> Complex:
     """A large factor is applied in two halves, since it may overflow where its product with a cosine does not."""
     b, limit = c.b, math.floor(math.log(torch.finfo(c.dtype).max))
-    is_large, has_no_angle = b.gt(z.real, limit), b.not_(b.lt(b.abs(z.imag), math.inf))
+    is_large, has_no_angle = b.gt(z.real, limit), _has_no_angle(c, z)
     factor = b.exp(b.where(is_large, b.mul(z.real, 0.5), z.real))
     real, imag = (b.mul(b.mul(each, factor), b.where(is_large, factor, 1)) for each in (b.cos(z.imag), b.sin(z.imag)))
     real = b.where(b.and_(has_no_angle, isinf(b, z.real)), factor, real)
@@ -333,6 +333,109 @@ def sqrt(c: ComplexEmitter, z: Complex) -> Complex:
 @_elementwise("rsqrt")
 def rsqrt(c: ComplexEmitter, z: Complex) -> Complex:
     return reciprocal(c, sqrt(c, z))
+
+
+@_elementwise("pow.Tensor_Tensor")
+def general_power(c: ComplexEmitter, base: Complex, exponent: Complex) -> Complex:
+    return exp(c, _mul_keeping_infinities(c, exponent, log(c, base)))
+
+
+@_lowers("pow.Scalar")
+def power_of_a_number(c: ComplexEmitter, base: Any, exponent: Any) -> Complex:
+    if sizes.is_symbolic(base):
+        raise Unfusible("eager's formula depends on its base, which is not a constant")
+    return c.pair(1) if base == 1 else general_power(c, c.pair(base), c.pair(exponent))
+
+
+def _mul_keeping_infinities(c: ComplexEmitter, x: Complex, y: Complex) -> Complex:
+    """C's own product. If a factor is infinite and both parts come out NaN, it multiplies the directions instead."""
+    b, plain = c.b, mul(c, x, y)
+
+    def is_infinite(z: Complex) -> Value:
+        return b.or_(isinf(b, z.real), isinf(b, z.imag))
+
+    def direction(z: Complex) -> Complex:
+        unit = z.map(lambda part: b.copysign(b.cast(isinf(b, part), c.dtype), part))
+        return c.where(is_infinite(z), unit, z.map(lambda part: b.where(isnan(b, part), 0, part)))
+
+    is_lost = b.and_(b.and_(isnan(b, plain.real), isnan(b, plain.imag)), b.or_(is_infinite(x), is_infinite(y)))
+    return c.where(is_lost, mul(c, direction(x), direction(y)).map(lambda part: b.mul(part, math.inf)), plain)
+
+
+def _times_hyperbolic(c: ComplexEmitter, x: Value, of_sinh: Value, of_cosh: Value) -> tuple[Value, Value]:
+    """Two factors' products with sinh x and cosh x. As in `exp`, a large one of those is applied in two halves."""
+    b = c.b
+    is_large = b.gt(b.abs(x), math.floor(math.log(torch.finfo(c.dtype).max)))
+    root = b.exp(b.mul(b.abs(x), 0.5))
+    half, rest = b.mul(root, 0.5), b.where(is_large, root, 1)
+    odd, even = b.where(is_large, b.copysign(half, x), b.sinh(x)), b.where(is_large, half, b.cosh(x))
+    return b.mul(b.mul(of_sinh, odd), rest), b.mul(b.mul(of_cosh, even), rest)
+
+
+def _has_no_angle(c: ComplexEmitter, z: Complex) -> Value:
+    return c.b.not_(c.b.lt(c.b.abs(z.imag), math.inf))
+
+
+@_elementwise("sinh")
+def sinh(c: ComplexEmitter, z: Complex) -> Complex:
+    b = c.b
+    real, imag = _times_hyperbolic(c, z.real, b.cos(z.imag), b.sin(z.imag))
+    real = b.where(b.and_(_has_no_angle(c, z), isinf(b, z.real)), math.inf, real)
+    real = b.where(b.and_(_has_no_angle(c, z), b.eq(z.real, 0)), z.real, real)
+    return Complex(real, b.where(b.eq(z.imag, 0), z.imag, imag))
+
+
+@_elementwise("cosh")
+def cosh(c: ComplexEmitter, z: Complex) -> Complex:
+    b = c.b
+    imag, real = _times_hyperbolic(c, z.real, b.sin(z.imag), b.cos(z.imag))
+    imag = b.where(b.and_(_has_no_angle(c, z), b.eq(z.real, 0)), 0, imag)
+    real = b.where(b.and_(_has_no_angle(c, z), isinf(b, z.real)), math.inf, real)
+    return Complex(real, b.where(b.eq(z.imag, 0), b.mul(z.imag, b.copysign(1.0, z.real)), imag))
+
+
+@_elementwise("tanh")
+def tanh(c: ComplexEmitter, z: Complex) -> Complex:
+    """(sinh x cosh x + i sin y cos y) / (sinh^2 x + cos^2 y), with cosh^2 x divided out so that nothing overflows."""
+    b = c.b
+    along, inverse, cosine = b.tanh(z.real), b.div(1, b.cosh(z.real)), b.cos(z.imag)
+    across = b.mul(cosine, inverse)
+    scale = b.fma(along, along, b.mul(across, across))
+    found = Complex(b.div(along, scale), b.div(b.mul(b.mul(b.sin(z.imag), inverse), across), scale))
+    real = b.where(b.or_(isinf(b, z.real), b.eq(z.real, 0)), along, found.real)
+    imag = b.where(b.and_(isinf(b, z.real), _has_no_angle(c, z)), b.copysign(0.0, z.imag), found.imag)
+    return Complex(real, b.where(b.eq(z.imag, 0), z.imag, imag))
+
+
+def _times_i(c: ComplexEmitter, z: Complex) -> Complex:
+    return Complex(c.b.neg(z.imag), z.real)
+
+
+def _swapped(z: Complex) -> Complex:
+    """i times the conjugate. An odd function with real coefficients turns hyperbolic between two of these."""
+    return Complex(z.imag, z.real)
+
+
+_elementwise("sin")(lambda c, z: _swapped(sinh(c, _swapped(z))))
+_elementwise("tan")(lambda c, z: _swapped(tanh(c, _swapped(z))))
+_elementwise("cos")(lambda c, z: cosh(c, _times_i(c, z)))
+
+
+@_elementwise("sigmoid")
+def sigmoid(c: ComplexEmitter, z: Complex) -> Complex:
+    falling = exp(c, z.map(c.b.neg))
+    return reciprocal(c, Complex(c.b.add(falling.real, 1), falling.imag))
+
+
+@_elementwise("sigmoid_backward")
+def sigmoid_backward(c: ComplexEmitter, grad: Complex, y: Complex) -> Complex:
+    return mul(c, grad, conjugate(c, mul(c, Complex(c.b.sub(1, y.real), c.b.neg(y.imag)), y)))
+
+
+@_elementwise("tanh_backward")
+def tanh_backward(c: ComplexEmitter, grad: Complex, y: Complex) -> Complex:
+    square = mul(c, y, y)
+    return mul(c, grad, Complex(c.b.sub(1, square.real), square.imag))
 
 
 @_lowers("linalg_vector_norm")

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
-from fuser.aten.rules.registry import RULES, axis_of, lowers
+import torch
+
+from fuser.aten.rules.registry import RULES, Unfusible, axis_of, lowers, prefer_the_library
+from fuser.aten.rules.shapes import stack
 from fuser.graph import routes
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
@@ -38,6 +42,64 @@ def _triangle(comparison: str, b: Emitter, x: Value, diagonal: Size = 0) -> Valu
 
 
 RULES["tril"], RULES["triu"] = functools.partial(_triangle, "le"), functools.partial(_triangle, "ge")
+
+
+def triangle_places(
+    b: Emitter, rows: Size, columns: Size, offset: Size, count: Size, upper: bool
+) -> tuple[Value, Value]:
+    """The row and the column of each of a triangle's `count` elements, row by row.
+
+    A lower triangle's rows grow by one element each, until they are whole. An upper one is a lower one, turned round.
+    """
+    number, facts = b.iota(count), b.facts
+    if upper:
+        number, offset = b.sub(sizes.sub(count, 1), number), sizes.sub(sizes.sub(columns, rows), offset)
+    top, _ = _corner(b, offset)
+    width = facts.maximum(columns, 1)
+    shortest = facts.minimum(facts.maximum(sizes.add(offset, 1), 1), width)
+    odd, growing = sizes.sub(sizes.mul(2, shortest), 1), sizes.sub(width, shortest)
+
+    def before(row: Value) -> Value:
+        return b.shift_right(b.mul(row, b.add(row, odd)), 1)
+
+    # Solve before(row) = number. Rounding may give one row too many or too few.
+    wide = b.full((), odd, torch.float64)
+    root = b.sqrt(b.add(b.mul(b.cast(number, torch.float64), 8), b.mul(wide, wide)))
+    row = b.cast(b.mul(b.sub(root, wide), 0.5), torch.int64)
+    row = b.sub(row, b.cast(b.gt(before(row), number), torch.int64))
+    row = b.minimum(b.add(row, b.le(before(b.add(row, 1)), number)), growing)
+    rest = b.sub(number, before(row))
+    row, column = b.add(b.add(row, b.quotient(rest, width)), top), b.fmod(rest, width)
+    return (b.sub(sizes.sub(rows, 1), row), b.sub(sizes.sub(columns, 1), column)) if upper else (row, column)
+
+
+def _lower_count(b: Emitter, rows: Size, columns: Size, offset: Size) -> Size:
+    """Row i has i + offset + 1 elements, or none, or all."""
+
+    def triangle(side: Size) -> Size:
+        side = b.facts.maximum(side, 0)
+        return sizes.floordiv(sizes.mul(side, sizes.add(side, 1)), 2)
+
+    last = sizes.add(rows, offset)
+    with_any_columns = sizes.sub(triangle(last), triangle(offset))
+    return sizes.sub(with_any_columns, sizes.sub(*(triangle(sizes.sub(each, columns)) for each in (last, offset))))
+
+
+def _triangle_indices(
+    upper: bool, b: Emitter, rows: Size, columns: Size, offset: Size = 0, *, dtype: torch.dtype | None = None, **_: Any
+) -> Value:
+    if dtype not in (None, torch.int32, torch.int64):
+        raise Unfusible("its result is not of a type for indices")
+    if b.for_c:
+        prefer_the_library(
+            b, "on a CPU the library counts through a triangle faster than a kernel solves for each place"
+        )
+    count = _lower_count(b, rows, columns, sizes.sub(sizes.sub(columns, rows), offset) if upper else offset)
+    return b.cast(stack(b, triangle_places(b, rows, columns, offset, count, upper)), dtype or torch.int64)
+
+
+RULES["tril_indices"] = functools.partial(_triangle_indices, False)
+RULES["triu_indices"] = functools.partial(_triangle_indices, True)
 
 
 def _diagonal_shape(b: Emitter, x: Value, offset: Size, plane: tuple[int, int]) -> Shape:

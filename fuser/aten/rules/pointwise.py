@@ -113,6 +113,18 @@ def round_decimals(b: Emitter, x: Value, *, decimals: int) -> Value:
     return b.narrow(back(b.rint(there(wide, scale)), scale), x.dtype) if decimals or x.dtype.is_floating_point else x
 
 
+@lowers("frexp")
+def frexp(b: Emitter, x: Value) -> tuple[Value, Value]:
+    """A logarithm gives the exponent to within 1. Its power is divided out in two halves, so that neither overflows."""
+    wide = b.widen(rounded(b, x))
+    is_ordinary = b.and_(b.ne(wide, 0), b.lt(b.abs(wide), math.inf))
+    guess = b.where(is_ordinary, b.rint(b.log2(b.abs(wide))), 0)
+    half = b.floor(b.mul(guess, 0.5))
+    scaled = b.mul(b.mul(wide, b.exp2(b.neg(half))), b.exp2(b.sub(half, guess)))
+    is_high = b.and_(is_ordinary, b.ge(b.abs(scaled), 1))
+    return b.narrow(b.where(is_high, b.mul(scaled, 0.5), scaled), x.dtype), b.cast(b.add(guess, is_high), torch.int32)
+
+
 def rounded(b: Emitter, x: Value) -> Value:
     """`x` really rounded to its type. Kernels keep halves in float32, which a discontinuous op would reveal."""
     return b.cast(b.widen(x), x.dtype)
@@ -191,13 +203,37 @@ def div(b: Emitter, x: Term, y: Term, *, rounding_mode: str | None = None) -> Va
     return b.trunc(b.cast(b.div(x, y), dtype)) if dtype.is_floating_point else b.quotient(x, y)
 
 
+def _integers(b: Emitter, x: Term, y: Term) -> tuple[Value, Value, torch.dtype]:
+    """The operands in at least 32 bits, and their common type."""
+    dtype = b.common_type(x, y)
+    if dtype == torch.bool or dtype.is_floating_point:
+        raise Unfusible("eager takes only integers")
+    (left, right), _ = b.align([x, y], [dtype, dtype])
+    return b.cast(left, dtypes.working(dtype)), b.cast(right, dtypes.working(dtype)), dtype
+
+
+@lowers("gcd")
+def gcd(b: Emitter, x: Value, y: Value) -> Value:
+    """The least integer has no absolute value in its own type, so it may give a negative result, as in eager."""
+    x, y, dtype = _integers(b, x, y)
+    left, right, _ = _integers(b, b.cast(b.abs(x), dtype), b.cast(b.abs(y), dtype))
+    return b.cast(b.gcd(left, right), dtype)
+
+
+@lowers("lcm")
+def lcm(b: Emitter, x: Value, y: Value) -> Value:
+    left, right, dtype = _integers(b, x, y)
+    divisor = b.cast(gcd(b, x, y), left.dtype)
+    return b.cast(b.abs(b.mul(b.quotient(left, b.where(b.eq(divisor, 0), 1, divisor)), right)), dtype)
+
+
 # Powers and shifts
 
 
-def _whole_power(b: Emitter, x: Value, exponent: int) -> Value:
+def whole_power(b: Emitter, x: Value, exponent: int) -> Value:
     if exponent < 2:
         return x if exponent else b.full(x.shape, 1, x.dtype, x.device)
-    half = _whole_power(b, x, exponent // 2)
+    half = whole_power(b, x, exponent // 2)
     return b.mul(b.mul(half, half), x) if exponent % 2 else b.mul(half, half)
 
 
@@ -207,16 +243,24 @@ def power(b: Emitter, x: Term, y: Term) -> Value:
     if isinstance(x, Value) and isinstance(y, int | float):
         base = b.cast(x, dtype)
         if y in (0, 1, 2, 3) or (y >= 0 and not dtype.is_floating_point):
-            return b.narrow(_whole_power(b, b.widen(base), int(y)), dtype)
+            return b.narrow(whole_power(b, b.widen(base), int(y)), dtype)
         if y in (0.5, -0.5):
             return b.sqrt(base) if y > 0 else b.rsqrt(base)
         if y in (-1, -2) and dtype.is_floating_point:
-            return b.narrow(b.div(1, _whole_power(b, b.widen(base), int(-y))), dtype)
+            return b.narrow(b.div(1, whole_power(b, b.widen(base), int(-y))), dtype)
     if not dtype.is_floating_point and x == 2:
         return _shift("shift_left", b, 1, y)
-    if not dtype.is_floating_point:
-        raise Unfusible("an integer power whose exponent is not a constant")
-    return b.pow(x, y)
+    return b.pow(x, y) if dtype.is_floating_point else _integer_power(b, x, y)
+
+
+def _integer_power(b: Emitter, x: Term, y: Term) -> Value:
+    """A negative exponent in a tensor gives 0, unless the base is 1 or -1. Eager refuses one that is a number."""
+    if not isinstance(y, Value):
+        b.require_at_most(0, y, "an integer's exponent must be at least {}, but is {}")
+    base, exponent, dtype = _integers(b, x, y)
+    is_negative = b.lt(exponent, 0)
+    found = b.whole_power(base, b.where(is_negative, b.and_(exponent, 1), exponent))
+    return b.cast(b.where(b.and_(is_negative, b.ne(b.abs(base), 1)), 0, found), dtype)
 
 
 def _shift(name: str, b: Emitter, x: Term, y: Term) -> Value:

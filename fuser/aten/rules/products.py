@@ -67,11 +67,25 @@ def _as_a_sum(b: Emitter, left: Value, right: Value) -> Value:
     return b.reduce("sum", terms, [terms.rank - 1])
 
 
+def _multiplies_integers(b: Emitter, left: Value, right: Value) -> bool:
+    """Whether a sum is to do so. On a GPU eager refuses to."""
+    is_asked_for = b.standalone or (b.products == "generated" and left.device.type == right.device.type == "cpu")
+    return is_asked_for and not left.dtype.is_floating_point and left.dtype == right.dtype != torch.bool
+
+
+def _with_addend(b: Emitter, total: Value, addend: Value, beta: Scalar, alpha: Scalar) -> Value:
+    """For a product of integers, eager truncates the factors."""
+    if total.dtype.is_floating_point:
+        return with_addend(b, total, addend, beta, alpha)
+    total, addend = (b.mul(x, b.full((), factor, x.dtype)) for x, factor in ((total, alpha), (addend, beta)))
+    return with_addend(b, total, addend)
+
+
 def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> None:
     """Libraries differ in what a factor of 0 does to a NaN, and in what an infinite one does to a sum of 0."""
-    if alpha == 0 or sizes.is_symbolic(alpha) or sizes.is_symbolic(beta):
+    if left.dtype.is_floating_point and (alpha == 0 or sizes.is_symbolic(alpha) or sizes.is_symbolic(beta)):
         raise Unfusible("one of its factors may be 0")
-    if not cmath.isfinite(alpha):
+    if not sizes.is_symbolic(alpha) and not cmath.isfinite(alpha):
         raise Unfusible("its alpha is not finite")
     if addend.dtype != left.dtype:
         raise Unfusible("its operands differ in type")
@@ -79,11 +93,11 @@ def _check_scalars(left: Value, addend: Value, beta: Scalar, alpha: Scalar) -> N
 
 @lowers("mm", "bmm")
 def mm(b: Emitter, left: Value, right: Value, out_dtype: torch.dtype | None = None, rounds_late: bool = False) -> Value:
-    if not left.dtype.is_floating_point and b.standalone and left.dtype == right.dtype != torch.bool:
+    if _multiplies_integers(b, left, right):
         _require_factors(b, left, right)
         return b.narrow(_as_a_sum(b, left, right), left.dtype)
     if not left.dtype.is_floating_point:
-        raise Unfusible("only products of floats are generated, and `_int_mm`")
+        raise Unfusible("products of integers are generated only if the options ask for that, and on a CPU")
     if out_dtype is not None and left.device.type == "cpu":
         raise Unfusible("eager has `out_dtype` only on a GPU")
     return product(b, left, right, out_dtype, rounds_late)
@@ -124,7 +138,7 @@ def scaled_mm(
 @lowers("addmm.default", "baddbmm.default")
 def addmm(b: Emitter, addend: Value, left: Value, right: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     _check_scalars(left, addend, beta, alpha)
-    return with_addend(b, mm(b, left, right, rounds_late=True), addend, beta, alpha)
+    return _with_addend(b, mm(b, left, right, rounds_late=True), addend, beta, alpha)
 
 
 @lowers("_addmm_activation")
@@ -158,7 +172,7 @@ def addmv(b: Emitter, addend: Value, matrix: Value, vector: Value, *, beta: Scal
     if addend.rank > 1:
         raise Unfusible("its addend is not a vector")
     total = mm(b, matrix, b.reshape(vector, (vector.shape[0], 1)), rounds_late=True)
-    return b.reshape(with_addend(b, total, b.reshape(addend, (*addend.shape, 1)), beta, alpha), matrix.shape[:1])
+    return b.reshape(_with_addend(b, total, b.reshape(addend, (*addend.shape, 1)), beta, alpha), matrix.shape[:1])
 
 
 @lowers("dot", "vdot")

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from fuser.aten.rules.activation_gradients import leaky_relu_backward
+from fuser.aten.rules.activations import leaky_relu
 from fuser.aten.rules.registry import Unfusible, lowers
 from fuser.graph.calls import add_call
 from fuser.graph.emitter import Emitter, Term
@@ -162,13 +164,68 @@ def normal_like(b: Emitter, x: Value, mean: Scalar = 0.0, std: Scalar = 1.0, **o
     return b.narrow(b.fma(_normal(b, x.shape, _float_type(x.dtype), **options), std, mean), x.dtype)
 
 
+@lowers("normal.float_float")
+def normal_of_shape(
+    b: Emitter, mean: Scalar, std: Scalar, shape: Sequence[Size], *, dtype: torch.dtype | None = None, **options: Any
+) -> Value:
+    return normal_like(b, b.full(shape, 0, _float_type(dtype)), mean, std, **options)
+
+
+@lowers("log_normal")
+def log_normal(b: Emitter, x: Value, mean: Scalar = 1.0, std: Scalar = 2.0, **options: Any) -> Value:
+    _require(_constant(std) and std > 0)
+    return b.narrow(b.exp(b.fma(_normal(b, x.shape, _float_type(x.dtype), **options), std, mean)), x.dtype)
+
+
+@lowers("cauchy")
+def cauchy(b: Emitter, x: Value, median: Scalar = 0.0, sigma: Scalar = 1.0, **options: Any) -> Value:
+    _require(_constant(sigma) and sigma > 0)
+    fraction = _uniform(b, x.shape, _float_type(x.dtype), **options)
+    # Half a step more keeps the angle off the tangent's pole, and makes its range symmetric.
+    angle = b.mul(b.sub(fraction, 0.5 - torch.finfo(fraction.dtype).eps / 4), math.pi)
+    return b.narrow(b.fma(b.tan(angle), sigma, median), x.dtype)
+
+
+def _exponential(b: Emitter, fraction: Value, rate: float) -> Value:
+    """Never 0: callers divide by it, or take its logarithm."""
+    return b.div(b.log1p(b.neg(b.maximum(fraction, torch.finfo(fraction.dtype).eps / 2))), -rate)
+
+
 @lowers("exponential")
 def exponential(b: Emitter, x: Value, rate: Scalar = 1.0, **options: Any) -> Value:
-    """Never 0: callers divide by it, or take its logarithm."""
     _require(_constant(rate) and rate > 0)
-    fraction = _uniform(b, x.shape, _float_type(x.dtype), **options)
-    fraction = b.maximum(fraction, torch.finfo(fraction.dtype).eps / 2)
-    return b.narrow(b.div(b.log1p(b.neg(fraction)), -rate), x.dtype)
+    return b.narrow(_exponential(b, _uniform(b, x.shape, _float_type(x.dtype), **options), rate), x.dtype)
+
+
+@lowers("geometric")
+def geometric(b: Emitter, x: Value, p: Scalar, **options: Any) -> Value:
+    """An exponential, rounded up. With a small `p` the counts are large, and float32's fractions would skip some."""
+    _require(_constant(p) and 0 < p < 1 and x.dtype != torch.bool)
+    fraction = _uniform(b, x.shape, torch.float64 if p < 1e-3 else x.dtype, **options)
+    count = b.ceil(_exponential(b, fraction, -math.log1p(-p)))
+    return b.cast(count if x.dtype.is_floating_point else b.cast(count, torch.int64), x.dtype)
+
+
+@lowers("rrelu_with_noise_functional")
+def rrelu(
+    b: Emitter, x: Value, noise: Value, lower: Scalar = 1 / 8, upper: Scalar = 1 / 3, training: bool = False,
+    generator: Any = None,
+) -> tuple[Value, Value]:  # fmt: skip
+    """The result, and the slopes that were drawn."""
+    _require(_constant(lower, upper) and lower <= upper and x.dtype.is_floating_point and noise.dtype == x.dtype)
+    if not training:
+        return leaky_relu(b, x, (lower + upper) / 2), noise
+    drawn = b.cast(b.fma(_uniform(b, x.shape, x.dtype, generator=generator), upper - lower, lower), x.dtype)
+    slopes = b.where(b.le(x, 0), drawn, 1)
+    return b.mul(x, slopes), slopes
+
+
+@lowers("rrelu_with_noise_backward")
+def rrelu_backward(
+    b: Emitter, grad: Value, x: Value, noise: Value, lower: Scalar, upper: Scalar, training: bool, is_result: bool
+) -> Value:
+    _require(_constant(lower, upper))
+    return b.mul(grad, noise) if training else leaky_relu_backward(b, grad, x, (lower + upper) / 2, is_result)
 
 
 def _probability(b: Emitter, p: Term) -> Term:

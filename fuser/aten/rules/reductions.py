@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.aten.rules.pointwise import absolute, isinf, isnan, power
-from fuser.aten.rules.registry import RULES, Unfusible, axes_of, count_of, last_resort, lowers
+from fuser.aten.rules.registry import RULES, Unfusible, axes_of, count_of, lowers
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -170,14 +170,6 @@ def vector_norm(
         terms = power(b, x if ord == 2 else absolute(b, x), ord)
         norm = power(b, b.reduce("sum", terms, axes, keepdim), 1 / ord)
     return b.narrow(norm, dtype)
-
-
-@last_resort("_cdist_forward")
-def cdist(b: Emitter, x: Value, y: Value, p: float, compute_mode: int | None) -> Value:
-    """The distance of each row of `x` from each row of `y`."""
-    b.require_equal(x.shape[-1], y.shape[-1], "cannot measure between rows of {} and of {}")
-    rows, columns = b.reshape(x, (*x.shape[:-1], 1, x.shape[-1])), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
-    return vector_norm(b, b.sub(rows, columns), p, -1)
 
 
 @lowers("norm")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,6 +34,12 @@ class Unfusible(Exception):
 
 class LibraryIsFaster(Unfusible):
     """A kernel could do it, and still will if it turns out to be part of attention."""
+
+
+def prefer_the_library(b: Emitter, reason: str) -> None:
+    """Leave the op unfused, unless the options ask for all that can be generated."""
+    if b.products != "generated":
+        raise LibraryIsFaster(reason)
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
@@ -142,6 +149,12 @@ def tabulated(b: Emitter, table: Value) -> Value:
 def tabulated_places(b: Emitter, places: Value, size: Size) -> Value:
     """`tabulated`, for places along an axis of `size`. In 32 bits, more of them stay in the cache."""
     return b.store(b.cast(places, torch.int32)) if b.for_c and b.facts.less(size, 1 << 31) else tabulated(b, places)
+
+
+def computed_apart(b: Emitter, x: Value) -> Value:
+    """`x`, in memory. A mere store may fuse with its readers, and then shares their loops, but not through a view."""
+    stored = b.store(x)
+    return b.append("view", [stored], [replace(stored, node=None, base=stored)], offset=0).output
 
 
 def along(b: Emitter, line: Value, axis: int, rank: int) -> Value:

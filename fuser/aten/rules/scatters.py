@@ -18,6 +18,7 @@ from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.runtime.program.records import Failure
+from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Scalar, Shape, Size
 
 Place = Callable[[Value], Value]
@@ -205,6 +206,19 @@ def masked_scatter(b: Emitter, x: Value, mask: Value, source: Value) -> Value:
     failure = Failure("RuntimeError", "Number of elements of source < number of ones in mask")
     taken = b.gather(b.reshape(source, [source.numel]), [places], mask.shape, failure)
     return b.where(b.reshape(mask, shape), b.reshape(taken, shape), x)
+
+
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(b: Emitter, grad: Value, mask: Value, shape: Sequence[Size]) -> Value:
+    """The chosen elements, and then zeros. Each other element adds 0 to the latest place."""
+    if b.facts.less(0, count := sizes.product(shape)) is not True:
+        raise Unfusible("its source may be empty")
+    common = b.common_shape(grad.shape, mask.shape)
+    grad, mask = (b.reshape(b.broadcast(each, common), [math.prod(common)]) for each in (grad, mask))
+    places = b.maximum(b.sub(b.scan("sum", b.cast(mask, torch.int64), 0), 1), 0)
+    zeros, failure = b.full([count], 0, grad.dtype, grad.device), Failure("RuntimeError", "the source is too short")
+    chosen = _exactly(b, b.where(mask, grad, 0))
+    return b.reshape(written(b, zeros, lambda x: b.gather(x, [places], mask.shape, failure), chosen, "sum"), shape)
 
 
 @lowers("max_unpool2d", "max_unpool3d")

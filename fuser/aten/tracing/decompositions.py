@@ -26,7 +26,8 @@ _LOSSES = """
 """
 _REDUCTIONS = "count_nonzero dist nansum renorm trace _weight_norm_interface"
 _MOVEMENT = """
-    block_diag channel_shuffle linspace logspace pixel_shuffle pixel_unshuffle rot90 _unsafe_masked_index
+    block_diag channel_shuffle _chunk_cat linspace logspace pixel_shuffle pixel_unshuffle rot90 _unsafe_masked_index
+    _unsafe_masked_index_put_accumulate
 """
 _BACKWARD = """
     binary_cross_entropy_backward elu_backward glu_backward huber_loss_backward log_sigmoid_backward logit_backward

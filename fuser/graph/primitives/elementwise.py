@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fuser.graph.primitives import dtypes
+from fuser.graph.primitives import dtypes, triton_loops
 
 Template = str | Mapping[str, str]
 
@@ -163,3 +163,12 @@ for _names, _arity, _cost, _headers in (
 library("copysign", 2, cost=1)
 for _name in ("floor", "ceil", "trunc", "rint"):
     library(_name, cost=1, jumps=True)
+
+for _name, _arity, _helper in (
+    ("gcd", 2, triton_loops.GCD),  # These two take integers of 32 or 64 bits.
+    ("whole_power", 2, triton_loops.WHOLE_POWER),
+    ("recurrence", 7, triton_loops.RECURRENCE),  # as in fuser/aten/rules/polynomials.py
+):
+    _operands = ", ".join(f"{{{i}}}" for i in range(_arity))
+    _c = f"fz_{_name}_{{t}}({_operands})"
+    define(_name, _arity, f"{_name}({_operands})", _c, cost=100, triton_helper=_helper, c_headers=("iterations.h",))

@@ -89,3 +89,11 @@ def test_torchaos_weights_are_decoded_inside_the_product(scheme):
         report = fuser.explain(model, (x,))
     assert not report.unfused
     assert [len(products_in(each)) for each in report.compilations] == [len(report.groups)] == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, pytest.param(torch.int64, marks=pytest.mark.slow)])
+def test_products_of_integers_wrap_and_truncate_their_factors(dtype):
+    def fn(x, w):
+        return x @ w, torch.addmm(w[0], x, w, alpha=2.5, beta=-3), torch.addmv(x[:, 0], x, w[:, 0], alpha=0)
+
+    assert not check(fn, *(torch.randint(-99, 99, shape, dtype=dtype) for shape in ((5, 7), (7, 6))), tolerance=0)

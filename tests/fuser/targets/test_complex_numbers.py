@@ -54,6 +54,17 @@ def test_functions_at_special_values(target, dtype):
 
 
 @slow
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_trigonometry_and_powers_at_special_values(target, dtype):
+    z = grid([*SPECIALS, -20.0, math.log(torch.finfo(dtype).max) + 0.75], dtype)
+    check(target, "z.sin(); z.cos(); z.tan(); z.sinh(); z.cosh(); z.tanh()", z=z)
+    z = grid(SPECIALS, dtype)
+    check(target, "z.sigmoid(); z ** 2.5; z ** (1 - 2j); 3 ** z; 1 ** z; z[:, None] ** z", z=z)
+    gradients = "torch.ops.aten.tanh_backward(z, w); torch.ops.aten.sigmoid_backward(z, w)"
+    check(target, gradients, z=randn(8, dtype=dtype), w=randn(8, dtype=dtype))
+
+
+@slow
 def test_arithmetic_at_special_values(target):
     z = grid(SPECIALS, torch.complex64)
     x, y = (each.contiguous() for each in torch.broadcast_tensors(z, z[:, None]))

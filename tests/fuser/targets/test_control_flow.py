@@ -187,3 +187,13 @@ def test_prints_and_assertions_keep_their_order(target, capsys):
     with pytest.raises(RuntimeError, match="not positive"):
         compiled(torch.tensor([1.0, -2.0]))
     assert capsys.readouterr().out == "first -1.0\n"
+
+
+@pytest.mark.slow
+@native_only
+def test_one_hot_checks_its_classes_in_a_kernel(target):
+    compiled = target.compile(lambda classes: torch.nn.functional.one_hot(classes, 4) * 2)
+    compiled.check(torch.tensor([3, 0, 1]))
+    for bad, message in (([4, 0, 1], "smaller than num_classes"), ([0, -1, 1], "non-negative")):
+        with pytest.raises(RuntimeError, match=message):
+            compiled(torch.tensor(bad))

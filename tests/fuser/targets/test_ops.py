@@ -45,6 +45,7 @@ class Row(NamedTuple):
     expressions: str  # separated by semicolons or lines
     exact: bool = False
     dynamic: bool = False  # whether the first dtype is run with symbolic sizes
+    products: str = "auto"  # "generated" for ops that a CPU would otherwise leave to the library
 
     def function(self, names):
         each = [text.strip() for text in re.split("[;\n]", self.expressions) if text.strip()]
@@ -78,10 +79,20 @@ def pairs(dtype):
     return {"x": x, "y": y, "d": y.masked_fill(y == 0, 1), "s": torch.tensor(2.1, dtype=f64)}
 
 
+def with_degrees(dtype):
+    x = torch.tensor([0, 1, -1, 0.5, -0.75, 0.96875, 0.25, 2.5, -3, inf, -inf, nan], dtype=dtype)
+    return {"x": x[:, None], "n": torch.tensor([-2, -0.5, 0, 1, 2, 3.5, 6, 9, 12, 41, nan], dtype=dtype)}
+
+
 def safe_divisions(dtype):
     """Eager traps on the least integer over -1."""
     found = pairs(dtype)
     return found | {"x": found["x"].masked_fill(found["d"] == -1, 5)}
+
+
+def for_euclid(dtype):
+    """Eager may trap on the least int64."""
+    return {name: each.clamp(min=-(2**62)) if dtype == i64 else each for name, each in pairs(dtype).items()}
 
 
 def random(**shapes):
@@ -121,6 +132,16 @@ def for_norm_gradients(dtype):
     return for_norms(dtype) | {"g": torch.randn(2, 4, 3, 5), "m": torch.randn(2, 4, 3), "s": torch.rand(2, 4, 3) / 4}
 
 
+def for_distances(dtype):
+    """Two rows are equal, and two others have an element in common."""
+    x, y = random(x=(2, 5, 3), y=(4, 3))(dtype).values()
+    x[0, 0] = x[0, 1] = y[0]
+    x[0, 2, 0] = x[0, 3, 0] = y[1, 0]
+    return {"x": x, "y": y}
+
+
+POLYNOMIALS = "hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p"
+POLYNOMIALS += "".join(f" chebyshev_polynomial_{kind} shifted_chebyshev_polynomial_{kind}" for kind in "tuvw")
 TABLE = {
     "library functions": Row(
         singles, (f32, f64, bf16),
@@ -131,6 +152,23 @@ TABLE = {
         singles, (f32, f64),
         each_of("S.?(x)", "digamma erfcx i0 i0e i1 i1e log_ndtr ndtr entr sinc logit")
         + "S.modified_bessel_i0(x); S.modified_bessel_i1(x); (x.abs() + 2).mvlgamma(2)",
+    ),
+    "bessel functions": Row(
+        singles, (f32, f64), each_of("S.modified_bessel_?(x); S.scaled_modified_bessel_?(x)", "k0 k1")
+    ),
+    "bessel functions that oscillate": Row(singles, (f32,), each_of("S.bessel_?(x)", "j0 j1 y0 y1")),
+    "polygamma and ndtri": Row(
+        singles, (f32, f64),
+        each_of("x.polygamma(?)", "0 1 2 3 5") + "S.ndtri(x); S.ndtri(x.abs().neg().exp()); S.ndtri(x * 2**-100)",
+    ),
+    "polynomials of a constant degree": Row(
+        singles, (f32, f64),
+        each_of("S.?(x, 3)", POLYNOMIALS) + each_of("S.chebyshev_polynomial_?(x, 11)", "t u v w")
+        + each_of("S.legendre_polynomial_p(x, ?)", "-1 0 1 2.5 40") + "S.hermite_polynomial_h(x, 600)",
+    ),
+    "polynomials of any degree": Row(
+        with_degrees, (f64, f32), each_of("S.?(x, n)", POLYNOMIALS) + "S.legendre_polynomial_p(0.5, n)",
+        dynamic=True, products="generated",
     ),
     "activations": Row(
         singles, (f32, f16),
@@ -151,6 +189,10 @@ TABLE = {
         (x * 1.37).floor(); (x * 1.37).round(decimals=1); (x * 0.1).to(bf16).float(); x == 0.3; x * 1e-30 > 0
         """,
         exact=True,
+    ),
+    "exponents": Row(
+        singles, (f32, f64, f16),
+        "x.frexp(); (x * torch.finfo(x.dtype).tiny).frexp(); (x * torch.finfo(x.dtype).max).frexp()", exact=True,
     ),
     "float pairs": Row(
         pairs, (f32, bf16),
@@ -185,6 +227,10 @@ TABLE = {
         safe_divisions, (i64, i8, u8),
         "x // d; x % d; x.fmod(d); x.div(d, rounding_mode='trunc'); x // 3; x % -3; 100 // d",
     ),
+    "integer loops": Row(
+        for_euclid, (i64, i8, u8),
+        "x.gcd(y); x.gcd(torch.full_like(x, 12)); x.lcm(y); x ** y; 3 ** y; x[5] ** y[3]",
+    ),
     "truth values": Row(
         pairs, (torch.bool,),
         each_of("x ? y", "+ * & | ^ < <= == != /") + each_of("x.logical_?(y)", "and or xor") + """
@@ -203,6 +249,11 @@ TABLE = {
         prims.iota(12, start=1, step=2, dtype=i32, device=x.device, requires_grad=False)
         """,
         dynamic=True,
+    ),
+    "places of triangles": Row(
+        random(x=(5, 7)), (f32,),
+        each_of("torch.tril_indices(*x.shape, ?); torch.triu_indices(*x.mT.shape, ?, dtype=i32)", "0 -2 3 -9 9"),
+        dynamic=True, products="generated",
     ),
     "views": Row(
         random(x=(4, 5, 6)), (f32,),
@@ -272,6 +323,25 @@ TABLE = {
         F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
         """,
     ),
+    "writes through masks": Row(
+        for_scatters, (f32,),
+        """
+        gradient(lambda y: x.masked_scatter(x[0] > 0, y), y); torch._chunk_cat([x, y[..., 0]], 1, 3)
+        aten._unsafe_masked_index_put_accumulate(w, i > 0, [i + 3], y[0, 0, :4])
+        """,
+    ),
+    "distances from NaN": Row(
+        with_ties, (f32,),
+        each_of("torch.cdist(x[0], x[1], ?); F.pdist(x[0], ?); gradient(torch.cdist, x[0], x[2], ?)", "0 1 2 3 inf"),
+        products="generated",
+    ),
+    "distances": Row(
+        for_distances, (f64, f32),
+        each_of("torch.cdist(x, y, ?); gradient(torch.cdist, x, y, ?)", "0 0.5 1 2 3 inf")
+        + each_of("F.pdist(x[0], ?); gradient(F.pdist, x[0], ?)", "0 1 1.5 2 inf")
+        + "gradient(torch.cdist, y, x[:0], 1)",
+        dynamic=True, products="generated",
+    ),
     "scans": Row(
         with_ties, (f32, f16, i8, torch.bool),
         "x.cumsum(0); x.cumsum(2) + 1; x.cumprod(1); x.cummax(2); x.cummin(0); x.flatten().cumsum(0, dtype=f64)",
@@ -284,6 +354,15 @@ TABLE = {
         aten.uniform(x, 2, 3).floor(); torch.normal(x, 0.0); aten.normal_functional(x, 3, 0); aten.exponential(x) > 0
         torch.bernoulli(x.round()); aten.bernoulli.p(x, 1.0); aten.native_dropout(x, 0.0, True)
         """, exact=True,
+    ),
+    "what is certain of rarer random numbers": Row(
+        probabilities, (f32, bf16), """
+        torch.normal(2.0, 0.0, (3,)); aten.log_normal(x) > 0; aten.cauchy(x).isfinite(); aten.geometric(x, 0.5) >= 1
+        aten.rrelu_with_noise_functional(x - 0.5, y, 0.25, 0.25, True)
+        aten.rrelu_with_noise_functional(x - 0.5, y, 0, 1)
+        aten.rrelu_with_noise_backward(x, y - 0.5, x, 0, 1, True, False)
+        aten.rrelu_with_noise_backward(x, y - 0.5, x, 0, 1, False, False)
+        """,
     ),
     "extrema": Row(
         with_ties, (bf16, i8),
@@ -428,7 +507,7 @@ TABLE = {
 def check(target, row, dtype, dynamic=False):
     fn, *inputs = row.build(dtype)
     with torch.device("cuda") if target.device == "cuda" else contextlib.nullcontext():
-        target.check(fn, *inputs, exact=row.exact, dynamic=None if dynamic else False)
+        target.compile(fn, None if dynamic else False, products=row.products).check(*inputs, exact=row.exact)
 
 
 @pytest.mark.parametrize(
@@ -454,6 +533,7 @@ def test_interpreted(target, name):
 TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma", "scaled_dot_product_attention"}
 # test_products.py and tests/fuser/aten/test_product_rules.py have the products, which are generated only if asked for.
 TESTED_ELSEWHERE |= {name for name, rule in RULES.items() if getattr(rule, "__module__", "").endswith("products")}
+TESTED_ELSEWHERE |= {"grid_sampler_2d", "grid_sampler_2d_backward"}  # in test_sampling.py
 TESTED_ELSEWHERE |= LAST_RESORTS  # in tests/fuser/frontend/export/test_standalone.py
 
 

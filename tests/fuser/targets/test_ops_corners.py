@@ -115,9 +115,9 @@ def test_a_prim_does_not_take_the_rule_of_its_aten_namesake(target):
 @natively
 def test_what_a_rule_declines_runs_unfused(target):
     def fn(x, i):
-        return torch.cat([x[:n] for n in range(1, 11)]), i**i, x.index_reduce(0, i, x[:3], "prod")
+        return torch.cat([x[:n] for n in range(1, 11)]), x.polygamma(11), x.index_reduce(0, i, x[:3], "prod")
 
-    unfused = ["aten.cat.default", "aten.pow.Tensor_Tensor", "aten.index_reduce.default"]
+    unfused = ["aten.cat.default", "aten.polygamma.default", "aten.index_reduce.default"]
     target.check(fn, torch.randn(10), torch.arange(3), unfused=unfused)
 
 

@@ -25,8 +25,21 @@ def seeded(fn, *args, seed=0):
     return fn(*args)
 
 
+def rarer_draws(x):
+    """Correlations are tested too, so long tails are cut."""
+    return (
+        torch.empty_like(x).cauchy_(1, 0.5).atan(),
+        torch.empty_like(x).log_normal_(0.5, 0.25),
+        torch.empty_like(x).geometric_(0.3),
+        torch.empty_like(x, dtype=torch.int64).geometric_(1e-4).float(),
+        torch.normal(2.0, 3.0, x.shape, device=x.device),
+        F.rrelu(-x, training=True),
+    )
+
+
 @pytest.mark.needs_values
-def test_distributions_are_eagers_and_independent(target):
+@pytest.mark.parametrize("draws", [draws, pytest.param(rarer_draws, marks=pytest.mark.slow)])
+def test_distributions_are_eagers_and_independent(target, draws):
     x = torch.ones(COUNT)
     compiled = target.compile(draws)
     ours = torch.stack(compiled(x)).cpu()
@@ -35,7 +48,7 @@ def test_distributions_are_eagers_and_independent(target):
     for got, want in zip(ours.sort().values, torch.stack(draws(x)).sort().values):
         gap = torch.searchsorted(got, want, right=True) - torch.searchsorted(want, want, right=True)
         assert gap.abs().max() / COUNT < 2.7 * math.sqrt(2 / COUNT)
-    assert (torch.cat([ours, ours.roll(1, 1)]).corrcoef() - torch.eye(14)).abs().max() < 5 / math.sqrt(COUNT)
+    assert (torch.cat([ours, ours.roll(1, 1)]).corrcoef() - torch.eye(2 * len(ours))).abs().max() < 5 / COUNT**0.5
 
 
 @pytest.mark.needs_values
