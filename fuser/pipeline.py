@@ -33,6 +33,7 @@ from fuser.passes.index_bounds import bound_indices
 from fuser.passes.nesting import nest_sums
 from fuser.passes.partition.halves import Halves, partition
 from fuser.passes.partition.joint import Joint
+from fuser.passes.pieces import join_pieces
 from fuser.passes.prices import prices_for
 from fuser.passes.scatter_sums import add_into_scatters, widen_touched_rows
 from fuser.passes.sinking import sink_products
@@ -123,6 +124,7 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
     run(unify_sizes)
     run(pass_floats_as_arguments)
     run(outline_attention)
+    run(join_pieces)
     if ahead_of_time and options.target == "cpu":  # A frozen model, unlike a file, would keep the originals too.
         run(lay_out_weights)
         run(remove_dead_nodes)

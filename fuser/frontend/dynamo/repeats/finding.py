@@ -68,9 +68,9 @@ def _numbered(items: Sequence[Hashable]) -> list[int]:
 
 
 def _weight(node: fx.Node) -> int:
-    """How many nodes must be traced for it: more than one if it fetches a branch or a loop's body."""
+    """About how many nodes must be traced for it. A call with many operands, such as a GRU's cell, is many ops."""
     block = node.op == "get_attr" and fetched(node)
-    return len(block.graph.nodes) if isinstance(block, fx.GraphModule) else 1
+    return len(block.graph.nodes) if isinstance(block, fx.GraphModule) else max(len(node.all_input_nodes) - 1, 1)
 
 
 class _Finder:
