@@ -185,6 +185,7 @@ def unflattened_axes(position: Index) -> list[Axis]:
     return found
 
 
+@memoised
 def is_simple(index: Index) -> bool:
     """Whether a kernel may compute it. Each further division can double its length and square its numbers."""
     if index.depth > DEEPEST_DIVISION or len(index.atoms) > MOST_ATOMS:

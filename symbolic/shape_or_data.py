@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import sympy
 
@@ -17,6 +18,10 @@ MOST_ELEMENTS = 16  # Contents are for shapes and what is computed from them; no
 class ShapeOrData:
     shape: Shape
     data: tuple[Size, ...] | None = None  # in row-major order
+
+    @cached_property
+    def numel(self) -> Size:
+        return sizes.product(self.shape)
 
     def substitute(self, mapping: Mapping[sympy.Expr, Scalar]) -> ShapeOrData:
         return ShapeOrData(sizes.substitute(self.shape, mapping), sizes.substitute(self.data, mapping))

@@ -181,7 +181,8 @@ def _align(a: FusionOp, b: FusionOp, facts: Facts) -> tuple[FusionOp, FusionOp]:
     pairs += sorted(shared, key=lambda pair: -len(pair[0].terms))
     strides = dict.fromkeys((x.terms, y.terms) for x, y in pairs)  # Where an access starts matches no axes.
     apart, route = _routes(a.space.axes, b.space.axes, tuple(strides), facts)
-    return a.along(route), b.along(apart).along(route)
+    is_moved = not route.mapping.keys().isdisjoint(a.space.axes)  # It seldom is, and may hold many patterns by now.
+    return a.along(route) if is_moved else a, b.along(apart).along(route)
 
 
 def _extents(axes: Sequence[Axis]) -> str:

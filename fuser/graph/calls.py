@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ _CONTAINED = re.compile(
 _PRODUCTS = ("aten.mm.default", "aten.addmm.default", "aten.bmm.default", "aten.baddbmm.default")
 
 
+@functools.lru_cache(maxsize=1024)
 def returns_a_view(op: Any) -> bool:
     schema = schema_of(op)
     return schema is not None and (

@@ -68,14 +68,17 @@ class Emitter:
         dtype: torch.dtype | None = None, device: torch.device | None = None, **attrs: Any,
     ) -> Value:  # fmt: skip
         shape, dtype, device = tuple(shape), dtype or inputs[0].dtype, device or inputs[0].device
-        if 0 in shape:
+        known, is_empty = _sizes_for(*shape)
+        if is_empty:
             op, inputs, attrs = "full", (), {"value": dtypes.convert(0, dtype)}
         # As keys, 0.0 and -0.0 would be one number and NaN would not equal itself.
         exact = tuple([repr(each) if isinstance(each, float) else each for each in attrs.values()]) if attrs else ()
         key = op, tuple(inputs), shape, dtype, device, exact
         if (value := self._existing.get(key)) is None:
             contents = infer_contents(op, inputs, attrs, shape, dtype)
-            value = self._existing[key] = Value(dtype, ShapeOrData(shape, contents), device)
+            value = self._existing[key] = Value(
+                dtype, known if contents is None else ShapeOrData(shape, contents), device
+            )
             self.append(op, inputs, [value], **attrs)
         return value
 
@@ -198,7 +201,8 @@ class Emitter:
                 each = self.full(shape, each, dtype, device)
             elif each.device != device and not _from_scalars(each):
                 each = self.store(each)  # A kernel takes a 0-d CPU tensor by value, but cannot index into a larger one.
-            aligned.append(self.broadcast(self.cast(each, dtype), shape))
+            is_ready = each.dtype == dtype and each.shape == shape
+            aligned.append(each if is_ready else self.broadcast(self.cast(each, dtype), shape))
         return aligned, device
 
     def apply(self, name: str, *operands: Term) -> Value:
@@ -354,6 +358,12 @@ class Emitter:
     def store(self, x: Value, strides: Shape | None = None) -> Value:
         strides = sizes.contiguous_strides(x.shape) if strides is None else strides
         return self.append("store", [x], [Value(x.dtype, ShapeOrData(x.shape), x.device, strides)]).output
+
+
+@sizes.memoised
+def _sizes_for(*shape: Size) -> tuple[ShapeOrData, bool]:
+    """One object for all the values of a shape, which then share its count of elements; and whether that is 0."""
+    return ShapeOrData(shape), 0 in shape
 
 
 def on_host(spelling: str, integer: bool, *args: Scalar) -> Scalar:

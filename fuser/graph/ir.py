@@ -24,7 +24,6 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.runtime.program.records import NO_HINTS, Hints
-from fuser.symbolic import sizes
 from fuser.symbolic.facts import Facts
 from fuser.symbolic.shape_or_data import ShapeOrData
 from fuser.symbolic.sizes import Scalar, Shape, Size
@@ -70,7 +69,7 @@ class Value:
 
     @property
     def numel(self) -> Size:
-        return sizes.product(self.shape)
+        return self.sizes.numel
 
     @property
     def op(self) -> str:

@@ -44,8 +44,13 @@ def _regroups(node: Node) -> bool:
     return before != after
 
 
+@sizes.memoised
+def _each_element(shape: sizes.Shape) -> Point:
+    return tuple(Index.of(Axis(number, size)) for number, size in enumerate(shape))
+
+
 def reads_simply(value: Value, facts: Facts) -> bool:
-    start = value, tuple(Index.of(Axis(number, size)) for number, size in enumerate(value.shape))
+    start = value, _each_element(value.shape)
     pending, seen = [start], {start}
     while pending:
         value, at = pending.pop()

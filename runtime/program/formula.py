@@ -7,6 +7,7 @@ that source.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -53,6 +54,7 @@ def multiplier(divisor: int, width: int) -> int:
 NAMESPACE = {"math": math, "multiplier": multiplier}
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def checked_name(name: str) -> str:
     """A value's name must end in a digit, so that it cannot shadow a name that the printed source relies on."""
     if not re.fullmatch(r"[a-z]+[0-9]+", name):

@@ -132,10 +132,10 @@ def processor_time() -> float:
 
 def compiled(case: Case, model: nn.Module, example: Tensor) -> Any:
     """Other backends get the dynamic sizes that `fuser.compile` has by default."""
-    import fuser
-
     dynamic = None if case.is_dynamic else False
     if case.backend == "fuser":
+        import fuser
+
         return fuser.compile(model, dynamic=dynamic, fullgraph=True)
     for dim in range(example.dim() if case.is_dynamic else 0):
         torch._dynamo.maybe_mark_dynamic(example, dim)

@@ -72,5 +72,7 @@ class Lifting:
 
 def _substitute(node: Node, values: Mapping[Value, Value]) -> None:
     """The target of an assignment stays the buffer that it is."""
+    if values.keys().isdisjoint(node.inputs):
+        return
     kept = int(node.op == "assign")
     node.inputs = (*node.inputs[:kept], *(values.get(operand, operand) for operand in node.inputs[kept:]))

@@ -23,7 +23,7 @@ class Placed(NamedTuple):
 
 
 def is_pointwise(node: Node) -> bool:
-    return node.op in (*ELEMENTWISE, "cast", "narrow")
+    return node.op in ELEMENTWISE or node.op in ("cast", "narrow")
 
 
 def keeps_elements(node: Node) -> bool:

@@ -85,11 +85,10 @@ def partition(joint: Joint, prices: Prices) -> Halves:
 
 def mentioned(tree: Any) -> dict[Any, None]:
     """The symbols and opaque values that occur in `tree`."""
-    found = dict.fromkeys(leaf for leaf in leaves(tree) if isinstance(leaf, Opaque))
-    layouts = ((leaf.shape, leaf.strides) if isinstance(leaf, Value) else leaf for leaf in leaves(tree))
-    return found | dict.fromkeys(
-        sizes.symbols_of(list({each for each in leaves(list(layouts)) if sizes.is_symbolic(each)}))
-    )
+    items = list(leaves(tree))
+    layouts = {(each.shape, each.strides) for each in items if isinstance(each, Value)}
+    symbols = sizes.symbols_of([*layouts, *set(filter(sizes.is_symbolic, items))])
+    return dict.fromkeys([*(each for each in items if isinstance(each, Opaque)), *symbols])
 
 
 class _Saver(Emitter):
