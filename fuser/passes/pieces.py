@@ -22,7 +22,7 @@ FEWEST_PIECES = 8  # Fewer cost less in the kernel that reads them than a pass t
 MOST_JOINED, MOST_UNEQUAL_JOINED = 32, 8  # in one kernel. Only equal pieces are copied with no masks.
 
 
-class _Piece(NamedTuple):
+class _Slice(NamedTuple):
     axis: int
     start: int
     length: int
@@ -33,7 +33,7 @@ class _Step(NamedTuple):
     """A value is `before`, with `piece` added to it or written over it."""
 
     before: Value
-    piece: _Piece
+    piece: _Slice
 
 
 def join_pieces(graph: Graph) -> None:
@@ -70,13 +70,13 @@ def _is_zeros(value: Value) -> bool:
     return value.node is not None and value.op == "full" and repr(value.node.attrs["value"]) in ("0", "0.0", "False")
 
 
-def _piece_at(joined: Node, position: int) -> _Piece | None:
+def _piece_at(joined: Node, position: int) -> _Slice | None:
     axis, value = joined.attrs["axis"], joined.inputs[position]
     start, length = sizes.total(each.shape[axis] for each in joined.inputs[:position]), value.shape[axis]
-    return _Piece(axis, start, length, value) if isinstance(start, int) and isinstance(length, int) else None
+    return _Slice(axis, start, length, value) if isinstance(start, int) and isinstance(length, int) else None
 
 
-def _only_piece(value: Value) -> _Piece | None:
+def _only_piece(value: Value) -> _Slice | None:
     """What it holds, if it is a concatenation of one piece and zeros."""
     if value.node is None or value.op != "concat":
         return None
@@ -113,17 +113,17 @@ def _read_past_writes(node: Node, steps: dict[Value, _Step]) -> None:
     node.inputs, node.attrs = (source,), {**node.attrs, "start": start}
 
 
-def _are_aligned(pieces: Sequence[_Piece]) -> bool:
+def _are_aligned(pieces: Sequence[_Slice]) -> bool:
     """Whether any two have either the same place or no element in common."""
     return len({(each.length, each.start % each.length) for each in pieces}) == 1
 
 
-def _summed(b: Rewriter, first: Value, pieces: Sequence[_Piece]) -> Value | None:
+def _summed(b: Rewriter, first: Value, pieces: Sequence[_Slice]) -> Value | None:
     """Each element's terms are added in the order in which they were."""
     own = _only_piece(first)
     starts_with_a_piece = own is not None and _are_aligned([own, *pieces]) and own.axis == pieces[0].axis
     pieces = [own, *pieces] if own and starts_with_a_piece else pieces
-    counts, rounds = Counter[int](), dict[int, list[_Piece]]()
+    counts, rounds = Counter[int](), dict[int, list[_Slice]]()
     for piece in pieces:
         rounds.setdefault(counts[piece.start], []).append(piece)
         counts[piece.start] += 1
@@ -139,7 +139,7 @@ def _summed(b: Rewriter, first: Value, pieces: Sequence[_Piece]) -> Value | None
     return b.add(total, zeros(0, first.shape[axis]))  # Each element had a 0.0 added to it, and so is not -0.0.
 
 
-def _overwritten(b: Rewriter, first: Value, pieces: Sequence[_Piece]) -> Value | None:
+def _overwritten(b: Rewriter, first: Value, pieces: Sequence[_Slice]) -> Value | None:
     axis, latest = pieces[0].axis, list({each.start: each for each in pieces}.values())
     if not _are_aligned(pieces) or len(latest) < FEWEST_PIECES:
         return None
@@ -147,7 +147,7 @@ def _overwritten(b: Rewriter, first: Value, pieces: Sequence[_Piece]) -> Value |
 
 
 def _joined(
-    b: Rewriter, pieces: Sequence[_Piece], size: Size, gap: Callable[[Size, Size], Value], is_stored: bool
+    b: Rewriter, pieces: Sequence[_Slice], size: Size, gap: Callable[[Size, Size], Value], is_stored: bool
 ) -> Value:
     """`gap` takes a start and a length, and gives what lies where no piece does."""
     pieces = sorted(pieces, key=lambda each: each.start)
