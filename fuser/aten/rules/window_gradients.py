@@ -15,7 +15,7 @@ from fuser.aten.rules.pooling import Sizes, Sweep, adaptive_areas, adaptive_wind
 from fuser.aten.rules.registry import RULES, Unfusible, axis_of, lowers
 from fuser.aten.rules.scatters import written
 from fuser.aten.rules.shapes import among_zeros, flip
-from fuser.graph.emitter import Emitter
+from fuser.graph.emitter import Emitter, replaced
 from fuser.graph.ir import Value
 from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
@@ -158,6 +158,7 @@ def unfold_backward(b: Emitter, grad: Value, shape: Sizes, dim: int, size: Size,
     if not shape:
         return b.reshape(grad, ())
     axis = axis_of(dim, len(shape))
+    grad = b.expand(grad, (*replaced(tuple(shape), axis, grad.shape[axis]), grad.shape[-1]))  # `istft` relies on it.
     sweep = Sweep(axis, grad.shape[axis], grad.shape[-1], step, 0, 1)
     return overlapped(b, grad, [sweep], shape)
 

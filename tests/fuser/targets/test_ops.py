@@ -470,6 +470,7 @@ TABLE = {
         random(x=(2, 4, 7)), (f32,),
         each_of("gradient(F.pad, x, (6, -2), '?'); gradient(F.pad, x, (1, 2, 3, 0), '?')", "reflect replicate") + """
         gradient(lambda x: x.unfold(2, 3, 2), x); gradient(lambda x: x.unfold(1, 1, 2), x)
+        aten.unfold_backward(x[:1], (3, 13), 1, 7, 2)
         gradient(torch.diagonal, x, 1); F.fold(x[..., :6], (3, 5), 2, (1, 2), (0, 1), (1, 2))
         """,
         dynamic=True,
