@@ -70,6 +70,7 @@ bench-models: $(READY)
 	$(BIN)/python tests/performance/memory.py --chunked-loss
 	$(BIN)/python tests/performance/ahead_of_time.py
 	$(BIN)/python tests/performance/first_call.py
+	$(BIN)/python tests/performance/repeats.py
 
 # It installs nothing, since a machine with a GPU may have no network. Without an environment of ours, it uses $(PYTHON).
 gpu:
