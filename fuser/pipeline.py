@@ -35,9 +35,11 @@ from fuser.passes.partition.halves import Halves, partition
 from fuser.passes.partition.joint import Joint
 from fuser.passes.pieces import join_pieces
 from fuser.passes.prices import prices_for
+from fuser.passes.scanned_sums import sink_scans
 from fuser.passes.scatter_sums import add_into_scatters, widen_touched_rows
 from fuser.passes.sinking import sink_products
 from fuser.passes.strips import lay_out_weights
+from fuser.passes.top_rows import pad_readers_of_tops
 from fuser.runtime.program.records import Kernel, Program
 
 _log = logging.getLogger("fuser.compiler")
@@ -139,7 +141,9 @@ def run_passes(graph: Graph, options: Options, examples: Examples, dump: Dump, a
     run(bound_indices)
     run(write_scatters_in_place)
     run(sink_products)
+    run(sink_scans, examples)
     run(write_into_concatenations)
+    run(pad_readers_of_tops, examples)
 
 
 def after_stage(stage: str, graph: Graph, dump: Dump) -> None:

@@ -48,6 +48,10 @@ def flops_of(node: Node) -> Size:
     """The multiplications and additions of a matrix product, which may have become a plain sum. Other ops count 0."""
     if node.op == "contract":
         return sizes.product([2, node.output.numel, node.inputs[0].shape[-1]])
+    if node.op == "recurrence":
+        return sizes.product([2, *node.inputs[-1].shape[:2], node.inputs[0].numel])
+    if node.op == "grouped_contract":
+        return sizes.product([2, node.inputs[0].numel, node.output.shape[-1]])
     return sizes.mul(2, node.inputs[0].numel) if node.op == "reduce" and node.origin.reason else 0
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from fuser.fusion.fusion_op import DIFFERENT_AXES, FusionOp, conflict, hazards
 from fuser.graph.ir import Node, Value
+from fuser.graph.primitives.kinds import IN_ORDER
 from fuser.groups.group import covered_nodes
 from fuser.symbolic.sizes import product, typical
 
@@ -70,7 +71,7 @@ def obstacle_to_crossing(rows: FusionOp, across: FusionOp) -> str | None:
         return reason
     if len(reductions) + len(_reductions(rows, crossing=True)) > MOST_CROSSING:
         return "the kernel would be too large"
-    if any(node.op == "scan" for each in (rows, across) for node in each.space.alignment):
+    if any(node.op in IN_ORDER for each in (rows, across) for node in each.space.alignment):
         return "one scans and the other reduces another way"
 
     ours, theirs = _late(rows, _reductions(rows, crossing=True)), _late(across, reductions)

@@ -7,7 +7,7 @@ failed check ends the process's use of the device.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from fuser.graph.calls import is_contained
@@ -20,8 +20,9 @@ from fuser.symbolic.sizes import Size
 Condition: TypeAlias = "tuple[Value, Size | None]"
 
 
-def conditions_of(nodes: Iterable[Node]) -> set[Condition]:
-    return {(each.value, each.size) for node in nodes for each in checks_of(node)}
+def conditions_of(nodes: Sequence[Node]) -> set[Condition]:
+    of_groups = {(node.inputs[2], None) for node in nodes if node.op == "grouped_contract"}  # that they are in order
+    return {(each.value, each.size) for node in nodes for each in checks_of(node)} | of_groups
 
 
 def writes_an_input(node: Node) -> bool:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuser.graph.ir import Node, Value
+from fuser.graph.primitives.kinds import ALONE, IN_ORDER
 from fuser.graph.views import fills_its_span
 from fuser.groups.buffer import Buffer
-from fuser.groups.group import OpLoweringGroup, make_group
+from fuser.groups.group import OpLoweringGroup, covered_nodes, make_group
 from fuser.groups.space import Space
 from fuser.kernel.axes import MOST_PRODUCTS
 from fuser.kernel.ir import KernelIR, Load
@@ -82,6 +83,14 @@ def _scatters(anchor: Node) -> bool:
     return "route" in anchor.attrs
 
 
+def is_a_top(anchor: Node) -> bool:
+    """Whether it writes only the start of each row that its loops walk, as `topk` does."""
+    source = anchor.inputs[-1]
+    if source.node and source.op == "sort":
+        return source.shape != source.node.inputs[0].shape
+    return "padded" in anchor.attrs and source.op != "reduce"
+
+
 @sizes.memoised
 def _without_divisions(axes: tuple[Axis, ...], offsets: tuple[Index, ...], facts: Facts) -> Route:
     route = Route(facts, axes)
@@ -92,10 +101,15 @@ def _without_divisions(axes: tuple[Axis, ...], offsets: tuple[Index, ...], facts
 def group_of(anchor: Node, facts: Facts) -> tuple[OpLoweringGroup, list[Value], list[Node]]:
     """The group of one anchor alone, its buffers, and the nodes that its space places."""
     source = anchor.inputs[-1]
-    reduction = source.node if source.op in ("reduce", "scan") else None
-    axes = [Axis(number, size) for number, size in enumerate(reduction.inputs[0].shape if reduction else source.shape)]
+    reduction = source.node if source.op in ("reduce", *IN_ORDER) else None
+    shape = list(reduction.inputs[0].shape if reduction else source.shape)
+    if source.op == "reduce_scans":  # Its terms are written out.
+        shape.pop()
+    for dim, length in anchor.attrs.get("padded", ()):  # See `fuser.passes.top_rows`.
+        shape[dim] = length
+    axes = [Axis(number, size) for number, size in enumerate(shape)]
     reduced = [axes[dim] for dim in reduction.attrs["axes"]] if reduction else []
-    at = tuple(Index.of(axis) for axis in axes if axis not in reduced or source.op == "scan")
+    at = tuple(Index.of(axis) for axis in axes if axis not in reduced or source.op in IN_ORDER)
     alignment = {reduction: tuple(map(Index.of, axes)), anchor: at} if reduction else {anchor: at}
     space = Space(frozenset(axis for axis in reduced if axis.extent != 1), alignment)
     return *make_group([anchor], space, [anchor.output] if anchor.op == "store" else [], facts), list(alignment)
@@ -117,6 +131,9 @@ def pattern(anchor: Node, facts: Facts, lowered: dict[str, KernelIR]) -> FusionO
     written = BufferAccess(anchor.output, place)
 
     unit = FusionOp((anchor,), space, reads, (written,), len(kernel.body))
+    if kernel.is_alone:  # It joins nothing, so only what it reads matters.
+        read = (each for each in (*reads, *operands) if each.buffer is not anchor.output)
+        return replace(unit, reads=tuple(BufferAccess(each.buffer, Index()) for each in read))
     if kernel.contracts:
         # Several are the parts of one product, which `sink_products` has put here. They leave no room for more.
         # Nor does Winograd's way, which has loops of its own.
@@ -190,7 +207,7 @@ def _extents(axes: Sequence[Axis]) -> str:
 
 
 def _scan_orders(unit: FusionOp) -> Iterator[Index]:
-    return (at[node.attrs["axes"][0]] for node, at in unit.space.alignment.items() if node.op == "scan")
+    return (at[node.attrs["axes"][0]] for node, at in unit.space.alignment.items() if node.op in IN_ORDER)
 
 
 def conflict(a: FusionOp, b: FusionOp) -> str | None:
@@ -206,12 +223,19 @@ def conflict(a: FusionOp, b: FusionOp) -> str | None:
     for write, read in (*hazards(a, b), *hazards(b, a)):
         if write.offset != read.offset or read.buffer not in (write.buffer, write.buffer.base):
             return "one reads elements other than those that the other writes at the same point"
+    for one, other in ((a, b), (b, a)):
+        tops = {anchor.output for anchor in one.anchors if is_a_top(anchor)}
+        readers = (anchor for anchor in other.anchors if tops and "padded" not in anchor.attrs)
+        if any(not tops.isdisjoint(node.inputs) for node in covered_nodes(list(readers))):
+            return "one reads the top of the other's sorted rows in loops of its own"
     return None
 
 
 def _obstacle(a: FusionOp, b: FusionOp) -> str | None:
     if reason := conflict(a, b):
         return reason
+    if any(anchor.inputs[-1].op in ALONE for anchor in (*a.anchors, *b.anchors)):
+        return "one is a grouped or a recurrent product"
     reduced = a.space.reduced | b.space.reduced
     if reduced and (a.products or b.products):
         return "one reduces, and the other is a product"
@@ -258,7 +282,7 @@ def fuse(
 def overwritable(unit: FusionOp, results: Sequence[Value]) -> Iterator[Value]:
     """The operands whose memory a pointwise kernel's one result could take: each is read just where that is written."""
     anchors = unit.anchors
-    if len(results) != 1 or any(a.op != "store" or a.inputs[0].op in ("reduce", "scan") for a in anchors):
+    if len(results) != 1 or any(a.op != "store" or a.inputs[0].op in ("reduce", *IN_ORDER) for a in anchors):
         return
     result, place = next(each for each in unit.writes if each.buffer is results[0])
     elsewhere = {*(read.buffer for read in unit.reads if read.offset != place), *(each.output for each in anchors)}

@@ -135,6 +135,10 @@ class Emitter:
             raise UsageError(f"the number of results would be {sizes.show(size)}; give each piece's size instead")
         return size
 
+    def holds_to(self, size: Size, limit: int) -> bool:
+        """Whether `size` is at most `limit` in every call that this graph serves."""
+        return self.facts.at_most(size, limit) is True
+
     def likely(self, size: Size) -> int:
         """A guess at `size`, to choose between two ways that are both right."""
         return sizes.typical(size)
@@ -337,6 +341,28 @@ class Emitter:
             return x
         operand = self.cast(x, dtypes.working(x.dtype))
         return self.narrow(self.pure("scan", [operand], x.shape, kind=kind, axes=(axis,)), x.dtype)
+
+    def user_scan(self, combiner: Any, terms: Sequence[Value], axis: int) -> list[Value]:
+        """`scan`, of several terms at once, by a `kernel.ir.Combiner`. The terms have one shape."""
+        shape = terms[0].shape
+        if shape[axis] == 1:
+            return list(terms)
+        wide = [self.cast(self.relabel(x, shape), dtypes.working(x.dtype)) for x in terms]
+        return [
+            self.narrow(
+                self.pure("user_scan", wide, shape, each.dtype, combiner=combiner, axes=(axis,), part=i), x.dtype
+            )
+            for i, (x, each) in enumerate(zip(terms, wide))
+        ]
+
+    def sort(self, x: Value, axis: int, count: Size, kind: str, descending: bool, most: int) -> tuple[Value, Value]:
+        """The first `count` elements of each row once it is sorted, and their places. `kernel.ir.Sort` has the rest."""
+        shape, keys = replaced(x.shape, axis, count), self.cast(x, dtypes.working(x.dtype))
+        if x.shape[axis] == 1:
+            return self.slice(x, axis, 0, count), self.full(shape, 0, torch.int64, x.device)
+        how: dict[str, Any] = {"kind": kind, "descending": descending, "most": most, "axes": (axis,)}
+        values = self.pure("sort", [keys], shape, **how, part=0)
+        return self.cast(values, x.dtype), self.pure("sort", [keys], shape, torch.int64, **how, part=1)
 
     def contract(
         self, left: Value, right: Value, dtype: torch.dtype, tf32: bool = False, rounds_late: bool = False

@@ -204,6 +204,50 @@ def _reduction(node: Node, facts: Facts) -> None:
     _same_shape(node.output.shape, kept, facts)
 
 
+def _user_scan(node: Node, facts: Facts) -> None:
+    _keeps_shape(node, facts)
+    _expect(
+        tuple(each.dtype for each in node.inputs) == node.attrs["combiner"].types, "its terms are not its combiner's"
+    )
+    _same_type(node.output, node.inputs[node.attrs["part"]].dtype)
+
+
+def _sort(node: Node, facts: Facts) -> None:
+    (source,), (axis,), result = node.inputs, node.attrs["axes"], node.output
+    _same_type(source, dtypes.working(source.dtype), "its operand")
+    _same_type(result, torch.int64 if node.attrs["part"] else source.dtype)
+    _same_shape(result.shape, _with_size(source.shape, axis, result.shape[axis]), facts)
+
+
+def _reduce_scans(node: Node, facts: Facts) -> None:
+    (source,) = node.inputs
+    _expect(isinstance(source.shape[-1], int), "it cannot write out a dynamic number of terms")
+    _same_type(node.output, source.dtype)
+    _same_shape(node.output.shape, source.shape[:-1], facts)
+
+
+def _grouped_contract(node: Node, facts: Facts) -> None:
+    left, right, ends = node.inputs
+    _same_type(right, left.dtype, "its second operand")
+    _expect(ends.is_buffer and ends.strides == (1,), "its groups' ends are not a dense vector in memory")
+    if node.attrs["ragged"] == "rows":
+        _same_shape(right.shape, (*ends.shape, left.shape[1], right.shape[-1]), facts, "its second operand")
+        _same_shape(node.output.shape, (left.shape[0], right.shape[-1]), facts)
+    else:
+        _same_shape(right.shape, (left.shape[1], right.shape[-1]), facts, "its second operand")
+        _same_shape(node.output.shape, (*ends.shape, left.shape[0], right.shape[-1]), facts)
+
+
+def _recurrence(node: Node, facts: Facts) -> None:
+    (_, *others), states = node.inputs, node.attrs["states"]
+    length, batch, width = others[-1].shape
+    for position, operand in enumerate(others):
+        _same_type(operand, node.output.dtype, "an operand")
+        _same_shape(operand.shape, (batch, width) if position < states else (length, batch, width), facts, "an operand")
+    results = len(node.attrs["cell"].results)
+    _same_shape(node.output.shape, (sizes.add(length, 1), batch, sizes.mul(results, width)), facts)
+
+
 def _contract(node: Node, facts: Facts) -> None:
     (left, right, *transformed), result = node.inputs, node.output
     _expect(len(transformed) <= ("strip" in node.attrs), "only strips of transformed weights may follow its operands")
@@ -304,6 +348,11 @@ _SIGNATURES = {
     "gather": _Signature(_gather, 1, ("axes", "failure"), takes_more=True),
     "reduce": _Signature(_reduction, 1, ("kind", "axes")),
     "scan": _Signature(_reduction, 1, ("kind", "axes")),
+    "user_scan": _Signature(_user_scan, 1, ("combiner", "axes", "part"), takes_more=True),
+    "sort": _Signature(_sort, 1, ("kind", "descending", "most", "axes", "part")),
+    "reduce_scans": _Signature(_reduce_scans, 1, ("kind", "axes")),
+    "grouped_contract": _Signature(_grouped_contract, 3, ("ragged", "tf32", "failure")),
+    "recurrence": _Signature(_recurrence, 3, ("cell", "sums", "states", "reverse", "tf32"), takes_more=True),
     "contract": _Signature(_contract, 2, ("tf32",), takes_more=True),
     "scatter": _Signature(_scatter, 2, ("route", "combine"), takes_more=True),
     "store": _Signature(_store, 1),

@@ -17,6 +17,7 @@ from fuser.symbolic.sizes import Size, exact_quotient, typical
 
 MOST_UNROLLED_OPS = 1200  # Compile time grows with this; a padded 7x7 window fits.
 MOST_PIECES = 32
+MANY_SCANS = 4  # With so many, vectors across the rows repay reading memory out of order.
 MOST_PRODUCTS = 4  # in one kernel. Their accumulators share the registers, so more would make tiles too small.
 
 
@@ -70,7 +71,10 @@ def by_weight(kernel: KernelIR) -> list[Load | Store]:
 
 
 def order_axes(kernel: KernelIR) -> KernelIR:
-    """They are numbered in that order too, so that kernels which do the same print the same."""
+    """They are numbered in that order too, so that kernels which do the same print the same.
+
+    A row that is sorted comes innermost, wherever it lies in memory.
+    """
     accesses = by_weight(kernel)
 
     def stride(op: Load | Store, axis: Axis) -> float:
@@ -86,6 +90,8 @@ def order_axes(kernel: KernelIR) -> KernelIR:
         return [stride(op, axis) for op in accesses]
 
     ordered, route = sorted(kernel.axes, key=strides, reverse=True), Route(kernel.facts, ())
+    if kernel.sorts or len(kernel.scans) >= MANY_SCANS:
+        ordered.sort(key=lambda axis: (axis in kernel.reduced) == bool(kernel.sorts))
     for ref in kernel.scans[:1]:  # It must be walked in its own order.
         walk = iter(unflattened_axes(kernel.body[ref].index))
         ordered = [next(walk) if axis in kernel.reduced else axis for axis in ordered]

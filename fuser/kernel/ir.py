@@ -9,7 +9,7 @@ import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -100,6 +100,17 @@ class Rounding(enum.IntEnum):
     AT_ONCE = 2
 
 
+class Groups(NamedTuple):
+    """Each point of a grouped product's batch axis has a stretch of its rows, or of its depth, to itself.
+
+    Group `g` runs from `ends[g - 1]`, or 0, to `ends[g]`. Rows that are in no group have sums of zero.
+    """
+
+    ends: Buffer
+    ragged: str  # "rows" or "depth"
+    failure: Failure  # for an end that is before its group's start
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contract(Op):
     """A matrix product's element: the sum over its own `axes` of `a * b`, for each pair `a, b` of its arguments.
@@ -113,6 +124,7 @@ class Contract(Op):
     strip: int = 0  # If not 0, its weight lies in strips of so many columns: see `fuser.passes.strips`.
     is_coded: bool = False  # Its weight is computed from strips: see `fuser.passes.coded_strips`.
     transformed: Buffer | None = None  # Winograd's weights, which a schedule may use. It is those that lie in strips.
+    groups: Groups | None = None
 
     @property
     def pairs(self) -> list[tuple[Ref, Ref]]:
@@ -126,9 +138,44 @@ class Scan(Op):
     kind: str
 
 
+@dataclass(frozen=True)
+class Combiner:
+    """The function of a scan's or a recurrence's step, as a kernel with no axes. `kernel/combiners.py` makes one."""
+
+    kernel: KernelIR = field(compare=False)
+    types: tuple[torch.dtype, ...]  # of its results
+    parameters: tuple[Ref | None, ...]  # its loads, or None for an unused one. A scan's earlier terms come first.
+    results: tuple[Ref, ...]
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserScan(Scan):
+    """A scan of several terms at once, whose results `Part`s pick out. It starts from the first elements."""
+
+    combiner: Combiner
+    kind: str = "user"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sort(Scan):
+    """Its row in order, with NaN as the greatest value. Its `Part`s are the values, and the places that they came from.
+
+    Only the first `count` are defined. The kind "stable" keeps equal values in their order. Any order of those will
+    do for "unstable", and for the two kinds of `topk`, "top" and "unordered top".
+    """
+
+    descending: bool
+    count: Size
+    most: int  # A GPU holds a whole row in one tile, and so is promised that none is longer than this.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Part(Op):
-    """One component of a reduction that has several."""
+    """One component of a reduction or a scan that has several."""
 
     position: int
 
@@ -186,6 +233,7 @@ class KernelIR:
     reach: frozenset[Size]  # no offset or index is larger than the greatest of these
     elements: Mapping[Buffer, Size] = field(compare=False)  # of each buffer
     derivation: Derivation = Derivation.NONE
+    is_recurrent: bool = False  # See `fuser.kernel.recurrences`.
 
     @cached_property
     def varies(self) -> list[frozenset[Axis]]:
@@ -236,6 +284,23 @@ class KernelIR:
     @property
     def scans(self) -> list[Ref]:
         return [ref for ref, op in enumerate(self.body) if isinstance(op, Scan)]
+
+    @property
+    def user_scans(self) -> dict[Ref, UserScan]:
+        return {ref: op for ref, op in enumerate(self.body) if isinstance(op, UserScan)}
+
+    @property
+    def sorts(self) -> dict[Ref, Sort]:
+        return {ref: op for ref, op in enumerate(self.body) if isinstance(op, Sort)}
+
+    @property
+    def groups(self) -> Groups | None:
+        return next((op.groups for op in self.contracts.values()), None)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it is a grouped or a recurrent product. Its axes are then a batch, rows, columns and a depth."""
+        return self.is_recurrent or self.groups is not None
 
     @property
     def effects(self) -> list[Ref]:
@@ -299,6 +364,7 @@ def _describe(op: Op) -> str:
         case Contract():
             terms = " + ".join(f"v{left} * v{right}" for left, right in op.pairs)
             terms += ", tf32" * op.tf32 + f", {'coded ' * op.is_coded}strips of {op.strip}" * bool(op.strip)
+            terms += f", {op.groups.ragged} grouped by {op.groups.ends.name}" if op.groups else ""
             return f"contract({terms}{f' in {op.transformed.name}' if op.transformed else ''}) over {_listed(op.axes)}"
         case Apply():
             name, args = op.name, [*args, "rough"] if op.rough else args
@@ -306,6 +372,10 @@ def _describe(op: Op) -> str:
             args = [f"{op.buffer.name}[{op.index}]", *args, op.kind or "replace"]
         case Load() | Store():
             args = [f"{op.buffer.name}[{op.index}]", *args]
+        case UserScan():
+            args += [op.combiner.text, str(op.index)]
+        case Sort():
+            args += [op.kind, "down" if op.descending else "up", f"{show(op.count)} of {op.most}", str(op.index)]
         case Scan():
             args += [op.kind, str(op.index)]
         case Part():

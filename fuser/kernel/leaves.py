@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuser.graph.formulas import to_formula
+from fuser.graph.primitives.kinds import ALONE
 from fuser.groups.group import OpLoweringGroup
 from fuser.kernel.attention.positions import with_plain_masks
 from fuser.kernel.axes import tidy_attention, tidy_loops
@@ -24,11 +25,14 @@ Tree = Choice | Variant
 def kernel_of(group: OpLoweringGroup) -> KernelIR:
     if group.is_attention:
         return tidy_attention(with_plain_masks(lower(group)))
-    return tidy_loops(fold_one_hot_sums(lower(group)))
+    kernel = lower(group)
+    return kernel if kernel.is_alone else tidy_loops(fold_one_hot_sums(kernel))
 
 
 def _tree_of(group: OpLoweringGroup) -> BroadcastBranch | Leaf:
     if group.is_attention:  # It takes too long to build for several cases, and its masks are cheap beside its products.
+        return division_tree(())
+    if any(op.op in ALONE for op in group.ops):  # Its schedules need all four of its axes.
         return division_tree(())
     steps = tuple(op.attrs["steps"] for op in group.ops if op.op == "broadcast")
     if sizes.functions_in(steps, sizes.BroadcastStep):

@@ -6,20 +6,41 @@ float32 until it is stored, cast, or meets a discontinuous op.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
 
+from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.graph.primitives.movement import MOVEMENT, Point
+from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.groups.group import GroupOp, OpLoweringGroup
 from fuser.kernel.body import Body
-from fuser.kernel.ir import Assert, Contract, KernelIR, Load, Position, Reduce, Ref, Rounding, Scan, Scatter, Store
+from fuser.kernel.ir import (
+    Assert,
+    Contract,
+    Groups,
+    KernelIR,
+    Load,
+    Part,
+    Position,
+    Reduce,
+    Ref,
+    Rounding,
+    Scan,
+    Scatter,
+    Sort,
+    Store,
+    UserScan,
+)
+from fuser.kernel.recurrences import write_recurrence
 from fuser.runtime.program.records import Failure
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, Indirect, dot
+from fuser.symbolic.index import Axis, Index, Indirect, dot, extent_of
 from fuser.symbolic.sizes import Shape, Size
 
 
@@ -37,9 +58,9 @@ def lower(group: OpLoweringGroup) -> KernelIR:
     # Where a leaf's rows have one element, a reduction across them is the only one left.
     reduced = group.space.reduced or next((op.axes for op in lowering.body.ops if isinstance(op, Reduce)), frozenset())
     reduced = frozenset() if group.is_attention else reduced
-    axes = *group.space.axes, *lowering.contracted.values()
+    axes = lowering.of_recurrence or (*lowering.of_groups, *group.space.axes, *lowering.contracted.values())
     empty = KernelIR(group.name, axes, reduced, (), group.facts, frozenset(counts | spans), elements)
-    return lowering.body.finish(empty)
+    return lowering.body.finish(replace(empty, is_recurrent=bool(lowering.of_recurrence)))
 
 
 class _Lowering:
@@ -54,21 +75,35 @@ class _Lowering:
         self.anchors: dict[int, Ref] = {}
         # Products of one depth and type share an axis, and so can share an operand.
         self.contracted: dict[tuple[Size, torch.dtype], Axis] = {}
+        self.of_groups: list[Axis] = []  # the batch axis of a grouped product whose result lacks it
+        self.of_recurrence: tuple[Axis, ...] = ()  # all of its axes
 
     def write(self, op: GroupOp) -> None:
         at = self.group.space.alignment[op.result]
         if "route" in op.attrs:
             self.anchors[op.result] = self.scatter(op, at)
             return
-        ref = self.value(op.inputs[-1], at, self.always)
-        if argument := self.arguments.get(op.inputs[0] if op.op == "assign" else op.result):
+        argument = self.arguments.get(op.inputs[0] if op.op == "assign" else op.result)
+        if argument and (source := self.producers.get(op.inputs[-1])) and source.op == "recurrence":
+            self.of_recurrence = write_recurrence(self.group, self.body, source, argument, self.value)
+            return
+        inside = self.inside(op.inputs[-1], at)
+        ref = self.value(op.inputs[-1], at, inside)
+        if argument:
             # Later ops here must see the very number that other kernels will read.
             ref = self.body.cast(ref, argument.buffer.dtype)
-            index = dot(at, argument.strides)
-            self.body.add(Store(dtype=argument.buffer.dtype, args=(ref,), index=index, buffer=argument.buffer))
+            index, args = dot(at, argument.strides), (ref,) if inside == self.always else (ref, inside)
+            self.body.add(Store(dtype=argument.buffer.dtype, args=args, index=index, buffer=argument.buffer))
         elif any(each.op == "assign" and op.result in each.inputs for each in self.group.ops):
             ref = self.body.cast(ref, self.group.dtypes[op.result])
         self.anchors[op.result] = ref
+
+    def inside(self, value: int, at: Point) -> Ref:
+        """Whether a value has an element at its place in the loops. A sorted row's top is shorter than its loop."""
+        if not any(op.op == "sort" or "padded" in op.attrs for op in self.group.ops):
+            return self.always
+        cut = ((index, size) for index, size in zip(at, self.group.shape(value)) if extent_of(index.axes) != size)
+        return functools.reduce(functools.partial(self.body.compute, "and"), starmap(self.body.below, cut), self.always)
 
     def scatter(self, op: GroupOp, origin: Point) -> Ref:
         """If no step of its route can fail, an element whose index is out of range is neither read nor written."""
@@ -142,9 +177,27 @@ class _Lowering:
                 operand, place = self.value(op.inputs[0], at, guard), at[op.attrs["axes"][0]]
                 scan = Scan(dtype=dtype, args=(operand,), index=place, kind=op.attrs["kind"])
                 return body.add(scan) if group.space.reduced else operand
+            case "grouped_contract":
+                return self.grouped_contract(op, at)
+            case "user_scan":
+                terms, place = tuple(self.value(each, at, guard) for each in op.inputs), at[op.attrs["axes"][0]]
+                scan = UserScan(dtype=body.dtype(terms[0]), args=terms, index=place, combiner=op.attrs["combiner"])
+                return self.part(op, scan, terms)
+            case "sort":
+                return self.sort(op)
+            case "reduce_scans":
+                (source,), reduction = op.inputs, REDUCTIONS[op.attrs["kind"]]
+                written_out = [self.value(source, (*at, Index((), i)), guard) for i in range(group.shape(source)[-1])]
+                first = body.constant(reduction.identity(dtype), dtype)
+                return functools.reduce(functools.partial(body.compute, reduction.combine), written_out, first)
             case "reduce":
                 place = group.space.alignment[op.result]
-                operand = self.value(op.inputs[0], place, self.always)
+                inside = self.inside(op.inputs[0], place)
+                operand = self.value(op.inputs[0], place, inside)
+                if inside != self.always:
+                    operand = body.select(
+                        inside, operand, body.constant(REDUCTIONS[op.attrs["kind"]].identity(dtype), dtype)
+                    )
                 axes = frozenset[Axis]().union(*(place[dim].axes for dim in op.attrs["axes"]))
                 return (
                     body.add(Reduce(dtype=dtype, args=(operand,), kind=op.attrs["kind"], axes=axes))
@@ -153,6 +206,30 @@ class _Lowering:
                 )
         fetch = self.rounded if ELEMENTWISE[op.op].jumps else self.value
         return body.compute(op.op, *(fetch(each, at, guard) for each in op.inputs), rough="rough" in op.attrs)
+
+    def part(self, op: GroupOp, scan: Scan, of_one_element: tuple[Ref, ...]) -> Ref:
+        position = op.attrs["part"]
+        if not scan.index.axes:
+            return of_one_element[position]
+        return self.body.add(Part(dtype=self.group.dtypes[op.result], args=(self.body.add(scan),), position=position))
+
+    def sort(self, op: GroupOp) -> Ref:
+        at, (axis,) = self.group.space.alignment[op.result], op.attrs["axes"]
+        keys, count = self.value(op.inputs[0], at, self.always), self.group.shape(op.result)[axis]
+        how = {name: op.attrs[name] for name in ("kind", "descending", "most")}
+        sort = Sort(dtype=self.body.dtype(keys), args=(keys,), index=at[axis], count=count, **how)
+        return self.part(op, sort, (keys, self.body.constant(0, torch.int64)))
+
+    def grouped_contract(self, op: GroupOp, at: Point) -> Ref:
+        """It has a kernel to itself. Its operands are read as if every group took all of them."""
+        (left, right, ends), (*_, row, column), ragged = op.inputs, at, op.attrs["ragged"]
+        number, dtype = max(axis.number for axis in self.group.space.axes), self.group.dtypes[left]
+        depth = self.contracted[self.group.shape(left)[-1], dtype] = Axis(number + 1, self.group.shape(left)[-1])
+        self.of_groups = [Axis(number + 2, self.group.shape(ends)[0])] if ragged == "rows" else []
+        k, batch = Index.of(depth), map(Index.of, self.of_groups)
+        args = self.rounded(left, (row, k), self.always), self.rounded(right, (*batch, k, column), self.always)
+        how = {"tf32": op.attrs["tf32"], "groups": Groups(self.arguments[ends].buffer, ragged, op.attrs["failure"])}
+        return self.body.add(Contract(dtype=dtypes.working(dtype), args=args, axes=k.axes, **how))
 
     def contract(self, op: GroupOp, at: Point, guard: Ref) -> Ref:
         (left, right, *transformed), (*batch, row, column) = op.inputs, at

@@ -68,6 +68,10 @@ def points(axes: Iterable[Axis]) -> int:
 
 def as_products(kernel: KernelIR) -> Products:
     """The columns are the side along which the first result is the more nearly contiguous."""
+    if kernel.is_alone:
+        batch, row, column, depth = kernel.axes
+        each = tuple(Product(ref, tuple(op.pairs), (depth,)) for ref, op in kernel.contracts.items())
+        return Products(kernel, (batch,), (row,), (column,), each)
     free, varies = [axis for axis in kernel.axes if axis not in kernel.contracted], kernel.varies
     not_right, not_left, products = set(free), set(free), []
     for ref, op in kernel.contracts.items():

@@ -8,18 +8,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.kernel.body import Body
-from fuser.kernel.ir import KernelIR, Load, Reduce, Ref, Scan, Store
+from fuser.kernel.ir import Apply, Below, KernelIR, Load, Reduce, Ref, Scan, Sort, Store
+from fuser.symbolic.index import Index
+from fuser.symbolic.sizes import Size
 
 
 @dataclass(frozen=True)
 class RowSweep:
     reductions: tuple[Ref, ...]
     effects: tuple[Ref, ...]
+    sorts: tuple[Ref, ...] = ()  # Like a reduction, a sort takes in a whole row before it has any result.
 
     @property
     def roots(self) -> tuple[Ref, ...]:
-        return (*self.reductions, *self.effects)
+        return (*self.reductions, *self.sorts, *self.effects)
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,14 @@ def sweeps_of(kernel: KernelIR) -> list[RowSweep]:
     """Only the last can lack reductions. A buffer is overwritten in the last, since each sweep may read it again."""
     ready: list[int] = []  # for each op, the first sweep that can have its value
     for op in kernel.body:
-        ready.append(max((ready[ref] for ref in op.uses), default=0) + isinstance(op, Reduce))
+        ready.append(max((ready[ref] for ref in op.uses), default=0) + isinstance(op, Reduce | Sort))
     reductions = {ref: ready[ref] - 1 for ref, op in enumerate(kernel.body) if isinstance(op, Reduce)}
     effects = {ref: ready[ref] for ref in kernel.effects if in_loop(kernel, ref)}
     last = max([*reductions.values(), *effects.values()], default=-1)
     effects |= {ref: last for ref in effects if overwrites(kernel, ref)}
+    kinds = reductions, effects, {ref: ready[ref] - 1 for ref in kernel.sorts}
     return [
-        RowSweep(*(tuple(ref for ref, when in timed.items() if when == number) for timed in (reductions, effects)))
+        RowSweep(*(tuple(ref for ref, when in timed.items() if when == number) for timed in kinds))
         for number in range(last + 1)
     ]
 
@@ -62,8 +67,24 @@ def overwrites(kernel: KernelIR, ref: Ref) -> bool:
 
 
 def element_roots(kernel: KernelIR, sweep: RowSweep) -> list[Ref]:
-    """What a sweep must have at each element: its reductions' operands, and its effects."""
-    return [*(arg for ref in sweep.reductions for arg in kernel.body[ref].args), *sweep.effects]
+    """What a sweep must have at each element: the operands of its reductions and sorts, and its effects."""
+    return [*(arg for ref in (*sweep.reductions, *sweep.sorts) for arg in kernel.body[ref].args), *sweep.effects]
+
+
+def end_of(kernel: KernelIR, sweep: RowSweep) -> Size | None:
+    """Where along the innermost axis a sweep may stop, if all its work is on the top of a sorted row."""
+
+    def limit(ref: Ref) -> Size | None:
+        op, mask = kernel.body[ref], None
+        if type(op) is Store and op.args[1:]:
+            mask = kernel.body[op.args[1]]
+        elif isinstance(op, Reduce) and isinstance(term := kernel.body[op.args[0]], Apply) and term.name == "select":
+            mask, _, other = (kernel.body[arg] for arg in term.args)
+            mask = mask if getattr(other, "value", None) == REDUCTIONS[op.kind].identity(op.dtype) else None
+        return mask.limit if isinstance(mask, Below) and mask.index == Index.of(kernel.axes[-1]) else None
+
+    limits = set(map(limit, sweep.roots)) if kernel.sorts and len(kernel.reduced) == 1 else set()
+    return limits.pop() if len(limits) == 1 else None
 
 
 def loop_body(kernel: KernelIR, sweep: RowSweep) -> list[Ref]:

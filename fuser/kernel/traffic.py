@@ -27,7 +27,8 @@ def footprints(kernel: KernelIR) -> dict[Buffer, Formula]:
 
     counts = {buffer: elements(buffer) for buffer in indices}
     transformed = (op.transformed for op in kernel.contracts.values() if op.transformed)
-    counts |= {buffer: to_formula(kernel.elements[buffer]) for buffer in transformed}
+    read_whole = (*transformed, *([kernel.groups.ends] if kernel.groups else []))
+    counts |= {buffer: to_formula(kernel.elements[buffer]) for buffer in read_whole}
     return {buffer: folded("*", count, buffer.dtype.itemsize) for buffer, count in counts.items()}
 
 

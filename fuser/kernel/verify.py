@@ -63,9 +63,13 @@ def _faults(kernel: ir.KernelIR, ref: ir.Ref) -> Iterator[str]:
                 yield "a product needs pairs of operands of one type, and sums them in at least 32 bits"
             if not op.axes or not op.axes <= set(kernel.axes) - kernel.reduced:
                 yield "it must sum over some of the kernel's axes, which no reduction does"
-        case ir.Scan() if op.index.axes != kernel.reduced or set(types) != {op.dtype}:
+        case ir.Scan() if op.index.axes != kernel.reduced or (set(types) != {op.dtype} and op.kind != "user"):
             yield "a scan runs over a whole row, on operands of its own type"
-        case ir.Part():
-            whole = kernel.body[op.args[0]]
-            if not isinstance(whole, ir.Reduce) or op.position >= PARTS.get(whole.kind, 0):
-                yield "its operand has no such part"
+        case ir.Part() if op.position >= _count_of_parts(kernel.body[op.args[0]]):
+            yield "its operand has no such part"
+
+
+def _count_of_parts(op: ir.Op) -> int:
+    if isinstance(op, ir.UserScan):
+        return len(op.args)
+    return 2 if isinstance(op, ir.Sort) else PARTS.get(op.kind, 0) if isinstance(op, ir.Reduce) else 0

@@ -137,6 +137,12 @@ class NestBuilder:
         self._block = outer
 
     @contextmanager
+    def apart(self) -> Iterator[list[Stmt]]:
+        """Gives the statements that are written inside, in place of adding them to the nest."""
+        with self._inside(block := list[Stmt]()):
+            yield block
+
+    @contextmanager
     def scratch(self, name: str, dtype: torch.dtype, length: Size, on_stack: bool) -> Iterator[Buffer]:
         buffer = Buffer(self.fresh(name), dtype)
         self._scratch.add(buffer)

@@ -17,7 +17,7 @@ from typing import TypeAlias
 import torch
 
 from fuser.groups.buffer import Buffer
-from fuser.loops.expressions import Expr, Extent, Lane, Local, Tile
+from fuser.loops.expressions import Expr, Extent, Lane, Local, Tile, TileAxis
 from fuser.runtime.program.records import Failure
 from fuser.symbolic.sizes import Size
 
@@ -52,6 +52,32 @@ class Fold:
     kind: str  # a key of `REDUCTIONS`
     value: Expr
     over: Tile
+
+
+@dataclass(eq=False)
+class Combine:
+    """Names the running combinations of some tiles along some axes, which are neighbours in the tile.
+
+    `body` combines two tuples of scalars. It sees only its `parameters`: the earlier tuple, and then the later.
+    """
+
+    locals: Sequence[Local]
+    values: Sequence[Expr]
+    over: Tile
+    parameters: Sequence[Local]
+    body: list[Stmt]
+    results: Sequence[Expr]
+
+
+@dataclass(eq=False)
+class Order:
+    """Names a tile sorted along its last axis, and each value's former lane. Lanes where `mask` is false go last."""
+
+    locals: Sequence[Local]
+    value: Expr
+    mask: Expr | None
+    over: TileAxis
+    descending: bool
 
 
 @dataclass(eq=False)
@@ -166,8 +192,9 @@ class When:
 
 
 Stmt: TypeAlias = (
-    Let | Declare | Assign | Fold | Write | Ensure | Barrier | Prefetch | Scratch | Stage | Microkernel | For | When
-)
+    Let | Declare | Assign | Fold | Combine | Order | Write | Ensure | Barrier | Prefetch | Scratch | Stage
+    | Microkernel | For | When
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -204,6 +231,8 @@ def operands_of(statement: Stmt) -> list[Expr]:
     """The expressions that a statement evaluates itself."""
     if isinstance(statement, Microkernel):
         return list(statement.arguments)
+    if isinstance(statement, Combine):
+        return list(statement.values)
     return [
         value for name, value in vars(statement).items() if isinstance(value, Expr) and name not in ("local", "counter")
     ]

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Self
 
 import torch
 
 from fuser.graph.formulas import to_formula
 from fuser.graph.primitives import dtypes
+from fuser.kernel import combiners
 from fuser.kernel.ir import (
     Apply,
     Assert,
     Below,
     Bitcast,
     Cast,
+    Combiner,
     Constant,
     KernelIR,
     Load,
@@ -24,7 +26,9 @@ from fuser.kernel.ir import (
     Position,
     Ref,
     Scan,
+    Sort,
     Store,
+    UserScan,
 )
 from fuser.loops.builder import NestBuilder
 from fuser.loops.expressions import (
@@ -40,6 +44,7 @@ from fuser.loops.expressions import (
     Tile,
     all_of,
     converted,
+    where,
 )
 from fuser.runtime.errors import CompilerError
 from fuser.symbolic import sizes
@@ -59,6 +64,7 @@ class LoopScope:
         self.masks: dict[Axis, Expr] = {}  # false in the lanes that lie past an axis's end
         self.starts: dict[Axis, Expr] = {}  # the position of each axis in the tile's first lane
         self.carries: dict[Ref, Expr] = {}  # for each scan, the variable that holds its total so far
+        self.states: dict[Ref, Mapping[int, Expr]] = {}  # the same for each `UserScan`, by the position of a term
 
     def inner(self) -> Self:
         scope = copy.copy(self)
@@ -145,10 +151,50 @@ class LoopScope:
             case Below():
                 return self.index(op.index) < op.limit
             case Part():
-                return self.known[op.args[0], op.position]
+                return converted(self.known[op.args[0], op.position], op.dtype)
+            case UserScan() | Sort():
+                parts = self.user_scan(ref, op) if isinstance(op, UserScan) else self.sort(op)
+                self.known.update(((ref, position), part) for position, part in parts.items())
+                return Extent(0)  # Only its parts are used.
             case Scan():
                 return self.scan(op, self.carries.get(ref))
         raise CompilerError(f"{self.kernel.name} uses v{ref} before the sweep that reduces it")
+
+    # Scans with the user's function
+
+    def start_user_scans(self, needed: Iterable[Ref], in_tiles: bool = False) -> None:
+        """Before the loop along a row. A walk of single elements carries only the terms that its results need."""
+        self.states = {}
+        for ref in needed:
+            if isinstance(op := self.kernel.body[ref], UserScan):
+                tile, types = self.tile(self.kernel.varies[ref] - self.kernel.reduced), op.combiner.types
+                carried = range(len(types)) if in_tiles else combiners.carried_terms(self.kernel, ref)
+                self.states[ref] = {i: self.build.variable("state", Literal(0, types[i]), tile) for i in carried}
+
+    def terms_of(self, op: UserScan) -> list[Expr]:
+        return [self.build.let("term", converted(self.known[x], t)) for x, t in zip(op.args, op.combiner.types)]
+
+    def combined(self, combiner: Combiner, earlier: Mapping[int, Expr], later: Sequence[Expr]) -> dict[int, Expr]:
+        """The results for those terms that `earlier` has."""
+        scope, given = LoopScope(combiner.kernel, self.build), [*map(earlier.get, range(len(later))), *later]
+        scope.known.update((ref, x) for ref, x in zip(combiner.parameters, given) if ref is not None and x is not None)
+        scope.evaluate(combiner.results[i] for i in earlier)
+        return {i: scope.known[combiner.results[i]] for i in earlier}
+
+    def resumed(self, ref: Ref, op: UserScan, terms: Sequence[Expr], start: Expr) -> dict[int, Expr]:
+        """`terms`, which start at this position of a row, combined with all before them."""
+        is_first, combined = (
+            self.build.let("is_first", start.equals(0)),
+            self.combined(op.combiner, self.states[ref], terms),
+        )
+        return {i: self.build.let("running", where(is_first, terms[i], each)) for i, each in combined.items()}
+
+    def user_scan(self, ref: Ref, op: UserScan) -> dict[int, Expr]:
+        """The row's elements are reached one at a time, and in order."""
+        running = self.resumed(ref, op, self.terms_of(op), self.index(op.index))
+        for position, state in self.states[ref].items():
+            self.build.assign(state, running[position])
+        return running
 
     # Effects
 
@@ -174,4 +220,7 @@ class LoopScope:
         raise NotImplementedError
 
     def scan(self, op: Scan, carry: Expr | None) -> Expr:
+        raise NotImplementedError
+
+    def sort(self, op: Sort) -> dict[int, Expr]:
         raise NotImplementedError

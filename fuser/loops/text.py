@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from fuser.graph.primitives.dtypes import short_name
@@ -34,6 +36,10 @@ def _type(value: e.Expr) -> str:
     return f"{name}[{_axes(value.tile)}]" if value.tile else name
 
 
+def _declared(locals: Sequence[e.Local]) -> str:
+    return ", ".join(f"{each.name}: {_type(each)}" for each in locals)
+
+
 class _TextPrinter(NestPrinter):
     def statement(self, statement: ir.Stmt) -> None:
         text = self.expression
@@ -46,6 +52,14 @@ class _TextPrinter(NestPrinter):
                 self.line(f"{local.name} <- {text(value)}")
             case ir.Fold(local, kind, value, over):
                 self.line(f"{local.name}: {_type(local)} = {kind} of {text(value)} over {_axes(over)}")
+            case ir.Combine(locals, values, over, parameters, body, results):
+                terms, given = (", ".join(map(text, each)) for each in (values, parameters))
+                with self.indented(f"{_declared(locals)} = running {terms} over {_axes(over)}, combining {given} by:"):
+                    self.block(body)
+                    self.line(", ".join(map(text, results)))
+            case ir.Order(locals, value, mask, over, descending):
+                way = "down" if descending else "up"
+                self.line(f"{_declared(locals)} = {text(value)}{self._where(mask)} sorted {way} over {over.name}")
             case ir.Write(buffer, offset, value, mask, _, kind, atomic):
                 how = " ".join(word for word in ("atomic" if atomic else "", kind, "<-") if word)
                 self.line(f"{buffer.name}[{text(offset)}] {how} {text(value)}{self._where(mask)}")

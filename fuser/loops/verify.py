@@ -42,6 +42,10 @@ class _NestVerifier:
                 raise CompilerError(f"in `{first_line(statement)}`, {fault}\n{text_of(self.nest)}")
             if isinstance(statement, ir.Let | ir.Declare | ir.Fold):
                 here.visible.add(statement.local)
+            if isinstance(statement, ir.Combine | ir.Order):
+                here.visible.update(statement.locals)
+            if isinstance(statement, ir.Combine):
+                self.block(statement.body, _Surroundings(set(statement.parameters), set(), frozenset()))
             if isinstance(statement, ir.Declare):
                 here.variables.add(statement.local)
             for block in ir.blocks_of(statement):
@@ -68,6 +72,11 @@ class _NestVerifier:
                 if over & here.single_lane:
                     yield "it reduces over lanes of which only one is at hand"
                 yield from self.tile_faults(value.tile | over)
+            case ir.Combine(locals, values, over, _, _, results):
+                if not [x.dtype for x in locals] == [x.dtype for x in values] == [x.dtype for x in results]:
+                    yield "its terms, its function's results and its own differ in type"
+                if any(each.tile != over.union(*(value.tile for value in values)) for each in locals):
+                    yield "a result lacks some of its terms' lanes"
             case ir.Write(buffer, offset, value, mask):
                 yield from _access_faults(buffer, offset, mask, (*self.nest.writes, *here.scratch))
                 if value.dtype != buffer.dtype:
@@ -160,6 +169,8 @@ def _defined_by(statement: ir.Stmt) -> list[e.Local]:
     if isinstance(statement, ir.For):
         counters = [statement.counter, *(digit for digit, _ in statement.digits), *(statement.run or ())]
         return [counter for counter in counters if isinstance(counter, e.Local)]
+    if isinstance(statement, ir.Combine | ir.Order):
+        return list(statement.locals)
     return [statement.local] if isinstance(statement, ir.Let | ir.Declare | ir.Fold) else []
 
 

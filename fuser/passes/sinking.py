@@ -12,7 +12,7 @@ from collections import Counter
 from fuser.fusion.failures import conditions_of
 from fuser.fusion.fusion_op import group_of, pattern
 from fuser.graph.ir import Graph, Node, Value
-from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.primitives.kinds import ALONE, IN_ORDER, KIND_OF, Kind
 from fuser.graph.uses import overwritten_by, returned_values
 from fuser.groups.group import covered_nodes
 from fuser.kernel.ir import KernelIR, Load, Op
@@ -29,23 +29,23 @@ def sink_products(graph: Graph) -> None:
         return
     steps = [node for node in graph.nodes if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer]
     covered = {node: [node] if KIND_OF[node.op] is Kind.NON_FUSIBLE else covered_nodes([node]) for node in steps}
-    readers = Counter(value for nodes in covered.values() for value in _operands(nodes))
+    readers = Counter(value for nodes in covered.values() for value in buffers_read(nodes))
     readers.update(returned_values(graph))
     products = {node.output: node for node in steps if node.op == "store" and _can_be_cut(covered[node])}
     verdicts: dict[tuple[str, str], bool] = {}
     sunk: set[Node] = set()
     for reader, nodes in covered.items():
-        read = [products[value] for value in _operands(nodes) if value in products]
-        is_plain = reader.op == "store" and not _has(nodes, "contract", "reduce", "scan")
+        read = [products[value] for value in buffers_read(nodes) if value in products]
+        is_plain = reader.op == "store" and not _has(nodes, "contract", *ALONE, "reduce", *IN_ORDER)
         if is_plain and _has(nodes, "concat") and len(read) == 1 and readers[read[0].output] == 1:
             (store,) = read
             between = steps[steps.index(store) + 1 : steps.index(reader)]
-            if _can_wait(covered[store], between) and _try_to_sink(graph, store, nodes, verdicts):
+            if can_wait(covered[store], between) and _try_to_sink(graph, store, nodes, verdicts):
                 sunk.add(store)
     graph.nodes = [node for node in graph.nodes if node not in sunk]
 
 
-def _operands(nodes: list[Node]) -> dict[Value, None]:
+def buffers_read(nodes: list[Node]) -> dict[Value, None]:
     return dict.fromkeys(value for node in nodes for value in node.inputs if value.is_buffer)
 
 
@@ -58,12 +58,12 @@ def _can_be_cut(nodes: list[Node]) -> bool:
     return any(node.op == "contract" and len(node.inputs) == 2 for node in nodes)
 
 
-def _can_wait(product: list[Node], steps: list[Node]) -> bool:
-    """Whether a product's pattern may run after `steps`. It must read its operands, or fail, before they write."""
+def can_wait(nodes: list[Node], steps: list[Node]) -> bool:
+    """Whether a pattern may run after `steps`. It must read its operands, or fail, before they write."""
     written = {value.memory for step in steps for value in overwritten_by(step)}
-    if written and conditions_of(product):
+    if written and conditions_of(nodes):
         return False
-    return written.isdisjoint(value.memory for value in _operands(product))
+    return written.isdisjoint(value.memory for value in buffers_read(nodes))
 
 
 def _try_to_sink(graph: Graph, store: Node, nodes: list[Node], verdicts: dict[tuple[str, str], bool]) -> bool:

@@ -73,7 +73,6 @@ def trace(
         patches.convolutions_unguarded(),
         patches.fake_results_unshared(),
         patches.guarded_items_kept(),
-        patches.grouped_products_in_float32(),
         patches.any_size_rebuilt(),
         patches.backward_without_tangents(),
     ):

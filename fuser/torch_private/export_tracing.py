@@ -72,6 +72,7 @@ class Tracing:
 
     def __init__(self) -> None:
         patches.add_shape_rule_for_encoder_layers()
+        patches.add_shape_rule_for_grouped_products()
         self.environment = ExportShapeEnv()
         self.mode = _fake_mode(self.environment)
 

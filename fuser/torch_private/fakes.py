@@ -113,6 +113,11 @@ def expression_of(value: Symbolic) -> tuple[sympy.Basic, Any]:
     return value.node.expr, value.node.shape_env
 
 
+def guard_at_most(some: Symbolic, size: sympy.Basic, limit: int) -> bool:
+    """`size` is an expression of the same trace as `some`."""
+    return bool(expression_of(some)[1].evaluate_expr(sympy.Le(size, limit)))
+
+
 def range_in(environment: Any, symbol: sympy.Symbol) -> tuple[float, float]:
     known = environment.var_to_range.get(symbol)
     if known is None:

@@ -51,7 +51,6 @@ class _Callback:
             patches.convolutions_unguarded(),
             patches.fake_results_unshared(),
             patches.default_device_seen(),
-            patches.grouped_products_in_float32(),
             patches.unused_subscripts_kept(),
         ):
             return self._torchdynamo_orig_backend(*args)

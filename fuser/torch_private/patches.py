@@ -6,10 +6,12 @@ in the last section, "Seen by other threads".
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import operator
 import os
+import sys
 import sysconfig
 import threading
 from collections import defaultdict
@@ -28,7 +30,7 @@ from torch._dynamo import pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch import config as functorch_config
@@ -36,7 +38,7 @@ from torch._functorch._aot_autograd import graph_capture_wrappers, graph_compile
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import effects
-from torch._higher_order_ops.associative_scan import generic_associative_scan
+from torch._higher_order_ops.associative_scan import AssociativeScanOp
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, SymNumberMemoDescriptor
 from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
@@ -124,42 +126,57 @@ def recurrent_layers_traced(steps: Mapping[Any, Callable[..., Any]]) -> Iterator
 
 
 class _ReplaceableFunction(UserFunctionVariable):
-    choose: ContextVar[Callable[[list[Any]], Any]] = ContextVar("choose")
+    choosers: ContextVar[Mapping[Any, Callable[..., Any]]] = ContextVar("choosers")
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
-        terms = [each.as_proxy().node.meta["example_value"] for each in args[1].unpack_var_sequence(tx)]
-        if other := self.choose.get()(terms):
+        def example(variable: Any) -> Any:
+            variable = variable.realize()
+            if isinstance(variable, TensorVariable):
+                return variable.as_proxy().node.meta["example_value"]
+            if isinstance(variable, ConstantVariable):
+                return variable.as_python_constant()
+            if isinstance(items := getattr(variable, "items", None), list | dict):
+                return list(map(example, items.values() if isinstance(items, dict) else items))
+            return None
+
+        other = self.choosers.get()[self.fn](*map(example, args), **{key: example(x) for key, x in kwargs.items()})
+        if other:
             return VariableTracker.build(tx, other).call_function(tx, args, kwargs)
         return super().call_function(tx, args, kwargs)
 
 
 @contextmanager
-def associative_scans_replaced(choose: Callable[[list[Any]], Any]) -> Iterator[None]:
-    """Dynamo would unroll a generic `associative_scan`. From its terms, `choose` may pick another function."""
+def functions_replaced(choosers: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Where Dynamo would trace into one of these functions, its chooser may give another.
+
+    A chooser gets the call's arguments: fake tensors, plain constants, lists for containers, and None for the rest.
+    """
 
     def made(original: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
         original(variable, *args, **kwargs)
-        if type(variable) is UserFunctionVariable and variable.fn is generic_associative_scan:
+        if type(variable) is UserFunctionVariable and variable.fn in choosers:
             variable.__class__ = _ReplaceableFunction
 
-    token = _ReplaceableFunction.choose.set(choose)
+    token = _ReplaceableFunction.choosers.set(choosers)
     try:
         with wrapped(UserFunctionVariable, "__init__", made):  # A wrapper of every call would deepen the recursion.
             yield
     finally:
-        _ReplaceableFunction.choose.reset(token)
+        _ReplaceableFunction.choosers.reset(token)
 
 
-def grouped_products_in_float32() -> Patch:
-    """The tracer knows `grouped_mm` only in 16 bits, though eager runs it in float32 too."""
+def associative_scans_traced(scan: Callable[..., Sequence[Any]]) -> Patch:
+    """PyTorch's op has a backward pass that is quadratic in the length, and none if its function captures a size."""
 
-    def result(original: Any, left: Any, right: Any, *args: Any, **named: Any) -> Any:
-        if args or named.get("scale_a") is not None or not left.dtype == right.dtype == torch.float32:
-            return original(left, right, *args, **named)
-        torch._check(left.dim() in (2, 3) and right.dim() in (2, 3), lambda: "Multiplicands must be 2D or 3D")
-        return _meta_registrations._create_grouped_mm_output_tensor(left, right, named["offs"], named["out_dtype"])
+    def call(original: Any, op: Any, combine_fn: Any, xs: Any, additional_inputs: Any) -> Any:
+        return tuple(scan(combine_fn, xs, additional_inputs))
 
-    return wrapped(_meta_registrations, "_meta_grouped_mm_common", result)
+    return wrapped(AssociativeScanOp, "__call__", call)
+
+
+def trees_of_scans_traced(scan: Callable[..., Any]) -> Patch:
+    """The generic mode of `associative_scan` would be traced as a tree of slices, whose depth fixes the length."""
+    return wrapped(sys.modules[AssociativeScanOp.__module__], "generic_associative_scan", scan)
 
 
 def graph_breaks_noted(note: Callable[[BaseException], None]) -> Patch:
@@ -475,3 +492,17 @@ def add_shape_rule_for_encoder_layers() -> None:
     name = "aten::_transformer_encoder_layer_fwd"
     if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
         torch.library.register_fake(name, lambda x, *args, **kwargs: x.new_empty(x.shape))
+
+
+@functools.cache
+def add_shape_rule_for_grouped_products() -> None:
+    """The tracer knows `grouped_mm` only in 16 bits, though eager runs it in float32 too. It is permanent likewise."""
+    original = _meta_registrations._meta_grouped_mm_common
+
+    def result(left: Any, right: Any, *args: Any, **named: Any) -> Any:
+        if args or named.get("scale_a") is not None or not left.dtype == right.dtype == torch.float32:
+            return original(left, right, *args, **named)
+        torch._check(left.dim() in (2, 3) and right.dim() in (2, 3), lambda: "Multiplicands must be 2D or 3D")
+        return _meta_registrations._create_grouped_mm_output_tensor(left, right, named["offs"], named["out_dtype"])
+
+    _meta_registrations._meta_grouped_mm_common = result  # type: ignore[assignment]

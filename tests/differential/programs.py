@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from cases.run import copy_calls
 from comparison import describe
-from differential import patterns, products
+from differential import patterns, products, steps
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 33)
 LONG = (64, 130, 768, 1024, 4100, 20000)
@@ -19,7 +19,7 @@ EXTREMES = (math.nan, math.inf, -math.inf, -0.0)
 
 
 RULER = "x9"  # an input that is there for its length, which programs use in bounds
-SCOPE = {"torch": torch, "F": F, **patterns.HELPERS, **products.HELPERS}
+SCOPE = {"torch": torch, "F": F, **patterns.HELPERS, **products.HELPERS, **steps.HELPERS}
 
 
 class Line(NamedTuple):

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import index_checker
 import torch._dynamo  # noqa: F401 (once, and not in each worker)
 from comparison import on_target
-from differential import attention, convolutions, research
+from differential import attention, convolutions, research, sequences
 from differential.verdict import Verdict, check, shrink
 from differential.writer import generate
 from isolation import Crashed, Worker
@@ -42,6 +42,12 @@ def convolution_trial(seed, simulated, *_):
         return check(program, "triton" if simulated else "cpu"), str(program)
 
 
+def sequence_trial(seed, simulated, *_):
+    program = sequences.generate(random.Random(seed), simulated)
+    with on_target(simulated), index_checker.watching():
+        return check(program, "triton" if simulated else "cpu"), str(program)
+
+
 def derivative_trial(seed, simulated, *_):
     program = research.differentiable(random.Random(seed))
     with on_target(simulated), index_checker.watching():
@@ -62,6 +68,7 @@ def main():
     parser.add_argument("--products", action="store_true", help="write programs that are mostly matrix products")
     parser.add_argument("--attention", action="store_true", help="write programs that are one attention each")
     parser.add_argument("--convolutions", action="store_true", help="write programs that are a few convolutions")
+    parser.add_argument("--sequences", action="store_true", help="write sorts, scans, recurrences and grouped products")
     parser.add_argument("--derivatives", action="store_true", help="compare second derivatives")
     parser.add_argument("--complex", action="store_true", help="write programs of complex arithmetic")
     parser.add_argument(
@@ -71,6 +78,7 @@ def main():
     use_checkout()
     chosen = attention_trial if args.attention else convolution_trial if args.convolutions else trial
     chosen = derivative_trial if args.derivatives else complex_trial if args.complex else chosen
+    chosen = sequence_trial if args.sequences else chosen
     while outcomes.total() - outcomes["tracer"] - outcomes["refused"] < args.count:
         seed = args.first + outcomes.total()
         try:

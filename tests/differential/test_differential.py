@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from comparison import fresh_memory_is_nan, on_target
-from differential import attention, convolutions, research
+from differential import attention, convolutions, research, sequences
 from differential.verdict import check, shrink
 from differential.writer import generate
 from hypothesis import HealthCheck, Phase, given, settings
@@ -49,6 +49,12 @@ def test_attention_matches_eager(seed):
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
 def test_convolutions_match_eager(seed):
     program = convolutions.generate(random.Random(seed))
+    assert check(program, "cpu").outcome in ("ok", "tracer"), program
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_sorts_scans_and_recurrences_match_eager(seed):
+    program = sequences.generate(random.Random(seed), for_a_gpu=False)
     assert check(program, "cpu").outcome in ("ok", "tracer"), program
 
 

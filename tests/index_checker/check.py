@@ -47,6 +47,10 @@ def _check_store(run, reference, anchor, target, refs):
     written = sum(math.prod(run.extents[axis] for axis in kernel.varies[ref]) for ref in refs)
     summed = kernel.reduced | kernel.crossed | kernel.contracted
     written *= all(extent for axis, extent in run.extents.items() if axis not in summed)
+    is_masked = any(type(kernel.body[ref]) is ir.Store and kernel.body[ref].args[1:] for ref in refs)
+    if is_masked and written:  # It writes only the top of each sorted row.
+        masks = (np.broadcast_to(run.values[kernel.body[ref].args[1]], run.shape) for ref in refs)
+        written = math.prod(shape) if run.sampled else sum(int(each.sum()) for each in masks)
     assert written == math.prod(shape), f"it writes {written} elements of {math.prod(shape)}"
     for ref in (ref for ref in refs if run.values[ref] is not None and written):
         op, should_write = kernel.body[ref], np.True_
@@ -57,7 +61,10 @@ def _check_store(run, reference, anchor, target, refs):
             assert np.all(is_written == should_write), "it scatters other elements"
             assert np.all((offset == wanted) | ~should_write), "it scatters to other places"
         else:
-            offset, got = _flat(run.index(op.index), run.values[ref])
+            offset, got, *mask = _flat(run.index(op.index), *(run.values[each] for each in op.args))
+            offset, got = (each[mask[0] != 0] if mask else each for each in (offset, got))
+            if not len(offset):
+                continue
             place = _place(offset, shape, run.at(target.strides))
         wrong = (got != reference.value(anchor.inputs[-1], place)) & should_write
         assert not wrong.any(), (
@@ -70,6 +77,8 @@ def _check_at(group, kernel, at, bits, is_whole):
     assert 0 in extents or min(extents, default=1) > 0, f"its loops have the extents {extents}"
     if min(extents, default=0) < 0:  # Beside an extent of 0, so nothing runs.
         return
+    if any(at(op.count) > math.prod(at(axis.extent) for axis in kernel.reduced) for op in kernel.sorts.values()):
+        return  # Tracing has ruled that out.
     trusts_indices = any(op.op == "gather" and op.attrs["failure"] is None for op in group.ops)
     run, reference = Run(kernel, at, bits, trusts_indices), Reference(group, at)
     for anchor in (op for op in group.ops if op.op in ("store", "assign")):
@@ -81,6 +90,8 @@ def _check_at(group, kernel, at, bits, is_whole):
 
 def check(group, kernel, times=2, accepts=lambda at: True, bits=64, is_whole=True):
     """At `times` sets of sizes that `accepts` allows. A kernel that is not whole leaves some results to another."""
+    if kernel.is_alone:  # Only its schedule says which group writes what, or in what order the steps come.
+        return
     tried = list(itertools.islice(legal_sizes(group, accepts), times))
     counts["checked" if tried else "no sizes"] += 1
     for at in tried:

@@ -53,3 +53,13 @@ def cast(value, dtype):
 
 def compute(name, operands, dtype):
     return cast(np.asarray(EXACT[name](*operands) if name in EXACT else hashed(name, *operands) % 61, np.int64), dtype)
+
+
+def ordered(rows):
+    """The parts of a sort, along the last dimension."""
+    return np.sort(rows), np.argsort(rows, kind="stable")
+
+
+def scanned(terms):
+    """The parts of a scan with the user's function. Each depends on all the terms, and on their order."""
+    return [np.cumsum(hashed(f"part {part}", *terms) % 7, -1) % 61 for part in range(len(terms))]

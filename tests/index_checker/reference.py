@@ -1,9 +1,11 @@
 """What a group means, at given elements. It uses nothing of `fuser.symbolic.index`, nor the group's loops."""
 
+import functools
 import math
 
 import numpy as np
 
+from fuser.graph.primitives.reductions import REDUCTIONS
 from index_checker import numbers
 
 
@@ -74,6 +76,12 @@ class Reference:
                 return self.contracted(op, place)
             case "reduce" | "scan":
                 return self.folded(op, place)
+            case "user_scan" | "sort":
+                return self.walked(op, place)
+            case "reduce_scans":
+                terms = [self.value(first, (*place, np.int64(i))) for i in range(self.shape(first)[-1])]
+                first = numbers.constant(REDUCTIONS[op.attrs["kind"]].identity(dtype))
+                return functools.reduce(numbers.FOLDS[op.attrs["kind"]], terms, first)
         return numbers.compute(op.op, [self.value(each, place) for each in op.inputs], dtype)
 
     def moved(self, name, attrs, place, shape, source):
@@ -133,6 +141,16 @@ class Reference:
         if op.op == "scan":
             return numbers.FOLDS[kind].accumulate(terms, 1)[which, place[axes[0]]]
         return numbers.FOLDS[kind].reduce(terms, 1, initial=numbers.IDENTITIES[kind])[which]
+
+    def walked(self, op, place):
+        """A scan with the user's function, or a sort. Each distinct row is walked once."""
+        source, (axis,) = self.shape(op.inputs[0]), op.attrs["axes"]
+        others, length = with_coordinate(source, axis, 1), source[axis]
+        rows, which = np.unique(ravel(with_coordinate(place, axis, 0), others), return_inverse=True)
+        every = with_coordinate(unravel(rows.repeat(length), others), axis, np.tile(np.arange(length), len(rows)))
+        terms = [np.broadcast_to(self.value(x, every), len(rows) * length).reshape(-1, length) for x in op.inputs]
+        parts = numbers.ordered(terms[0]) if op.op == "sort" else numbers.scanned(terms)
+        return parts[op.attrs["part"]][which, place[axis]]
 
     def scattered(self, op, place):
         """For an element of a scatter's source: the offset that it goes to, and whether it is written."""

@@ -49,7 +49,7 @@ class Run:
         self.atoms = dict(zip(positions, np.ix_(*positions.values())))
         self.values = []
         for op in kernel.body:
-            is_known = all(self.values[ref] is not None for ref in op.uses[: 1 if isinstance(op, ir.Scan) else None])
+            is_known = all(self.values[ref] is not None for ref in op.uses[: 1 if type(op) is ir.Scan else None])
             self.values.append(self.evaluate(op) if is_known else None)
 
     def wrapped(self, number):
@@ -97,16 +97,23 @@ class Run:
                 dims = tuple(self.dims[axis] for axis in op.axes)
                 shape = [self.shape[dim] if dim in dims else 1 for dim in range(len(self.shape))]
                 return (terms + np.zeros(shape, np.int64)).sum(dims, keepdims=True)
+            case ir.UserScan() if self.sampled.isdisjoint(self.kernel.reduced):
+                return self.along_rows(numbers.scanned, args)
+            case ir.Sort() if self.sampled.isdisjoint(self.kernel.reduced):
+                return self.along_rows(lambda rows: numbers.ordered(*rows), args)
             case ir.Scan() if self.sampled.isdisjoint(self.kernel.reduced):
-                return self.scanned(op.kind, args[0])
+                return self.along_rows(lambda rows: [numbers.FOLDS[op.kind].accumulate(*rows, -1)], args[:1])[0]
+            case ir.Part() if isinstance(self.kernel.body[op.args[0]], ir.Scan):
+                return args[0][op.position]
             case ir.Store():
                 return args[0]
         return None
 
-    def scanned(self, kind, terms):
+    def along_rows(self, function, operands):
         """In the order of the kernel's axes, as a target walks them."""
         dims = sorted(self.dims[axis] for axis in self.kernel.reduced)
         last = range(-len(dims), 0)
-        moved = np.moveaxis(np.broadcast_to(terms, self.shape), dims, last)
-        flat = moved.reshape(*moved.shape[: -len(dims)], math.prod(moved.shape[-len(dims) :]))
-        return np.moveaxis(numbers.FOLDS[kind].accumulate(flat, -1).reshape(moved.shape), last, dims)
+        moved = [np.moveaxis(np.broadcast_to(each, self.shape), dims, last) for each in operands]
+        shape = moved[0].shape
+        flat = [each.reshape(*shape[: -len(dims)], math.prod(shape[-len(dims) :])) for each in moved]
+        return [np.moveaxis(each.reshape(shape), last, dims) for each in function(flat)]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.aten.importer import control_flow, extensions, flex, mutations, standalone
+from fuser.aten.importer import control_flow, extensions, flex, mutations, sequences, standalone
 from fuser.aten.importer.attention import LibraryAttention
 from fuser.aten.importer.buffers import Traced, is_dense
 from fuser.aten.importer.complex_numbers import ComplexNumbers
@@ -158,6 +158,8 @@ class Importer(ImportState):
                 return extensions.decomposed(self, node)
             if name == "_assert_async" and op.namespace == "aten":
                 return assertion(self, *args, **kwargs)
+            if op in sequences.RULES:
+                return sequences.RULES[op](self, node, *args)
             if self.complex_numbers.takes(node):
                 return self.complex_numbers.results_of(node, op, args, kwargs)
             return (

@@ -71,6 +71,7 @@ class TracedEmitter(Emitter):
         super().__init__(torch.device("cpu"))
         self.examples: dict[sympy.Symbol, Scalar] = {}
         self.some_symbol: Any = None  # any of PyTorch's own symbolic numbers
+        self.may_guard = False  # The trace's guards have not been collected yet.
         self._translated: dict[sympy.Basic, Scalar] = {}
         self._evaluated: dict[sympy.Expr, int] = {}
 
@@ -84,6 +85,15 @@ class TracedEmitter(Emitter):
 
     def likely(self, size: Size) -> int:
         return super().likely(size) if (example := self.example(size)) is None else example
+
+    def holds_to(self, size: Size, limit: int) -> bool:
+        """If it may, it adds a guard, and a longer size is traced again."""
+        if super().holds_to(size, limit):
+            return True
+        theirs = next((each for each, ours in self._translated.items() if ours == size), None)
+        if not self.may_guard or theirs is None or (self.example(size) or limit + 1) > limit:
+            return False
+        return fakes.guard_at_most(self.some_symbol, theirs, limit)
 
     def is_guarded(self, *given: Size) -> bool:
         """No guard covers a size that comes from data."""

@@ -9,6 +9,7 @@ from fuser.aten.rules import (  # noqa: F401 (each registers its rules)
     creation,
     diagonals,
     distances,
+    grouped_products,
     indexing,
     interpolation,
     losses,

@@ -1,4 +1,4 @@
-"""Sorting and searching, by reductions and gathers. NaN is the greatest value, and equal values keep their order."""
+"""Sorting and searching."""
 
 from __future__ import annotations
 
@@ -7,79 +7,76 @@ import math
 import torch
 
 from fuser.aten.rules.indexing import gather
-from fuser.aten.rules.pointwise import isnan, rounded
-from fuser.aten.rules.registry import Unfusible, axis_of, last_resort, lowers
+from fuser.aten.rules.pointwise import rounded
+from fuser.aten.rules.registry import Unfusible, axis_of, lowers
 from fuser.graph.emitter import Emitter, Term
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
-from fuser.graph.primitives.reductions import REDUCTIONS
 from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
-MOST_PICKED = 16  # `topk` picks this many one after another, with two passes over the row for each.
-MOST_RANKED = 2048  # Otherwise every element of a row is compared with every other, which is 4 million comparisons.
+LONGEST_TILE = 4096  # elements of a row that a GPU's program sorts in its registers
+PIECE = 2048  # A longer row is cut into pieces, and only the top of each goes on. Short ones sort faster, and are many.
+BY_DIGITS = 1 << 15  # Eager's CPU sorts a vector of so many integers by their digits, which is stable.
+LONGEST_ROW = (1 << 31) - 1
 
 
-def _by_picking(b: Emitter, x: Value, count: int, descending: bool) -> Value:
-    """The places of each row's first `count` elements."""
-    last, kind, length = x.rank - 1, "max" if descending else "min", x.shape[-1]
-    places, is_nan = b.positions(x, last), isnan(b, x)
-    is_left, picked = b.full(x.shape, True, torch.bool, x.device), []
-    for _ in range(count):
-        numbers = b.where(b.and_(is_left, b.not_(is_nan)), x, REDUCTIONS[kind].identity(x.dtype))
-        is_best = b.eq(x, b.reduce(kind, numbers, [last], keepdim=True))
-        # The least of these wins. Adding a row's length puts the NaNs after the best numbers, or else before them.
-        claims = b.add(places, b.where(b.not_(is_nan) if descending else is_nan, length, 0))
-        claims = b.where(b.and_(is_left, b.or_(is_best, is_nan)), claims, dtypes.highest(torch.int64))
-        winner = b.reduce("min", claims, [last], keepdim=True)
-        picked.append(b.where(b.lt(winner, length), winner, b.sub(winner, length)))
-        is_left = b.and_(is_left, b.ne(places, picked[-1]))
-    return b.concat(picked, last)
-
-
-def _by_ranking(b: Emitter, x: Value, count: Size, descending: bool) -> Value:
-    """The same. An element's rank is the number of those that come before it."""
-    *rows, length = x.shape
-    own, other = b.reshape(x, (*rows, length, 1)), b.reshape(x, (*rows, 1, length))
-    low, high = (own, other) if descending else (other, own)
-
-    def less(one: Value, another: Value) -> Value:
-        return b.or_(b.lt(one, another), b.and_(isnan(b, another), b.not_(isnan(b, one))))
-
-    places = b.cast(b.iota(length, x.device), torch.int32)
-    is_earlier = b.lt(places, b.reshape(places, (length, 1)))
-    is_before = b.or_(less(low, high), b.and_(is_earlier, b.not_(less(high, low))))
-    ranks = b.store(b.reduce("sum", b.cast(is_before, torch.int32), [x.rank]))
-    wanted = b.reshape(b.cast(b.iota(count, x.device), torch.int32), (count, 1))
-    found = b.where(b.eq(b.reshape(ranks, (*rows, 1, length)), wanted), places, 0)
-    return b.cast(b.reduce("sum", found, [x.rank]), torch.int64)
-
-
-@last_resort("topk")
-def topk(
-    b: Emitter, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> tuple[Value, Value]:
+def _ordered(b: Emitter, x: Value, dim: int, count: Size, kind: str, descending: bool) -> tuple[Value, Value]:
     if not x.rank:
         return x, b.full((), 0, torch.int64, x.device)
     axis = axis_of(dim, x.rank)
-    b.require_at_most(k, x.shape[axis], "cannot take {} of {} elements")
-    picks = isinstance(k, int) and 0 < k <= MOST_PICKED
-    if not (picks or b.facts.at_most(x.shape[axis], MOST_RANKED)):
-        raise Unfusible(f"kernels put at most {MOST_RANKED} elements in order, or find the first {MOST_PICKED} of more")
+    length = x.shape[axis]
+    b.require_at_most(count, length, "cannot take {} of {} elements")
+    x = rounded(b, x) if x.dtype in dtypes.HALVES else x
+    if b.for_c or b.holds_to(length, LONGEST_TILE):
+        return b.sort(x, axis, count, kind, descending, LONGEST_TILE)
+    if not (isinstance(count, int) and 0 < count <= PIECE // 2):
+        raise Unfusible(f"a GPU's kernels sort at most {LONGEST_TILE} elements, or find the top {PIECE // 2} of more")
     order = [*range(axis), *range(axis + 1, x.rank), axis]
-    rows = b.store(b.permute(x, order))  # Values that were computed twice might differ in their last bit.
-    keys = b.cast(rows, dtypes.working(rows.dtype))
-    places = _by_picking(b, keys, int(k), largest) if picks else _by_ranking(b, keys, k, largest)
-    places = b.store(places)
-    back = [order.index(each) for each in range(x.rank)]
-    return b.permute(gather(b, rows, -1, places), back), b.permute(places, back)
+    found, back = _top_by_pieces(b, b.permute(x, order), count, descending), list(map(order.index, range(x.rank)))
+    return b.permute(found[0], back), b.permute(found[1], back)
 
 
-@last_resort("sort.default", "sort.stable")
+def _top_by_pieces(b: Emitter, x: Value, count: int, descending: bool) -> tuple[Value, Value]:
+    """Of each row. Pieces stay in order, and padding comes last, so of equal values the first still wins."""
+    *rows, length = x.shape
+    last, most = len(rows), LONGEST_TILE
+    worst = dtypes.lowest(x.dtype) if descending else math.nan if x.dtype.is_floating_point else dtypes.highest(x.dtype)
+    places: Value | None = None
+    while most < LONGEST_ROW and not b.holds_to(length, most):  # Each round serves rows that are many times as long.
+        most, pieces = most // count * PIECE, sizes.ceildiv(x.shape[-1], PIECE)
+        padded = b.pad(x, last, 0, sizes.sub(sizes.mul(pieces, PIECE), x.shape[-1]), worst)
+        x, within = b.sort(b.reshape(padded, (*rows, pieces, PIECE)), last + 1, count, "top", descending, PIECE)
+        starts = b.reshape(b.mul(b.iota(pieces, x.device), PIECE), (pieces, 1))
+        x, found = (b.reshape(each, (*rows, sizes.mul(pieces, count))) for each in (x, b.add(within, starts)))
+        places = _through(b, places, found)
+    b.require_at_most(length, most, "a row of {} elements is too long for topk, which takes {}")
+    values, found = b.sort(x, last, count, "top", descending, LONGEST_TILE)
+    return values, _through(b, places, found)
+
+
+def _through(b: Emitter, places: Value | None, chosen: Value) -> Value:
+    """`places[..., chosen]`. Padding may be chosen from a piece, though never in the end."""
+    if places is None:
+        return chosen
+    inside = b.minimum(chosen, sizes.sub(places.shape[-1], 1))
+    return b.gather(places, [*range(chosen.rank - 1), inside], chosen.shape, None)
+
+
+@lowers("topk")
+def topk(
+    b: Emitter, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Value, Value]:
+    return _ordered(b, x, dim, k, "top" if sorted else "unordered top", largest)
+
+
+@lowers("sort.default", "sort.stable")
 def sort(
     b: Emitter, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Value, Value]:
-    return topk(b, x, x.shape[axis_of(dim, x.rank)] if x.rank else 1, dim, descending)
+    length = x.shape[axis_of(dim, x.rank)] if x.rank else 1
+    is_by_digits = x.rank == 1 and dtypes.category(x.dtype) == 1 and not descending and b.likely(length) >= BY_DIGITS
+    return _ordered(b, x, dim, length, "stable" if stable or is_by_digits else "unstable", descending)
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")

@@ -10,6 +10,7 @@ from fuser.aten.rules.registry import LibraryIsFaster, Unfusible
 from fuser.graph.emitter import Emitter
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
+from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.products import FEW_ROWS, LIBRARY_TYPES, most_rows_to_generate
 from fuser.graph.views import unmoved
 from fuser.symbolic import sizes
@@ -19,14 +20,26 @@ LEAST_WORK = 1 << 16  # multiplications. A smaller product takes a library a mic
 MATRIX_UNITS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16", torch.int8: "amx_int8"}
 
 
-def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
-    """Raises `Unfusible` with the reason not to, if that is the choice."""
+def _refuse_unless_allowed(b: Emitter, left: Value, right: Value) -> None:
     if b.eager_rounding:
         raise Unfusible("eager_rounding asks for eager's very sums, which only the library gives")
     if b.products == "library":
         raise Unfusible("the options ask for the library's products")
     if left.dtype != right.dtype or left.device != right.device:
         raise Unfusible("its operands differ in type or device")
+
+
+def reason_to_generate_groups(b: Emitter, left: Value, right: Value) -> str:
+    """As `reason_to_generate`, for a grouped product."""
+    _refuse_unless_allowed(b, left, right)
+    if b.for_c and b.products != "generated" and has_matrix_units(left.dtype):
+        raise LibraryIsFaster("the library has the processor's matrix units for this type")
+    return "one kernel serves every group, and the host need not read their sizes"
+
+
+def reason_to_generate(b: Emitter, left: Value, right: Value) -> str:
+    """Raises `Unfusible` with the reason not to, if that is the choice."""
+    _refuse_unless_allowed(b, left, right)
     if b.products == "generated":
         return "the options ask for generated products"
     if b.likely(sizes.mul(left.numel, right.shape[-1])) < LEAST_WORK:
@@ -71,7 +84,7 @@ def is_decoded(weight: Value) -> bool:
     pending, seen = [source], {source}
     while pending:
         if not (value := pending.pop()).is_buffer and value.node:
-            if value.op in ("contract", "reduce", "scan", "scatter"):
+            if KIND_OF[value.op] >= Kind.REDUCTION:
                 return False
             pending += (new := set(value.node.inputs) - seen)
             seen |= new

@@ -1,10 +1,12 @@
-"""`associative_scan` as a loop along its dimension, in which each step combines whole rows.
+"""What Dynamo traces for `associative_scan`, whose generic mode is a tree of slices that depends on the length.
 
-PyTorch's generic mode is a tree of slices, whose depth, and so whose trace, depends on the length.
+With an elementwise combining function it becomes one op, which `aten/user_scans/` takes on. With any other, such as a
+product of matrices, it may become a loop in which each step combines whole rows.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fuser.aten.user_scans import scans_as_one_op
 from fuser.torch_private import batching, fakes, frames, patches, running, scans
 
 T = TypeVar("T")
@@ -44,18 +47,41 @@ def _fresh(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def with_loops(trace: Callable[[], T]) -> T:
-    """`trace` traces a frame. It is called again for the tree if a combining function cannot be a loop's body."""
-    looped = []
+def _can_be_one_op(combine_fn: None, xs: Any, dim: Any, reverse: Any = False, combine_mode: Any = "pointwise") -> bool:
+    """Not for arguments that eager refuses, nor with nothing to combine."""
+    terms = scans.leaves_of(xs)
+    if not (terms and all(map(torch.is_tensor, terms)) and type(dim) is int and type(reverse) is bool):
+        return False
+    if combine_mode != "generic" or not -terms[0].dim() <= dim < min(each.dim() for each in terms):
+        return False
+    lengths = {fakes.example_size(each.shape[dim % terms[0].dim()]) for each in terms}
+    return len(lengths) == 1 and lengths.pop() > 1 and not batching.innermost_transform()
 
-    def choose(examples: Sequence[Tensor]) -> Callable[..., Any] | None:
-        looped.append(_is_better_as_a_loop(examples))
-        return _loop if looped[-1] else None
 
-    try:
-        with patches.associative_scans_replaced(choose):
-            return trace()
-    except (frames.UncapturedHigherOrderOpError, frames.TorchRuntimeError):
-        if not any(looped):
-            raise
-    return trace()
+def for_every_length(trace: Callable[[], T]) -> T:
+    """`trace` traces a frame. If a combining function does not suit one way, it is called again for the next."""
+    ways = [
+        (scans.associative_scan, _can_be_one_op, scans.scan_as_an_op),
+        (scans.tree, lambda combine, terms, **_: _is_better_as_a_loop(terms), _loop),
+    ]
+    taken: list[Any] = []
+
+    def choose(way: Any, *args: Any, **kwargs: Any) -> Any:
+        _, suits, replacement = way
+        if suits(*args, **kwargs):
+            taken.append(way)
+            return replacement
+        return None
+
+    while True:
+        taken.clear()
+        try:
+            with (
+                patches.functions_replaced({way[0]: functools.partial(choose, way) for way in ways}),
+                scans_as_one_op(),
+            ):
+                return trace()
+        except (frames.UncapturedHigherOrderOpError, frames.TorchDynamoException):
+            if not taken:
+                raise
+            ways.remove(taken[-1])

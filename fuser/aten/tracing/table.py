@@ -19,6 +19,7 @@ from fuser.aten.tracing import (
     whole_interpolation,
 )
 from fuser.aten.tracing.decompositions import DECOMPOSED, REGISTERED
+from fuser.aten.user_scans import scans_as_one_op
 from fuser.torch_private import aot_autograd
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ def decomposition_table(*more: str) -> dict[Any, Any]:
 @contextmanager
 def tracing_corrected() -> Iterator[None]:
     """The corrections that a table of decompositions cannot make. Every tracing to ATen ops needs them."""
-    with whole_interpolation.kept_whole(), elementwise_layouts.laid_out_as_in_eager():
+    with whole_interpolation.kept_whole(), elementwise_layouts.laid_out_as_in_eager(), scans_as_one_op():
         yield
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fuser.aten.importer.sources import as_written, innermost_line
+from fuser.aten.user_scans import scans_as_one_op
 from fuser.frontend.dynamo.calling.repeated_results import drop_repeats
 from fuser.frontend.dynamo.compile import compile_with, trace_frame
 from fuser.frontend.dynamo.corrections.first import correct
@@ -73,7 +74,7 @@ class Aside:
     def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         recompilations.reopen(recompilations.at_the_limit())
         try:
-            with recompilations.parts_uncompiled(fn := dynamo.uncompiled(fn)):
+            with recompilations.parts_uncompiled(fn := dynamo.uncompiled(fn)), scans_as_one_op():
                 return compile_with(self._backend, fn, self.dynamic, self.fullgraph, {}, self._around)(*args, **kwargs)
         except frames.TorchDynamoException as error:
             reason, line = _cause(error)

@@ -30,6 +30,7 @@ from fuser.torch_private.batching import innermost_transform, is_only_mapping
 from fuser.torch_private.running import has_dual_level
 
 patches.add_shape_rule_for_encoder_layers()
+patches.add_shape_rule_for_grouped_products()
 
 
 @set_for_compiling()

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from fuser.aten.tracing import associative_scans, recurrent_layers
+from fuser.aten import recurrent
+from fuser.aten.tracing import associative_scans
 from fuser.frontend.dynamo import generation
 from fuser.frontend.dynamo.backend import backend as fusers_backend
 from fuser.frontend.dynamo.calling import overlap
@@ -82,12 +83,12 @@ def _on_frame(
     arguments: list[Any],
     trace: Callable[[], Any],
 ) -> Any:
-    with interrupted_safely(), collector_paused(), recurrent_layers.traced_as_loops(not fullgraph):
+    with interrupted_safely(), collector_paused(), recurrent.traced_as_loops(not fullgraph):
         traced = functools.partial(around, code, arguments, functools.partial(_with_own_errors, trace))
         if serves_transforms and (is_only_mapping() or has_dual_level()):
             with suppress(CannotTransform), patches.transformed_frames_traced(is_only_mapping()):
                 return traced()
-        return associative_scans.with_loops(traced)
+        return associative_scans.for_every_length(traced)
 
 
 def _with_own_errors(trace: Callable[[], Any]) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from fuser.graph.ir import Node, Phase, Value, leaves
 from fuser.graph.primitives.dtypes import HALVES
 from fuser.graph.primitives.elementwise import ELEMENTWISE, Typing
-from fuser.graph.primitives.kinds import KIND_OF, Kind
+from fuser.graph.primitives.kinds import ALONE, KIND_OF, Kind
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.graph.uses import has_effect
 from fuser.passes.attention.scores import computed_from, is_marked
@@ -98,7 +98,7 @@ class _Costs:
         largest_result: dict[Value, int] = {}  # of the calls that a value is directly computed from
         for node in nodes:
             depth = max((calls_before.get(each, 0) for each in node.inputs), default=0)
-            is_call = node.op == "contract" or (node.op == "call" and bool(node.attrs["reason"]))
+            is_call = node.op in ("contract", *ALONE) or (node.op == "call" and bool(node.attrs["reason"]))
             for value in node.outputs:
                 calls_before[value] = depth + is_call
                 inherited = max((largest_result.get(each, 0) for each in node.inputs), default=0)
@@ -113,10 +113,10 @@ class _Costs:
         return node is not None and node.origin.phase is Phase.CHECKPOINTED and not has_effect(node)
 
     def recomputes(self, value: Value) -> bool:
-        """Whether backward may compute `value` again."""
+        """Whether backward may compute `value` again. A scan's states are often far larger than what they come from."""
         if (node := value.node) is None or has_effect(node) or (value in self.kept and node.inputs):
             return False
-        if self.is_checkpointed(value) or value in self.scores:
+        if self.is_checkpointed(value) or value in self.scores or value.op == "user_scan":
             return True
         is_stored = node.op == "store" and node in self.joint.forward
         return not (

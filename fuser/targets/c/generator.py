@@ -19,6 +19,8 @@ from fuser.targets.c.printer import print_c
 from fuser.targets.c.products.coded import CodedProducts, as_coded
 from fuser.targets.c.products.depths import as_reduction, for_vectors
 from fuser.targets.c.products.depthwise import DepthwiseSchedule, choose_depthwise, nest_of_depthwise
+from fuser.targets.c.products.grouped import writer_for
+from fuser.targets.c.products.recurrent import nest_of_recurrence
 from fuser.targets.c.products.schedule import PanelSchedule, choose_panels
 from fuser.targets.c.products.streams.coded import CodedStreamSchedule, CodedStreamWriter
 from fuser.targets.c.products.streams.schedule import FEW_ROWS, StreamSchedule, choose_streams
@@ -59,6 +61,8 @@ class CGenerator(CodeGenerator[CSchedule]):
         return self._choose_for_products(ask) if self.kernel.contracts else self.scheduler.choose(ask)
 
     def _choose_for_products(self, ask: Questions) -> Sequence[CSchedule]:
+        if self.kernel.is_alone:
+            return [PanelSchedule(as_products(self.kernel), is_swapped=False)]
         if coded := self.coded:
             if ask.at_most(extent_of(coded.products.rows), FEW_ROWS):
                 return [CodedStreamSchedule(coded.products, along_depth=True, coded=coded)]
@@ -76,8 +80,10 @@ class CGenerator(CodeGenerator[CSchedule]):
     def nests(self, schedule: CSchedule) -> list[Nest]:
         if isinstance(schedule, WalkSchedule):
             return nests_of_walk(schedule)
+        if isinstance(schedule, PanelSchedule) and self.kernel.is_recurrent:
+            return [nest_of_recurrence(schedule.products)]
         if isinstance(schedule, PanelSchedule):
-            return [PanelWriter(schedule).nest()]
+            return [(writer_for(groups) if (groups := self.kernel.groups) else PanelWriter)(schedule).nest()]
         if isinstance(schedule, StripSchedule):
             return [StripWriter(schedule).nest()]
         if isinstance(schedule, WinogradSchedule):

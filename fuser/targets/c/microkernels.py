@@ -1,4 +1,4 @@
-"""The source of the functions that include/dot.h, strips.h and coded.h declare. A kernel lists it in `Code.links`."""
+"""The source of the functions that dot.h, strips.h, coded.h and sort.h declare. Kernels list it in `Code.links`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _OF_STRIPS = ("dot_strip", "dot_depthwise", "winograd_pixels", "winograd_sums", 
 
 def headers_of(name: str) -> tuple[str, ...]:
     """Those that define a microkernel, or declare it."""
+    if name == "sort":
+        return ("sort.h",)
     return INLINE.get(name) or ("strips.h" if name in _OF_STRIPS else "coded.h" if name in _OF_CODES else "dot.h",)
 
 
@@ -24,7 +26,9 @@ def headers_of(name: str) -> tuple[str, ...]:
 def microkernels(dtype: torch.dtype, name: str = "dot") -> str:
     """Each type has a source of its own, and so has each schedule, so that a model builds only those that it uses."""
     folder = resources.files(__package__).joinpath("include")
-    if name in _OF_CODES:
+    if name == "sort":
+        own = ["sort_keys.h", "sort_ties.c", "sort.c"]
+    elif name in _OF_CODES:
         own = ["vectors.h", "coded.c"]
     elif name in _OF_STRIPS:
         own = ["dot_words.h", "strips_shared.h", "strips_sparse.c", "strips.c", "depthwise.c", "winograd.c"]

@@ -19,6 +19,8 @@ except that it takes a whole block of the axes in `blocks`. Every schedule start
                            vector for each column of the block: update its own accumulator
                            every 128 rows, add the accumulators to the columns' totals
 
+    a sort         as `rows`. One sweep writes the row to scratch memory, where a microkernel sorts it for the next.
+
     strips         clear the task's partial result for each column
                    for each row of the strip: as `rows`, and add the row to the partial results
 
@@ -35,16 +37,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fuser.kernel import crossing, regrouping, sweeps
-from fuser.kernel.axes import crossing_axis, unroll_pieces, unroll_short_axis
+from fuser.kernel.axes import MANY_SCANS, crossing_axis, unroll_pieces, unroll_short_axis
+from fuser.kernel.combiners import in_float64
 from fuser.kernel.ir import KernelIR, Part, Reduce, Scan, Scatter, Store
 from fuser.kernel.online import fold_dependent_reductions
 from fuser.kernel.tiling import join_for_vectors
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, Index, Quotient
+from fuser.symbolic.index import Axis, Index, Quotient, extent_of
 from fuser.symbolic.sizes import Size, ceildiv
 
 SEGMENT = 4096  # elements of a row that are summed in float32 before they join the row's float64 total
+LONGEST_IN_FLOAT32 = 1024  # steps of a scan with the user's function, whose rounding errors add up one by one
 ENOUGH_TASKS = 64
 # Rows whose partial results are summed together: enough to outweigh those, and few enough for float32.
 LEAST_STRIP, LONGEST_STRIP = 16, 256
@@ -109,6 +113,8 @@ def _choose(kernel: KernelIR, ask: Questions) -> list[TaskSchedule]:
         return [TaskSchedule("scatter", replace(kernel, reduced=colliding), {kernel.axes[-1]: block})]
     if not kernel.reduced:
         return [_pointwise(unroll_short_axis(kernel))]
+    if (widened := in_float64(kernel)) is not kernel and not ask.at_most(extent_of(kernel.reduced), LONGEST_IN_FLOAT32):
+        kernel = widened
     by_rows = kernel.axes[-1] in kernel.reduced
     later = regrouping.interleaved_axes(kernel) if by_rows else regrouping.batch_axes(kernel)
     if later and regrouping.can_regroup(kernel):
@@ -149,6 +155,8 @@ def _columns(kernel: KernelIR, ask: Questions) -> TaskSchedule:
     height, least = sizes.product(axis.extent for axis in kernel.reduced), 128
     if len(sweeps.sweeps_of(kernel)) > 1 and (kernel.scans or ask.at_most(height, 2 * least)):
         return TaskSchedule("columns", kernel, {kernel.axes[-1]: 64})
+    if kernel.user_scans:  # A block's states and hoisted operands stay in L1.
+        return TaskSchedule("columns", kernel, {kernel.axes[-1]: 64 if len(kernel.scans) >= MANY_SCANS else 256})
     return _shared_out(TaskSchedule("columns", kernel, {kernel.axes[-1]: 1024}), ask, least, ENOUGH_TASKS // 2)
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 import torch
 
 from fuser.graph.primitives.reductions import REDUCTIONS
-from fuser.kernel.ir import Apply, Load, Partial, Ref, Scan, Scatter, Store
+from fuser.groups.buffer import Buffer
+from fuser.kernel.ir import Apply, Load, Part, Partial, Ref, Scan, Scatter, Store
 from fuser.kernel.tiling import runs_along
 from fuser.loops.expressions import Convert, Expr, Lane, MachineConstant, Primitive, Tile, converted
 from fuser.loops.scope import LoopScope
@@ -16,6 +19,8 @@ LEAST_UNSEEN_STRIDE = 128
 
 
 class LaneScope(LoopScope):
+    sorted_rows: Mapping[Ref, Sequence[Buffer]] = {}  # for each sort, scratch memory for its values and their places
+
     def _offset_of(self, op: Load) -> Expr:
         """GCC takes neighbouring loads at a stride that is a power of two for one interleaved load, and shuffles all
         the elements between. At a stride of 512, that takes it minutes to compile."""
@@ -39,6 +44,8 @@ class LaneScope(LoopScope):
 
     def _expression(self, ref: Ref) -> Expr:
         op, innermost = self.kernel.body[ref], self.kernel.axes[-1:]
+        if isinstance(op, Part) and (rows := self.sorted_rows.get(op.args[0])):
+            return self.build.read(rows[op.position], self.index(self.kernel.body[op.args[0]].index))
         if isinstance(op, Apply) and op.name == "select" and self.kernel.varies[ref].intersection(innermost):
             choices = (self.kernel.body[arg] for arg in op.args[1:])
             # GCC moves a load into the branch that uses it, and so makes it conditional.

@@ -13,15 +13,15 @@ import torch
 from fuser.graph.primitives.elementwise import ELEMENTWISE
 from fuser.groups.buffer import Buffer
 from fuser.kernel import sweeps
-from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter, Store
+from fuser.kernel.ir import Apply, Load, Partial, Reduce, Ref, Scan, Scatter, Sort, Store
 from fuser.kernel.sweeps import RowSweep
 from fuser.kernel.tiling import runs_along
 from fuser.loops.accumulators import RunningState, accumulator_for
-from fuser.loops.expressions import Expr, Extent, Lane, TileAxis, least
-from fuser.loops.ir import LoopKind, Nest, Prefetch
+from fuser.loops.expressions import Expr, Extent, Lane, TileAxis, greatest, least
+from fuser.loops.ir import LoopKind, Microkernel, Nest, Prefetch
 from fuser.loops.writer import NestWriter
 from fuser.symbolic import sizes
-from fuser.symbolic.index import Axis, flatten
+from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.blocks import AxisBlock, only_gathers, write_block
 from fuser.targets.c.lane_loops import with_lane_loops
@@ -33,6 +33,9 @@ BYTES_AHEAD = 2048  # of a row's reads. On a Xeon, 1 to 4 KB were alike, and up 
 CACHE_LINE = 64
 WRITES_PREFETCHED = range(SEGMENT, 1 << 16)  # row lengths. Shorter rows' writes overlap the next row; longer leave L2.
 ROWS_PER_FLUSH = 128  # of a column's float32 sum into its float64 total
+WORK_OF_SORTING = 8  # for each element, beside that of a pointwise op
+SORTING_WORDS = 4  # of working memory for each element: see include/sort.h
+SORTS = ("stable", "unstable", "top", "unordered top")  # as include/sort.h numbers them
 WORTH_KEEPING = 8  # A value that costs this much is kept for the next sweep over a row, and not computed again.
 
 States = Mapping[Ref, RunningState]
@@ -45,11 +48,13 @@ class TaskWriter(NestWriter[LaneScope]):
         self.column = self.kernel.axes[-1] if self.kernel.reduced and not schedule.by_rows else None
         self.blocks: dict[Axis, AxisBlock] = {}
         self.kept: dict[Ref, Buffer] = {}  # scratch memory for a row of each value that is kept between sweeps
+        self.sorted_rows: dict[Ref, list[Buffer]] = {}  # scratch memory for each sort: see include/sort.h
         self.filled: set[Ref] = set()  # the kept values that a sweep has written
 
     def nest(self, label: str, visits_rows: bool) -> Nest:
         extents = [axis.extent for axis in (self.kernel.axes if visits_rows else self.row_axes)]
         work = sizes.product(extents if visits_rows else [*extents, self.shares])
+        work = sizes.mul(work, WORK_OF_SORTING) if self.kernel.sorts else work
         # A pointwise result may be written over an operand.
         nest = self.build.finish(label, may_alias=not self.kernel.reduced, work=work)
         nest.body = with_lane_loops(nest.body)
@@ -66,6 +71,7 @@ class TaskWriter(NestWriter[LaneScope]):
         counts |= {axis: (str(axis), count) for axis, count in self.schedule.counts(reduced=False).items()}
         with self._scratch_rows(), self.build.each_point("task", counts, LoopKind.PARALLEL) as (_, digits):
             self.share, task = digits.get(None), LaneScope(self.kernel, self.build)
+            task.sorted_rows = self.sorted_rows
             for axis in self.row_axes:
                 self._place_axis(task, axis, digits[axis])
             if self.column:
@@ -95,6 +101,12 @@ class TaskWriter(NestWriter[LaneScope]):
                 if any(isinstance(op, Apply) and ELEMENTWISE[op.name].cost >= WORTH_KEEPING for op in ops):
                     memory = self.build.scratch(f"kept{ref}", kernel.body[ref].dtype, length, on_stack=False)
                     self.kept[ref] = scratch.enter_context(memory)
+            for ref, op in kernel.sorts.items():
+                parts = ("values", op.dtype, 1), ("places", torch.int64, 1), ("work", torch.int64, SORTING_WORDS)
+                self.sorted_rows[ref] = [
+                    scratch.enter_context(self.build.scratch(name, dtype, sizes.mul(length, each), on_stack=False))
+                    for name, dtype, each in parts
+                ]
             yield
 
     @contextmanager
@@ -141,12 +153,19 @@ class TaskWriter(NestWriter[LaneScope]):
         row.hoist(sweep.roots, out_of=[*kernel.reduced, inner], but=sweep.reductions)
         row.hoist(sweep.roots, out_of=kernel.reduced, but=sweep.reductions)
         totals, needed = self._start_totals(row, sweep.reductions), row.missing(sweep.roots)
-        row.carries = {
-            ref: self._start_scan(row, ref, op) for ref in needed if isinstance(op := kernel.body[ref], Scan)
-        }
+        row.carries = {ref: self._start_scan(row, ref, op) for ref in needed if type(op := kernel.body[ref]) is Scan}
+        row.start_user_scans(needed)
         (self._down_columns if self.column else self._along_row)(row, sweep, stored, totals)
         self.filled.update(self.kept.keys() & set(needed))
+        for ref in sweep.sorts:
+            self._sort(row, ref, kernel.sorts[ref])
         return totals
+
+    def _sort(self, row: LaneScope, ref: Ref, op: Sort) -> None:
+        memory = (self.build.address(each, Extent(0), is_written=True) for each in self.sorted_rows[ref])
+        numbers = extent_of(self.kernel.reduced), op.count, int(op.descending), SORTS.index(op.kind)
+        self.build.add(Microkernel("sort", op.dtype, (*memory, *map(Extent, numbers))))
+        row.known[ref] = Extent(0)  # Later sweeps read its parts from that memory.
 
     def _start_scan(self, row: LaneScope, ref: Ref, op: Scan) -> Expr:
         """Eager keeps a running float32 sum or product in float64."""
@@ -195,7 +214,7 @@ class TaskWriter(NestWriter[LaneScope]):
 
     def _at_element(self, scope: LaneScope, sweep: RowSweep, stored: Sequence[Ref], states: States) -> None:
         kernel, build = self.kernel, self.build
-        roots = [*(arg for ref in states for arg in kernel.body[ref].args), *sweep.effects]
+        roots = [*(arg for ref in (*states, *sweep.sorts) for arg in kernel.body[ref].args), *sweep.effects]
         place = scope.index(flatten([axis for axis in kernel.axes if axis in kernel.reduced])) if self.kept else None
         scope.read_back(stored)
         wanted = kernel.needed_for(roots, lambda ref: ref in scope.known or ref in self.filled)
@@ -208,11 +227,15 @@ class TaskWriter(NestWriter[LaneScope]):
                 build.write(self.kept[ref], place, scope.known[ref])
         for ref, state in states.items():
             self.accumulator(ref).take(state, [scope.known[arg] for arg in kernel.body[ref].args])
+        for ref in sweep.sorts:
+            build.write(
+                self.sorted_rows[ref][0], scope.index(kernel.body[ref].index), scope.known[kernel.body[ref].args[0]]
+            )
         scope.perform(ref for ref in sweep.effects if ref not in states)
 
     def _along_row(self, row: LaneScope, sweep: RowSweep, stored: Sequence[Ref], totals: States) -> None:
         kernel, build, inner = self.kernel, self.build, self.kernel.axes[-1]
-        is_ordered = row.carries or any(isinstance(op, Scatter) for op in kernel.body)
+        is_ordered = row.carries or row.states or any(isinstance(op, Scatter) for op in kernel.body)
         # A partial result that is the same all along the innermost axis is found as a row's total is.
         partials = {ref: op for ref in sweep.effects if isinstance(op := kernel.body[ref], Partial)}
         summed = {ref: op for ref, op in partials.items() if inner not in op.index.axes}
@@ -239,10 +262,12 @@ class TaskWriter(NestWriter[LaneScope]):
         period = 1 if summed else max(SEGMENT // padded, 1)
         with self._each_step(row, sweep, start, flush, period) as (scope, states):
             first, length, _ = self.blocks[inner]
+            if (end := sweeps.end_of(kernel, sweep)) is not None:
+                length = build.let("length", least(length, greatest(Extent(end) - first, 0)))
             if not states or padded <= LANES:
                 elements(first, length)
                 return
-            is_whole = sizes.exact_quotient(inner.extent, LANES) is not None
+            is_whole = end is None and sizes.exact_quotient(inner.extent, LANES) is not None
             in_vectors = length if is_whole else build.let("in_vectors", length & -LANES)
             with build.loop("done", 0, in_vectors, LANES) as done:
                 self._prefetch(scope, sweep, first + done)

@@ -23,7 +23,7 @@ from fuser.loops.printer import FUNCTIONS, NestPrinter
 from fuser.runtime.program.code import Code
 from fuser.runtime.program.formula import Formula
 from fuser.targets.parameters import NAME, Parameters, unique_name
-from fuser.targets.triton import bit_fields
+from fuser.targets.triton import bit_fields, sorting
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 ATOMICS = {"sum": "add", "max": "max", "min": "min"}
@@ -69,7 +69,7 @@ class _TritonPrinter(NestPrinter):
     def __init__(self, nest: ir.Nest, dialect: Dialect) -> None:
         super().__init__(depth=1)
         self.has_ptx, self.reports = dialect.target != "interpreter", dialect.reports
-        self.nest, self.parameters = nest, Parameters(nest.index_bits)
+        self.nest, self.dialect, self.parameters = nest, dialect, Parameters(nest.index_bits)
         self.index_type = torch.int64 if nest.index_bits == 64 else torch.int32
         self.helpers: dict[str, None] = {}
         self.grid_axes = 0
@@ -110,6 +110,14 @@ class _TritonPrinter(NestPrinter):
                 self.line(f"{local.name} = {self.spread(value, local.tile)}")
             case ir.Fold():
                 self.line(f"{statement.local.name} = {self.fold(statement)}")
+            case ir.Combine():
+                self.combine(statement)
+            case ir.Order(locals, value, mask, over, descending):
+                name, functions = sorting.function_for(self.concrete(value.dtype), descending)
+                self.helpers |= dict.fromkeys(functions)
+                exists = "True" if mask is None else self.expression(mask)
+                given = f"{self.spread(value, locals[0].tile)}, {exists}, {over.width.bit_length() - 1}"
+                self.line(f"{', '.join(each.name for each in locals)} = {name}({given})")
             case ir.Write(buffer, offset, value, mask, tile, kind):
                 written = (
                     f"{self.operand(value)}.to(tl.uint8)" if buffer.dtype == torch.bool else self.expression(value)
@@ -292,13 +300,31 @@ class _TritonPrinter(NestPrinter):
             text = f"{text}.to({FLOAT8[dtype]}, bitcast=True)"
         return f"tl.trans({text})" if is_transposed else text
 
-    def prefix(self, prefix: e.Prefix) -> str:
-        """Triton scans one dimension, so the axes are joined into one first."""
-        first, last = (extreme(axis.position for axis in prefix.over) for extreme in (min, max))
-        shape = self.shape(prefix.tile)
+    def joined(self, value: e.Expr, tile: e.Tile, over: e.Tile) -> tuple[str, int]:
+        """Triton scans one dimension, so the axes are joined into one. Its position comes second."""
+        first, last = (extreme(axis.position for axis in over) for extreme in (min, max))
+        shape = self.shape(tile)
         joined = [*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]]
-        terms = f"tl.reshape({self.spread(prefix.value, prefix.tile)}, {joined})"
-        return f"tl.reshape(tl.associative_scan({terms}, {first}, {self.combiner(prefix.kind, prefix.dtype)}), {shape})"
+        return f"tl.reshape({self.spread(value, tile)}, {joined})", first
+
+    def prefix(self, prefix: e.Prefix) -> str:
+        (terms, position), shape = self.joined(prefix.value, prefix.tile, prefix.over), self.shape(prefix.tile)
+        scanned = f"tl.associative_scan({terms}, {position}, {self.combiner(prefix.kind, prefix.dtype)})"
+        return f"tl.reshape({scanned}, {shape})"
+
+    def combine(self, combine: ir.Combine) -> None:
+        inner, tile = _TritonPrinter(self.nest, self.dialect), combine.locals[0].tile
+        inner.block(combine.body)
+        inner.line(f"return {', '.join(map(inner.tensor, combine.results))}")
+        head = f"def {NAME}({', '.join(each.name for each in combine.parameters)}):"
+        name = unique_name("combine", function := "\n".join(["@triton.jit", head, *inner.lines, ""]))
+        self.helpers |= {**inner.helpers, function.replace(NAME, name): None}
+        terms, positions = zip(*(self.joined(value, tile, combine.over) for value in combine.values))
+        given = terms[0] if len(terms) == 1 else f"({', '.join(terms)})"
+        names = [each.name for each in combine.locals]
+        self.line(f"{', '.join(names)} = tl.associative_scan({given}, {positions[0]}, {name})")
+        for each in names:
+            self.line(f"{each} = tl.reshape({each}, {self.shape(tile)})")
 
 
 def _ptx(instruction: str, operand: str) -> str:

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 import torch
 
 from fuser.graph.primitives import dtypes
-from fuser.kernel.ir import KernelIR, Load, Ref, Scan, Scatter, Store
+from fuser.kernel.ir import KernelIR, Load, Ref, Scan, Scatter, Sort, Store, UserScan
 from fuser.loops.accumulators import Accumulator
 from fuser.loops.builder import NestBuilder
-from fuser.loops.expressions import Expr, HostValue, Prefix, Tile, all_of, converted
+from fuser.loops.expressions import Expr, HostValue, Lane, Literal, Prefix, Tile, all_of, converted, where
+from fuser.loops.ir import Combine, Order
 from fuser.loops.scope import LoopScope
 from fuser.targets.triton.decoding import shortcuts_of
 
@@ -57,3 +58,32 @@ class TileScope(LoopScope):
             result = self.build.let("running", accumulator.combine(carry, result))
             accumulator.merge([carry], accumulator.fold([terms], over))
         return result
+
+    def user_scan(self, ref: Ref, op: UserScan) -> dict[int, Expr]:
+        """In a loop, each tile goes on from the last lane of the one before."""
+        build, over = self.build, self.tile(self.kernel.reduced)
+        if not over:
+            return super().user_scan(ref, op) if ref in self.states else dict(enumerate(self.terms_of(op)))
+        terms, types = self.terms_of(op), op.combiner.types
+        earlier, later = ([build.local(name, dtype) for dtype in types] for name in ("earlier", "later"))
+        with build.apart() as body:
+            results = self.combined(op.combiner, dict(enumerate(earlier)), later)
+        scanned = [build.local("scanned", dtype, over.union(*(x.tile for x in terms))) for dtype in types]
+        build.add(Combine(scanned, terms, over, [*earlier, *later], body, list(results.values())))
+        if ref not in self.states:
+            return dict(enumerate(scanned))
+        _, along_row, _ = self.kernel.axes
+        running = self.resumed(ref, op, scanned, self.starts[along_row])
+        is_last = all_of(*(Lane(axis).equals(axis.width - 1) for axis in over))
+        for position, state in self.states[ref].items():
+            nothing = Literal(-0.0 if types[position].is_floating_point else 0, types[position])  # It changes no sum.
+            build.assign(state, build.fold("sum", where(is_last, running[position], nothing), over))
+        return running
+
+    def sort(self, op: Sort) -> dict[int, Expr]:
+        """The tile holds the whole row."""
+        (over,), value, mask = self.tile(self.kernel.reduced), self.known[op.args[0]], self.mask(self.kernel.reduced)
+        parts = (("ordered", op.dtype), ("places", torch.int32))
+        results = [self.build.local(name, dtype, value.tile | {over}) for name, dtype in parts]
+        self.build.add(Order(results, value, mask, over, op.descending))
+        return dict(enumerate(results))

@@ -150,7 +150,8 @@ class TileWriter(NestWriter[TileScope]):
 
     def _walk_in_loop(self, row: TileScope, sweep: RowSweep, stored: Sequence[Ref]) -> dict[Ref, RunningState]:
         kernel, over = self.kernel, self.placer.tile(self.in_row) - self.vector
-        scans = {ref: op for ref in row.missing(sweep.roots) if isinstance(op := kernel.body[ref], Scan)}
+        scans = {ref: op for ref in row.missing(sweep.roots) if type(op := kernel.body[ref]) is Scan}
+        row.start_user_scans(row.missing(sweep.roots), in_tiles=bool(over or self.vector))
         row.carries = {ref: self._start_scan(row, ref, op) for ref, op in scans.items()}
         states = {ref: self._start_state(row, ref, over) for ref in sweep.reductions}
 

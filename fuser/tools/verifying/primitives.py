@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,11 @@ from fuser.graph.formulas import to_formula
 from fuser.graph.primitives import dtypes
 from fuser.graph.primitives.movement import MOVEMENT
 from fuser.groups.group import OpLoweringGroup
+from fuser.kernel.ir import Apply, Combiner, Constant
 from fuser.runtime.program.formula import evaluate
 from fuser.symbolic.sizes import is_symbolic
 from fuser.tools.verifying.judging import Precision, widened
+from fuser.torch_private import scans
 
 _LOW = (1 << 32) - 1
 
@@ -100,6 +103,37 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return left.to(wide) @ right.to(wide)
 
 
+def _grouped_product(ragged: str, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    stretches = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if ragged == "depth":
+        return torch.stack([_product(left[:, own], right[own]) for own in stretches])
+    grouped = torch.cat([_product(left[own], matrix) for own, matrix in zip(stretches, right)])
+    return torch.cat([grouped, grouped.new_zeros(len(left) - len(grouped), grouped.shape[1])])
+
+
+def _combined(combiner: Combiner, *both: Tensor) -> list[Tensor]:
+    """Floats stay in the type that they are given in, which may be wider than the kernel's."""
+    found = dict(zip(combiner.parameters, both))
+    floats = next((each.dtype for each in both if each.is_floating_point()), torch.float64)
+    for ref in combiner.kernel.needed_for(combiner.results, found.__contains__):
+        op = combiner.kernel.body[ref]
+        dtype, args = floats if op.dtype.is_floating_point else op.dtype, [found[arg] for arg in op.args]
+        if isinstance(op, Constant):
+            found[ref] = torch.full_like(both[0], op.value, dtype=dtype)
+        else:
+            found[ref] = (elementwise(op.name)(*args) if isinstance(op, Apply) else args[0]).to(dtype)
+    return [found[ref] for ref in combiner.results]
+
+
+def _history(matrix: Tensor, others: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
+    states, cell, way = attrs["states"], attrs["cell"], -1 if attrs["reverse"] else 1
+    made = [[*others[:states], *[torch.zeros_like(others[0])] * (len(cell.results) - states)]]
+    for rows in list(zip(*others[states:]))[::way]:
+        sums = torch.cat(made[-1], 1)[:, : len(matrix)] @ matrix
+        made.append(_combined(cell, *sums.chunk(attrs["sums"], 1), *made[-1][:states], *rows))
+    return torch.stack([torch.cat(each, 1) for each in made[::way]])
+
+
 def _result(
     op: str, inputs: list[Tensor], attrs: Mapping[str, Any], shape: Sequence[int], device: torch.device
 ) -> Tensor:
@@ -119,6 +153,21 @@ def _result(
             return getattr(rows, _REDUCTIONS[attrs["kind"]])(-1)
         case "contract":
             return _product(*inputs[:2])
+        case "grouped_contract":
+            return _grouped_product(attrs["ragged"], *inputs)
+        case "recurrence":
+            return _history(inputs[0], inputs[1:], attrs)
+        case "user_scan":
+            terms = [each.movedim(attrs["axes"][0], 0) for each in inputs]
+            scanned = scans.tree(functools.partial(_combined, attrs["combiner"]), terms)[attrs["part"]]
+            return scanned.movedim(0, attrs["axes"][0])
+        case "reduce_scans":
+            return getattr(inputs[0], _REDUCTIONS[attrs["kind"]])(-1)
+        case "sort":
+            (x,), (axis,), down = inputs, attrs["axes"], attrs["descending"]
+            if attrs["kind"] in ("stable", "unstable"):
+                return x.sort(dim=axis, descending=down, stable=attrs["kind"] == "stable")[attrs["part"]]
+            return x.topk(shape[axis], axis, down, attrs["kind"] == "top")[attrs["part"]]
         case "scan":
             scanned = getattr(inputs[0], f"cum{attrs['kind']}")(attrs["axes"][0])
             return scanned if isinstance(scanned, Tensor) else scanned.values

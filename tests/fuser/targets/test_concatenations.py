@@ -24,10 +24,10 @@ def test_products_need_no_kernel(target, dim):
 
 def test_a_normalisation_reads_its_rows_once_and_other_pieces_are_copied(target):
     def fn(x, y, w):
-        return torch.cat([F.layer_norm(x, x.shape[1:]), y * 2, y @ w], 1).sort().values
+        return torch.cat([F.layer_norm(x, x.shape[1:]), y * 2, y @ w], 1).logcumsumexp(-1)
 
     args = torch.randn(5, 24), torch.randn(5, 7), torch.randn(7, 3)
-    report = target.check(fn, *args, unfused=[*PRODUCTS, "aten.sort.default"])
+    report = target.check(fn, *args, unfused=[*PRODUCTS, "aten.logcumsumexp.default"])
     assert len(report.groups) == 2
     assert not any(each.results for each in launches(report))
 

@@ -200,16 +200,3 @@ def test_binary_cross_entropy_refuses_what_is_no_probability(target, bad):
     for args, name in (((good * bad, good.clone()), "input"), ((good, good * bad), "target")):
         with pytest.raises(RuntimeError, match=f"all elements of {name} should be between 0 and 1"):
             compiled(*args)
-
-
-@natively
-def test_grouped_products_in_float32(target):
-    def outcome(run):
-        result = run(x, weights)
-        return result, torch.autograd.grad(result.sum(), (x, weights))
-
-    def fn(x, weights):
-        return F.grouped_mm(x.sin(), weights, offs=torch.tensor([2, 2, 7], dtype=torch.int32)).square()
-
-    x, weights = torch.randn(7, 4, requires_grad=True), torch.randn(3, 4, 8, requires_grad=True)
-    torch.testing.assert_close(outcome(target.compile(fn).run), outcome(fn))

@@ -3,11 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 import fuser
+from fuser.aten.recurrent import loops
 
 slow = pytest.mark.slow
 on_the_cpu = pytest.mark.parametrize("target", ["native", pytest.param("ptxsim", marks=slow)], indirect=True)
@@ -47,7 +49,9 @@ LAYERS = {
 @slow
 @on_the_cpu
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers_with_a_given_state(target, name):
+@pytest.mark.parametrize("most_bytes", [loops.MOST_BYTES, 0], ids=["one kernel", "a loop"])
+def test_layers_with_a_given_state(target, name, most_bytes, monkeypatch):
+    monkeypatch.setattr(loops, "MOST_BYTES", most_bytes)
     layer, x = LAYERS[name]().double(), torch.randn(3, 3, 3, dtype=torch.float64, requires_grad=True)
     state = tree_map(lambda each: torch.randn_like(each).requires_grad_(), layer(x)[1])
     compiled = target.compile(lambda x, state: layer(x, state), products="generated")
@@ -68,7 +72,7 @@ def test_one_step_with_no_batch_and_no_gradient(fresh_dynamo):
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("kind", ["packed", "projected", "faster"])
 def test_the_model_around_a_library_call_is_compiled(fresh_dynamo, kind):
-    layer = nn.LSTM(3, 4, proj_size=2 * (kind == "projected"))
+    layer = nn.LSTM(3, 300 if kind == "faster" else 4, proj_size=2 * (kind == "projected"))
 
     def model(x):
         x = x.tanh()
@@ -109,3 +113,19 @@ def test_a_checkpointed_layer_and_a_repeated_one(fresh_dynamo):
 
     x = torch.randn(4, 2, 3, dtype=torch.float64, requires_grad=True)
     assert_close(outcome(fuser.compile(model, fullgraph=True, dynamic=False), layer, x), outcome(model, layer, x))
+
+
+@slow
+@pytest.mark.parametrize(("batch", "width"), [(1, 70), (53, 16)])
+def test_batches_and_widths_that_take_several_tiles(target, batch, width):
+    layer, x = nn.LSTM(3, width).to(target.device), torch.randn(3, batch, 3, device=target.device)
+    compiled = target.compile(lambda x: layer(x))
+    assert_close(outcome(compiled.run, layer, x)[::2], outcome(layer, layer, x)[::2], atol=1e-4, rtol=1e-4)
+
+
+@slow
+def test_an_exported_layer_needs_no_pytorch_at_any_length():
+    layer, free = nn.LSTM(3, 4, 2, bidirectional=True).eval(), {0: Dim("length", min=1), 1: Dim("batch", min=1)}
+    program = fuser.export(layer, (torch.randn(5, 2, 3),), dynamic_shapes=[free], standalone=True)
+    for x in torch.randn(1, 1, 3), torch.randn(40, 7, 3):
+        assert_close(program(x), layer(x))

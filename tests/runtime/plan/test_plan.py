@@ -318,7 +318,7 @@ def test_dependency_order_follows_priority_and_then_keeps_memory_low():
 
 def test_copies_get_streams_and_large_host_work_a_thread():
     def fn(x, table, w):
-        looked_up = table.sort().values.to("cuda", non_blocking=True)
+        looked_up = table.logcumsumexp(-1).to("cuda", non_blocking=True)
         y = (x @ w).relu() @ w
         return y + looked_up, y.cpu().exp()
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fuser.aten.importer.sources import users_line
+from fuser.aten.user_scans import SCAN
 from fuser.frontend.dynamo.derivatives.hidden_modes import hidden_in
 from fuser.frontend.dynamo.derivatives.subject import refusal
 from fuser.graph.ir import leaves
@@ -67,7 +68,7 @@ class NoConstantsMode(fakes.TorchDispatchMode):
 
     def __init__(self, mark: Any) -> None:
         super().__init__()
-        self.harmless = mark, torch.ops.aten.detach.default
+        self.harmless = mark, torch.ops.aten.detach.default, SCAN  # That one's own autograd function has run first.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if isinstance(op, fakes.HigherOrderOperator):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from fuser.aten.user_scans import scans_as_one_op
 from fuser.frontend.process import set_for_compiling
 from fuser.runtime.errors import AutogradError
 from fuser.runtime.python.autograd.gradients import is_dual
@@ -42,7 +43,7 @@ class Derived:
         if batch := batching.innermost_batch(args):
             return self._on_batches(batch)
         if batching.innermost_transform():  # `grad` or `jvp`, under which Dynamo compiles nothing
-            return self.function(*args)
+            return _uncompiled(self.function, *args)
         if running.has_dual_level() and any(duals := tuple(map(is_dual, args))):
             return self._on_duals(args, duals)
         if self.plain is None:
@@ -68,6 +69,11 @@ class Derived:
             node.register_prehook(_refuse_forward_over_reverse)
         pairs = list(zip(found[::2], found[1::2]))
         return [primal if tangent is None else forward_ad.make_dual(primal, tangent) for primal, tangent in pairs]
+
+
+def _uncompiled(function: Function, *args: Any) -> Sequence[Any]:
+    with scans_as_one_op():
+        return function(*args)
 
 
 def _mapped(function: Function, dims: Sequence[int | None], randomness: str) -> Function:
@@ -115,7 +121,12 @@ def _compiled(function: Function, dynamic: Sequence[Collection[int]], backend: C
 
     def around(code: types.CodeType, arguments: list[Any], trace: Callable[[], Any]) -> Any:
         tensors = [(each, dims) for each, dims in zip(arguments[0], dynamic) if dims]
-        with set_for_compiling(), patches.no_limit_on_compilations(), frames.dimensions_dynamic(tensors):
+        with (
+            set_for_compiling(),
+            patches.no_limit_on_compilations(),
+            frames.dimensions_dynamic(tensors),
+            scans_as_one_op(),
+        ):
             return trace()
 
     # Dynamo remembers compilations by the code object, and which sizes have changed by its name.
@@ -134,6 +145,6 @@ def _called(compiled: list[Function], function: Function, *args: Any) -> Sequenc
         warnings.warn(
             f"fuser runs a derivative or a vmap unfused, since Dynamo cannot trace it: {reason}", stacklevel=2
         )
-        compiled[0] = function
-        return function(*args)
+        compiled[0] = functools.partial(_uncompiled, function)
+        return compiled[0](*args)
     raise failure

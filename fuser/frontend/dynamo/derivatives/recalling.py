@@ -92,6 +92,6 @@ def _blank(node: fx.Node, evaluate: Evaluate) -> torch.Tensor:
 def _refuse_to_repeat(node: fx.Node) -> None:
     op = node.target
     if isinstance(op, fakes.OpOverload) and (
-        op.namespace not in ("aten", "prims") or "as_strided" in op.name() or draws(op, node.args, node.kwargs)
+        op.namespace not in ("aten", "prims", "fuser") or "as_strided" in op.name() or draws(op, node.args, node.kwargs)
     ):
         raise refusal(f"it needs a result of {op}, which forward did not save and which cannot be computed again")

@@ -31,7 +31,7 @@ _MODULES = (
 )  # fmt: skip
 _HIGHER_ORDER = (
     "cond", "while_loop", "scan", "map_impl", "autograd_function_apply", "tag_activation_checkpoint",
-    "wrap_with_set_grad_enabled", "wrap_with_autocast",
+    "wrap_with_set_grad_enabled", "wrap_with_autocast", "associative_scan",
 )  # fmt: skip
 _IMPURE = ("IMPORT_NAME", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")  # instructions
 
@@ -75,7 +75,7 @@ def pytorchs_function(function: Any) -> str:
     if isinstance(function, HigherOrderOperator):
         is_known = name in _HIGHER_ORDER
     elif isinstance(function, OpOverload | OpOverloadPacket):
-        is_known, name = str(function).startswith(("aten.", "prims.")), str(function)
+        is_known, name = str(function).startswith(("aten.", "prims.", "fuser.scan")), str(function)
     elif isinstance(function, types.FunctionType):
         is_known = (
             module in _MODULES and _is_pytorchs(function) and getattr(sys.modules[module], name, None) is function

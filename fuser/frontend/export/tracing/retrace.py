@@ -18,6 +18,7 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fuser.aten import recurrent
 from fuser.aten.importer.sources import users_line
 from fuser.aten.importer.traced_sizes import guard_ones
 from fuser.aten.tracing import written_windows
@@ -181,6 +182,8 @@ class _Neutral(fx.Interpreter):
                 return args[0].clone(memory_format=kwargs.get("memory_format", torch.contiguous_format))
             if written_windows.is_written_unfold(node):
                 return written_windows.unfolded(users_line(node), *args, **kwargs)
+            if op in RECURRENT and (results := recurrent.as_one_kernel(op, *_by_name(op, args, kwargs).values())):
+                return results
             if name.startswith("cum"):
                 refuse_boolean_scan(name, args[0], users_line(node))
             if args and loses_its_layout(name, args[0]):

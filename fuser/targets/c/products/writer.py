@@ -57,7 +57,7 @@ class PanelWriter:
                 for depth, alike in products.by_depth.items()
             }
             operands = {depth: self._operands(depth, alike) for depth, alike in products.by_depth.items()}
-            with self._each_task() as (task, rows, columns):
+            with self.each_task(products.batch) as (task, rows, columns):
                 sums = {ref: Sums(tile, Extent(0), self.pitch) for ref, tile in tiles.items()}
                 sums |= {refs[0]: self._sums_in_place(task, rows, columns, store)} if store else {}
                 for depth, alike in products.by_depth.items():
@@ -95,14 +95,14 @@ class PanelWriter:
         return found[0], found[1]
 
     @contextmanager
-    def _each_task(self) -> Iterator[tuple[BlockScope, Span, Span]]:
+    def each_task(self, batch: tuple[Axis, ...]) -> Iterator[tuple[BlockScope, Span, Span]]:
         schedule, products, build = self.schedule, self.products, self.build
         rows, columns, width = extent_of(products.rows), extent_of(products.columns), schedule.width
-        counts: dict[Axis | str, tuple[str, Size]] = {axis: (str(axis), axis.extent) for axis in products.batch}
+        counts: dict[Axis | str, tuple[str, Size]] = {axis: (str(axis), axis.extent) for axis in batch}
         counts |= {"panel": ("panel_number", ceildiv(columns, width)), "rows": ("strip", ceildiv(rows, ROWS_OF_A_TASK))}
         with build.each_run_of_points("task", counts, schedule.most_rows // ROWS_OF_A_TASK) as (digits, strips):
             task = BlockScope(self.kernel, build)
-            for axis in products.batch:
+            for axis in batch:
                 task.bind(axis, digits[axis])
             first_row = build.let("first_row", digits["rows"] * ROWS_OF_A_TASK)
             first_column = build.let("first_column", digits["panel"] * width)
@@ -114,30 +114,34 @@ class PanelWriter:
                 Span(products.columns, first_column, column_count, schedule.widest, width),
             )
 
+    def terms(self, task: BlockScope, axes: Depth) -> tuple[Expr, Expr]:
+        """Where a task's sums start and end."""
+        return Extent(0), Extent(extent_of(axes))
+
     def _multiply(
         self, task: BlockScope, rows: Span, columns: Span, axes: Depth, alike: Sequence[Product],
         lefts: Mapping[Ref, Operand], rights: Mapping[Ref, Operand], panel: Buffer, sums: Mapping[Ref, Sums],
     ) -> None:  # fmt: skip
-        build, total, block = self.build, extent_of(axes), block_of(axes)
+        build, block, (start_term, end_term) = self.build, block_of(axes), self.terms(task, axes)
         for operands, lines in ((lefts, rows), (rights, columns)):
             for operand in operands.values():
                 operand.prepare(task, lines, axes)
-        if not self.kernel.facts.less(0, total):
+        if self.kernel.groups or not self.kernel.facts.less(0, extent_of(axes)):
             with (
-                build.when(Extent(total).equals(0)),
+                build.when(end_term.equals(start_term)),
                 build.loop("row", 0, rows.length) as row,
                 build.loop("column", 0, columns.length) as column,
             ):
                 for buffer, start, pitch in (sums[product.ref] for product in alike):
                     build.write(buffer, start + row * pitch + column, Literal(0, buffer.dtype))
-        with build.loop("first_term", 0, total, block) as first:
-            depth = Span(axes, first, build.let("terms", least(Extent(total) - first, block)), block, block)
+        with build.loop("first_term", start_term, end_term, block) as first:
+            depth = Span(axes, first, build.let("terms", least(end_term - first, block)), block, block)
             packed, started = build.address(panel, Extent(0)), set[Ref]()
             for right, operand in rights.items():
                 dtype = self.kernel.body[right].dtype
                 build.add(Microkernel("pack", dtype, (packed, *operand.block(task, columns, depth), depth.length)))
                 for ref, left in ((each.ref, pair[0]) for each in alike for pair in each.pairs if pair[1] == right):
-                    adds = Literal(True, torch.bool) if ref in started else Extent(0) < first
+                    adds = Literal(True, torch.bool) if ref in started else start_term < first
                     started.add(ref)
                     with self._each_part(lefts[left], rows) as (part, skipped):
                         buffer, start, pitch = sums[ref]

@@ -27,7 +27,7 @@ from fuser.targets.triton.products.generator import DotGenerator
 def suits_a_library(kernel: KernelIR) -> bool:
     operands = [op.args for op in kernel.contracts.values()]
     is_plain = all(len(pair) == 2 and kernel.body[pair[0]].dtype in LIBRARY_TYPES for pair in operands)
-    return bool(operands) and is_plain and not kernel.walked
+    return bool(operands) and is_plain and not (kernel.walked or kernel.is_alone)
 
 
 class ChoosingGenerator(DotGenerator):

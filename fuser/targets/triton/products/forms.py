@@ -121,7 +121,8 @@ def _group_length(kernel: KernelIR, depth: tuple[Axis, ...]) -> int:
 
 class ProductForms:
     def __init__(self, kernel: KernelIR, chip: Chip) -> None:
-        self.kernel, self.chip = _without_concatenations(kernel if chip.has_float8 else _in_halves(kernel)), chip
+        kernel = kernel if chip.has_float8 else _in_halves(kernel)
+        self.kernel, self.chip = kernel if kernel.is_alone else _without_concatenations(kernel), chip
         self.products = as_products(self.kernel)
         sides = self.products.rows, self.products.columns, *self.products.by_depth
         innermost = [axes[-1] for axes in sides if axes]

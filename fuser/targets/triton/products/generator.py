@@ -20,6 +20,8 @@ from fuser.targets.triton.chain import chain
 from fuser.targets.triton.chips import Chip
 from fuser.targets.triton.printer import Dialect, print_triton
 from fuser.targets.triton.products.forms import ProductForms
+from fuser.targets.triton.products.grouped import GroupedDepthWriter, GroupedRowsWriter, choose_for_groups
+from fuser.targets.triton.products.recurrent import RecurrenceWriter, choose_for_recurrence
 from fuser.targets.triton.products.schedule import DotSchedule, choose_for_products, rivals_of
 from fuser.targets.triton.products.writer import nests_of
 from fuser.targets.triton.schedules.tileable import Tileable
@@ -35,12 +37,18 @@ class DotGenerator(CodeGenerator[DotSchedule]):
         self.indices = Tileable(self.forms.kernel, chip)
 
     def choose(self, ask: Questions) -> Sequence[DotSchedule]:
-        return choose_for_products(self.forms, self.indices, ask)
+        if self.kernel.is_recurrent:
+            return choose_for_recurrence(self.forms, self.indices, ask)
+        return (choose_for_groups if self.kernel.groups else choose_for_products)(self.forms, self.indices, ask)
 
     def rivals(self, schedule: DotSchedule) -> Sequence[DotSchedule]:
-        return rivals_of(schedule) if self.autotune else ()
+        return rivals_of(schedule) if self.autotune and not self.kernel.is_alone else ()
 
     def nests(self, schedule: DotSchedule) -> list[Nest]:
+        if self.kernel.is_recurrent:
+            return [RecurrenceWriter(schedule).whole()]
+        if groups := self.kernel.groups:
+            return [(GroupedRowsWriter if groups.ragged == "rows" else GroupedDepthWriter)(schedule).whole()]
         return nests_of(schedule)
 
     def steps(self, schedule: DotSchedule, nests: Sequence[Nest]) -> list[Step]:
@@ -51,15 +59,15 @@ class DotGenerator(CodeGenerator[DotSchedule]):
     def _step(self, schedule: DotSchedule, nest: Nest) -> Step:
         code, arguments = print_triton(nest, self.kernel.name, self.comment, self.dialect, schedule.tiling.shape.warps)
         grid = tuple(map(to_formula, [*nest.grid, 1][:2]))
-        again = _read_again(schedule) if schedule.shares == 1 else 0  # A split's programs all run at once.
+        again = _read_again(schedule) if schedule.shares == 1 and not self.kernel.is_alone else 0
         return Step(code, grid, arguments, tuple(nest.failures), folded("+", self.bytes_moved(nest), again))
 
 
 def _read_again(schedule: DotSchedule) -> Formula:
     """The operands' bytes that are read from memory again, because they do not stay in L2 from one wave to the next.
 
-    A wave is the programs that run at once. Each band of tiles takes all of the right operands, and each wave within
-    a band takes that band's part of the left ones.
+    A wave is the programs that run at once, as all of a split's do. Each band of tiles takes all of the right operands,
+    and each wave within a band takes that band's part of the left ones.
     """
     form, wave, l2_bytes = schedule.form, schedule.full_chip, schedule.chip.l2_bytes
     left, right = (sizes.total(form.operand_bytes(n, side) for n in range(len(form.loops))) for side in (0, 1))

@@ -38,12 +38,13 @@ class OperandSide:
 
     def __init__(
         self, form: ProductForm, loop: DepthLoop, block: DotBlock, side: int, lines: TileAxis,
-        placed: Callable[[int, TileAxis], OperandScope],
+        placed: Callable[[int, TileAxis], OperandScope], own_terms: tuple[Expr, Expr] | None = None,
     ) -> None:  # fmt: skip
         """`placed` makes a scope in which this side's rows or columns lie along the given lanes."""
         self.kernel, self.side, self.refs, self.checks = form.kernel, side, loop.operands(side), loop.checks[side]
         self.axes, self.group, self.depth = form.depths[loop.axes], form.group(loop.axes), extent_of(loop.axes)
-        self.is_whole = sizes.exact_quotient(self.depth, block.terms) is not None
+        self.own_terms = own_terms
+        self.is_whole = not own_terms and sizes.exact_quotient(self.depth, block.terms) is not None
         self.shared = [ref for ref in loads_of(self.kernel, self.refs) if self.axes[-1] not in self.kernel.varies[ref]]
         self.lines, self.terms = lines, [TileAxis("term", block.terms, 1 - side)]
         if self.shared:
@@ -80,7 +81,10 @@ class OperandSide:
     def _place_terms(self, scope: TileScope, first: Expr) -> Expr | None:
         let = scope.build.let
         term = let("term", first * self.group + Lane(self.terms[0]))
-        mask = None if self.is_whole else let("term_mask", term < self.depth)
+        if self.own_terms:
+            mask: Expr | None = let("term_mask", (self.own_terms[0] - 1 < term) & (term < self.own_terms[1]))
+        else:
+            mask = None if self.is_whole else let("term_mask", term < self.depth)
         if self.group == 1:
             scope.bind(self.axes[0], term, mask)
         else:

@@ -89,17 +89,18 @@ class DotWriter:
         self.build, shape = NestBuilder(self.kernel.elements), schedule.tiling.shape
         self.lanes = TileAxis("row", shape.rows, 0), TileAxis("column", shape.columns, 1)
         self.lines = self.form.rows, self.form.columns
-        self.batch: dict[Axis, Expr] = {}  # Once `_each_tile` has set them: this program's point of the batch axes,
+        self.batch: dict[Axis, Expr] = {}  # Once `each_tile` has set them: this program's point of the batch axes,
         self.starts: Sequence[Expr] = ()  # and its first row and first column.
+        self.own_terms: tuple[Expr, Expr] | None = None  # the stretch of the depth that counts, if not all of it does
 
     def whole(self) -> Nest:
-        with self._each_tile():
+        with self.each_tile():
             for piece in self._pieces(self._multiply(None)):
                 piece.finish()
         return self._nest(self.schedule.label)
 
     def share(self) -> Nest:
-        with self._each_tile() as number, self.build.parallel("share", self.schedule.shares) as share:
+        with self.each_tile() as number, self.build.parallel("share", self.schedule.shares) as share:
             for piece in self._pieces(self._multiply(share)):
                 for each, total in piece.sums.items():
                     buffer, offset, mask = self._partial(piece, each, number, share)
@@ -107,7 +108,7 @@ class DotWriter:
         return self._nest(f"{self.schedule.label}_stage0")
 
     def closing(self) -> Nest:
-        with self._each_tile() as number:
+        with self.each_tile() as number:
             for piece in self._pieces({}):
                 piece.sums = self._zeros(frozenset(piece.lanes))
                 with self.build.loop("share", 0, self.schedule.shares) as share:
@@ -123,7 +124,7 @@ class DotWriter:
     # Tiles
 
     @contextmanager
-    def _each_tile(self) -> Iterator[Expr]:
+    def each_tile(self) -> Iterator[Expr]:
         """Gives the tile's number."""
         counts: dict[Axis | None, tuple[str, Size]] = {axis: (str(axis), axis.extent) for axis in self.form.batch}
         counts[None] = "tile", sizes.mul(self.schedule.row_tiles, self.schedule.column_tiles)
@@ -152,7 +153,7 @@ class DotWriter:
         quotient = self.build.let(name, Divide(number, divisor))
         return quotient, number - quotient * divisor
 
-    def _place(self, scope: TileScope, side: int, lanes: TileAxis, skipped: int = 0) -> None:
+    def place(self, scope: TileScope, side: int, lanes: TileAxis, skipped: int = 0) -> None:
         """Give the batch axes their positions, and the rows or the columns theirs along `lanes`."""
         for axis, position in self.batch.items():
             scope.bind(axis, position)
@@ -161,7 +162,7 @@ class DotWriter:
         scope.bind(axis, position, None if is_whole else self.build.let(f"{lanes.name}_mask", position < axis.extent))
 
     def _placed(self, side: int, lanes: TileAxis) -> OperandScope:
-        self._place(scope := OperandScope(self.kernel, self.build, self.schedule.chip.has_float8), side, lanes)
+        self.place(scope := OperandScope(self.kernel, self.build, self.schedule.chip.has_float8), side, lanes)
         return scope
 
     # Sums
@@ -183,8 +184,12 @@ class DotWriter:
     def _multiply(self, share: Expr | None) -> dict[Sum, Expr]:
         sums = self._zeros(frozenset(self.lanes))
         for loop, block in zip(self.form.loops, self.schedule.tiling.blocks):
-            sides = [OperandSide(self.form, loop, block, side, self.lanes[side], self._placed) for side in (0, 1)]
-            with self._each_block(loop, block, share) as first:
+            (start, end), step = self.terms(loop, block, share), block.terms // self.form.group(loop.axes)
+            sides = [
+                OperandSide(self.form, loop, block, side, self.lanes[side], self._placed, self.own_terms)
+                for side in (0, 1)
+            ]
+            with self.build.loop("first", start, end, step, stages=block.stages) as first:
                 lefts, rights = (side.operands(first) for side in sides)
                 for pair in loop.pairs:
                     self._add_product(sums[pair.sum], pair.product, lefts[pair.left], rights[pair.right])
@@ -196,9 +201,8 @@ class DotWriter:
                 )
         return sums
 
-    @contextmanager
-    def _each_block(self, loop: DepthLoop, block: DotBlock, share: Expr | None) -> Iterator[Expr]:
-        """Gives the number of its first term, or of its first group if the terms come in groups."""
+    def terms(self, loop: DepthLoop, block: DotBlock, share: Expr | None) -> tuple[Expr, Expr]:
+        """Where a program's sums start and end, in terms, or in groups if the terms come in groups."""
         depth, step = self.form.depths[loop.axes][0].extent, block.terms // self.form.group(loop.axes)
         start, end = index(0), index(depth)
         if share is not None and loop.is_scaled:  # The first takes it all: times an infinity, parts could sum to NaN.
@@ -206,8 +210,7 @@ class DotWriter:
         elif share is not None:
             length = sizes.mul(ceildiv(ceildiv(depth, step), self.schedule.shares), step)
             start, end = share * length, least((share + 1) * length, depth)
-        with self.build.loop("first", start, end, step, stages=block.stages) as first:
-            yield first
+        return start, end
 
     # What follows the products
 
@@ -226,7 +229,7 @@ class DotWriter:
             piece = _Piece(self.kernel, self.build, self.schedule.chip.has_float8)
             piece.lanes, piece.corner, piece.sums = lanes, corner, sums
             for side in (0, 1):
-                self._place(piece, side, lanes[side], corner[side])
+                self.place(piece, side, lanes[side], corner[side])
             yield piece
 
         return cut(list(self.lanes), [0, 0], sums)

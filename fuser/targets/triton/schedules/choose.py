@@ -12,6 +12,7 @@ from fuser.loops.buckets import Questions
 from fuser.symbolic.index import extent_of
 from fuser.targets.triton.schedule import TileSchedule
 from fuser.targets.triton.schedules.columns import columns, short_columns
+from fuser.targets.triton.schedules.ordered import is_worth_stepping, sorted_rows, stepped_columns
 from fuser.targets.triton.schedules.pointwise import pointwise, transposing
 from fuser.targets.triton.schedules.rows import held_rows, long_rows
 from fuser.targets.triton.schedules.strips import CrossingKernel, nested, strips
@@ -26,6 +27,10 @@ def choose(work: Tileable, ask: Questions) -> list[TileSchedule]:
     if not kernel.reduced:
         across = crossing_axis(kernel)
         schedule = transposing(work, ask, across) if across else pointwise(work, ask)
+    elif kernel.sorts:
+        schedule = sorted_rows(work, ask)
+    elif is_worth_stepping(kernel, ask):
+        schedule = stepped_columns(work, ask)
     elif kernel.axes[-1] in kernel.reduced:
         schedule = held_rows(work, ask)
         if not schedule and (inner := regrouping.interleaved_axes(kernel)) and work.can_regroup:

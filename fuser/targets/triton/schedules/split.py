@@ -27,7 +27,7 @@ def shared_out(ask: Questions, schedule: TileSchedule, programs: Size, least: in
     length, step, few = row.axis.extent, row.block * schedule.pieces, LEAST_BLOCKS * multiprocessors - 1
     if not sweeps.sweeps_of(schedule.kernel) or ask.at_most(length, max(2 * least, 4 * row.block)):
         return schedule
-    if not ask.at_most(programs, few):
+    if schedule.kernel.user_scans or not ask.at_most(programs, few):
         return schedule
     shares = sizes.minimum(ceildiv(WAVES * multiprocessors, programs), most)
     share = sizes.mul(ceildiv(sizes.maximum(ceildiv(length, shares), least), step), step)

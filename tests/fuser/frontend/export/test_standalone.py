@@ -126,20 +126,22 @@ def test_an_op_of_last_resort_matches_eager_on_a_gpu(name, tmp_path):
 
 
 def test_compile_leaves_such_an_op_to_the_library():
-    assert "a library does it best" in str(fuser.explain(lambda x: x.topk(2), (torch.randn(3, 9),)))
+    assert "a library does it best" in str(
+        fuser.explain(lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True), (torch.randn(1, 1, 9, 9),))
+    )
 
 
 def test_a_refusal_names_each_op_with_its_line_before_anything_is_built():
     def model(x):
         y = torch.linalg.inv(x @ x)
-        return y.flatten().repeat(300).sort().values
+        return y.logcumsumexp(0)
 
     before = fuser.stats().kernels_compiled
     for target in ("cpu", "sm_90"):
         with pytest.raises(fuser.UnsupportedError, match=f"cannot be made standalone for {target}") as caught:
             fuser.export(model, (torch.eye(3),), targets=target, standalone=True)
         assert re.search(r"aten.linalg_inv_ex.default, at test_standalone.py:\d+: y = torch.linalg", str(caught.value))
-        assert "aten.sort" in str(caught.value) and "aten.mm" not in str(caught.value)
+        assert "aten.logcumsumexp" in str(caught.value) and "aten.mm" not in str(caught.value)
     with pytest.raises(fuser.UnsupportedError, match=r'(?s)aten\.mm.*With products="library"'):
         fuser.export(lambda x: x @ x, (torch.eye(3),), targets="cpu", standalone=True, products="library")
     assert fuser.stats().kernels_compiled == before

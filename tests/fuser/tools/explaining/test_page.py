@@ -17,7 +17,7 @@ def report(fresh_dynamo):
     def layers(x, w):
         for _ in range(6):
             x = (x @ w).tanh()  # </script><img src=x onerror=alert(1)>
-        return x.sort().values.softmax(1)
+        return x.logcumsumexp(-1).softmax(1)
 
     layers.__name__ = HOSTILE
     return fuser.explain(layers, (torch.randn(3, 4), torch.randn(4, 4)), dynamic=False)
@@ -33,7 +33,7 @@ def test_runs_cover_the_sequence(kinds, runs):
 
 def test_repeated_layers_are_drawn_once(report):
     drawing = draw(report.compilations[0])
-    assert [each.title for each in drawing.boxes] == ["mm", "tanh", "sort", "softmax"]
+    assert [each.title for each in drawing.boxes] == ["mm", "tanh", "logcumsumexp", "softmax"]
     assert ([each.times for each in drawing.frames], len(drawing.paths)) == ([6], 3)
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 def layer(x):
     y = (x @ x.T).relu() + 1
-    return y.sort().values
+    return y.logcumsumexp(-1)
 
 
 def double(x):
@@ -25,8 +25,8 @@ def test_the_report_says_what_fused_and_why_the_rest_did_not(wrap):
     assert text.startswith("graphs: 1, groups: 1, kernels: 1, launches: 1, unfused ops: 2\n")
     assert "1 x fn_relu_add_" in text
     assert "aten.mm.default: it is too small to be worth a kernel" in text
-    assert "a library does it best" in text
-    assert "return y.sort().values" in text
+    assert "fuser has no rule for it" in text
+    assert "return y.logcumsumexp(-1)" in text
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_function_that_cannot_be_traced_gives_the_line_and_the_cause(fn, how, 
 
 
 def test_a_long_report_fits_a_screen():
-    lines = "\n ".join(f"x = (x.sort().values * {n}.5).sum(0, keepdim=True).expand({n + 2}, -1)" for n in range(14))
+    lines = "\n ".join(f"x = (x.logcumsumexp(-1) * {n}.5).sum(0, keepdim=True).expand({n + 2}, -1)" for n in range(14))
     exec(f"def fn(x):\n {lines}\n return x", scope := {})
     text = str(fuser.explain(scope["fn"], (torch.randn(3, 4),), dynamic=False, target="interpreter")).splitlines()
     assert 20 < len(text) <= 40

@@ -296,5 +296,7 @@ def test_no_activation_outlives_it():
         gc.collect()
         return sum(type(each) is torch.Tensor and each.shape == (37, 3) for each in gc.get_objects())
 
-    assert fuser.verify(lambda x: x.exp().sort().values + 1, (torch.randn(37, 3),), dynamic=False).ok
+    assert fuser.verify(
+        lambda x: x.exp().kthvalue(2).values + x.topk(2).values.sum(1), (torch.randn(37, 3),), dynamic=False
+    ).ok
     assert count() == 0
