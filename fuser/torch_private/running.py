@@ -247,11 +247,12 @@ def is_hooked(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
-def keep_hooks_in(tensor: Any, hooks: dict[int, Any]) -> None:
-    """`register_hook` will add to this dict, which it would otherwise make for itself. The tensor is not a leaf."""
+def keep_hooks_in(tensor: Any, hooks: dict[int, Any]) -> dict[int, Any] | None:
+    """`register_hook` will add to this dict, which it would otherwise make for itself. It returns the dict in use."""
     if tensor._backward_hooks is None and tensor.grad_fn is not None:
         tensor._backward_hooks = hooks
         tensor.grad_fn._register_hook_dict(tensor)
+    return tensor._backward_hooks
 
 
 def keeps_graph() -> bool:

@@ -49,6 +49,7 @@ class Gradients:
     shares: tuple[int, ...] = ()  # a bit for each result that goes through an op with saved tensors as this one does
     needs: tuple[int, ...] = ()  # a bit for each saved tensor that its backward program may read
     unsaved: tuple[int, ...] = ()  # the inputs that forward leaves as they are, and that backward does not have
+    read: tuple[int, ...] = ()  # those of `of_results` that eager's backward pass may read
 
 
 class Higher(Protocol):
@@ -57,8 +58,11 @@ class Higher(Protocol):
     def hold(self, inputs: Sequence[Any]) -> Any:
         """What a call's node must keep for that."""
 
-    def backward(self, held: Any, saved: Sequence[Any], given: Mapping[int, Any]) -> Mapping[int, Any]:
-        """`saved` is as a backward program takes it. The gradients are by the positions of outputs, and of inputs."""
+    def backward(self, node: Any, saved: Sequence[Any], given: Mapping[int, Any]) -> Mapping[int, Any]:
+        """`saved` is as a backward program takes it. The gradients are by the positions of outputs, and of inputs.
+
+        The call's node has that as `held`, and any `results.Returned` in the dict `returned`.
+        """
 
 
 def refuse_tangents(values: Sequence[Any]) -> None:

@@ -8,22 +8,49 @@ from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from fuser.runtime.errors import AutogradError
 from fuser.runtime.python.autograd import independent_results, inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients
 from fuser.torch_private import running
 
 
-def separated(
+class Returned:
+    """A result that eager's backward pass reads, and that a higher derivative must therefore lead back to."""
+
+    def __init__(self, result: torch.Tensor) -> None:
+        self.reference, self.version = weakref.ref(result), running.version_of(result)
+        self.hooks = running.keep_hooks_in(result, collections.OrderedDict())
+
+    def if_watchable(self) -> torch.Tensor | None:
+        """None if nothing can look at its gradient any more. A hook outlives its tensor, and so still could."""
+        if (result := self.reference()) is None and self.hooks:
+            raise AutogradError(
+                "fuser cannot show a higher derivative to a hook on a compiled result that has been freed. "
+                "Keep a reference to the result until the backward pass with create_graph=True"
+            )
+        return result if result is not None and running.version_of(result) == self.version else None
+
+
+def handed_over(
     plan: Gradients, backward: Backward, saved_by: inner_results.SavedBy, made: Sequence[Any]
 ) -> Sequence[Any]:
-    """`made` are the results of the graph's node."""
-    if (node := made[plan.of_results[0]].grad_fn) is None:
+    """What the caller gets for `made`, the results of the graph's node."""
+    if not (plan.read or len(plan.of_results) > 1) or (node := made[plan.of_results[0]].grad_fn) is None:
         return made
+    results = _separated(node, plan, backward, saved_by, made) if len(plan.of_results) > 1 else made
+    node.returned = {position: Returned(results[position]) for position in plan.read}
+    return results
+
+
+def _separated(
+    node: Any, plan: Gradients, backward: Backward, saved_by: inner_results.SavedBy, made: Sequence[Any]
+) -> Sequence[Any]:
     results = list(made)
     if plan.shares:
         inner_results.share_saved_tensors(node)

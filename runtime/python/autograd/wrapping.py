@@ -15,7 +15,7 @@ from fuser.runtime.errors import AutogradError
 from fuser.runtime.program.records import Program
 from fuser.runtime.python.autograd import inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Higher, Runner, is_plain_backward, run_backward
-from fuser.runtime.python.autograd.results import separated
+from fuser.runtime.python.autograd.results import handed_over
 from fuser.torch_private import running
 
 
@@ -122,7 +122,7 @@ def _with_gradients(
             if not is_plain_backward(gradients):
                 inner_results.take_complete(ctx)
                 present = {position: each for position, each in zip(plan.of_results, gradients) if each is not None}
-                return None, None, *map(higher.backward(ctx.held, saved, present).get, plan.of_inputs)
+                return None, None, *map(higher.backward(ctx, saved, present).get, plan.of_inputs)
             outputs = run_backward(backward, saved, gradients, inner_results.take_complete(ctx) if plan.levels else 0)
             return None, None, *(outputs[position] for position in plan.of_inputs)
 
@@ -131,6 +131,6 @@ def _with_gradients(
             with torch.enable_grad():  # as the traced code did
                 return run(inputs)
         results = Fuser.apply(inputs, hold(inputs), *[inputs[position] for position in plan.of_inputs])
-        return separated(plan, backward, _saved_by, results) if len(plan.of_results) > 1 else results
+        return handed_over(plan, backward, _saved_by, results)
 
     return run

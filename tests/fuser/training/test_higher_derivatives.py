@@ -210,6 +210,44 @@ class PartlyConstant(Cube):
         return gradient * slope
 
 
+frozen = torch.no_grad
+
+
+class UnderAnAlias(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        with frozen():
+            slope = 3 * ctx.saved_tensors[0] ** 2
+        return gradient * slope
+
+
+@pytest.mark.parametrize("more", [0, pytest.param(1, marks=slow)])
+def test_a_result_s_own_gradient_has_its_part_of_a_second_derivative(more):
+    def fn(x):
+        return (x * 2).tanh(), *[x.exp()] * more
+
+    def seen_through(run):
+        y, hooked = run(x)[0], []
+        (slope,) = grad(y.sum(), x, create_graph=True)
+        y.register_hook(lambda gradient: hooked.append(gradient) or gradient.clamp(-0.5, 0.5))
+        loss = slope.square().sum() + y.sum()
+        return grad(loss, y, retain_graph=True), grad(loss, x), hooked
+
+    (x,) = leaves((5,))
+    torch.testing.assert_close(seen_through(fuser.compile(fn, dynamic=False)), seen_through(fn))
+
+
+@slow
+def test_a_hook_on_a_freed_result_is_refused():
+    (x,) = leaves((5,))
+    y = fuser.compile(lambda x: (x.sin() * 2).exp(), dynamic=False)(x)
+    y.register_hook(lambda gradient: gradient)
+    total = y.sum()
+    del y
+    with pytest.raises(RuntimeError, match="Keep a reference to the result"):
+        grad(total, x, create_graph=True)
+
+
 def test_a_custom_function_s_own_backward_is_differentiated():
     check(lambda x: Cube.apply(x * 0.5), leaves((5,)))
 
@@ -219,6 +257,7 @@ def test_a_custom_function_s_own_backward_is_differentiated():
     [
         (lambda x: Once.apply(x), "once_differentiable"),
         (lambda x: PartlyConstant.apply(x), "backward uses no_grad"),
+        pytest.param(lambda x: UnderAnAlias.apply(x), "backward uses frozen", marks=slow),
         (lambda x: F.scaled_dot_product_attention(x, x, x), "derivative for .* is not implemented"),
         pytest.param(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "the op cond", marks=slow),
     ],

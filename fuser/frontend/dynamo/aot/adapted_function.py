@@ -14,7 +14,7 @@ import torch
 
 from fuser.runtime.python.autograd import inner_results
 from fuser.runtime.python.autograd.gradients import Backward, Gradients, Higher, Runner, is_plain_backward, run_backward
-from fuser.runtime.python.autograd.results import separated
+from fuser.runtime.python.autograd.results import handed_over
 from fuser.torch_private import autograd_function, running
 
 Apply = Callable[..., Sequence[Any]]
@@ -33,7 +33,7 @@ def adapted(apply: Apply, plan: Gradients | None, backward: Backward | None, hig
         results = apply(*inputs)
         if node := results[plan.of_results[0]].grad_fn:
             node.held = higher.hold(inputs)
-        return separated(plan, backward, autograd_function.saved_by, results) if len(plan.of_results) > 1 else results
+        return handed_over(plan, backward, autograd_function.saved_by, results)
 
     return call
 
@@ -52,7 +52,7 @@ def _backward(higher: Higher, original: Callable[..., Any], ctx: Any, *given: An
     if not is_plain_backward(gradients):
         inner_results.take_complete(ctx)
         present = {position: each for position, each in enumerate(gradients) if each is not None}
-        found = higher.backward(getattr(ctx, "held", None), autograd_function.saved_by(ctx), present)
+        found = higher.backward(ctx, autograd_function.saved_by(ctx), present)
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
     gradients[:] = map(running.without_subclass, gradients)
     of_inputs = original(ctx, gradients) if is_one_list else original(ctx, *gradients)

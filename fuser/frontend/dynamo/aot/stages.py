@@ -26,7 +26,7 @@ from fuser.frontend.dynamo.corrections import seeded_blocks
 from fuser.frontend.dynamo.corrections.first import correct
 from fuser.frontend.dynamo.corrections.refused_writes import refuse_writes
 from fuser.frontend.dynamo.derivatives.asking import HigherDerivatives, NoHigherDerivatives
-from fuser.frontend.dynamo.derivatives.names import input_name, named_values
+from fuser.frontend.dynamo.derivatives.names import input_name, named_values, results_read
 from fuser.frontend.dynamo.derivatives.subject import Interface, Subject
 from fuser.frontend.dynamo.describing.graphs import is_plain
 from fuser.frontend.dynamo.repeats import stamping
@@ -155,6 +155,7 @@ class _Stages:
         self.run_forward: Runner | None = None
         self.run_backward: Backward | None = None
         self.recall: Recall | None = None
+        self.results_read: set[int] = set()
         self.subject, self.inputs = Subject(module, self.recall_with_examples, options, backend), inputs
         self.higher: Higher = NoHigherDerivatives("PyTorch has split its forward and backward passes itself")
         self.compilations: list[Compilation] = []  # held until they are stored in the cache
@@ -175,7 +176,7 @@ class _Stages:
             guard_ones(aten)
             self.common_bases = aot_autograd.common_bases(aten)
         importer = Importer(aten, DEVICES, labels, self.options)
-        importer.b.keeps_attention = self.chooses_attention
+        importer.b.keeps_attention, importer.b.may_guard = self.chooses_attention, not is_backward
         self.examples = importer.b.examples
         return importer
 
@@ -230,6 +231,7 @@ class _Stages:
         self.halves = split_joint(imported, self.options, importer.b.examples)
         self.whole = self.backward_graph(joint, self.halves.backward, results, self.halves.sums)
         self.recall = recall_of(self.halves, named_values(importer))
+        self.results_read = results_read(joint.graph, results)
         self.has_subclasses = autograd_function.has_subclasses(joint.graph)
         return stand_ins(importer, self.halves, results)
 
@@ -260,6 +262,8 @@ class _Stages:
                 self.whole = replace(self.whole, totals=by_place)
                 shares, needs = independence(self.whole, len(self.halves.symbols), len(self.halves.tensors))
                 self.plan = replace(self.plan, levels=self.whole.levels(), shares=shares, needs=needs)
+                read = {position + updates for position in self.results_read}.intersection(self.plan.of_results)
+                self.plan = replace(self.plan, read=tuple(sorted(read)))
             self.run_backward = self.lazy_backward(self.whole)
             self.higher = self.higher_derivatives(len(examples) - forward_metadata.tokens())
         self.inputs = ()

@@ -23,12 +23,14 @@ class HigherDerivatives:
         self.hold = self.holder.hold
         self.passes: Any = None
 
-    def backward(self, held: HeldInputs, saved: Sequence[Any], given: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+    def backward(self, node: Any, saved: Sequence[Any], given: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
         from fuser.frontend.dynamo.derivatives import passes
 
         self.passes = self.passes or passes.passes_of(self.subject, self.outputs, self.holder.differentiable)
+        held = node.held
         numbers, ends = self.holder.numbers(held), self.holder.gradient_ends(held)
-        return passes.backward(self.passes, numbers, ends, saved, functools.partial(self._input_at, held), given)
+        input_at = functools.partial(self._input_at, held)
+        return passes.backward(self.passes, numbers, ends, saved, input_at, getattr(node, "returned", {}), given)
 
     def _input_at(self, held: HeldInputs, position: int) -> Tensor:
         if (tensor := self.holder.value(held, position)) is None:
@@ -47,5 +49,5 @@ class NoHigherDerivatives:
     def hold(self, inputs: Sequence[Any]) -> None:
         return None
 
-    def backward(self, held: None, saved: Sequence[Any], given: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+    def backward(self, node: Any, saved: Sequence[Any], given: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
         raise refusal(self.reason)

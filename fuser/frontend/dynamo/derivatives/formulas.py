@@ -69,7 +69,7 @@ class BackwardPass:
 
     def __init__(self, traced: TracedPass) -> None:
         self.module, nodes = traced.module, list(traced.module.graph.nodes)
-        self.differentiable = traced.differentiable
+        self.differentiable, self.outputs = traced.differentiable, traced.outputs
         marks = [node for node in nodes if node.target is MARK]
         last = max(mark for mark in marks if mark.args[1] != OF_INPUT)  # A lazy conjugate is copied before its mark.
         self.forward = [node for node in nodes[: nodes.index(last)] if node.target is not MARK]

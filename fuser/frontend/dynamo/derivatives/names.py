@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch import fx
 from fuser.aten.importer.buffers import Traced
 from fuser.aten.importer.importer import Importer
 from fuser.aten.importer.joint_graph import phase_of
-from fuser.graph.ir import Phase, Value
+from fuser.graph.ir import Phase, Value, leaves
 from fuser.torch_private import aot_autograd, fakes, operators
 
 # Whether a reshape is a view or a copy, and how often a tensor is detached, varies between tracings.
@@ -36,12 +36,32 @@ def keeps_elements(node: fx.Node) -> bool:
     return name in _KEEP_ELEMENTS and overload != "dtype"
 
 
-def named_values(importer: Importer) -> Iterator[tuple[str, Value, bool]]:
-    """What the tensors of an imported joint graph's forward pass have become, as `recall_of` takes them."""
-    nodes, late = [each for each in importer.module.graph.nodes if not aot_autograd.is_a_token(each)], set[fx.Node]()
+def _of_backward(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    late = set[fx.Node]()
     for node in nodes:
         if phase_of(node) is Phase.BACKWARD or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
+    return late
+
+
+def results_read(joint: fx.Graph, count: int) -> set[int]:
+    """Those of a joint graph's first `count` outputs whose elements its backward pass reads."""
+
+    def source(node: fx.Node) -> fx.Node:
+        while keeps_elements(node):
+            node = node.all_input_nodes[0]
+        return node
+
+    late = _of_backward(node for node in joint.nodes if node.op != "output")
+    read = {source(each) for node in late for each in node.all_input_nodes}
+    results = list(leaves(joint.output_node().args))[:count]
+    return {position for position, each in enumerate(results) if isinstance(each, fx.Node) and source(each) in read}
+
+
+def named_values(importer: Importer) -> Iterator[tuple[str, Value, bool]]:
+    """What the tensors of an imported joint graph's forward pass have become, as `recall_of` takes them."""
+    nodes = [each for each in importer.module.graph.nodes if not aot_autograd.is_a_token(each)]
+    late = _of_backward(nodes)
     for node, name in names_of([each for each in nodes if each not in late]).items():
         if isinstance(traced := importer.values.get(node), Traced):
             is_read = not late.isdisjoint(node.users)

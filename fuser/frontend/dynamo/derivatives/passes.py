@@ -23,6 +23,7 @@ from fuser.frontend.dynamo.derivatives.tracing import OF_OUTPUT, OF_RECALLED, RE
 from fuser.frontend.dynamo.to_aten import corrected
 from fuser.frontend.process import set_for_compiling
 from fuser.runtime.python.autograd.gradients import plain_gradient
+from fuser.runtime.python.autograd.results import Returned
 from fuser.torch_private import batching, running
 from fuser.torch_private.retracing import BySizes, Retracing
 
@@ -52,6 +53,7 @@ class Passes:
         self.subject, self.answers = subject, dict[Question, BySizes[_Answer]]()
         needed = traced.needed()
         self.differentiable, self.sources = traced.differentiable, traced.sources(list(needed))
+        self.outputs = {number: position for number, position in traced.outputs.items() if needed.get(number)}
         for number, is_read in needed.items():
             if number < 0 and is_read and not self.sources[number].isdisjoint(everything.inputs):
                 raise refusal("a backward function reads a tensor that it did not save with save_for_backward")
@@ -75,10 +77,18 @@ class Invocation:
     numbers: Numbers
     ends: Mapping[int, Tensor]  # by the position of an input: see `running.gradient_end`
 
-    def recalled(self, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """`values`, as results of a node that leads to the inputs."""
+    def recalled(self, values: Mapping[int, Tensor], results: Mapping[int, Tensor | None]) -> dict[int, Tensor]:
+        """`values`, as results of a node that leads to the inputs.
+
+        One that the caller has among its `results` leads to that instead, as in eager, where a hook on it can look.
+        """
         with batching.transforms_left():
-            return dict(zip(values, FuserRecalled.apply(self, values, *self.ends.values())))
+            held = {
+                number: _InPlaceOf.apply(values[number].detach(), x) for number, x in results.items() if x is not None
+            }
+            others = {number: each for number, each in values.items() if number not in held}
+            made = FuserRecalled.apply(self, others, held, *self.ends.values()) if others else ()
+        return dict(zip(others, made)) | held
 
     def wanted(self, among: Iterable[int]) -> list[int]:
         """The inputs whose gradients the running backward pass will use."""
@@ -114,10 +124,26 @@ def _is_wanted(end: Tensor) -> bool:
     return bool(call.wanted(call.passes.sources[node.numbers[place]]))
 
 
+class _InPlaceOf(torch.autograd.Function):
+    """A tensor with the first operand's values, whose gradient goes to the second."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, result: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return values.detach()
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        return None, gradient
+
+
 class FuserRecalled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Invocation, values: Mapping[int, Tensor], *ends: Tensor) -> tuple[Tensor, ...]:
-        ctx.invocation, ctx.numbers = call, list(values)
+    def forward(
+        ctx: Any, call: Invocation, values: Mapping[int, Tensor], held: Mapping[int, Tensor], *ends: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.invocation, ctx.numbers, ctx.held = call, list(values), held
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(each for i, each in values.items() if i not in call.passes.differentiable))
         ctx.save_for_backward(*values.values())
@@ -128,8 +154,8 @@ class FuserRecalled(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         call = ctx.invocation
         given = {i: each for i, each in zip(ctx.numbers, gradients) if each is not None}
-        found = call.backward(OF_RECALLED, given, dict(zip(ctx.numbers, ctx.saved_tensors)))
-        return None, None, *map(found.get, call.ends)
+        found = call.backward(OF_RECALLED, given, dict(zip(ctx.numbers, ctx.saved_tensors)) | ctx.held)
+        return None, None, None, *map(found.get, call.ends)
 
 
 def passes_of(subject: Subject, outputs: Collection[int], inputs: Collection[int]) -> BySizes[Passes]:
@@ -143,6 +169,7 @@ def backward(
     ends: Mapping[int, Tensor],
     saved: Sequence[Any],
     input_at: Callable[[int], Tensor],
+    returned: Mapping[int, Returned],
     given: Mapping[int, Tensor],
 ) -> dict[int, Tensor]:
     """What the graph's own node does in place of its backward program."""
@@ -150,4 +177,7 @@ def backward(
         passes, sizes = found.find(numbers)
         values = passes.recall(saved, input_at, functools.partial(sizes.evaluate, numbers))
     call = Invocation(passes, numbers, ends)
-    return call.backward(OF_OUTPUT, given, call.recalled(values) if values and torch.is_grad_enabled() else values)
+    if values and torch.is_grad_enabled():
+        results = {number: returned[at].if_watchable() for number, at in passes.outputs.items() if at in returned}
+        values = call.recalled(values, results)
+    return call.backward(OF_OUTPUT, given, values)

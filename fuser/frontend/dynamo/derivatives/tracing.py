@@ -42,6 +42,7 @@ class Question(NamedTuple):
 class TracedPass(NamedTuple):
     module: fx.GraphModule
     differentiable: frozenset[int]  # the recalled tensors that need a gradient
+    outputs: Mapping[int, int]  # for each recalled tensor that is an output itself, its position among those
 
 
 class _Traced(Exception):
@@ -60,7 +61,7 @@ def trace_pass(module: fx.GraphModule, examples: Sequence[Any], interface: Inter
         with state.restored_on_failure(module), patches.effects_without_tokens():
             trace_to_aten(fakes.lazy_module(graph), examples, stop, stop, stop, table)
     except _Traced as traced:
-        return TracedPass(traced.args[0], steps.differentiable)
+        return TracedPass(traced.args[0], steps.differentiable, steps.outputs)
     raise AssertionError("AOTAutograd has traced nothing")
 
 
@@ -70,6 +71,7 @@ class _BothPasses:
     def __init__(self, module: fx.GraphModule, interface: Interface, question: Question) -> None:
         self.module, self.interface, self.question = module, interface, question
         self.is_in_backward, self.differentiable = False, frozenset[int]()
+        self.outputs: dict[int, int] = {}
 
     def in_forward(self, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return NotImplemented if self.is_in_backward else decomposition(*args, **kwargs)
@@ -82,6 +84,8 @@ class _BothPasses:
             outputs = self.interface.outputs(copies, EagerInterpreter(self.module).run(*copies))
         self.is_in_backward = True
         self.differentiable = frozenset(i for i, each in enumerate(saved.tensors) if each.requires_grad)
+        positions = {id(each): position for position, each in enumerate(outputs)}
+        self.outputs = {i: positions[id(x)] for i, x in enumerate(saved.tensors) if id(x) in positions and x.grad_fn}
 
         # All are marked and returned, so that forward keeps the same nodes whatever the question is.
         of_outputs, of_recalled = _marks(dict(enumerate(outputs)), OF_OUTPUT), saved.gradients()
