@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -150,13 +151,38 @@ def checked(name: str, module: nn.Module, loss: Loss) -> Callable[[], Any]:
     return run
 
 
+def counted(module: nn.Module, loss: Loss) -> str:
+    """What the compiled parts of a step would launch and move on an H100. The kernels are built, and are not run."""
+    import ptxsim
+
+    import fuser
+    from fuser.tools.profiles import _spans
+
+    run = partial(step, module, loss, fuser.compile(module, target="triton"))
+    with ptxsim.device(arch=90), mock.patch("ptxsim.driver.Launcher.__call__") as launch:
+        run()
+        launch.reset_mock()
+        with fuser.profile() as trace:
+            run()
+    spans = list(_spans(trace._samples))
+    calls = [each for each in spans if each.kind == "unfused" and each.bytes]
+    moved = [sum(each.bytes for each in some) / 1e6 for some in ([x for x in spans if x.kind == "kernel"], calls)]
+    return f"{launch.call_count} launches of {moved[0]:.1f} MB, and {len(calls)} library calls of {moved[1]:.1f} MB"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", type=lambda text: text.split(","), default="eager,inductor,fuser")
     parser.add_argument("-k", default="", metavar="SUBSTR")
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--json", type=Path, metavar="OUT")
+    parser.add_argument("--counts", action="store_true", help="count launches and bytes for sm_90, and time nothing")
     opts = parser.parse_args()
+    if opts.counts:
+        sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+        for job in (job for job in JOBS if opts.k in job.__name__):
+            print(f"{job.__name__:16}", counted(*job()), flush=True)
+        return 0
     keep_freed_memory()
     print(f"{torch.get_num_threads()} threads, ms", *(f"{name:>10}" for name in opts.backends), sep="\t")
     rows = {}
