@@ -2,11 +2,12 @@
 
     python tests/conformance/derivatives.py -k 'norm|softmax' [--shard 0/2] [--dynamic]
 
-Eager's own derivatives of these samples pass `gradgradcheck` in PyTorch's test suite, so agreeing with them implies it.
+The compiled op must also pass `gradcheck` and `gradgradcheck`, in their fast mode, wherever eager's does.
 One sample is drawn for each op. Random ops are skipped, as are those that have no second derivative in eager.
 """
 
 import argparse
+import functools
 import random
 import re
 import sys
@@ -22,6 +23,8 @@ from cases.run import tensors
 from conformance.run import shard
 from conformance.samples import operators
 from performance.checkout import use_checkout
+from torch.autograd import gradcheck, gradgradcheck
+from torch.utils._pytree import tree_flatten
 
 import fuser
 
@@ -40,6 +43,27 @@ def derivatives(fn, args, kwargs):
     return found
 
 
+def numerical_checks(info, op, call):
+    """Functions that raise unless they pass."""
+    flat, structure = tree_flatten(call)
+    places = [place for place, each in enumerate(flat) if torch.is_tensor(each) and each.requires_grad]
+
+    def of_inputs(*inputs):
+        given = dict(zip(places, inputs))
+        args, kwargs = structure.unflatten([given.get(place, each) for place, each in enumerate(flat)])
+        return tuple(tensors(info.gradcheck_wrapper(op, *args, **kwargs)))
+
+    inputs, how = [flat[place] for place in places], {"fast_mode": True, "nondet_tol": info.gradcheck_nondet_tol}
+    return [functools.partial(check, of_inputs, inputs, **how) for check in (gradcheck, gradgradcheck)]
+
+
+def passes(check):
+    try:
+        return check()
+    except Exception:
+        return False
+
+
 def outcome(info, dynamic):
     torch.manual_seed(0)
     samples = [each for each in info.sample_inputs("cpu", torch.float64, True) if tensors(each.input)]
@@ -54,8 +78,11 @@ def outcome(info, dynamic):
         return "skipped", ""
     torch.compiler.reset()
     try:
-        got = derivatives(fuser.compile(lambda *args, **kwargs: info.op(*args, **kwargs), dynamic=dynamic), *call)
-        torch.testing.assert_close(got, want, equal_nan=True, check_layout=False)
+        compiled = fuser.compile(lambda *args, **kwargs: info.op(*args, **kwargs), dynamic=dynamic)
+        torch.testing.assert_close(derivatives(compiled, *call), want, equal_nan=True, check_layout=False)
+        for ours, eagers in zip(numerical_checks(info, compiled, call), numerical_checks(info, info.op, call)):
+            if passes(eagers):
+                ours()
     except Exception as error:
         kind = "refused" if isinstance(error, fuser.UnsupportedError) else "wrong"
         return kind, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

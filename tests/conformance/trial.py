@@ -30,8 +30,9 @@ def observe(op, calls, compile=lambda fn: fn):
 
 def _in_float64(op, sample):
     def widened(leaf):
-        if isinstance(leaf, Tensor) and leaf.is_floating_point():
-            return leaf.detach().double().requires_grad_(leaf.requires_grad)
+        if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+            wide = torch.complex128 if leaf.is_complex() else torch.float64
+            return leaf.detach().to(wide).requires_grad_(leaf.requires_grad)
         return torch.float64 if leaf is sample.dtype and leaf.is_floating_point else leaf
 
     with contextlib.suppress(Exception):

@@ -55,4 +55,5 @@ def in_memory(b: Emitter, x: Value, strides: tuple[int] | None = None) -> Value:
     """A buffer, or a transpose of one. It is for an operand that a kernel reads again and again."""
     if x.node and x.op == "permute":
         return b.permute(in_memory(b, x.node.inputs[0]), x.node.attrs["axes"])
-    return x if x.is_buffer and strides in (None, x.strides) else b.store(x, strides or dense_strides(x))
+    is_as_wanted = x.is_buffer and strides in (None, x.strides) and 0 not in (x.strides or ())
+    return x if is_as_wanted else b.store(x, strides or dense_strides(x))

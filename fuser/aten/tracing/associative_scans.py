@@ -81,7 +81,7 @@ def for_every_length(trace: Callable[[], T]) -> T:
                 scans_as_one_op(),
             ):
                 return trace()
-        except (frames.UncapturedHigherOrderOpError, frames.TorchDynamoException):
-            if not taken:
+        except (frames.UncapturedHigherOrderOpError, frames.TorchDynamoException) as error:
+            if not taken or isinstance(error, frames.BackendCompilerFailed):
                 raise
             ways.remove(taken[-1])

@@ -156,7 +156,8 @@ class TaskWriter(NestWriter[LaneScope]):
         row.carries = {ref: self._start_scan(row, ref, op) for ref in needed if type(op := kernel.body[ref]) is Scan}
         row.start_user_scans(needed)
         (self._down_columns if self.column else self._along_row)(row, sweep, stored, totals)
-        self.filled.update(self.kept.keys() & set(needed))
+        if sweeps.end_of(kernel, sweep) is None:
+            self.filled.update(self.kept.keys() & set(needed))
         for ref in sweep.sorts:
             self._sort(row, ref, kernel.sorts[ref])
         return totals

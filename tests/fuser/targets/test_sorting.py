@@ -100,6 +100,15 @@ def test_a_top_is_not_read_past_its_end(target):
     target.check(fn, torch.randn(8, 16), torch.randn(8, 2))
 
 
+@slow
+def test_a_sweep_over_a_top_leaves_no_half_kept_row(target):
+    def fn(x):
+        weights = (x.sin() * x.cos()).tanh().exp().log1p()
+        return weights / (x.topk(3).values.abs() * weights[:, :3]).sum(1, keepdim=True)
+
+    target.check(fn, torch.randn(4, 70))
+
+
 def test_too_many_is_eager_s_error():
     with pytest.raises(RuntimeError, match=r"out of range|not in range"):
         fuser.compile(lambda x: x.topk(5))(torch.randn(3, 4))
