@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fuser.aten.user_scans import scans_as_one_op
+from fuser.aten.user_scans import generic_scans_as_one_op, scans_as_one_op
 from fuser.torch_private import batching, fakes, frames, patches, running, scans
 
 T = TypeVar("T")
@@ -56,6 +57,17 @@ def _can_be_one_op(combine_fn: None, xs: Any, dim: Any, reverse: Any = False, co
         return False
     lengths = {fakes.example_size(each.shape[dim % terms[0].dim()]) for each in terms}
     return len(lengths) == 1 and lengths.pop() > 1 and not batching.innermost_transform()
+
+
+@contextmanager
+def exported_for_every_length() -> Iterator[None]:
+    """An export runs the model's Python, but has Dynamo trace the inside of each branch and loop."""
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return scans.scan_as_an_op if _can_be_one_op(*args, **kwargs) else None
+
+    with generic_scans_as_one_op(), patches.functions_replaced({scans.associative_scan: choose}):
+        yield
 
 
 def for_every_length(trace: Callable[[], T]) -> T:

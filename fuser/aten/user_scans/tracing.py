@@ -25,26 +25,32 @@ def generic_scans_as_one_op() -> AbstractContextManager[None]:
     def scan(tree: Callable[..., Any], batched: Any, terms: Sequence[Tensor], **others: Any) -> Any:
         is_plain = len({(each.dim(), fakes.example_size(each.shape[0])) for each in terms}) == 1
         if is_plain and fakes.example_size(terms[0].shape[0]) and _broadcast_together(terms):
-            rows = [each.new_empty(each.shape[1:]) for each in [*terms] * 2]
-            if recipe := recipe_of(scans.of_single_rows(batched), rows):
-                return _as_one_op(recipe, terms, terms)
+            recipe = recipe_of(scans.of_single_rows(batched), _rows_like(terms))
+            return _as_one_op(recipe, terms, terms) if recipe else tree(batched, terms, **others)
         return tree(batched, terms, **others)
 
     return patches.trees_of_scans_traced(scan)
 
 
-def _recipe(combine: fx.GraphModule, terms: Sequence[Tensor], captured: Sequence[Any]) -> Recipe | None:
+def _recipe(combine: Callable[..., Any], terms: Sequence[Tensor], captured: Sequence[Any]) -> Recipe | None:
     def with_captured_terms(*both: Tensor) -> list[Tensor]:
         """Each captured tensor is one more term, which is the same at every step."""
         later = both[len(both) // 2 :]
         others = iter(later[count:])
-        given = [next(others) if torch.is_tensor(each) else None for each in captured]
+        given = [next(others) if torch.is_tensor(each) else each for each in captured]
         return [*leaves(combine(*both[:count], *later[:count], *given)), *later[count:]]
 
-    count, like = len(terms), [*terms, *(each for each in captured if torch.is_tensor(each))] * 2
+    count, tensors = len(terms), [each for each in captured if torch.is_tensor(each)]
+    if not isinstance(combine, fx.GraphModule):  # In an export, which has no gradients
+        return recipe_of(with_captured_terms, _rows_like([*terms, *(each[None] for each in tensors)]))
+    like = [*terms, *tensors] * 2
     with fakes.as_in_eager():
         given = [torch.empty([2] * bool(each.dim()), dtype=each.dtype, device="meta") for each in like]
         return recipe_of(with_captured_terms, given) if _is_only_of_tensors(combine) else None
+
+
+def _rows_like(terms: Sequence[Tensor]) -> list[Tensor]:
+    return [each.new_empty(each.shape[1:]) for each in [*terms] * 2]
 
 
 def _is_only_of_tensors(combine: fx.GraphModule) -> bool:
@@ -58,8 +64,8 @@ def _is_only_of_tensors(combine: fx.GraphModule) -> bool:
     return True
 
 
-def _scanned(combine: fx.GraphModule, terms: Sequence[Tensor], captured: Sequence[Any]) -> list[Tensor]:
-    recipe = _recipe(combine, terms, captured) if isinstance(combine, fx.GraphModule) else None
+def _scanned(combine: Callable[..., Any], terms: Sequence[Tensor], captured: Sequence[Any]) -> list[Tensor]:
+    recipe = _recipe(combine, terms, captured)
     every = [*terms, *(each.unsqueeze(0) for each in captured if torch.is_tensor(each))]
     rank = max(each.dim() for each in every)
     aligned = [each.reshape(each.shape[0], *[1] * (rank - each.dim()), *each.shape[1:]) for each in every]

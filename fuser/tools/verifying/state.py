@@ -17,7 +17,7 @@ from fuser.graph.ir import leaves
 from fuser.runtime.errors import UsageError
 from fuser.tools.verifying.objects import reachable, restorer
 from fuser.torch_private.context import set_version
-from fuser.torch_private.running import version_of
+from fuser.torch_private.running import is_batched, version_of
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
@@ -26,7 +26,7 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 def _memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
-    return tensor.untyped_storage() if is_plain else None
+    return tensor.untyped_storage() if is_plain and not is_batched(tensor) else None
 
 
 def _random_states() -> list[Tensor]:
@@ -91,6 +91,8 @@ class StateSnapshot(TorchFunctionMode):
     def _keep(self, tensor: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):
             raise UsageError("the model has lazy parameters, which a first call would make; call it once before")
+        if is_batched(tensor):  # It stands for a tensor that was given to `vmap`, and has been kept.
+            return
         if tensor in self._tensors or ((memory := _memory_of(tensor)) is not None and memory in self._made):
             return
         grad, version = tensor.grad if tensor.is_leaf else None, None if tensor.is_inference() else version_of(tensor)

@@ -188,3 +188,17 @@ def test_a_checkpointed_scan(fresh_dynamo):
 
     args = selective_inputs(6, 5, 3, dtype=torch.float64, requires_grad=True)
     torch.testing.assert_close(outcome(fuser.compile(fn, fullgraph=True), args), outcome(selective, args))
+
+
+@slow
+def test_an_export_of_a_scan_in_a_branch():
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: scan(torch.add, x, 0), lambda x: x * 2, (x,))
+
+    x = torch.rand(5, 3)
+    torch.testing.assert_close(fuser.export(fn, (x,))(x), x.cumsum(0))
+
+
+@slow
+def test_verify_follows_a_scan():
+    assert fuser.verify(selective, selective_inputs(5, 3, 2), dynamic=False).ok

@@ -14,8 +14,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
+from fuser.aten.tracing.associative_scans import exported_for_every_length
 from fuser.aten.tracing.padded_encoders import zeroing_padding
-from fuser.aten.user_scans import generic_scans_as_one_op
 from fuser.frontend.export.arguments import space
 from fuser.frontend.export.arguments.strides import Layout, placed_in, seen_in
 from fuser.frontend.export.state.edits import Path, TracedEdit
@@ -153,7 +153,7 @@ class Model:
                 return state.traced_call(self, observer, args, kwargs, list(zip(others.values(), stand_ins)))
 
             wrapper = _Wrapper(self.owner, self.signature, run, list(others.values()))
-            with explaining_export_errors(), tracing.exporting(), zeroing_padding(wrapper), generic_scans_as_one_op():
+            with explaining_export_errors(), tracing.exporting(), zeroing_padding(wrapper), exported_for_every_length():
                 program = tracing.export(wrapper, *self.arguments(tracing, values, layouts))
         positional = [name for name, p in self.signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names = {f"others.{number}": name for number, name in enumerate(others)}
