@@ -64,6 +64,7 @@ UNTIMED = {
     "scaled_dot_product_attention": "attention_peers.py times it",
 }
 UNTIMED |= dict.fromkeys(("tril_indices", "triu_indices"), "a CPU leaves it to the library")
+UNTIMED["_grouped_mm"] = "training.py times it"
 _PRODUCTS = "mm bmm addmm.default baddbmm.default _addmm_activation addbmm mv addmv dot vdot _int_mm _scaled_mm.default"
 _PRODUCTS += " _weight_int8pack_mm _weight_int4pack_mm_for_cpu"
 UNTIMED |= dict.fromkeys(_PRODUCTS.split(), "product_shapes.py and products.py time the kernels of products")
@@ -323,6 +324,10 @@ for _words, _dim in (("", 1), (" columns", 0)):
         row(_name + _words, X, [_dim])
     for _name in ("max.dim", "min.dim", "argmax", "argmin", "any", "all", "cumsum", "cummax", "cummin"):
         row(_name + _words, X, _dim)
+    row("sort.default" + _words, X, _dim)
+    row("sort.stable" + _words, X, dim=_dim, stable=True)
+    for _count in (2, 50):
+        row(f"topk {_count}{_words}", X, _count, _dim)
     for _name in ("var", "std", "var_mean", "std_mean"):
         row(f"{_name}.correction{_words}", X, [_dim])
     for _name in ("prod", "cumprod"):

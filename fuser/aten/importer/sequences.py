@@ -10,7 +10,7 @@ from torch import fx
 
 from fuser.aten.importer.buffers import Traced
 from fuser.aten.importer.state import ImportState
-from fuser.aten.recurrent import RECUR, STEPS
+from fuser.aten.recurrent import CELLS, RECUR
 from fuser.aten.rules import Unfusible
 from fuser.aten.rules.grouped_products import in_memory
 from fuser.aten.tracing.table import trace_steps
@@ -41,7 +41,7 @@ def _recur(
         return step.function(given[: step.sums], given[step.sums : -len(rows)], given[-len(rows) :])
 
     _require_plain(state, [matrix, *first, *rows])
-    b, step, (length, batch, width) = state.b, STEPS[name], rows[0].pure.shape
+    b, step, (length, batch, width) = state.b, CELLS[name], rows[0].pure.shape
     cell = _lowered(state, function, [matrix] * (step.sums + len(first) + len(rows)))
     state.work_on(matrix.example.device)
     b.origin = b.origin._replace(op=name.replace(" ", "_"))

@@ -4,8 +4,8 @@ Only the product with the hidden state is in a layer's loop. The inputs' product
 gradients, are done for all steps at once.
 """
 
-from fuser.aten.recurrent.cells import STEPS
+from fuser.aten.recurrent.cells import CELLS
 from fuser.aten.recurrent.layers import as_one_kernel, traced_as_loops
 from fuser.aten.recurrent.loops import RECUR
 
-__all__ = ["RECUR", "STEPS", "as_one_kernel", "traced_as_loops"]
+__all__ = ["CELLS", "RECUR", "as_one_kernel", "traced_as_loops"]

@@ -12,7 +12,7 @@ aten = torch.ops.aten
 Pieces = Sequence[Tensor]
 
 
-class Step(NamedTuple):
+class Cell(NamedTuple):
     """The first `fed` pieces of the state are joined and multiplied by a matrix, which gives `sums` pieces.
 
     `function` takes those, the state, and a row of each sequence. It returns the new state, and then what else to keep.
@@ -68,19 +68,19 @@ def _gru_backward(sums: Pieces, state: Pieces, rows: Pieces) -> Pieces:
     return of_reset, of_stays, of_update * reset, of_hidden * stays, of_update
 
 
-def _plain(activation: Callable[..., Tensor]) -> Step:
-    return Step(lambda sums, state, rows: [activation(sums[0] + rows[0])], 1, 1, 1)
+def _plain(activation: Callable[..., Tensor]) -> Cell:
+    return Cell(lambda sums, state, rows: [activation(sums[0] + rows[0])], 1, 1, 1)
 
 
-def _plain_backward(derivative: Callable[..., Tensor], *more: float) -> Step:
-    return Step(lambda sums, state, rows: [derivative(rows[0] + sums[0], rows[1], *more)], 1, 1, 1)
+def _plain_backward(derivative: Callable[..., Tensor], *more: float) -> Cell:
+    return Cell(lambda sums, state, rows: [derivative(rows[0] + sums[0], rows[1], *more)], 1, 1, 1)
 
 
-STEPS = {
-    "lstm": Step(_lstm, fed=1, sums=4, results=6),
-    "lstm backward": Step(_lstm_backward, fed=4, sums=1, results=5),
-    "gru": Step(_gru, fed=1, sums=3, results=5),
-    "gru backward": Step(_gru_backward, fed=3, sums=1, results=5),
+CELLS = {
+    "lstm": Cell(_lstm, fed=1, sums=4, results=6),
+    "lstm backward": Cell(_lstm_backward, fed=4, sums=1, results=5),
+    "gru": Cell(_gru, fed=1, sums=3, results=5),
+    "gru backward": Cell(_gru_backward, fed=3, sums=1, results=5),
     "rnn_tanh": _plain(torch.tanh),
     "rnn_tanh backward": _plain_backward(aten.tanh_backward),
     "rnn_relu": _plain(torch.relu),

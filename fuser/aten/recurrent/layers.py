@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuser.aten.recurrent.cells import STEPS, Pieces
+from fuser.aten.recurrent.cells import CELLS, Pieces
 from fuser.aten.recurrent.loops import fits_one_kernel, history_of
 from fuser.torch_private import batching, fakes, operators, patches, running, scans
 
@@ -29,13 +29,13 @@ def _pieces(x: Tensor, count: int) -> Pieces:
 
 
 def _history(kind: str, reverse: bool, given: Tensor, weight: Tensor, bias: Tensor | None, *first: Tensor) -> Tensor:
-    rows = _pieces(given, STEPS[kind].sums)
+    rows = _pieces(given, CELLS[kind].sums)
     return history_of(kind, weight.t(), first, rows if bias is None else [*rows, bias.expand_as(rows[0])], reverse)
 
 
 def _results(kind: str, reverse: bool, history: Tensor, states: int) -> tuple[Tensor, ...]:
     """The hidden state after each step, and then the last state."""
-    pieces = _pieces(history, STEPS[kind].results)
+    pieces = _pieces(history, CELLS[kind].results)
     found = _after(pieces[0], reverse), *(each[0 if reverse else -1] for each in pieces[:states])
     return tuple(each.clone(memory_format=torch.contiguous_format) for each in found)
 
@@ -52,7 +52,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_hidden: Tensor, *of_last: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, history), kind, reverse, step = ctx.saved_tensors, ctx.kind, ctx.reverse, STEPS[ctx.kind]
+        (weight, history), kind, reverse, step = ctx.saved_tensors, ctx.kind, ctx.reverse, CELLS[ctx.kind]
         after, before = (_pieces(_after(history, way), step.results) for way in (reverse, not reverse))
         steps = torch.arange(of_hidden.shape[0], device=of_hidden.device).view(-1, 1, 1)
         of_hidden = torch.where(steps == (0 if reverse else of_hidden.shape[0] - 1), of_hidden + of_last[0], of_hidden)
@@ -60,7 +60,7 @@ class _Recurrence(torch.autograd.Function):
         found = history_of(f"{kind} backward", weight, first, [of_hidden, *after, *before[: len(of_last)]], not reverse)
 
         gates, end = weight.shape[0], found[-1 if reverse else 0]
-        of_first = [end[:, :gates] @ weight, *_pieces(end, STEPS[f"{kind} backward"].results)[step.sums :]]
+        of_first = [end[:, :gates] @ weight, *_pieces(end, CELLS[f"{kind} backward"].results)[step.sums :]]
         of_sums = of_given = _after(found, not reverse)[..., :gates]
         of_weight, of_bias = of_sums.flatten(0, 1).t() @ before[0].flatten(0, 1), None
         if kind == "gru":

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuser.aten.recurrent.cells import STEPS, Pieces, Step
+from fuser.aten.recurrent.cells import CELLS, Cell, Pieces
 from fuser.torch_private import fakes, scans
 
 # Each worker of the kernel takes some of the batch, and so reads all of the matrix at each step. It must fit in L2.
@@ -33,25 +33,25 @@ def history_of(name: str, matrix: Tensor, first: Pieces, rows: Pieces, reverse: 
         return RECUR(name, matrix, list(first), list(rows), reverse)
 
     def body(state: Pieces, row: Pieces, fixed: Pieces) -> tuple[Pieces, Pieces]:
-        results = _stepped(STEPS[name], fixed[0], state, row)
+        results = _stepped(CELLS[name], fixed[0], state, row)
         return results[: len(first)], [torch.cat(list(results), 1)]
 
     _, (made,) = scans.scan(body, first, [each.flip(0) if reverse else each for each in rows], [matrix.contiguous()])
-    history = torch.cat([_first_row(STEPS[name], first).unsqueeze(0), made])
+    history = torch.cat([_first_row(CELLS[name], first).unsqueeze(0), made])
     return history.flip(0) if reverse else history
 
 
-def _stepped(step: Step, matrix: Tensor, state: Pieces, row: Pieces) -> Pieces:
+def _stepped(step: Cell, matrix: Tensor, state: Pieces, row: Pieces) -> Pieces:
     return step.function((torch.cat(list(state[: step.fed]), 1) @ matrix).chunk(step.sums, 1), state, row)
 
 
-def _first_row(step: Step, first: Pieces) -> Tensor:
+def _first_row(step: Cell, first: Pieces) -> Tensor:
     return torch.cat([*first, *[torch.zeros_like(first[0])] * (step.results - len(first))], 1)
 
 
 @torch.library.impl(_library, "recur", "CompositeExplicitAutograd")
 def _one_by_one(name: str, matrix: Tensor, first: Pieces, rows: Sequence[Tensor], reverse: bool) -> Tensor:
-    step, state, way = STEPS[name], first, -1 if reverse else 1
+    step, state, way = CELLS[name], first, -1 if reverse else 1
     history = [_first_row(step, first)]
     for row in list(zip(*rows))[::way]:
         results = _stepped(step, matrix, state, row)
@@ -63,4 +63,4 @@ def _one_by_one(name: str, matrix: Tensor, first: Pieces, rows: Sequence[Tensor]
 @torch.library.register_fake(RECUR, lib=_library)
 def _shape(name: str, matrix: Tensor, first: Pieces, rows: Pieces, reverse: bool) -> Tensor:
     length, batch, width = rows[0].shape
-    return rows[0].new_empty(length + 1, batch, STEPS[name].results * width)
+    return rows[0].new_empty(length + 1, batch, CELLS[name].results * width)

@@ -55,7 +55,7 @@ def _unless(b: Emitter, is_known: Value, known: Term, n: Degree, rule: Recurrenc
         return computed_apart(b, x) if b.for_c else x
 
     first = apart(b.where(is_known, known, rule.first))
-    return apart(b.recurrence(b.where(is_known, 1, _tensor(b, n, first)), first, *rule[1:]))
+    return apart(b.polynomial(b.where(is_known, 1, _tensor(b, n, first)), first, *rule[1:]))
 
 
 def _sign_to_the(b: Emitter, x: Value, n: Degree) -> Value:

@@ -167,7 +167,7 @@ for _name in ("floor", "ceil", "trunc", "rint"):
 for _name, _arity, _helper in (
     ("gcd", 2, triton_loops.GCD),  # These two take integers of 32 or 64 bits.
     ("whole_power", 2, triton_loops.WHOLE_POWER),
-    ("recurrence", 7, triton_loops.RECURRENCE),  # as in fuser/aten/rules/polynomials.py
+    ("polynomial", 7, triton_loops.POLYNOMIAL),  # as in fuser/aten/rules/polynomials.py
 ):
     _operands = ", ".join(f"{{{i}}}" for i in range(_arity))
     _c = f"fz_{_name}_{{t}}({_operands})"

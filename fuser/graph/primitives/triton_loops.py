@@ -24,8 +24,8 @@ def whole_power(base, exponent):
     return power
 """
 
-RECURRENCE = """@triton.jit
-def recurrence(n, first, a, a_step, c, c_step, d_step):
+POLYNOMIAL = """@triton.jit
+def polynomial(n, first, a, a_step, c, c_step, d_step):
     last, _ = tl.broadcast(first, n + a + a_step)
     before = tl.where(last == last, 1, 1).to(last.dtype)
     k, end = tl.full((), 1, tl.int64), n.to(tl.int64)

@@ -37,6 +37,16 @@ def _divides(divide: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor
     return lambda a, b: divide(a, b) if a.is_floating_point() else divide(a, b.masked_fill(b == 0, 1)) * (b != 0)
 
 
+def _polynomial(
+    n: Tensor, first: Tensor, a: Tensor, a_step: Tensor, c: Tensor, c_step: Tensor, d_step: Tensor
+) -> Tensor:
+    before, last = torch.ones_like(first), first
+    for k in range(1, int(n.nan_to_num(0, 0, 0).max()) if n.numel() else 0):
+        following = ((a + a_step * k) * last - (c + c_step * k) * before) / (1 + d_step * k)
+        before, last = last, following.where(k < n.trunc(), last)
+    return last.where(n != 0, 1)
+
+
 # The others have their name in `torch`.
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
@@ -53,6 +63,8 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "cyl_bessel_i0": torch.special.i0,
     "cyl_bessel_i1": torch.special.i1,
     "rint": torch.round,
+    "whole_power": lambda base, exponent: base.pow(exponent.clamp(min=0)),
+    "polynomial": _polynomial,
 }
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}
 

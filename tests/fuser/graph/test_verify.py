@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from graph_text import graph_of, nodes
+from torch._higher_order_ops.associative_scan import associative_scan
 
+import fuser
 from fuser.assembly.dumps import Dump
 from fuser.graph.ir import OperandRef
 from fuser.graph.primitives.elementwise import ELEMENTWISE
@@ -66,8 +69,19 @@ def with_attention():
     return graph
 
 
+def with_sequences():
+    def fn(x, weights, ends):
+        states = associative_scan(torch.add, x.sort().values, 0, combine_mode="generic").sum(2)
+        return F.grouped_mm(layer(states[:, None])[0][:, 0], weights, offs=ends)
+
+    layer, ends = torch.nn.RNN(4, 4), torch.tensor([1, 3], dtype=torch.int32)
+    with torch.no_grad():
+        report = fuser.explain(fn, (torch.randn(3, 4, 2), torch.randn(2, 4, 4), ends), dynamic=False)
+    return report.compilations[0].graph
+
+
 def test_these_graphs_pass_and_have_every_op_that_is_not_elementwise():
-    graphs = every_op(), with_an_assignment(), with_a_product(), with_attention()
+    graphs = every_op(), with_an_assignment(), with_a_product(), with_attention(), with_sequences()
     for graph in graphs:
         verify(graph)
     assert KIND_OF.keys() - {node.op for graph in graphs for node in graph.nodes} <= ELEMENTWISE.keys()

@@ -535,6 +535,7 @@ TESTED_ELSEWHERE = {"_fused_rms_norm", "_fused_rms_norm_backward", "fma", "scale
 # test_products.py and tests/fuser/aten/test_product_rules.py have the products, which are generated only if asked for.
 TESTED_ELSEWHERE |= {name for name, rule in RULES.items() if getattr(rule, "__module__", "").endswith("products")}
 TESTED_ELSEWHERE |= {"grid_sampler_2d", "grid_sampler_2d_backward"}  # in test_sampling.py
+TESTED_ELSEWHERE |= {"topk", "sort.default"}  # in test_sorting.py
 TESTED_ELSEWHERE |= LAST_RESORTS  # in tests/fuser/frontend/export/test_standalone.py
 
 

@@ -17,7 +17,7 @@ from fuser.runtime.python.saving import from_json, to_json
 
 def block(x, weight):
     y = (x.softmax(-1) + torch.tensor([1.0, 2.0, 3.0, 4.0])) @ weight
-    return y.clamp(-math.inf, 5).sum(0), y.kthvalue(2).values[1:]
+    return y.clamp(-math.inf, 5).sum(0), y.logcumsumexp(-1)[1:]
 
 
 def arguments(rows):

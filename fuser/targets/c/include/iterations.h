@@ -20,8 +20,8 @@ FZM_INTEGER_FUNCTIONS(i32, int32_t, uint32_t)
 FZM_INTEGER_FUNCTIONS(i64, int64_t, uint64_t)
 
 /* See `Recurrence` in fuser/aten/rules/polynomials.py. A NaN would last, so it ends the loop. */
-#define FZM_RECURRENCE(name, type)                                                                                  \
-    FZM_INLINE type fz_recurrence_##name(type n, type first, type a, type a_step, type c, type c_step, type d_step) { \
+#define FZM_POLYNOMIAL(name, type)                                                                                  \
+    FZM_INLINE type fz_polynomial_##name(type n, type first, type a, type a_step, type c, type c_step, type d_step) { \
         type before = 1, last = first;                                                                              \
         for (int64_t k = 1, end = n; k < end && last == last; k++) {                                                \
             const type following = (a_step == 0 ? a : a + a_step * k) * last - (c + c_step * k) * before;           \
@@ -30,5 +30,5 @@ FZM_INTEGER_FUNCTIONS(i64, int64_t, uint64_t)
         return n == 0 ? 1 : last;                                                                                   \
     }
 
-FZM_RECURRENCE(f32, float)
-FZM_RECURRENCE(f64, double)
+FZM_POLYNOMIAL(f32, float)
+FZM_POLYNOMIAL(f64, double)

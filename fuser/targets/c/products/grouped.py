@@ -21,7 +21,7 @@ from fuser.targets.c.products.spans import BlockScope, Span
 from fuser.targets.c.products.writer import Depth, PanelWriter
 
 
-class GroupedRowsWriter(PanelWriter):
+class RaggedRowsPanelWriter(PanelWriter):
     is_in_a_group: Expr  # false for the rows after the last group
 
     @contextmanager
@@ -41,7 +41,7 @@ class GroupedRowsWriter(PanelWriter):
         return Extent(0), self.build.let("depth", where(self.is_in_a_group, Extent(extent_of(axes)), Extent(0)))
 
 
-class GroupedDepthWriter(PanelWriter):
+class RaggedDepthPanelWriter(PanelWriter):
     def terms(self, task: BlockScope, axes: Depth) -> tuple[Expr, Expr]:
         edges, group = GroupEdges(self.build, self.kernel), task.known[self.products.batch[0]]
         edges.check(group)
@@ -49,4 +49,4 @@ class GroupedDepthWriter(PanelWriter):
 
 
 def writer_for(groups: Groups) -> type[PanelWriter]:
-    return GroupedRowsWriter if groups.ragged == "rows" else GroupedDepthWriter
+    return RaggedRowsPanelWriter if groups.ragged == "rows" else RaggedDepthPanelWriter

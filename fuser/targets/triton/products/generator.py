@@ -20,7 +20,7 @@ from fuser.targets.triton.chain import chain
 from fuser.targets.triton.chips import Chip
 from fuser.targets.triton.printer import Dialect, print_triton
 from fuser.targets.triton.products.forms import ProductForms
-from fuser.targets.triton.products.grouped import GroupedDepthWriter, GroupedRowsWriter, choose_for_groups
+from fuser.targets.triton.products.grouped import RaggedDepthDotWriter, RaggedRowsDotWriter, choose_for_groups
 from fuser.targets.triton.products.recurrent import RecurrenceWriter, choose_for_recurrence
 from fuser.targets.triton.products.schedule import DotSchedule, choose_for_products, rivals_of
 from fuser.targets.triton.products.writer import nests_of
@@ -48,7 +48,7 @@ class DotGenerator(CodeGenerator[DotSchedule]):
         if self.kernel.is_recurrent:
             return [RecurrenceWriter(schedule).whole()]
         if groups := self.kernel.groups:
-            return [(GroupedRowsWriter if groups.ragged == "rows" else GroupedDepthWriter)(schedule).whole()]
+            return [(RaggedRowsDotWriter if groups.ragged == "rows" else RaggedDepthDotWriter)(schedule).whole()]
         return nests_of(schedule)
 
     def steps(self, schedule: DotSchedule, nests: Sequence[Nest]) -> list[Step]:

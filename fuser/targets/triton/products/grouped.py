@@ -54,7 +54,7 @@ def choose_for_groups(forms: ProductForms, indices: Tileable, ask: Questions) ->
     return [replace(schedule, wide=not indices.is_narrow(ask, form.kernel))]
 
 
-class GroupedRowsWriter(DotWriter):
+class RaggedRowsDotWriter(DotWriter):
     stretch: tuple[Expr, Expr]
     is_in_a_group: Expr  # false for the rows after the last group
 
@@ -98,7 +98,7 @@ class GroupedRowsWriter(DotWriter):
         return start, where(self.is_in_a_group, end, start)
 
 
-class GroupedDepthWriter(DotWriter):
+class RaggedDepthDotWriter(DotWriter):
     def terms(self, loop: DepthLoop, block: DotBlock, share: Expr | None) -> tuple[Expr, Expr]:
         """Blocks start where they would with no groups, so that their loads stay aligned."""
         edges, group = GroupEdges(self.build, self.kernel), self.batch[self.form.batch[0]]

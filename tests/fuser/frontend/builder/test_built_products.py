@@ -120,7 +120,7 @@ def test_a_mistake_is_reported_where_it_is_made(expression):
         ("x: f32[8, 8], y: f32[8, 8]", {"products": "auto"}, "too small"),
         ("x: f32[m, k], y: f32[k, n]", {"products": "library"}, "the options ask"),
         ("x: f32[m, k], y: f32[k, n]", {"products": "generated", "eager_rounding": True}, "eager_rounding"),
-        ("x: i64[m, k], y: i64[k, n]", {"products": "generated"}, "floats"),
+        ("x: i64[m, k], y: i64[k, n]", {"products": "auto"}, "floats|integers"),
     ],
 )
 def test_the_options_choose(signature, options, reason):

@@ -185,8 +185,11 @@ def test_whole_results_are_exact(run):
 def test_each_primitive_names_the_headers_that_it_needs(headers):
     lines = [f'#include "{INCLUDE / header}"' for header in ("math.h", "index.h", *headers)]
     for op in (op for op in ELEMENTWISE.values() if op.c_headers == headers):
-        for dtype, f, t in ((torch.float32, "f", "f32"), (torch.float64, "", "f64")):
-            lines.append(f"double {op.name}_{t}(int x) {{ return {pick(op.c, dtype).format(*'xxx', f=f, t=t)}; }}")
+        floats, integers = ((torch.float32, "f", "f32"), (torch.float64, "", "f64")), ((torch.int64, "", "i64"),)
+        for dtype, f, t in integers if op.name in ("gcd", "whole_power") else floats:
+            lines.append(
+                f"double {op.name}_{t}(int x) {{ return {pick(op.c, dtype).format(*'x' * op.arity, f=f, t=t)}; }}"
+            )
     command = [COMPILER, "-fsyntax-only", "-Werror=implicit-function-declaration", "-x", "c", "-"]
     built = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
