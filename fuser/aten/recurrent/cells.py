@@ -10,6 +10,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 Pieces = Sequence[Tensor]
+KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
 class Cell(NamedTuple):
@@ -86,3 +87,10 @@ CELLS = {
     "rnn_relu": _plain(torch.relu),
     "rnn_relu backward": _plain_backward(aten.threshold_backward, 0),
 }
+
+
+def _keeping_nothing(cell: Cell, states: int) -> Cell:
+    return cell._replace(function=lambda *given: cell.function(*given)[:states], results=states)
+
+
+CELLS |= {f"{kind} inference": _keeping_nothing(CELLS[kind], 1 + (kind == "lstm")) for kind in KINDS}

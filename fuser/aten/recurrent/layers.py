@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuser.aten.recurrent.cells import CELLS, Pieces
+from fuser.aten.recurrent.cells import CELLS, KINDS, Pieces
 from fuser.aten.recurrent.loops import fits_one_kernel, history_of
 from fuser.torch_private import batching, fakes, operators, patches, running, scans
 
 aten = torch.ops.aten
-KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
 def _after(history: Tensor, reverse: bool) -> Tensor:
@@ -76,9 +75,9 @@ def _direction(kind: str, reverse: bool, x: Tensor, first: Pieces, weights: Sequ
     own = theirs[-of_hidden.shape[1] :] if kind == "gru" else None
     theirs = theirs if own is None else torch.cat([theirs[: -own.shape[0]], torch.zeros_like(own)])
     operands: Any = F.linear(x, of_input, ours + theirs if biases else None), of_hidden, own, *first
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands):
         return _Recurrence.apply(kind, reverse, *operands)
-    return _results(kind, reverse, _history(kind, reverse, *operands), len(first))
+    return _results(name := f"{kind} inference", reverse, _history(name, reverse, *operands), len(first))
 
 
 def _layers(
@@ -115,10 +114,13 @@ def _has_a_loop(x: Tensor, first: Any, weights: Sequence[Tensor], has_biases: bo
 
 
 def _is_library_faster(kind: str, x: Tensor, of_hidden: Tensor) -> bool:
-    """cuDNN, and oneDNN for an LSTM, run a whole layer in one call. Eager runs any other op by op."""
+    """cuDNN, and oneDNN for an LSTM, run a whole layer in one call. Eager runs any other op by op.
+
+    On a Zen 5, our kernel was 1.3 times as fast as oneDNN's at a width of 128, and 0.8 times at 256.
+    """
     has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     is_onednns = kind == "lstm" and x.dtype == torch.float32 and has_onednn
-    return not x.is_cpu or (is_onednns and not fits_one_kernel(of_hidden))
+    return not x.is_cpu or (is_onednns and not fits_one_kernel(of_hidden, share=0.5))
 
 
 def _steps(kind: str, op: Any, may_break: bool, x: Tensor, *args: Any) -> tuple[Tensor, ...]:

@@ -23,9 +23,9 @@ _library.define("recur(str step, Tensor matrix, Tensor[] first, Tensor[] rows, b
 RECUR = torch.ops.fuser.recur.default
 
 
-def fits_one_kernel(matrix: Tensor) -> bool:
+def fits_one_kernel(matrix: Tensor, share: float = 1) -> bool:
     sides = list(map(fakes.example_size, matrix.shape))
-    return min(sides) > 1 and math.prod(sides) * matrix.element_size() <= MOST_BYTES
+    return min(sides) > 1 and math.prod(sides) * matrix.element_size() <= share * MOST_BYTES
 
 
 def history_of(name: str, matrix: Tensor, first: Pieces, rows: Pieces, reverse: bool) -> Tensor:

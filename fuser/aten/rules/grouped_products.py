@@ -42,7 +42,7 @@ def grouped_mm(
     b.origin = b.origin._replace(reason=reason_to_generate_groups(b, left, right))
     if right.rank == 3:
         b.require_equal(groups, right.shape[0], "there are {} offsets for {} matrices")
-    ends = in_memory(b, offs, (1,))
+    ends = offs if offs.is_buffer and offs.strides == (1,) else b.store(offs)
     right = b.relabel(right, (groups, depth, columns)[-right.rank :])
     ragged, shape = ("rows", (rows, columns)) if right.rank == 3 else ("depth", (groups, rows, columns))
     operands = [in_memory(b, left), in_memory(b, right), ends]
@@ -51,9 +51,11 @@ def grouped_mm(
     )
 
 
-def in_memory(b: Emitter, x: Value, strides: tuple[int] | None = None) -> Value:
+def in_memory(b: Emitter, x: Value) -> Value:
     """A buffer, or a transpose of one. It is for an operand that a kernel reads again and again."""
     if x.node and x.op == "permute":
         return b.permute(in_memory(b, x.node.inputs[0]), x.node.attrs["axes"])
-    is_as_wanted = x.is_buffer and strides in (None, x.strides) and 0 not in (x.strides or ())
-    return x if is_as_wanted else b.store(x, strides or dense_strides(x))
+    if x.node and x.op == "broadcast" and set(x.node.attrs["steps"]) == {1}:
+        return b.relabel(in_memory(b, x.node.inputs[0]), x.shape)
+    is_as_wanted = x.is_buffer and 0 not in (x.strides or ())
+    return x if is_as_wanted else b.store(x, dense_strides(x))

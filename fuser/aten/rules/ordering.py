@@ -8,7 +8,7 @@ import torch
 
 from fuser.aten.rules.indexing import gather
 from fuser.aten.rules.pointwise import rounded
-from fuser.aten.rules.registry import Unfusible, axis_of, lowers
+from fuser.aten.rules.registry import LibraryIsFaster, Unfusible, axis_of, lowers
 from fuser.graph.emitter import Emitter, Term
 from fuser.graph.ir import Value
 from fuser.graph.primitives import dtypes
@@ -17,7 +17,7 @@ from fuser.symbolic.sizes import Size
 
 LONGEST_TILE = 4096  # elements of a row that a GPU's program sorts in its registers
 PIECE = 2048  # A longer row is cut into pieces, and only the top of each goes on. Short ones sort faster, and are many.
-BY_DIGITS = 1 << 15  # Eager's CPU sorts a vector of so many integers by their digits, which is stable.
+LONG_SORT = 1 << 15  # elements. From here on eager's CPU may share one row among threads, and floats are seldom untied.
 LONGEST_ROW = (1 << 31) - 1
 
 
@@ -75,8 +75,9 @@ def sort(
     b: Emitter, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Value, Value]:
     length = x.shape[axis_of(dim, x.rank)] if x.rank else 1
-    is_by_digits = x.rank == 1 and dtypes.category(x.dtype) == 1 and not descending and b.likely(length) >= BY_DIGITS
-    return _ordered(b, x, dim, length, "stable" if stable or is_by_digits else "unstable", descending)
+    if b.for_c and b.likely(length) >= LONG_SORT and not (b.standalone or b.products == "generated"):
+        raise LibraryIsFaster("the library sorts a long row faster")
+    return _ordered(b, x, dim, length, "stable" if stable else "unstable", descending)
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")

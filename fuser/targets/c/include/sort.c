@@ -3,6 +3,8 @@
 #define MOST_RANKED 96 /* elements. Ranking compares each with every other, and a pass over digits has 256 counters. */
 #define MOST_PICKED 8  /* with a pass over the row for each */
 #define LONGEST_PICKED_FROM 1024
+#define LEAST_SHARE 4 /* A smaller part of a row than one in so many is quicker to select than to sort with the rest. */
+#define SAMPLED 32    /* elements. Ties among them save a sort by digits that would have to be done again. */
 
 /* An item's rank is the number of those that come before it. Returns whether the first `count` equal no others. */
 static int rank_each(item *items, const key *keys, int length, int64_t count) {
@@ -81,7 +83,8 @@ static item *in_stable_order(item *items, const element *values, int64_t length,
         const int is_unique = picks ? pick_in_turn(items, keys, padded, count) : rank_each(items, keys, length, count);
         return is_unique || kind == FZ_STABLE ? items : 0;
     }
-    if (kind == FZ_TOP && count * HEAP_RATIO <= length) return 0;
+    if (kind == FZ_TOP && count * LEAST_SHARE < length) return 0;
+    if (kind != FZ_STABLE && !in_stable_order(items, values, SAMPLED, SAMPLED, turn, FZ_UNSTABLE)) return 0;
     item *const sorted = sort_by_digits(items, items + length, values, length, turn);
     return kind == FZ_STABLE || are_distinct(sorted, count < length ? count + 1 : count) ? sorted : 0;
 }

@@ -61,7 +61,7 @@ class PanelWriter:
                 sums = {ref: Sums(tile, Extent(0), self.pitch) for ref, tile in tiles.items()}
                 sums |= {refs[0]: self._sums_in_place(task, rows, columns, store)} if store else {}
                 for depth, alike in products.by_depth.items():
-                    self._multiply(task, rows, columns, depth, alike, *operands[depth], panels[depth], sums)
+                    self.multiply(task, rows, columns, depth, alike, *operands[depth], panels[depth], sums)
                 if tiles and schedule.is_swapped:
                     write_turned_effects(task, rows, columns, tiles, self.pitch, turned)
                 elif tiles:
@@ -118,7 +118,7 @@ class PanelWriter:
         """Where a task's sums start and end."""
         return Extent(0), Extent(extent_of(axes))
 
-    def _multiply(
+    def multiply(
         self, task: BlockScope, rows: Span, columns: Span, axes: Depth, alike: Sequence[Product],
         lefts: Mapping[Ref, Operand], rights: Mapping[Ref, Operand], panel: Buffer, sums: Mapping[Ref, Sums],
     ) -> None:  # fmt: skip
