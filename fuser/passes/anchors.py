@@ -93,10 +93,12 @@ def _worth_storing(node: Node, work: _Work, users: Sequence[Node], prices: Price
     is_shared, is_repeated = len(users) > 1, any(_repeats(user, value) for user in users)
     if work.instructions > prices.worth_storing:
         return is_shared or is_repeated
+    pays_for_a_launch = 2 * _elements(value) > prices.launch_bytes
+    if is_repeated and pays_for_a_launch and work.instructions >= prices.costly_in_a_row:
+        return True
     if work.picks_rows and is_shared and _is_decoded(value, work):  # Else it would pass for a compressed weight.
         return True
     reads_more_than_its_size = sum(work.bytes_from.values()) > 1.5 * value.dtype.itemsize
-    pays_for_a_launch = 2 * _elements(value) > prices.launch_bytes
     return reads_more_than_its_size and (is_shared or (is_repeated and pays_for_a_launch))
 
 

@@ -16,6 +16,9 @@ class Prices:
     launch_bytes: int  # the bytes that could be moved in the time that one more launch takes
     int64_conversion: float  # the instructions of a cast between int64 and a float
     row_gather: float  # the instructions of a read whose place in its row comes from a tensor
+    costly_in_a_row: (
+        int  # A repeated value of so many instructions is stored. A CPU would find it with no vectors.
+    )
     read: int  # The times to read a byte and to write one, in any unit in which both are whole numbers.
     write: int
     tile_side: int  # the rows or columns of a product that one tile takes. Each tile computes its operands anew.
@@ -34,6 +37,7 @@ GPU_PRICES = Prices(
     launch_bytes=1 << 16,
     int64_conversion=0,
     row_gather=1,
+    costly_in_a_row=19,
     read=10,
     write=10,
     tile_side=64,
@@ -49,6 +53,7 @@ CPU_PRICES = Prices(
     launch_bytes=1 << 14,
     int64_conversion=24,
     row_gather=24,
+    costly_in_a_row=20,
     read=10,
     write=11,
     tile_side=256,

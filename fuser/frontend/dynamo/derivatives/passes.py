@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -76,6 +76,7 @@ class Invocation:
     passes: Passes
     numbers: Numbers
     ends: Mapping[int, Tensor]  # by the position of an input: see `running.gradient_end`
+    answers: dict[int, dict[int, bool]] = field(default_factory=dict)  # those of `wanted`, for the latest pass
 
     def recalled(self, values: Mapping[int, Tensor], results: Mapping[int, Tensor | None]) -> dict[int, Tensor]:
         """`values`, as results of a node that leads to the inputs.
@@ -92,7 +93,12 @@ class Invocation:
 
     def wanted(self, among: Iterable[int]) -> list[int]:
         """The inputs whose gradients the running backward pass will use."""
-        return [position for position in among if position in self.ends and _is_wanted(self.ends[position])]
+        if (task := running.backward_task()) not in self.answers:
+            self.answers.clear()
+        known = self.answers.setdefault(task, {})
+        positions = [position for position in among if position in self.ends]
+        known |= {position: _is_wanted(self.ends[position]) for position in positions if position not in known}
+        return [position for position in positions if known[position]]
 
     def backward(self, role: str, given: Mapping[int, Tensor], recalled: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """From the gradients of some outputs, or of some recalled tensors, those of the inputs."""

@@ -16,12 +16,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from fuser.kernel.ir import KernelIR, Store
+from fuser.kernel.ir import KernelIR, Load, Store
 from fuser.kernel.products import Products, outer_effects
+from fuser.kernel.tiling import runs_along
 from fuser.loops.buckets import Questions
 from fuser.symbolic import sizes
 from fuser.symbolic.index import Axis, extent_of, flatten
 from fuser.symbolic.sizes import Size, ceildiv
+from fuser.targets.c.products.depths import largest_source
 
 VECTOR = 16  # The microkernels take columns in multiples of this.
 ROWS_OF_A_TASK = 12  # a multiple of every microkernel's height
@@ -64,11 +66,19 @@ class PanelSchedule:
         return self.width if isinstance(self.width, int) else WIDEST_PANEL
 
     @property
+    def rows_of_a_task(self) -> int:
+        """Whole vectors, if a left operand is computed with vectors along the rows, as for a weight's gradient."""
+        kernel, lefts = self.kernel, (pair[0] for product in self.products.products for pair in product.pairs)
+        sources = (largest_source(kernel, ref) for ref in lefts if not isinstance(kernel.body[ref], Load))
+        is_across = any(op and runs_along(op, axis) for op in sources for axis in self.products.rows[-1:])
+        return VECTOR if is_across else ROWS_OF_A_TASK
+
+    @property
     def most_rows(self) -> int:
         """Of a run."""
         rows, fit = extent_of(self.products.rows), MOST_SUMS // (self.widest * len(self.products.products))
-        most = min(fit, MOST_ROWS) // ROWS_OF_A_TASK * ROWS_OF_A_TASK
-        return min(most, _rounded_up(rows, ROWS_OF_A_TASK)) if isinstance(rows, int) else most
+        most = min(fit, MOST_ROWS) // self.rows_of_a_task * self.rows_of_a_task
+        return min(most, _rounded_up(rows, self.rows_of_a_task)) if isinstance(rows, int) else most
 
     @property
     def plain_store(self) -> Store | None:

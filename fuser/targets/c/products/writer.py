@@ -19,7 +19,7 @@ from fuser.symbolic.sizes import Size, ceildiv
 from fuser.targets.c.lane_loops import with_lane_loops
 from fuser.targets.c.products.effects import turned_pitch, write_effects, write_turned_effects
 from fuser.targets.c.products.operands import OperandInMemory, StagedOperand, step_in_memory
-from fuser.targets.c.products.schedule import ROWS_OF_A_TASK, VECTOR, PanelSchedule, block_of, work_of
+from fuser.targets.c.products.schedule import VECTOR, PanelSchedule, block_of, work_of
 from fuser.targets.c.products.spans import BlockScope, Span
 
 STAGED_ROWS = 48  # of a left operand at a time, so that they are still in the cache when they are multiplied
@@ -98,19 +98,20 @@ class PanelWriter:
     def each_task(self, batch: tuple[Axis, ...]) -> Iterator[tuple[BlockScope, Span, Span]]:
         schedule, products, build = self.schedule, self.products, self.build
         rows, columns, width = extent_of(products.rows), extent_of(products.columns), schedule.width
+        height = schedule.rows_of_a_task
         counts: dict[Axis | str, tuple[str, Size]] = {axis: (str(axis), axis.extent) for axis in batch}
-        counts |= {"panel": ("panel_number", ceildiv(columns, width)), "rows": ("strip", ceildiv(rows, ROWS_OF_A_TASK))}
-        with build.each_run_of_points("task", counts, schedule.most_rows // ROWS_OF_A_TASK) as (digits, strips):
+        counts |= {"panel": ("panel_number", ceildiv(columns, width)), "rows": ("strip", ceildiv(rows, height))}
+        with build.each_run_of_points("task", counts, schedule.most_rows // height) as (digits, strips):
             task = BlockScope(self.kernel, build)
             for axis in batch:
                 task.bind(axis, digits[axis])
-            first_row = build.let("first_row", digits["rows"] * ROWS_OF_A_TASK)
+            first_row = build.let("first_row", digits["rows"] * height)
             first_column = build.let("first_column", digits["panel"] * width)
-            row_count = build.let("rows", least(Extent(rows) - first_row, strips * ROWS_OF_A_TASK))
+            row_count = build.let("rows", least(Extent(rows) - first_row, strips * height))
             column_count = build.let("columns", least(Extent(columns) - first_column, width))
             yield (
                 task,
-                Span(products.rows, first_row, row_count, schedule.most_rows, ROWS_OF_A_TASK),
+                Span(products.rows, first_row, row_count, schedule.most_rows, height),
                 Span(products.columns, first_column, column_count, schedule.widest, width),
             )
 
