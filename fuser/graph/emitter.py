@@ -108,6 +108,11 @@ class Emitter:
         if holds is None:
             self.require(on_host("<=", True, a, b), message, a, b)
 
+    def check_at_most(self, a: Size, b: Size, message: str) -> None:
+        """`require_at_most`, for a condition that PyTorch's tracing does not guard."""
+        if not self.facts.at_most(a, b):
+            self.require(on_host("<=", True, a, b), message, a, b)
+
     def common_size(self, a: Size, b: Size) -> Size:
         message = "sizes {} and {} do not broadcast"
         if a == 1 or b == 1 or self.facts.equal(a, b):

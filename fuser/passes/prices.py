@@ -16,9 +16,7 @@ class Prices:
     launch_bytes: int  # the bytes that could be moved in the time that one more launch takes
     int64_conversion: float  # the instructions of a cast between int64 and a float
     row_gather: float  # the instructions of a read whose place in its row comes from a tensor
-    costly_in_a_row: (
-        int  # A repeated value of so many instructions is stored. A CPU would find it with no vectors.
-    )
+    costly_in_a_row: int  # A repeated value of so many instructions is stored. A CPU would find it with no vectors.
     read: int  # The times to read a byte and to write one, in any unit in which both are whole numbers.
     write: int
     tile_side: int  # the rows or columns of a product that one tile takes. Each tile computes its operands anew.

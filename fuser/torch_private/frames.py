@@ -70,7 +70,24 @@ def compile_frames(
     if isinstance(context, OptimizeContext):  # It is not if the user has switched Dynamo off.
         context.callback = cast(Any, _Callback(cast(Any, context.callback), around))
     compiled = context(model)
+    if isinstance(compiled, OptimizedModule) and _is_given_up_by_others(model):
+        compiled.forward = context(_in_a_frame_of_its_own(model))
     return _with_working_hooks(compiled) if isinstance(compiled, OptimizedModule) else compiled
+
+
+def _is_given_up_by_others(model: torch.nn.Module) -> bool:
+    """Plain `torch.compile` marks a function that uses an LSTM or its kin, so that no backend is offered it again."""
+    modules = list(model.modules())
+    is_lazy = any(isinstance(each, torch.nn.modules.lazy.LazyModuleMixin) for each in modules)
+    return not is_lazy and any(isinstance(each, torch.nn.RNNBase) for each in modules)
+
+
+def _in_a_frame_of_its_own(model: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace()  # Dynamo counts compilations by the code object.
+    return forward
 
 
 def _with_working_hooks(wrapper: OptimizedModule) -> OptimizedModule:

@@ -46,13 +46,23 @@ def _values_differ(op, sample, got, want, kind, position):
     return wrong_values(got, want, getattr(wide, kind)[position])
 
 
+def _with_ties_in_order(info, samples):
+    """A GPU may put equal values in any order. Our kernels keep their own, which eager's CPU does only if asked."""
+
+    def topk(x, k, dim=-1, largest=True, sorted=True):
+        return tuple(each.narrow(dim, 0, k).contiguous() for each in x.sort(dim=dim, descending=largest, stable=True))
+
+    has_ties = info.name == "topk" and all(each.mode.simulated for each in samples)
+    return (lambda x, *args: topk(x, *args) if x.dim() else info.op(x, *args)) if has_ties else info.op
+
+
 def _attempt(info, samples, **how):
     """For each sample, None or a pair: "wrong" or "raised", and the particulars."""
 
     def compile(fn):
         return torch.compile(fn, fullgraph=True, dynamic=samples[0].mode.dynamic, **how)
 
-    wanted = observe(info.op, [each.copy() for each in samples])
+    wanted = observe(_with_ties_in_order(info, samples), [each.copy() for each in samples])
     torch.compiler.reset()
     try:
         with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):

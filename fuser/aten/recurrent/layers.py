@@ -101,7 +101,7 @@ def _layers(
 
 def _has_a_loop(x: Tensor, first: Any, weights: Sequence[Tensor], has_biases: bool, count: int, *others: Any) -> bool:
     """Projections and autocast have none, and nor has a call that eager refuses."""
-    states, (_, _, bidirectional, _) = [first] if isinstance(first, Tensor) else first, others
+    states, (_, _, bidirectional, batch_first) = [first] if isinstance(first, Tensor) else first, others
     return bool(
         all((each.device, each.dtype) == (x.device, x.dtype) for each in (x, *states, *weights))
         and x.dtype in (torch.float32, torch.float64)
@@ -110,6 +110,17 @@ def _has_a_loop(x: Tensor, first: Any, weights: Sequence[Tensor], has_biases: bo
         and not torch.is_autocast_enabled(x.device.type)
         and x.dim() == 3
         and scans.has_elements(x)
+        and _sizes_agree(x.shape[0 if batch_first else 1], states, weights, 4 if has_biases else 2)
+    )
+
+
+def _sizes_agree(batch: int, states: Pieces, weights: Sequence[Tensor], each: int) -> bool:
+    """`each` weights make a layer's direction. The kernel trusts these sizes, which tracing does not check."""
+    gates, width = weights[1].shape
+    return (
+        all(state.shape == (len(weights) // each, batch, width) for state in states)
+        and all(weight.shape[0] == gates for weight in weights)
+        and all(weight.shape[1:] == (width,) for weight in weights[1::each])
     )
 
 

@@ -50,7 +50,7 @@ def _top_by_pieces(b: Emitter, x: Value, count: int, descending: bool) -> tuple[
         starts = b.reshape(b.mul(b.iota(pieces, x.device), PIECE), (pieces, 1))
         x, found = (b.reshape(each, (*rows, sizes.mul(pieces, count))) for each in (x, b.add(within, starts)))
         places = _through(b, places, found)
-    b.require_at_most(length, most, "a row of {} elements is too long for topk, which takes {}")
+    b.check_at_most(length, most, "a row of {} elements is too long for topk, which takes {}")
     values, found = b.sort(x, last, count, "top", descending, LONGEST_TILE)
     return values, _through(b, places, found)
 

@@ -255,8 +255,10 @@ def power(b: Emitter, x: Term, y: Term) -> Value:
 
 def _integer_power(b: Emitter, x: Term, y: Term) -> Value:
     """A negative exponent in a tensor gives 0, unless the base is 1 or -1. Eager refuses one that is a number."""
+    if isinstance(y, int) and y < 0:
+        raise Unfusible("eager refuses its exponent")
     if not isinstance(y, Value):
-        b.require_at_most(0, y, "an integer's exponent must be at least {}, but is {}")
+        b.check_at_most(0, y, "an integer's exponent must be at least {}, but is {}")
     base, exponent, dtype = _integers(b, x, y)
     is_negative = b.lt(exponent, 0)
     found = b.whole_power(base, b.where(is_negative, b.and_(exponent, 1), exponent))

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fuser.aten.tracing import (
+    affine_grids,
     attention_layers,
     eager_layouts,
     elementwise_layouts,
@@ -39,7 +40,12 @@ def decomposition_table(*more: str) -> dict[Any, Any]:
 @contextmanager
 def tracing_corrected() -> Iterator[None]:
     """The corrections that a table of decompositions cannot make. Every tracing to ATen ops needs them."""
-    with whole_interpolation.kept_whole(), elementwise_layouts.laid_out_as_in_eager(), scans_as_one_op():
+    with (
+        whole_interpolation.kept_whole(),
+        elementwise_layouts.laid_out_as_in_eager(),
+        affine_grids.traced_as_steps(),
+        scans_as_one_op(),
+    ):
         yield
 
 

@@ -29,6 +29,7 @@ _ALSO_ELEMENTWISE = frozenset(
         "floor_divide",
     ]
 )
+MOST_CAPTURED = 8  # A function that makes a constant would capture a new one in every call.
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 
 
@@ -76,6 +77,10 @@ class _NotElementwise(Exception):
     pass
 
 
+class _Captures(Exception):
+    """Its argument is a tensor that the function reads, and was not given."""
+
+
 class _Recorder(fakes.TorchDispatchMode):
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__()
@@ -84,7 +89,7 @@ class _Recorder(fakes.TorchDispatchMode):
     def number(self, value: Tensor) -> int:
         found = [number for number, each in enumerate(self.values) if each is value]
         if not found:
-            raise _NotElementwise
+            raise _Captures(value)
         return found[-1]
 
     def spelled(self, item: Any) -> Any:
@@ -110,10 +115,22 @@ class _Recorder(fakes.TorchDispatchMode):
 
 def recipe_of(function: Callable[..., Any], given: Sequence[Tensor]) -> Recipe | None:
     """It is called on `given`, the earlier terms and the later. None unless it is elementwise and closed."""
-    try:
-        with torch.no_grad(), _Recorder(given) as recorder:
-            results = list(leaves(function(*given)))
-        is_complex = [each.is_complex() for each in given[: len(given) // 2]]
-        return Recipe(recorder.steps, list(map(recorder.number, results)), is_complex)
-    except _NotElementwise:
-        return None
+    recipe, captured = recipe_with_captures(function, given)
+    return None if captured else recipe
+
+
+def recipe_with_captures(function: Callable[..., Any], given: Sequence[Tensor]) -> tuple[Recipe | None, list[Tensor]]:
+    """With the tensors that the function captures. Each is one more term, which is the same at every step."""
+    count, captured = len(given) // 2, list[Tensor]()
+    while len(captured) <= MOST_CAPTURED:
+        earlier, later = [*given[:count], *captured], [*given[count:], *captured]
+        try:
+            with torch.no_grad(), _Recorder([*earlier, *later]) as recorder:
+                results = [*leaves(function(*given)), *captured]
+            is_complex = [each.is_complex() for each in earlier]
+            return Recipe(recorder.steps, list(map(recorder.number, results)), is_complex), captured
+        except _Captures as found:
+            captured += found.args
+        except _NotElementwise:
+            break
+    return None, []

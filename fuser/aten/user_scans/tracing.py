@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from fuser.aten.user_scans.op import SCAN
-from fuser.aten.user_scans.recipes import Recipe, as_reals, recipe_of
+from fuser.aten.user_scans.recipes import Recipe, as_reals, recipe_of, recipe_with_captures
 from fuser.graph.ir import leaves
 from fuser.torch_private import batching, fakes, patches, scans
 
@@ -25,8 +25,10 @@ def generic_scans_as_one_op() -> AbstractContextManager[None]:
     def scan(tree: Callable[..., Any], batched: Any, terms: Sequence[Tensor], **others: Any) -> Any:
         is_plain = len({(each.dim(), fakes.example_size(each.shape[0])) for each in terms}) == 1
         if is_plain and fakes.example_size(terms[0].shape[0]) and _broadcast_together(terms):
-            recipe = recipe_of(scans.of_single_rows(batched), _rows_like(terms))
-            return _as_one_op(recipe, terms, terms) if recipe else tree(batched, terms, **others)
+            recipe, captured = recipe_with_captures(scans.of_single_rows(batched), _rows_like(terms))
+            aligned = _aligned(terms, captured)
+            if recipe and aligned[0].dim() == terms[0].dim() and _broadcast_together(aligned):
+                return _as_one_op(recipe, terms, aligned)
         return tree(batched, terms, **others)
 
     return patches.trees_of_scans_traced(scan)
@@ -65,23 +67,29 @@ def _is_only_of_tensors(combine: fx.GraphModule) -> bool:
 
 
 def _scanned(combine: Callable[..., Any], terms: Sequence[Tensor], captured: Sequence[Any]) -> list[Tensor]:
-    recipe = _recipe(combine, terms, captured)
-    every = [*terms, *(each.unsqueeze(0) for each in captured if torch.is_tensor(each))]
-    rank = max(each.dim() for each in every)
-    aligned = [each.reshape(each.shape[0], *[1] * (rank - each.dim()), *each.shape[1:]) for each in every]
+    recipe, aligned = _recipe(combine, terms, captured), _aligned(terms, captured)
     if not (recipe and _broadcast_together(aligned)) or batching.innermost_transform():
         return scans.tree(torch.vmap(lambda *both: list(leaves(combine(*both, *captured)))), list(terms))
     return _as_one_op(recipe, terms, aligned)
 
 
+def _aligned(terms: Sequence[Tensor], captured: Sequence[Any]) -> list[Tensor]:
+    every = [*terms, *(each.unsqueeze(0) for each in captured if torch.is_tensor(each))]
+    rank = max(each.dim() for each in every)
+    return [each.reshape(each.shape[0], *[1] * (rank - each.dim()), *each.shape[1:]) for each in every]
+
+
 def _as_one_op(recipe: Recipe, terms: Sequence[Tensor], aligned: Sequence[Tensor]) -> list[Tensor]:
-    """`aligned` has the terms, with one rank, and then any that stand for captured tensors."""
-    parts = iter(SCAN(as_reals(torch.broadcast_tensors(*aligned)), recipe.text))
+    """`aligned` has the terms, with one rank, and then any that stand for captured tensors.
+
+    The op saves its terms and results for backward. They are copies, so that the caller may write to its own.
+    """
+    parts = iter(SCAN(as_reals(torch.broadcast_tensors(*(each.clone() for each in aligned))), recipe.text))
     results = []
     for term, own in zip(terms, aligned):
         whole = torch.complex(next(parts), next(parts)) if term.is_complex() else next(parts)
         corner = tuple(slice(1) if isinstance(size, int) and size == 1 else slice(None) for size in own.shape)
-        results.append(whole[corner].reshape(term.shape).contiguous())
+        results.append(whole[corner].reshape(term.shape).clone(memory_format=torch.contiguous_format))
     return results
 
 

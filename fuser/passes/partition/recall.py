@@ -30,6 +30,13 @@ class Recall:
                 graph.outputs[position] = b.store(value, dense_strides(value))
         return graph
 
+    def computed_from(self, positions: Iterable[int]) -> set[str]:
+        """The names of the values that need any of these saved ones."""
+        found: set[Any] = {getattr(self.graph.inputs[position], "value", None) for position in positions}
+        for node in self.graph.nodes:
+            found.update(() if found.isdisjoint(node.inputs) else node.outputs)
+        return {name for name, value in zip(self.names, self.graph.outputs) if value in found}
+
 
 def recall_of(halves: Halves, named: Iterable[tuple[str, Value, bool]]) -> Recall:
     """`named` are forward's values, each with whether eager's backward reads it.

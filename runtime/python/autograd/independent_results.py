@@ -8,6 +8,8 @@ that result has had its own backward pass, or has been dropped.
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -44,6 +46,7 @@ class _Keepers:
     def hand_over(self, saved: Sequence[Any]) -> None:
         """The present pass is about to free `saved`."""
         self.freed_in, has_survivors = running.backward_task(), False
+        unread = ~functools.reduce(operator.or_, self.plan.needs)  # Only a higher derivative reads these.
         for bit, reference in enumerate(self.nodes):
             if self.plan.shares[bit] & self.given:
                 self.spent |= 1 << bit
@@ -54,7 +57,8 @@ class _Keepers:
                 continue
             has_survivors = True
             if self.layouts is None:
-                needed = ((i, t) for i, t in enumerate(saved) if self.plan.needs[bit] >> i & 1 and t is not None)
+                wanted = self.plan.needs[bit] | unread
+                needed = ((i, t) for i, t in enumerate(saved) if wanted >> i & 1 and t is not None)
                 keeper.kept = {i: (t.detach(), running.version_of(t)) for i, t in needed}
         if has_survivors and self.layouts is None:
             self.layouts = [None if t is None else _layout_of(t) for t in saved]
@@ -65,9 +69,10 @@ class _Keepers:
         found = {}
         for bit, reference in enumerate(self.nodes):
             for position, (tensor, version) in getattr(reference(), "kept", {}).items():
-                if self.given >> bit & 1 and running.version_of(tensor) != version:
+                if running.version_of(tensor) == version:
+                    found[position] = tensor
+                elif self.given >> bit & 1 and self.plan.needs[bit] >> position & 1:
                     raise RuntimeError(_MODIFIED)
-                found[position] = tensor
         return tuple(found[i] if i in found else _placeholder(layout) for i, layout in enumerate(self.layouts))
 
 
@@ -82,7 +87,14 @@ def _placeholder(layout: Any) -> Any:
     if not isinstance(layout, tuple):
         return layout
     shape, strides, dtype, device = layout
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    vars(made)["is_a_placeholder"] = True
+    return made
+
+
+def placeholders_in(saved: Sequence[Any]) -> list[int]:
+    """The positions of those that an earlier backward pass has freed. Their memory is uninitialised."""
+    return [position for position, each in enumerate(saved) if hasattr(each, "is_a_placeholder")]
 
 
 class FuserKeeper(torch.autograd.Function):

@@ -29,12 +29,14 @@ class Returned:
 
     def if_watchable(self) -> torch.Tensor | None:
         """None if nothing can look at its gradient any more. A hook outlives its tensor, and so still could."""
-        if (result := self.reference()) is None and self.hooks:
+        if (result := self.reference()) is not None and result.grad_fn is not None:
+            return result if running.version_of(result) == self.version else None
+        if self.hooks:
             raise AutogradError(
-                "fuser cannot show a higher derivative to a hook on a compiled result that has been freed. "
-                "Keep a reference to the result until the backward pass with create_graph=True"
+                "fuser cannot show a higher derivative to a hook on a compiled result that has been freed or detached. "
+                "Keep the result until the backward pass with create_graph=True"
             )
-        return result if result is not None and running.version_of(result) == self.version else None
+        return None
 
 
 def handed_over(

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fuser
+
 slow = pytest.mark.slow
 
 
@@ -70,3 +72,15 @@ def test_sizes_that_differ_are_refused_under_plain_torch_compile(dynamic):
     for bad in (torch.randn(7, 12), weights, ends), (x, weights, ends[1:]):
         with pytest.raises((RuntimeError, ValueError)):
             compiled(*bad)
+
+
+def test_offsets_out_of_order_fail_before_a_later_write():
+    def fn(count, x, w, offsets):
+        y = torch._grouped_mm(x, w, offsets)
+        count.add_(1)
+        return y
+
+    count, offsets = torch.zeros(2), torch.tensor([5, 2, 12], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="offsets"):
+        fuser.compile(fn)(count, torch.randn(12, 8), torch.randn(3, 8, 8), offsets)
+    assert not count.any()

@@ -9,6 +9,7 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+import fuser
 from fuser.aten.importer.importer import import_graph
 from fuser.options import Options
 from fuser.pipeline import compile_graph
@@ -200,3 +201,13 @@ def test_binary_cross_entropy_refuses_what_is_no_probability(target, bad):
     for args, name in (((good * bad, good.clone()), "input"), ((good, good * bad), "target")):
         with pytest.raises(RuntimeError, match=f"all elements of {name} should be between 0 and 1"):
             compiled(*args)
+
+
+def test_an_integer_to_a_negative_power_is_refused(fresh_dynamo):
+    compiled, x = fuser.compile(lambda x, n: x**n), torch.tensor([1, 2, 3])
+    for exponent in (-2, 3, 4, -3):
+        if exponent > 0:
+            assert torch.equal(compiled(x, exponent), x**exponent)
+        else:
+            with pytest.raises(RuntimeError, match=r"negative integer powers|exponent must be at least 0"):
+                compiled(x, exponent)

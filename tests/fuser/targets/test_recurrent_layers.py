@@ -129,3 +129,25 @@ def test_an_exported_layer_needs_no_pytorch_at_any_length():
     program = fuser.export(layer, (torch.randn(5, 2, 3),), dynamic_shapes=[free], standalone=True)
     for x in torch.randn(1, 1, 3), torch.randn(40, 7, 3):
         assert_close(program(x), layer(x))
+
+
+def test_a_state_for_another_batch_is_refused_as_in_eager(fresh_dynamo):
+    weights = list(torch.nn.GRU(4, 5).parameters())
+    compiled = fuser.compile(lambda x, h: torch.gru(x, h, weights, True, 1, 0.0, False, False, False))
+    with pytest.raises(RuntimeError, match="size"):
+        compiled(torch.randn(3, 6, 4), torch.randn(1, 2, 5))
+
+
+def test_a_model_that_plain_torch_compile_has_given_up_on_is_compiled(fresh_dynamo):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(4, 5)
+
+        def forward(self, x):
+            return self.lstm(x)[0].sin()
+
+    model, x = Model(), torch.randn(3, 2, 4)
+    compiled, want = fuser.compile(model), torch.compile(model, backend="eager")(x)
+    torch.testing.assert_close(got := compiled(x), want)
+    assert got.grad_fn.name() != want.grad_fn.name()

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fuser
 from fuser.aten.rules.sampling import BORDER, CUBIC, LINEAR, NEAREST, REFLECTION, ZEROS
@@ -81,3 +82,16 @@ def test_points_and_elements_that_are_not_finite(target, mode, rank, padding):
 def test_a_cpu_keeps_the_library_where_that_is_faster(shape, points, mode, reason):
     x, grid, _ = operands(shape, points)
     assert reason in str(fuser.explain(lambda x, grid: OPS[4][0](x, grid, mode, ZEROS, False), (x, grid)))
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("spaces", [[(5, 7), (6, 4), (1, 3)], [(3, 4, 5)]])
+def test_a_spatial_transformer_trains_at_dynamic_sizes(spaces, align_corners, fresh_dynamo):
+    def fn(x, theta):
+        return F.grid_sample(x, F.affine_grid(theta, x.size(), align_corners), align_corners=align_corners)
+
+    compiled = fuser.compile(fn, fullgraph=True)
+    for space in spaces[: 2 if align_corners else 3]:
+        x, theta = torch.randn(2, 6, *space), torch.randn(2, len(space), len(space) + 1, requires_grad=True)
+        got, want = ((y := each(x, theta), torch.autograd.grad(y.sum(), theta)) for each in (compiled, fn))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)

@@ -202,3 +202,28 @@ def test_an_export_of_a_scan_in_a_branch():
 @slow
 def test_verify_follows_a_scan():
     assert fuser.verify(selective, selective_inputs(5, 3, 2), dynamic=False).ok
+
+
+def test_terms_and_results_may_be_written_after_a_scan():
+    def fn(x):
+        b = x.cos()
+        y = associative_scan(torch.add, b, 0, combine_mode="generic")
+        y += b
+        b.zero_()
+        return y
+
+    def gradient(fn):
+        x = torch.linspace(-1, 1, 15).view(5, 3).requires_grad_()
+        return torch.autograd.grad(fn(x).mul_(2).sum(), x)
+
+    torch.testing.assert_close(gradient(fuser.compile(fn)), gradient(fn))
+
+
+def test_an_export_of_a_scan_that_captures_a_tensor_serves_every_length():
+    def fn(x, w):
+        return associative_scan(lambda p, q: p + q + w * p * q, x, 0, combine_mode="generic")
+
+    w = torch.rand(3) / 100
+    exported = fuser.export(fn, (torch.rand(6, 3), w), dynamic_shapes=({0: Dim("length", max=1000)}, None))
+    for x in torch.rand(2, 3), torch.rand(301, 3):
+        torch.testing.assert_close(exported(x, w), fn(x, w), rtol=1e-4, atol=1e-4)

@@ -359,3 +359,32 @@ def test_a_tangent_has_gradients_and_a_gradient_has_tangents():
     assert_close(outcome(fast), outcome(fn))
     with forward_ad.dual_level(), pytest.raises(fuser.UnsupportedError, match="tangents to the gradients"):
         grad(fast(forward_ad.make_dual(x, v), w).sum(), w)
+
+
+@pytest.mark.parametrize("first, second", [(torch.exp, torch.tanh), (torch.square, torch.sigmoid)])
+def test_a_higher_derivative_after_another_result_s_backward_pass(first, second):
+    def fn(x):
+        return first(x), second(x)
+
+    def derivatives(fn):
+        x = torch.linspace(-1, 1, 4, requires_grad=True)
+        y, z = fn(x)
+        y.sum().backward()
+        (gradient,) = torch.autograd.grad(z.sum(), x, create_graph=True)
+        return gradient, torch.autograd.grad(gradient.square().sum(), x)
+
+    torch.testing.assert_close(derivatives(fuser.compile(fn)), derivatives(fn))
+
+
+def test_a_result_that_is_detached_in_place_keeps_its_part_of_a_second_derivative():
+    def fn(x):
+        return (x * 2).tanh()
+
+    def second(fn):
+        x = torch.linspace(-1, 1, 4, requires_grad=True)
+        loss = (y := fn(x)).sum()
+        y.detach_()
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad((gradient * x).sum(), x)
+
+    torch.testing.assert_close(second(fuser.compile(fn)), second(fn))

@@ -56,6 +56,14 @@ class _UpTo(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         return None if self.last and node >= self.last else super().run_node(node)
 
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Eager would go on past the offsets of `grouped_mm` that the program has refused."""
+        if "grouped_mm" in getattr(target, "__name__", ""):
+            ends = args[2] if len(args) > 2 else kwargs.get("offs")
+            if ends is not None and (ends.diff(prepend=ends.new_zeros(1)) < 0).any():
+                raise RuntimeError("the offsets are out of order")
+        return super().call_function(target, args, kwargs)
+
 
 def _has_other_effects(module: fx.GraphModule, node: fx.Node) -> bool:
     """A custom op, a collective, a user's kernel or a print must not run twice, nor must a block that holds one."""

@@ -110,7 +110,7 @@ class Invocation:
         if not answer.inputs:
             return {}
         if any(kind == RECALLED and number not in recalled for kind, number in answer.formula.operands):
-            raise refusal("its own derivative needs a tensor that the first derivative does not")
+            raise refusal("it needs a tensor that was not saved, or that another result's backward pass has freed")
         operands = [
             recalled[i] if kind == RECALLED else plain_gradient(given[i]).resolve_conj().resolve_neg().contiguous()
             for kind, i in answer.formula.operands
@@ -184,6 +184,6 @@ def backward(
         values = passes.recall(saved, input_at, functools.partial(sizes.evaluate, numbers))
     call = Invocation(passes, numbers, ends)
     if values and torch.is_grad_enabled():
-        results = {number: returned[at].if_watchable() for number, at in passes.outputs.items() if at in returned}
-        values = call.recalled(values, results)
+        held = {number: returned[at] for number, at in passes.outputs.items() if at in returned and number in values}
+        values = call.recalled(values, {number: each.if_watchable() for number, each in held.items()})
     return call.backward(OF_OUTPUT, given, values)

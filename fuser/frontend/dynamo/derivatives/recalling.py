@@ -18,6 +18,7 @@ from fuser.frontend.dynamo.derivatives.names import names_of
 from fuser.frontend.dynamo.derivatives.subject import Subject, refusal
 from fuser.graph.calls import draws
 from fuser.pipeline import compiling
+from fuser.runtime.python.autograd.independent_results import placeholders_in
 from fuser.runtime.python.executor import Executor
 from fuser.torch_private import fakes, running
 
@@ -46,13 +47,18 @@ class Recaller:
         self.formula = cut(traced.module, self.computed, stops)
         self.compute = Derived(self.formula.module, self.formula.dynamic, subject.backend)
         self.order = list(dict.fromkeys(self.named.values()))
+        self.steps, self.recall = [node for node in steps if node not in stops], recall
         with compiling(recall.answering(self.order), subject.options, examples, exact_inputs=False) as made:
             self.executor = Executor(made.program)
 
     def __call__(
         self, saved: Sequence[Any], input_at: Callable[[int], torch.Tensor], evaluate: Evaluate
     ) -> dict[int, torch.Tensor]:
+        """A tensor is left out if it would come from one that an earlier backward pass has freed."""
+        lost = self._computed_from(freed) if (freed := placeholders_in(saved)) else set()
         with torch.no_grad():
+            for position in freed:
+                saved[position].zero_()  # It may be read as indices.
             args = list(saved[: len(self.executor.program.inputs)])  # Effects' tokens may follow.
             by_name = dict(zip(self.order, running.as_traced(self.executor.consume, args)))
             values = {node: _shaped(by_name[name], node, evaluate) for node, name in self.named.items()}
@@ -63,7 +69,15 @@ class Recaller:
             return {
                 number: _blank(node, evaluate) if number in self.blank else values[node].detach()
                 for number, node in self.nodes.items()
+                if node not in lost
             }
+
+    def _computed_from(self, saved: Sequence[int]) -> set[fx.Node]:
+        names = self.recall.computed_from(saved)
+        found = {node for node, name in self.named.items() if name in names}
+        for node in self.steps:
+            found |= set() if found.isdisjoint(node.all_input_nodes) else {node}
+        return found
 
 
 def evaluated(sizes: Sequence[Any], evaluate: Evaluate) -> list[int]:
