@@ -75,8 +75,10 @@ def sort(
     b: Emitter, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Value, Value]:
     length = x.shape[axis_of(dim, x.rank)] if x.rank else 1
-    if b.for_c and b.likely(length) >= LONG_SORT and not (b.standalone or b.products == "generated"):
-        raise LibraryIsFaster("the library sorts a long row faster")
+    if b.for_c and not (b.standalone or b.products == "generated"):
+        may_be_by_radix = x.rank == 1 and not (stable or x.dtype.is_floating_point)  # Eager then orders ties otherwise.
+        if b.likely(length) >= LONG_SORT or (may_be_by_radix and not b.holds_to(length, LONG_SORT - 1)):
+            raise LibraryIsFaster("the library sorts a long row faster")
     return _ordered(b, x, dim, length, "stable" if stable else "unstable", descending)
 
 

@@ -112,3 +112,10 @@ def test_a_sweep_over_a_top_leaves_no_half_kept_row(target):
 def test_too_many_is_eager_s_error():
     with pytest.raises(RuntimeError, match=r"out of range|not in range"):
         fuser.compile(lambda x: x.topk(5))(torch.randn(3, 4))
+
+
+def test_tied_integers_keep_eager_s_order_when_a_row_grows_long(fresh_dynamo):
+    compiled = fuser.compile(lambda x: x.argsort())
+    for length in (100, 40_000, 200):
+        x = torch.randint(5, (length,))
+        assert torch.equal(compiled(x), x.argsort())
