@@ -6,6 +6,7 @@ follows exactly one path of the tree, by construction.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from fuser.graph.formulas import to_formula
@@ -15,6 +16,12 @@ from fuser.runtime.program.records import Choice, Variant
 from fuser.symbolic import sizes
 from fuser.symbolic.facts import Answer, Facts
 from fuser.symbolic.sizes import Size
+
+MOST_RUNS = 500  # of a scheduler. Several kernels in turn, each with sizes of its own, would need millions.
+
+
+class _TooMany(Exception):
+    pass
 
 
 class _Undecided(Exception):
@@ -34,8 +41,20 @@ def _implies(one: Formula, other: Formula) -> bool:
 
 
 class Questions:
-    def __init__(self, facts: Facts, answers: dict[Formula, bool]) -> None:
-        self.facts, self._answers = facts, answers
+    """If `is_frugal`, the whole tree was too large, and a scheduler should skip the questions that only tune."""
+
+    def __init__(self, facts: Facts, answers: dict[Formula, bool], is_frugal: bool = False) -> None:
+        self.facts, self._answers, self.is_frugal = facts, answers, is_frugal
+        self._has_missed = False
+
+    def _hoped(self, parts: Iterable[tuple[Answer, Formula]]) -> bool:
+        """For a question where the code for a no is right for every input. If frugal, one no answers all later ones."""
+        parts = list(parts)
+        known = [answer for answer, _ in parts]
+        if False in known or (self.is_frugal and self._has_missed):
+            return all(known)
+        self._has_missed |= not (holds := self._all(parts))
+        return holds
 
     def _all(self, parts: Iterable[tuple[Answer, Formula]]) -> bool:
         parts = [(self._implied(formula) if answer is None else answer, formula) for answer, formula in parts]
@@ -62,31 +81,46 @@ class Questions:
     def holds(self, condition: Formula) -> bool:
         return self._all([(condition if isinstance(condition, bool) else None, condition)])
 
+    def hopes(self, condition: Formula) -> bool:
+        """`holds`, where the code for a no is right whether or not it does."""
+        return self._hoped([(condition if isinstance(condition, bool) else None, condition)])
+
     def at_most(self, size: Size | Sequence[Size], limit: int) -> bool:
         every = size if isinstance(size, Sequence) else [size]
         return self._all((self.facts.at_most(each, limit), ("<=", to_formula(each), limit)) for each in every)
 
+    def fits(self, every: Iterable[Size], limit: int) -> bool:
+        """`at_most`, where the code for a no serves smaller sizes too."""
+        return self._hoped((self.facts.at_most(each, limit), ("<=", to_formula(each), limit)) for each in every)
+
     def divisible(self, every: Iterable[Size], divisor: int) -> bool:
-        return self._all(
+        return self._hoped(
             (self.facts.divisible(each, divisor), ("==", ("mod", to_formula(each), divisor), 0)) for each in every
         )
 
     def aligned(self, buffers: Iterable[Buffer]) -> bool:
         """Whether every buffer starts at a multiple of 16 bytes."""
         addresses = [("address", name) for name in sorted({each.name for each in buffers if not each.fresh})]
-        return not addresses or self._all([(None, ("not", ("&", ("|", *addresses), 15)))])
+        return not addresses or self._hoped([(None, ("not", ("&", ("|", *addresses), 15)))])
 
 
 def decision_tree(facts: Facts, schedule: Callable[[Questions], Variant]) -> Choice | Variant:
-    def grow(answers: dict[Formula, bool]) -> Choice | Variant:
+    runs = itertools.count()
+
+    def grow(answers: dict[Formula, bool], is_frugal: bool) -> Choice | Variant:
+        if not is_frugal and next(runs) > MOST_RUNS:
+            raise _TooMany
         try:
-            return schedule(Questions(facts, answers))
+            return schedule(Questions(facts, answers, is_frugal))
         except _Undecided as undecided:
             condition = undecided.condition
-        then, otherwise = (grow({**answers, condition: answer}) for answer in (True, False))
+        then, otherwise = (grow({**answers, condition: answer}, is_frugal) for answer in (True, False))
         return then if then == otherwise else Choice(condition, then, otherwise)
 
-    return grow({})
+    try:
+        return grow({}, is_frugal=False)
+    except _TooMany:
+        return grow({}, is_frugal=True)
 
 
 def greatest(every: Iterable[Size], facts: Facts) -> list[Size]:

@@ -388,3 +388,9 @@ def test_a_result_that_is_detached_in_place_keeps_its_part_of_a_second_derivativ
         return torch.autograd.grad((gradient * x).sum(), x)
 
     torch.testing.assert_close(second(fuser.compile(fn)), second(fn))
+
+
+def test_a_second_derivative_through_a_real_fft():
+    x = torch.randn(3, 10, dtype=torch.float64, requires_grad=True)
+    compiled = fuser.compile(lambda x: torch.fft.rfft(x.sin()).abs(), dynamic=False)
+    assert torch.autograd.gradgradcheck(compiled, (x,), fast_mode=True)

@@ -18,6 +18,11 @@ from fuser.torch_private import fakes
 
 aten = torch.ops.aten
 _ASK_LAYOUT = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+_VIEW_OF: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
 
 _ONLY_SHAPED_BY_INPUT = """
     nll_loss nll_loss2d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d adaptive_max_pool2d
@@ -172,6 +177,12 @@ def cut(module: fx.GraphModule, outputs: Sequence[fx.Node], stops: Mapping[fx.No
             raise refusal(f"it goes through the op {node.target.name()}")
         elif node.target is aten._conj.default and isinstance(number := node.args[0], complex):
             copies[node] = graph.call_function(torch.tensor, (number.conjugate(),), {"dtype": node.meta["val"].dtype})
+        elif node.target in _VIEW_OF and node.meta["val"].is_complex():  # Autograd refuses these ops for such numbers.
+            (base, source, *where), named = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = graph.call_method("clone", (base,))
+            graph.call_method(
+                "copy_", (graph.call_function(_VIEW_OF[node.target], (copies[node], *where), named), source)
+            )
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.target, copy.meta = _RESPELLED.get(node.target, node.target), {}

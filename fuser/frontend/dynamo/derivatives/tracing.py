@@ -15,7 +15,7 @@ from torch import fx
 
 from fuser.aten.tracing.table import decomposition_table
 from fuser.frontend.dynamo.derivatives.custom_functions import EagerInterpreter, NoConstantsMode
-from fuser.frontend.dynamo.derivatives.subject import Interface
+from fuser.frontend.dynamo.derivatives.subject import Interface, refusal
 from fuser.frontend.dynamo.to_aten import trace_to_aten
 from fuser.torch_private import fakes, patches, retracing, running, state
 
@@ -62,6 +62,8 @@ def trace_pass(module: fx.GraphModule, examples: Sequence[Any], interface: Inter
             trace_to_aten(fakes.lazy_module(graph), examples, stop, stop, stop, table)
     except _Traced as traced:
         return TracedPass(traced.args[0], steps.differentiable, steps.outputs)
+    except fakes.GuardOnDataDependentSymNode as error:
+        raise refusal("the formula of one of its ops branches on data") from error
     raise AssertionError("AOTAutograd has traced nothing")
 
 

@@ -64,7 +64,8 @@ def columns(work: Tileable, ask: Questions) -> TileSchedule | None:
     kernel = work.flattened(lanes, True)
     (x, r, lane), area = kernel.axes, max(2048 // lanes, 256)
     width = power_of_two(x.extent, max(64 // lanes, 8) if lanes > 1 else 32)  # whole 128-byte lines
-    rows = 4 if not isinstance(r.extent, int) and ask.at_most(r.extent, 4) else r.extent  # such as a small batch
+    may_be_few = not (isinstance(r.extent, int) or ask.is_frugal)
+    rows = 4 if may_be_few and ask.at_most(r.extent, 4) else r.extent  # such as a small batch
     height = max(power_of_two(rows, area // width), 2)
     width = power_of_two(x.extent, area // height)
     dimensions = (
@@ -81,7 +82,7 @@ def columns(work: Tileable, ask: Questions) -> TileSchedule | None:
     most = max(min(MOST_PARTIALS // (width * lanes), MOST_SHARES), 2)
     if not any(isinstance(op, Reduce) for op in kernel.body) and not kernel.scans:
         most = MOST_SHARES
-    too_few = (LEAST_BLOCKS * work.chip.multiprocessors - 1) // most
+    too_few = 0 if ask.is_frugal else (LEAST_BLOCKS * work.chip.multiprocessors - 1) // most
     if too_few and not kernel.scans and not ask.at_most(r.extent, 2 * least * most) and ask.at_most(programs, too_few):
         if len(sweeps.sweeps_of(kernel)) == 1:  # Only the closing launch combines, and that can take fewer columns.
             least, most = max(least // 2, height), MOST_SHARES

@@ -55,14 +55,14 @@ class Tileable:
 
         A reshape's division can make numbers far greater than any offset.
         """
-        if not ask.at_most(self.reach, NARROW):
+        if not ask.fits(self.reach, NARROW):
             return False
         if not any(op.index.depth for op in self.kernel.body):
             return True
         # Proofs about these long expressions are slow, and seldom succeed. So the launch compares them.
         numbers = sorted(self._index_numbers(scheduled) - self.kernel.reach, key=sizes.show)
         doubtful = (to_formula(number) for number in numbers if self.kernel.facts.interval(number)[1] > NARROW)
-        return ask.holds(folded("and", *(folded("<=", number, NARROW) for number in doubtful)))
+        return ask.hopes(folded("and", *(folded("<=", number, NARROW) for number in doubtful)))
 
     def vector(self, ask: Questions, position: int = -1) -> tuple[int, frozenset[Buffer]]:
         """How many elements along an axis a thread moves at once, and the buffers that must be aligned for that."""
