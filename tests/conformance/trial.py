@@ -36,12 +36,14 @@ def _in_float64(op, sample):
         return torch.float64 if leaf is sample.dtype and leaf.is_floating_point else leaf
 
     with contextlib.suppress(Exception):
-        return observe(op, [tree_map(widened, sample.copy())])[0]
+        observe(op, [sample.copy()])
+        state, wide = torch.get_rng_state(), observe(op, [tree_map(widened, sample.copy())])[0]
+        return wide if torch.equal(state, torch.get_rng_state()) else None  # A dropout's mask is the same in any type.
     return None
 
 
 def _values_differ(op, sample, got, want, kind, position):
-    if not (problem := wrong_values(got, want)) or sample.is_random or not (wide := _in_float64(op, sample)):
+    if not (problem := wrong_values(got, want)) or not (wide := _in_float64(op, sample)):
         return problem
     return wrong_values(got, want, getattr(wide, kind)[position])
 
