@@ -90,6 +90,8 @@ def searchsorted(
     """Eager's very bisection, so that the two agree on NaN and on a sequence that is not sorted."""
     length, dtype = sequence.shape[-1], b.common_type(sequence, x)
     most = b.facts.interval(length)[1]
+    if most == math.inf and b.holds_to(length, roomy := (16 << b.likely(length).bit_length()) - 1):
+        most = roomy
     if most == math.inf or not b.facts.less(0, length):
         raise Unfusible("its sequence may be empty, or has no longest length")
     sequence = b.store(b.cast(gather(b, sequence, -1, sorter) if sorter else sequence, dtype))

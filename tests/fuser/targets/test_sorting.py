@@ -119,3 +119,14 @@ def test_tied_integers_keep_eager_s_order_when_a_row_grows_long(fresh_dynamo):
     for length in (100, 40_000, 200):
         x = torch.randint(5, (length,))
         assert torch.equal(compiled(x), x.argsort())
+
+
+def test_a_search_in_a_sequence_of_dynamic_length_fuses(fresh_dynamo):
+    def fn(sequence, x):
+        return torch.searchsorted(sequence, x) + 1
+
+    compiled, x = fuser.compile(fn), torch.rand(50)
+    for length in (5, 127, 128, 3000):
+        sequence = torch.rand(length).sort().values
+        assert torch.equal(compiled(sequence, x), fn(sequence, x))
+    assert not fuser.explain(fn, (sequence, x)).unfused
