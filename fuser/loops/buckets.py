@@ -20,7 +20,7 @@ from fuser.symbolic.sizes import Size
 MOST_RUNS = 500  # of a scheduler. Several kernels in turn, each with sizes of its own, would need millions.
 
 
-class _TooMany(Exception):
+class _TooManyRuns(Exception):
     pass
 
 
@@ -109,7 +109,7 @@ def decision_tree(facts: Facts, schedule: Callable[[Questions], Variant]) -> Cho
 
     def grow(answers: dict[Formula, bool], is_frugal: bool) -> Choice | Variant:
         if not is_frugal and next(runs) > MOST_RUNS:
-            raise _TooMany
+            raise _TooManyRuns
         try:
             return schedule(Questions(facts, answers, is_frugal))
         except _Undecided as undecided:
@@ -119,7 +119,7 @@ def decision_tree(facts: Facts, schedule: Callable[[Questions], Variant]) -> Cho
 
     try:
         return grow({}, is_frugal=False)
-    except _TooMany:
+    except _TooManyRuns:
         return grow({}, is_frugal=True)
 
 
