@@ -67,6 +67,8 @@ def passes(check):
 def outcome(info, dynamic):
     torch.manual_seed(0)
     samples = [each for each in info.sample_inputs("cpu", torch.float64, True) if tensors(each.input)]
+    if not samples:
+        return "skipped", ""
     large = [each for each in samples if tensors(each.input)[0].numel() > 1]
     sample = random.Random(info.full_name).choice(large or samples)
     call, state = ((sample.input, *sample.args), sample.kwargs), torch.get_rng_state()
