@@ -48,10 +48,14 @@ def numerical_checks(info, op, call):
     flat, structure = tree_flatten(call)
     places = [place for place, each in enumerate(flat) if torch.is_tensor(each) and each.requires_grad]
 
+    @functools.wraps(info.op, assigned=("__module__", "__name__"), updated=())  # The masked ops' wrapper asks.
+    def named(*args, **kwargs):
+        return op(*args, **kwargs)
+
     def of_inputs(*inputs):
         given = dict(zip(places, inputs))
         args, kwargs = structure.unflatten([given.get(place, each) for place, each in enumerate(flat)])
-        return tuple(tensors(info.gradcheck_wrapper(op, *args, **kwargs)))
+        return tuple(tensors(info.gradcheck_wrapper(named, *args, **kwargs)))
 
     inputs, how = [flat[place] for place in places], {"fast_mode": True, "nondet_tol": info.gradcheck_nondet_tol}
     return [functools.partial(check, of_inputs, inputs, **how) for check in (gradcheck, gradgradcheck)]
