@@ -24,7 +24,8 @@ def generic_scans_as_one_op() -> AbstractContextManager[None]:
 
     def scan(tree: Callable[..., Any], batched: Any, terms: Sequence[Tensor], **others: Any) -> Any:
         is_plain = len({(each.dim(), fakes.example_size(each.shape[0])) for each in terms}) == 1
-        if is_plain and fakes.example_size(terms[0].shape[0]) and _broadcast_together(terms):
+        is_one_row = isinstance(length := terms[0].shape[0], int) and length == 1  # Eager then returns the terms.
+        if is_plain and not is_one_row and fakes.example_size(length) and _broadcast_together(terms):
             recipe, captured = recipe_with_captures(scans.of_single_rows(batched), _rows_like(terms))
             aligned = _aligned(terms, captured)
             if recipe and aligned[0].dim() == terms[0].dim() and _broadcast_together(aligned):

@@ -227,3 +227,11 @@ def test_an_export_of_a_scan_that_captures_a_tensor_serves_every_length():
     exported = fuser.export(fn, (torch.rand(6, 3), w), dynamic_shapes=({0: Dim("length", max=1000)}, None))
     for x in torch.rand(2, 3), torch.rand(301, 3):
         torch.testing.assert_close(exported(x, w), fn(x, w), rtol=1e-4, atol=1e-4)
+
+
+def test_an_exported_scan_of_one_row_keeps_its_layout():
+    def fn(x):
+        return associative_scan(torch.add, x + 1, 1, combine_mode="generic")
+
+    x = torch.rand(4, 1, 3).permute(2, 1, 0)
+    torch.testing.assert_close(fuser.export(fn, (x,))(x), fn(x), check_stride=True)
