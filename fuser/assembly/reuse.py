@@ -86,6 +86,8 @@ def _stays_inside(group: OpLoweringGroup) -> bool:
         at = tuple(Index.of(Axis(number, size)) for number, size in enumerate(shape))
         if name == "reshape" and not group.facts.equal(sizes.product(shape), sizes.product(source)):
             return False
+        if name == "sort" and not group.facts.at_most(sizes.product(shape), sizes.product(source)):
+            return False  # Its kernel would take the top few of a row of one.
         if name == "gather":
             at = tuple(Index() if axis is None else at[axis] for axis in attrs["axes"])
         elif name in MOVEMENT:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
+from fuser.assembly import reuse
 from fuser.runtime.program import formula
 from fuser.runtime.program.records import Choice, variants_of
 
@@ -129,6 +130,14 @@ def test_a_size_of_one_is_traced_again_but_reuses_the_kernels(target):
         compiled.check(torch.randn(shape), torch.randn(48))
     assert fuser.stats().graphs > before.graphs
     assert fuser.stats().kernels_compiled == before.kernels_compiled
+
+
+def test_a_kernel_for_the_top_two_is_not_reused_for_a_row_of_one(target, monkeypatch):
+    found, reused = [], reuse.reused
+    monkeypatch.setattr(reuse, "reused", lambda *args: found.append(reused(*args)))
+    target.compile(lambda x: x.bfloat16().topk(2)[0].double(), None).check(torch.rand(9).double())
+    target.compile(lambda x: x.bfloat16().topk(1)[0].double(), None).check(torch.rand(1).double())
+    assert found == [None, None]
 
 
 def test_a_float_that_changes_compiles_no_kernel(target):
