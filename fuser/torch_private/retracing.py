@@ -42,6 +42,12 @@ def saving_through(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], 
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
+def forbids_saving_hooks(module: torch.fx.GraphModule) -> bool:
+    """As `torch.func.grad` and its kin do."""
+    disable = torch._C._autograd._saved_tensors_hooks_disable
+    return any(node.target is disable for node in module.graph.nodes)
+
+
 class Ambience:
     """The state of this thread that decides which ops a graph is traced to."""
 

@@ -394,3 +394,10 @@ def test_a_second_derivative_through_a_real_fft():
     x = torch.randn(3, 10, dtype=torch.float64, requires_grad=True)
     compiled = fuser.compile(lambda x: torch.fft.rfft(x.sin()).abs(), dynamic=False)
     assert torch.autograd.gradgradcheck(compiled, (x,), fast_mode=True)
+
+
+def test_a_higher_derivative_through_torch_func_grad_is_refused_by_name():
+    x = torch.randn(4, requires_grad=True)
+    y = fuser.compile(lambda x: torch.func.grad(lambda x: x.sin().sum())(x), dynamic=False)(x)
+    with pytest.raises(fuser.UnsupportedError, match=r"it calls torch\.func\.grad"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -50,6 +50,8 @@ class _Traced(Exception):
 
 
 def trace_pass(module: fx.GraphModule, examples: Sequence[Any], interface: Interface, question: Question) -> TracedPass:
+    if retracing.forbids_saving_hooks(module):
+        raise refusal("it calls torch.func.grad, vjp, jacrev or hessian", "Take every derivative with torch.func")
     steps, graph = _BothPasses(module, interface, question), fx.Graph()
     graph.output(graph.call_function(steps.run, tuple(graph.placeholder(f"input{i}") for i in range(len(examples)))))
     table = {op: functools.partial(steps.in_forward, each) for op, each in decomposition_table().items()}
