@@ -7,16 +7,13 @@ reduction. A larger or dynamic state is summed 16 numbers at a time, and only th
 
 from __future__ import annotations
 
-from collections import Counter
-
 from fuser.graph.ir import Graph, Node, Value
 from fuser.graph.primitives.kinds import KIND_OF, Kind
 from fuser.graph.primitives.reductions import REDUCTIONS
-from fuser.graph.uses import returned_values
 from fuser.groups.group import covered_nodes
 from fuser.passes.following import followed
 from fuser.passes.rewriting import Examples, Rewriter, likely
-from fuser.passes.sinking import buffers_read, can_wait
+from fuser.passes.sinking import buffers_read, can_wait, steps_and_readers
 from fuser.symbolic import sizes
 
 MOST_SCANS = 16
@@ -27,11 +24,9 @@ def sink_scans(graph: Graph, examples: Examples) -> None:
     """`place_anchors` and `write_scatters_in_place` must have run."""
     if not any(node.op == "user_scan" for node in graph.nodes):
         return
-    steps = [node for node in graph.nodes if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer]
-    covered = {node: [node] if KIND_OF[node.op] is Kind.NON_FUSIBLE else covered_nodes([node]) for node in steps}
-    readers = Counter(value for nodes in covered.values() for value in buffers_read(nodes))
-    readers.update(returned_values(graph))
-    scans = {node.output: node for node in steps if node.op == "store" and node.inputs[0].op == "user_scan"}
+    covered, readers = steps_and_readers(graph)
+    steps = list(covered)
+    scans = {node.output: node for node in covered if node.op == "store" and node.inputs[0].op == "user_scan"}
     for reader, nodes in covered.items():
         stores = [scans[value] for value in buffers_read(nodes) if value in scans]
         if not stores or reader.op != "store" or reader.inputs[0].op != "reduce":

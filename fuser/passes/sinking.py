@@ -23,15 +23,22 @@ from fuser.symbolic import sizes
 from fuser.symbolic.sizes import Size
 
 
-def sink_products(graph: Graph) -> None:
-    """`place_anchors` and `write_scatters_in_place` must have run."""
-    if not any(node.op == "contract" for node in graph.nodes):
-        return
+def steps_and_readers(graph: Graph) -> tuple[dict[Node, list[Node]], Counter[Value]]:
+    """Each step with the nodes that it covers, and how many steps and results read each buffer."""
     steps = [node for node in graph.nodes if KIND_OF[node.op] is Kind.NON_FUSIBLE or node.output.is_buffer]
     covered = {node: [node] if KIND_OF[node.op] is Kind.NON_FUSIBLE else covered_nodes([node]) for node in steps}
     readers = Counter(value for nodes in covered.values() for value in buffers_read(nodes))
     readers.update(returned_values(graph))
-    products = {node.output: node for node in steps if node.op == "store" and _can_be_cut(covered[node])}
+    return covered, readers
+
+
+def sink_products(graph: Graph) -> None:
+    """`place_anchors` and `write_scatters_in_place` must have run."""
+    if not any(node.op == "contract" for node in graph.nodes):
+        return
+    covered, readers = steps_and_readers(graph)
+    steps = list(covered)
+    products = {node.output: node for node in covered if node.op == "store" and _can_be_cut(covered[node])}
     verdicts: dict[tuple[str, str], bool] = {}
     sunk: set[Node] = set()
     for reader, nodes in covered.items():
